@@ -1,0 +1,117 @@
+//! Connection events, copied out of the library.
+
+#![allow(unsafe_code)]
+
+use std::slice;
+use std::sync::Arc;
+
+use super::channel::OwnedChannel;
+use super::{CmId, OwnedId};
+use crate::sys::{self, Handle};
+use crate::{Error, ErrorKind};
+
+/// InfiniBand's reject reasons for "invalid service ID" and "consumer reject".
+const NO_LISTENER: i32 = 8;
+const REJECTED_BY_PROGRAM: i32 = 28;
+
+/// Something that happened to a [`CmId`]. Be ready for any of them at any time.
+///
+/// Private data may arrive padded with zeros, so it must tell its own length.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum CmEvent {
+    /// [`CmId::resolve_addr`] has finished, and the id has a device.
+    AddressResolved,
+    /// [`CmId::resolve_route`] has finished.
+    RouteResolved,
+    /// A peer wants to connect to this listener.
+    ConnectRequest {
+        /// The new connection, to accept or reject; dropping it rejects it too. Its events come to
+        /// the listener's channel until it is [migrated](CmId::migrate).
+        id: CmId,
+        /// What the peer passed to [`CmId::connect`].
+        private_data: Vec<u8>,
+    },
+    /// The connection is ready.
+    Established {
+        /// On the side that connected, what the peer passed to [`CmId::accept`].
+        private_data: Vec<u8>,
+    },
+    /// The peer said no, or nothing listens there.
+    Rejected {
+        /// Which of those it was.
+        error: Error,
+        /// What the peer passed to [`CmId::reject`].
+        private_data: Vec<u8>,
+    },
+    /// Resolving or connecting failed.
+    Failed(Error),
+    /// The peer disconnected or died; the two look alike. Posted work stays posted until this side
+    /// calls [`CmId::disconnect`] too.
+    Disconnected,
+    /// The device is being removed, which may wait until everything made on it is dropped.
+    DeviceRemoved,
+    /// An event that calls for no action, such as `TIMEWAIT_EXIT`, by its number in `rdma_cma.h`.
+    Other(u32),
+}
+
+impl CmEvent {
+    /// # Safety
+    ///
+    /// `raw` came from `channel`, whose lock is held. It is not yet acknowledged, and is copied once.
+    pub(super) unsafe fn copy(raw: &sys::rdma_cm_event, channel: &Arc<OwnedChannel>) -> Self {
+        // SAFETY: our ids are all connected ones, whose events fill in `conn`.
+        let private_data = || unsafe {
+            let conn = &raw.param.conn;
+            if conn.private_data.is_null() {
+                return Vec::new();
+            }
+            slice::from_raw_parts(conn.private_data.cast(), conn.private_data_len.into()).to_vec()
+        };
+        match (raw.event, Handle::new(raw.id)) {
+            (sys::RDMA_CM_EVENT_CONNECT_REQUEST, Some(handle)) => Self::ConnectRequest {
+                private_data: private_data(),
+                // SAFETY: a request brings a new id, which is ours to destroy.
+                id: CmId::from_owned(unsafe { OwnedId::adopt(handle, channel) }),
+            },
+            (sys::RDMA_CM_EVENT_ESTABLISHED, _) => {
+                Self::Established { private_data: private_data() }
+            }
+            (sys::RDMA_CM_EVENT_REJECTED, _) => {
+                Self::Rejected { error: rejection(raw.status), private_data: private_data() }
+            }
+            (event, _) => Self::without_data(event, raw.status),
+        }
+    }
+
+    fn without_data(event: sys::rdma_cm_event_type, status: i32) -> Self {
+        // Anything but a negative errno is the transport's own code.
+        let errno = if status < 0 { status } else { libc::EHOSTUNREACH };
+        let failed = |action| Self::Failed(Error::os(action, errno));
+        match event {
+            sys::RDMA_CM_EVENT_ADDR_RESOLVED => Self::AddressResolved,
+            sys::RDMA_CM_EVENT_ROUTE_RESOLVED => Self::RouteResolved,
+            sys::RDMA_CM_EVENT_ADDR_ERROR => failed("resolve the peer's address"),
+            sys::RDMA_CM_EVENT_ROUTE_ERROR => failed("find a route to the peer"),
+            sys::RDMA_CM_EVENT_CONNECT_ERROR => failed("establish the connection"),
+            sys::RDMA_CM_EVENT_UNREACHABLE => failed("reach the peer"),
+            sys::RDMA_CM_EVENT_DISCONNECTED => Self::Disconnected,
+            sys::RDMA_CM_EVENT_DEVICE_REMOVAL => Self::DeviceRemoved,
+            other => Self::Other(other),
+        }
+    }
+}
+
+fn rejection(status: i32) -> Error {
+    let cause = match status {
+        ..0 => return Error::os("connect", status),
+        NO_LISTENER => {
+            "nothing listens there; check the address and port, and start the peer".into()
+        }
+        REJECTED_BY_PROGRAM => "the peer's program declined it; see its log".into(),
+        _ => format!(
+            "InfiniBand reject reason {status}; check that both ends' MTU and RoCE version agree"
+        ),
+    };
+    Error::new(ErrorKind::ConnectionRefused, format!("the connection was refused: {cause}"))
+}

@@ -1,0 +1,16 @@
+//! rdma_cm: finding a device by IP address, and making connections.
+
+mod channel;
+mod event;
+mod id;
+mod owned_id;
+mod params;
+mod removal;
+mod socket_address;
+
+pub use channel::CmChannel;
+pub use event::CmEvent;
+pub use id::{CmId, CmIdKey};
+pub(crate) use owned_id::OwnedId;
+pub use params::ConnectParams;
+pub use removal::release_removed_devices;

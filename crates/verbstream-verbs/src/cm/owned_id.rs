@@ -1,0 +1,106 @@
+//! The life of an `rdma_cm_id`, and the locking around it.
+
+#![allow(unsafe_code)]
+
+use std::ffi::c_int;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::{mem, ptr};
+
+use super::channel::OwnedChannel;
+use super::removal;
+use crate::error::{Error, Result, errno};
+use crate::key::Key;
+use crate::sys::{self, Handle, RdmaCm};
+
+/// Shared by the [`CmId`](crate::CmId), its queue pair and the devices that it lent.
+#[derive(Debug)]
+pub(crate) struct OwnedId {
+    handle: Handle<sys::rdma_cm_id>,
+    pub(super) key: Key,
+    /// Locked before the channel's own lock.
+    channel: Mutex<Arc<OwnedChannel>>,
+}
+
+impl OwnedId {
+    pub(super) fn create(channel: &Arc<OwnedChannel>) -> Result<Self> {
+        let _turn = channel.lock();
+        let create = channel.library.rdma_create_id;
+        let mut id = ptr::null_mut();
+        // SAFETY: the channel is alive. On failure `id` stays null.
+        unsafe { create(channel.handle.as_ptr(), &mut id, ptr::null_mut(), sys::RDMA_PS_TCP) };
+        let handle =
+            Handle::created(id).map_err(|errno| Error::os("create an rdma_cm id", errno))?;
+        // SAFETY: the id is new, and we hold the lock.
+        Ok(unsafe { Self::adopt(handle, channel) })
+    }
+
+    /// # Safety
+    ///
+    /// Nothing else owns the id, and it is on `channel`, whose lock is held.
+    pub(super) unsafe fn adopt(
+        handle: Handle<sys::rdma_cm_id>,
+        channel: &Arc<OwnedChannel>,
+    ) -> Self {
+        let key = Key::unique();
+        // SAFETY: the caller's promise.
+        unsafe { (*handle.as_ptr()).context = key.to_context() };
+        Self { handle, key, channel: Mutex::new(Arc::clone(channel)) }
+    }
+
+    /// Runs `use_id` on the live id, which nothing else reads or writes meanwhile.
+    pub(crate) fn with<T>(&self, use_id: impl FnOnce(&RdmaCm, *mut sys::rdma_cm_id) -> T) -> T {
+        let channel = self.channel.lock().unwrap_or_else(PoisonError::into_inner);
+        let _turn = channel.lock();
+        use_id(channel.library, self.handle.as_ptr())
+    }
+
+    /// Like [`with`](Self::with), for a call that returns 0 or sets `errno`.
+    pub(crate) fn call(
+        &self,
+        call: impl FnOnce(&RdmaCm, *mut sys::rdma_cm_id) -> c_int,
+    ) -> Result<(), i32> {
+        self.with(|library, id| match call(library, id) {
+            0 => Ok(()),
+            _ => Err(errno()),
+        })
+    }
+
+    pub(super) fn migrate(&self, to: &Arc<OwnedChannel>) -> Result<()> {
+        let mut channel = self.channel.lock().unwrap_or_else(PoisonError::into_inner);
+        if Arc::ptr_eq(&channel, to) {
+            return Ok(());
+        }
+        {
+            // In order of address, so that migrations in opposite directions cannot deadlock.
+            let mut both = [&*channel, to];
+            both.sort_by_key(|channel| Arc::as_ptr(channel));
+            let _turns = both.map(|channel| channel.lock());
+            // SAFETY: the id and both channels are alive, and we hold both locks.
+            if unsafe { (to.library.rdma_migrate_id)(self.handle.as_ptr(), to.handle.as_ptr()) }
+                != 0
+            {
+                return Err(Error::os("move a connection to another channel", errno()));
+            }
+        }
+        *channel = Arc::clone(to);
+        Ok(())
+    }
+}
+
+impl Drop for OwnedId {
+    fn drop(&mut self) {
+        // SAFETY: the id is alive until this last use, and it keeps its context open.
+        let (device, destroyed) = self.with(|library, id| unsafe {
+            let device = Handle::new((*id).verbs).map(|context| (*context.as_ptr()).device);
+            (device, (library.rdma_destroy_id)(id) == 0)
+        });
+        if !destroyed {
+            // The id lives on, and points to its channel.
+            let channel = self.channel.get_mut().unwrap_or_else(PoisonError::into_inner);
+            mem::forget(Arc::clone(channel));
+        }
+        if let Some(device) = device {
+            removal::release_if_removed(device);
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! Owned libibverbs and rdma_cm objects, for any runtime or none.
+//!
+//! The two libraries are loaded on first use, so building needs only Rust, and a program starts on
+//! a machine without them. Every handle is `Send + Sync` and keeps what it was made from alive, so
+//! handles may be dropped in any order. If a device refuses to let go of memory, that memory is
+//! leaked rather than freed.
+//!
+//! No call waits for the network. [`CompletionChannel`] and [`CmChannel`] are non-blocking
+//! descriptors to give to a reactor, and [`DeviceEvents`] wakes a [`Waker`](std::task::Waker).
+//!
+//! Work is posted through one of two layers. [`QueuePair`] is safe: it owns each [`Buffer`] for as
+//! long as the device does. Beneath it, [`raw`] leaves that to a caller who manages a
+//! [`MemoryRegion`] itself.
+//!
+//! A child of `fork` must neither use nor drop the handles that it inherits.
+//!
+//! # Example
+//!
+//! Accepting a connection request, with receives in place before the peer can send:
+//!
+//! ```no_run
+//! use std::sync::Arc;
+//! use verbstream_verbs::{
+//!     Capacity, CmId, CompletionQueue, ConnectParams, Memory, ProtectionDomain, QueuePair, Result,
+//! };
+//!
+//! fn accept(request: &CmId) -> Result<(QueuePair, CompletionQueue)> {
+//!     let device = request.device()?;
+//!     let domain = ProtectionDomain::new(&device)?;
+//!     let cq = CompletionQueue::new(&device, 32)?;
+//!     let mut qp = QueuePair::new(request, &domain, &cq, &cq, Capacity::new(16, 16))?;
+//!
+//!     let region = domain.register(Arc::new(Memory::new(16 * 4096)?))?;
+//!     qp.post_receives(&mut region.into_buffers(16)?)?;
+//!     request.accept(&ConnectParams::new())?;
+//!     Ok((qp, cq))
+//! }
+//! ```
+
+mod buffer;
+mod cm;
+mod completion_channel;
+mod completion_queue;
+mod device;
+mod device_events;
+mod error;
+mod key;
+mod memory;
+mod memory_region;
+mod protection_domain;
+mod queue_pair;
+pub mod raw;
+mod sys;
+mod work_completion;
+
+pub use buffer::Buffer;
+pub use cm::{CmChannel, CmEvent, CmId, CmIdKey, ConnectParams, release_removed_devices};
+pub use completion_channel::CompletionChannel;
+pub use completion_queue::CompletionQueue;
+pub use device::{Device, DeviceLimits, Port, Transport};
+pub use device_events::{DeviceEvent, DeviceEvents};
+pub use error::{Error, ErrorKind, Result};
+pub use memory::Memory;
+pub use memory_region::MemoryRegion;
+pub use protection_domain::ProtectionDomain;
+pub use queue_pair::{QueuePair, Signal};
+pub use raw::control::{Capacity, QueuePairControl};
+pub use work_completion::{Opcode, Status, WorkCompletion};

@@ -1,0 +1,108 @@
+//! Pages that can be registered.
+
+#![allow(unsafe_code)]
+
+use std::ptr;
+
+use crate::error::{Error, Result, errno};
+
+/// A zeroed, page-aligned, private mapping.
+///
+/// It is no verbs object. Keep a clone of the `Arc` that was
+/// [registered](crate::ProtectionDomain::register), and the bytes stay readable after the device
+/// has gone.
+///
+/// Access is by raw pointer, since only the owner knows which ranges a device is using.
+#[derive(Debug)]
+pub struct Memory {
+    start: *mut u8,
+    len: usize,
+    mapped_len: usize,
+}
+
+// SAFETY: the mapping belongs to this value, and to no thread.
+unsafe impl Send for Memory {}
+// SAFETY: a shared reference gives out only a raw pointer.
+unsafe impl Sync for Memory {}
+
+impl Memory {
+    /// Maps `len` bytes, from 1 to `isize::MAX`. The mapping, and what a registration of it locks,
+    /// is that rounded up to whole pages.
+    pub fn new(len: usize) -> Result<Self> {
+        if len == 0 || len > isize::MAX as usize {
+            return Err(Error::invalid(format!(
+                "cannot map {len} bytes; ask for 1 to {}",
+                isize::MAX
+            )));
+        }
+        // SAFETY: sysconf has no preconditions.
+        let page_size = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+        let mapped_len = len.next_multiple_of(page_size);
+        let protection = libc::PROT_READ | libc::PROT_WRITE;
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+        // SAFETY: a new mapping at an address of the kernel's choice overlaps nothing.
+        let start = unsafe { libc::mmap(ptr::null_mut(), mapped_len, protection, flags, -1, 0) };
+        if start == libc::MAP_FAILED {
+            return Err(Error::os(format_args!("map {len} bytes"), errno()));
+        }
+        Ok(Self { start: start.cast(), len, mapped_len })
+    }
+
+    /// The first byte. It is valid for reads and writes of [`len`](Self::len) bytes while `self`
+    /// lives; avoiding races, with a device too, is up to the caller.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.start
+    }
+
+    /// The size that was asked for.
+    #[inline]
+    #[allow(clippy::len_without_is_empty, reason = "it is never empty")]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(crate) fn mapped_len(&self) -> usize {
+        self.mapped_len
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        // SAFETY: this is our mapping, and any registration of it would be keeping us alive.
+        unsafe { libc::munmap(self.start.cast(), self.mapped_len) };
+    }
+}
+
+/// `RLIMIT_MEMLOCK` in bytes, unless it is unlimited.
+pub(crate) fn locked_memory_limit() -> Option<u64> {
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
+    // SAFETY: `limit` is valid for writes.
+    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
+    (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ErrorKind;
+
+    #[test]
+    fn memory_is_zeroed_whole_pages() {
+        let memory = Memory::new(5000).unwrap();
+        assert_eq!(memory.len(), 5000);
+        assert_eq!(memory.as_ptr().addr() % 4096, 0);
+        assert_eq!(memory.mapped_len() % 4096, 0);
+        // SAFETY: nothing else uses the mapping.
+        let bytes = unsafe { std::slice::from_raw_parts(memory.as_ptr(), memory.len()) };
+        assert!(bytes.iter().all(|&byte| byte == 0));
+    }
+
+    #[test]
+    fn impossible_sizes_are_errors() {
+        let kind = |len| Memory::new(len).unwrap_err().kind();
+        assert_eq!(kind(0), ErrorKind::InvalidInput);
+        assert_eq!(kind(usize::MAX), ErrorKind::InvalidInput);
+        assert_eq!(kind(1 << 62), ErrorKind::Exhausted);
+    }
+}

@@ -1,0 +1,58 @@
+//! The scope within which queue pairs may use memory regions.
+
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use crate::sys::{self, Handle};
+use crate::{Device, Error, Memory, MemoryRegion, Result};
+
+/// A protection domain: its queue pairs can use its memory regions, and no others. Clones share it.
+#[derive(Clone, Debug)]
+pub struct ProtectionDomain(Arc<OwnedDomain>);
+
+#[derive(Debug)]
+struct OwnedDomain {
+    handle: Handle<sys::ibv_pd>,
+    device: Device,
+}
+
+impl ProtectionDomain {
+    /// Allocates a domain on `device`.
+    pub fn new(device: &Device) -> Result<Self> {
+        // SAFETY: the context is open.
+        let handle = Handle::created(unsafe { (device.verbs().ibv_alloc_pd)(device.as_ptr()) })
+            .map_err(|errno| Error::os("allocate a protection domain", errno))?;
+        let device = device.clone();
+        Ok(Self(Arc::new(OwnedDomain { handle, device })))
+    }
+
+    /// Registers all of `memory` for sends and receives. Peers get no access to it.
+    ///
+    /// This faults in and locks every page, in time proportional to the size.
+    ///
+    /// # Errors
+    ///
+    /// [`LockedMemory`](crate::ErrorKind::LockedMemory) if the process's registrations would exceed
+    /// `RLIMIT_MEMLOCK`.
+    pub fn register(&self, memory: Arc<Memory>) -> Result<MemoryRegion> {
+        MemoryRegion::new(self, memory)
+    }
+
+    /// The device that the domain is on.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    #[inline]
+    pub(crate) fn as_ptr(&self) -> *mut sys::ibv_pd {
+        self.0.handle.as_ptr()
+    }
+}
+
+impl Drop for OwnedDomain {
+    fn drop(&mut self) {
+        // SAFETY: its regions and queue pairs held a clone, so none is in use.
+        unsafe { (self.device.verbs().ibv_dealloc_pd)(self.handle.as_ptr()) };
+    }
+}

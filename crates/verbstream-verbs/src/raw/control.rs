@@ -1,0 +1,241 @@
+//! Creating, failing and destroying a queue pair.
+
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{mem, ptr};
+
+use crate::cm::OwnedId;
+use crate::completion_queue::Reservation;
+use crate::error::errno;
+use crate::key::Key;
+use crate::sys::{self, Handle};
+use crate::{CmId, CompletionQueue, DeviceEvents, Error, ErrorKind, ProtectionDomain, Result};
+
+/// How much a queue pair can hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Capacity {
+    /// Sends outstanding at once: from 1 to the device's [limit](crate::DeviceLimits).
+    pub sends: u32,
+    /// Receives outstanding at once, within the same bounds.
+    pub receives: u32,
+    /// The longest send whose bytes can travel inside the request, which saves the device a read.
+    pub inline_size: u32,
+}
+
+impl Capacity {
+    /// Those depths, and no inline data.
+    pub fn new(sends: u32, receives: u32) -> Self {
+        Self { sends, receives, inline_size: 0 }
+    }
+
+    /// Asks for inline data, which enlarges every send slot. Devices do not publish their limit, so
+    /// the size is halved until it is accepted; [`QueuePairControl::capacity`] has the outcome.
+    #[must_use]
+    pub fn inline_size(mut self, bytes: u32) -> Self {
+        // Several times what any device allows, and far from overflowing a driver's arithmetic.
+        self.inline_size = bytes.min(4096);
+        self
+    }
+}
+
+/// The part of a queue pair that is not about posting.
+#[derive(Debug)]
+pub struct QueuePairControl(pub(super) Arc<OwnedQueuePair>);
+
+impl QueuePairControl {
+    /// The number that its completions carry.
+    pub fn number(&self) -> u32 {
+        self.0.number
+    }
+
+    /// The depths that were asked for, and the inline size that the device granted.
+    pub fn capacity(&self) -> Capacity {
+        self.0.capacity
+    }
+
+    /// Subscribes to the events about this queue pair, its completion queues and its device.
+    pub fn events(&self) -> Result<DeviceEvents> {
+        let [sends, receives] = self.0.reservations.each_ref().map(Reservation::queue_key);
+        DeviceEvents::subscribe(self.0.domain.device(), [self.0.key, sends, receives].map(Some))
+    }
+
+    /// Moves the queue pair to the error state. It refuses further posts, and flushes what is
+    /// outstanding; a device that has gone flushes nothing, so give any wait for that a deadline.
+    pub fn fail(&self) -> Result<()> {
+        self.0.fail()
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct OwnedQueuePair {
+    /// Dangles once `destroyed` is set, which takes exclusive access.
+    pub(super) handle: Handle<sys::ibv_qp>,
+    destroyed: bool,
+    /// Work posted after a failure may never complete. The flag guards no other data.
+    failed: AtomicBool,
+    key: Key,
+    pub(super) number: u32,
+    pub(super) capacity: Capacity,
+    pub(super) max_message_size: u32,
+    id: Arc<OwnedId>,
+    reservations: [Reservation; 2],
+    pub(super) domain: ProtectionDomain,
+}
+
+impl OwnedQueuePair {
+    pub(super) fn create(
+        id: &CmId,
+        domain: &ProtectionDomain,
+        send_completions: &CompletionQueue,
+        receive_completions: &CompletionQueue,
+        capacity: Capacity,
+    ) -> Result<Self> {
+        let device = id.device()?;
+        if [domain.device(), send_completions.device(), receive_completions.device()]
+            != [&device; 3]
+        {
+            return Err(Error::invalid(
+                "the protection domain or a completion queue is on another context than the \
+                 connection; make them on `CmId::device`",
+            ));
+        }
+        let Capacity { sends, receives, inline_size } = capacity;
+        let limit = device.limits()?.max_queue_depth;
+        if !(1..=limit).contains(&sends) || !(1..=limit).contains(&receives) {
+            return Err(Error::invalid(format!(
+                "{} cannot queue {sends} sends and {receives} receives; ask for 1 to {limit} of each",
+                device.name()
+            )));
+        }
+        let max_message_size = id.port()?.max_message_size;
+        let mut reservations =
+            [send_completions.reserve(sends)?, receive_completions.reserve(receives)?];
+
+        let key = Key::unique();
+        let attr = sys::ibv_qp_init_attr {
+            qp_context: key.to_context(),
+            send_cq: send_completions.as_ptr(),
+            recv_cq: receive_completions.as_ptr(),
+            cap: sys::ibv_qp_cap {
+                max_send_wr: sends,
+                max_recv_wr: receives,
+                max_send_sge: 1,
+                max_recv_sge: 1,
+                max_inline_data: inline_size,
+            },
+            qp_type: sys::IBV_QPT_RC,
+            ..Default::default()
+        };
+        // SAFETY: the completion queues are alive, and all is on the id's context.
+        let (handle, inline_size) = unsafe { create_with_most_inline(&id.0, domain, attr) }
+            .map_err(|errno| {
+                let action =
+                    format!("create a queue pair for {sends} sends and {receives} receives");
+                Error::pinning(action, errno)
+            })?;
+        reservations.iter_mut().for_each(Reservation::mark_used);
+        Ok(Self {
+            // SAFETY: the queue pair was just created.
+            number: unsafe { (*handle.as_ptr()).qp_num },
+            handle,
+            destroyed: false,
+            failed: AtomicBool::new(false),
+            key,
+            // The device may have rounded the depths up, but only these have completion room.
+            capacity: Capacity { sends, receives, inline_size },
+            max_message_size,
+            id: Arc::clone(&id.0),
+            reservations,
+            domain: domain.clone(),
+        })
+    }
+
+    #[inline]
+    pub(super) fn check_usable(&self) -> Result<()> {
+        if self.failed.load(Ordering::Relaxed) {
+            return Err(Error::new(
+                ErrorKind::QueuePairFailed,
+                "cannot post to a queue pair that has failed; make a new connection",
+            ));
+        }
+        Ok(())
+    }
+
+    /// For when the device has entered the error state by itself.
+    pub(super) fn note_failure(&self) {
+        self.failed.store(true, Ordering::Relaxed);
+    }
+
+    pub(super) fn fail(&self) -> Result<()> {
+        self.note_failure();
+        let mut attr = sys::ibv_qp_attr { qp_state: sys::IBV_QPS_ERR, ..Default::default() };
+        let modify = self.domain.device().verbs().ibv_modify_qp;
+        let qp = self.handle.as_ptr();
+        // SAFETY: the queue pair is alive, and the id's lock keeps librdmacm from modifying it too.
+        let mut to_error = || unsafe { modify(qp, &mut attr, sys::IBV_QP_STATE) };
+        match self.id.with(|_, _| to_error()) {
+            0 => Ok(()),
+            errno => Err(Error::os("move a queue pair to the error state", errno)),
+        }
+    }
+
+    pub(super) fn destroy(&mut self) -> Result<()> {
+        if mem::replace(&mut self.destroyed, true) {
+            return Ok(());
+        }
+        // The id may outlive us, so tell the peer now. Both steps fail harmlessly if there is no
+        // connection or no device.
+        // SAFETY: the id is alive and locked.
+        let _ = self.id.call(|library, id| unsafe { (library.rdma_disconnect)(id) });
+        let _ = self.fail();
+        let destroy = self.domain.device().verbs().ibv_destroy_qp;
+        // `rdma_destroy_qp` does the same, but hides the result.
+        // SAFETY: the id is alive and locked, and neither it nor we use the queue pair again.
+        let result = self.id.with(|_, id| unsafe {
+            (*id).qp = ptr::null_mut();
+            destroy(self.handle.as_ptr())
+        });
+        match result {
+            0 => Ok(()),
+            errno => Err(Error::os("destroy a queue pair", errno)),
+        }
+    }
+}
+
+impl Drop for OwnedQueuePair {
+    fn drop(&mut self) {
+        // Memory is safe even if this fails: a region is unmapped only once it is deregistered.
+        let _ = self.destroy();
+    }
+}
+
+/// Returns the queue pair and its real inline size, or the `errno` of the attempt with none.
+///
+/// # Safety
+///
+/// The completion queues in `wanted` are alive, and they and `domain` are on the id's context.
+unsafe fn create_with_most_inline(
+    id: &OwnedId,
+    domain: &ProtectionDomain,
+    mut wanted: sys::ibv_qp_init_attr,
+) -> Result<(Handle<sys::ibv_qp>, u32), i32> {
+    loop {
+        // A copy, since even a failed call may write to it.
+        let mut attr = sys::ibv_qp_init_attr { ..wanted };
+        // SAFETY: the id is alive and locked; the rest is the caller's promise.
+        let created = id.with(|library, id| unsafe {
+            match (library.rdma_create_qp)(id, domain.as_ptr(), &mut attr) {
+                0 => Handle::created((*id).qp),
+                _ => Err(errno()),
+            }
+        });
+        match created {
+            Ok(handle) => return Ok((handle, attr.cap.max_inline_data)),
+            Err(errno) if wanted.cap.max_inline_data == 0 => return Err(errno),
+            Err(_) => wanted.cap.max_inline_data /= 2,
+        }
+    }
+}

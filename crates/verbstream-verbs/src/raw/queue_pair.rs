@@ -1,0 +1,58 @@
+//! A queue pair, as parts that can go to different owners.
+
+use std::sync::Arc;
+
+use super::control::{OwnedQueuePair, QueuePairControl};
+use super::{ReceiveQueue, SendQueue};
+use crate::{Capacity, CmId, CompletionQueue, Error, ProtectionDomain, Result};
+
+/// A reliable-connection queue pair. Take it apart to post sends and receives from different
+/// threads; it is disconnected and destroyed when the last part is dropped.
+#[derive(Debug)]
+pub struct QueuePair {
+    /// Posts sends.
+    pub sends: SendQueue,
+    /// Posts receives.
+    pub receives: ReceiveQueue,
+    /// Everything else.
+    pub control: QueuePairControl,
+}
+
+impl QueuePair {
+    /// Creates the queue pair of `id`, ready for receives. The domain and the completion queues,
+    /// which may be one and the same, must be on [`CmId::device`].
+    ///
+    /// # Errors
+    ///
+    /// [`Exhausted`](crate::ErrorKind::Exhausted) if a completion queue has too little unreserved
+    /// room for the queue that reports to it.
+    pub fn new(
+        id: &CmId,
+        domain: &ProtectionDomain,
+        send_completions: &CompletionQueue,
+        receive_completions: &CompletionQueue,
+        capacity: Capacity,
+    ) -> Result<Self> {
+        let owned =
+            OwnedQueuePair::create(id, domain, send_completions, receive_completions, capacity)?;
+        let owned = Arc::new(owned);
+        Ok(Self {
+            sends: SendQueue::new(Arc::clone(&owned)),
+            receives: ReceiveQueue::new(Arc::clone(&owned)),
+            control: QueuePairControl(owned),
+        })
+    }
+
+    /// Does what dropping does, but tells whether it worked. On success the device has finished with
+    /// every request, though their completions may or may not still be polled.
+    pub fn destroy(self) -> Result<()> {
+        let Self { sends, receives, control } = self;
+        drop((sends, receives));
+        match Arc::into_inner(control.0) {
+            Some(mut owned) => owned.destroy(),
+            None => Err(Error::invalid(
+                "cannot destroy parts of different queue pairs; put each back with its own",
+            )),
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! Posting sends.
+
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use super::chain::Chain;
+use super::control::OwnedQueuePair;
+use super::send_slots::SendSlots;
+use super::{PostError, SendRequest};
+use crate::{WorkCompletion, sys};
+
+/// The sending half of a [`QueuePair`](super::QueuePair).
+///
+/// Each request takes a slot until its completion, or that of a later request, is passed to
+/// [`complete`](Self::complete).
+#[derive(Debug)]
+pub struct SendQueue {
+    chain: Chain<sys::ibv_send_wr>,
+    slots: SendSlots,
+    queue_pair: Arc<OwnedQueuePair>,
+}
+
+impl SendQueue {
+    pub(super) fn new(queue_pair: Arc<OwnedQueuePair>) -> Self {
+        Self {
+            chain: Chain::new(queue_pair.capacity.sends),
+            slots: SendSlots::new(queue_pair.capacity.sends),
+            queue_pair,
+        }
+    }
+
+    /// How many more requests fit.
+    #[inline]
+    pub fn free_slots(&self) -> usize {
+        self.slots.free()
+    }
+
+    /// How many requests hold a slot.
+    #[inline]
+    pub fn outstanding(&self) -> usize {
+        self.slots.taken()
+    }
+
+    /// Posts as many of `requests` as there are free slots, as one chain, and says how many. The rest
+    /// are not taken from the iterator. The connection must be established, or at least accepted.
+    ///
+    /// The request that takes the last slot is signalled even if it did not ask to be, so that a
+    /// full queue always yields a completion. Ids need not be unique.
+    ///
+    /// # Safety
+    ///
+    /// Until the completion of a posted request or of a later one is polled, or the queue pair is
+    /// destroyed, nothing may write its bytes, and its region must stay alive. Inline bytes are
+    /// exempt. No completion may be passed to the safe
+    /// [`QueuePair::complete`](crate::QueuePair::complete), which trusts ids.
+    #[inline]
+    pub unsafe fn post<'a>(
+        &mut self,
+        requests: impl IntoIterator<Item = SendRequest<'a>>,
+    ) -> Result<usize, PostError> {
+        let queue_pair = &*self.queue_pair;
+        let admitted = self.slots.admit(requests.into_iter());
+        let links = admitted.map(|(request, must_signal)| request.to_raw(queue_pair, must_signal));
+        // SAFETY: the queue pair is alive, the chain is well formed, and inline bytes are borrowed
+        // for this call. The caller answers for the other bytes.
+        let post = |head, bad| unsafe { sys::ibv_post_send(queue_pair.handle.as_ptr(), head, bad) };
+        let result = self.chain.post(queue_pair, links, post);
+        let posted = result.as_ref().map_or_else(|error| error.posted, |&posted| posted);
+        for request in self.chain.requests().take(posted) {
+            self.slots.take(request.wr_id, request.send_flags & sys::IBV_SEND_SIGNALED != 0);
+        }
+        result
+    }
+
+    /// Frees the slots of the request that `completion` is for and of all before it, and says how
+    /// many. Pass every send completion once, in the order polled; one that matches nothing here
+    /// frees nothing.
+    ///
+    /// After a failed completion, both halves refuse further posts.
+    #[inline]
+    pub fn complete(&mut self, completion: &WorkCompletion) -> usize {
+        if completion.qp_num() != self.queue_pair.number {
+            return 0;
+        }
+        let succeeded = completion.status().is_success();
+        let freed = self.slots.complete(completion.id(), succeeded);
+        if !succeeded && freed != 0 {
+            self.queue_pair.note_failure();
+        }
+        freed
+    }
+}
