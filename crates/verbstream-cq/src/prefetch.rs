@@ -1,0 +1,128 @@
+//! The pre-fetch buffer.
+
+use std::collections::VecDeque;
+use std::{fmt, io};
+
+use tokio::time::Instant;
+
+use crate::{CompletionSource, Drained, Options, Stats};
+
+/// Completions that have left their source and wait to be handed over. Counts are in messages.
+pub struct Prefetch<T> {
+    pub(crate) items: VecDeque<T>,
+    /// Messages of the oldest item that were handed over already.
+    pub(crate) skip: usize,
+    pub(crate) stats: Stats,
+    /// Running totals. Peeked messages are out of `items`, but not yet `removed`.
+    added: u64,
+    removed: u64,
+    /// `(added, time)`: the messages up to that total were here at that time.
+    arrivals: VecDeque<(u64, Instant)>,
+    wanted: usize,
+    ahead: usize,
+    count: fn(&T) -> usize,
+}
+
+impl<T> Prefetch<T> {
+    pub(crate) fn new(capacity: usize, ahead: usize, count: fn(&T) -> usize) -> Self {
+        Self {
+            items: VecDeque::with_capacity(capacity),
+            skip: 0,
+            stats: Stats::default(),
+            added: 0,
+            removed: 0,
+            arrivals: VecDeque::with_capacity(capacity),
+            wanted: 0,
+            ahead,
+            count,
+        }
+    }
+
+    /// Appends a completion. The buffer never refuses one, since it could not be put back.
+    #[inline]
+    pub fn push(&mut self, item: T) {
+        self.added += (self.count)(&item) as u64;
+        self.items.push_back(item);
+    }
+
+    /// The number of messages waiting.
+    #[inline]
+    pub fn len(&self) -> usize {
+        (self.added - self.removed) as usize
+    }
+
+    /// Whether no message is waiting.
+    pub fn is_empty(&self) -> bool {
+        self.added == self.removed
+    }
+
+    /// How many more messages this drain should add, at most.
+    #[inline]
+    pub fn room(&self) -> usize {
+        let target = self.wanted.saturating_add(self.ahead);
+        target.min(Options::MAX_PREFETCH).saturating_sub(self.len())
+    }
+
+    /// Whether this drain has added enough.
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.room() == 0
+    }
+
+    /// Drains a source of another item type into this buffer, for a source that wraps another.
+    pub fn drain_from<S: CompletionSource>(
+        &mut self,
+        source: &mut S,
+        convert: impl FnMut(S::Item) -> T,
+    ) -> io::Result<Drained> {
+        let mut staging = Prefetch::new(0, self.room(), S::count);
+        let drained = source.drain(&mut staging);
+        staging.items.into_iter().map(convert).for_each(|item| self.push(item));
+        drained
+    }
+
+    /// The items that no batch is reading, oldest first, so that a source can move their data.
+    /// Their counts must not change.
+    pub fn iter_mut(&mut self) -> impl DoubleEndedIterator<Item = &mut T> {
+        self.items.iter_mut()
+    }
+
+    /// Adds to [`Stats::copied`].
+    pub fn count_copied(&mut self, messages: usize) {
+        self.stats.copied += messages as u64;
+    }
+
+    pub(crate) fn set_wanted(&mut self, wanted: usize) {
+        self.wanted = wanted;
+    }
+
+    pub(crate) fn added(&self) -> u64 {
+        self.added
+    }
+
+    pub(crate) fn remove(&mut self, messages: usize) {
+        self.removed += messages as u64;
+        while self.arrivals.front().is_some_and(|a| a.0 <= self.removed) {
+            self.arrivals.pop_front();
+        }
+    }
+
+    /// Notes the time for messages that stay behind. Those taken at once cost no clock read.
+    #[inline]
+    pub(crate) fn stamp(&mut self) {
+        if self.arrivals.back().map_or(self.removed, |a| a.0) < self.added {
+            self.arrivals.push_back((self.added, Instant::now()));
+        }
+    }
+
+    pub(crate) fn oldest_arrival(&mut self) -> Option<Instant> {
+        self.stamp();
+        self.arrivals.front().map(|arrival| arrival.1)
+    }
+}
+
+impl<T> fmt::Debug for Prefetch<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Prefetch").field("len", &self.len()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,175 @@
+//! The state that every handle of one stream shares: the source and the buffer, under one lock.
+
+mod take;
+mod wait;
+
+use std::io;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::task::Waker;
+
+use crate::error::Cause;
+use crate::waiters::Waiters;
+use crate::{CompletionSource, Drained, Error, Options, Prefetch, Stats, Wait, lock};
+
+pub(crate) use take::Lent;
+pub(crate) use wait::{Caller, Demand};
+
+/// Drains in a row before a caller gives way. A guess: only a source that reports `More` without
+/// adding what is wanted gets this far.
+const MAX_PASSES: usize = 16;
+
+pub(crate) struct Queue<S: CompletionSource> {
+    state: Mutex<State<S>>,
+    waiters: Arc<Waiters>,
+    /// Wakes all of `waiters`; the only waker that the source ever sees.
+    waker: Waker,
+    pub(crate) wait: Wait,
+    pub(crate) capacity: usize,
+}
+
+struct State<S: CompletionSource> {
+    source: S,
+    buffer: Prefetch<S::Item>,
+    armed: bool,
+    /// How the source stopped. The first outcome stands.
+    outcome: Option<Result<(), Error>>,
+    consumers_gone: bool,
+    /// The buffer changed in a way that sleeping readers must see.
+    changed: bool,
+}
+
+impl<S: CompletionSource> Queue<S> {
+    pub(crate) fn new(source: S, options: Options) -> Self {
+        let waiters = Arc::new(Waiters::default());
+        let capacity = source.capacity();
+        let buffer = Prefetch::new(capacity.min(Options::MAX_PREFETCH), options.prefetch, S::count);
+        let state = State {
+            source,
+            buffer,
+            armed: false,
+            outcome: None,
+            consumers_gone: false,
+            changed: false,
+        };
+        Self {
+            state: Mutex::new(state),
+            waker: Waker::from(waiters.clone()),
+            waiters,
+            wait: options.wait,
+            capacity,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn lock(&self) -> Locked<'_, S> {
+        Locked { state: lock(&self.state), queue: self, wake: WakeReaders(None) }
+    }
+
+    pub(crate) fn stats(&self) -> Stats {
+        self.lock().state.buffer.stats
+    }
+
+    /// Drains the source, and counts what is waiting.
+    pub(crate) fn waiting(&self) -> Result<usize, Error> {
+        let mut locked = self.lock();
+        locked.fill(Options::MAX_PREFETCH);
+        match (locked.len(), &locked.state.outcome) {
+            (0, Some(Err(error))) => Err(error.clone()),
+            (waiting, _) => Ok(waiting),
+        }
+    }
+}
+
+/// The queue, locked. Dropping it wakes the readers for whom something changed.
+pub(crate) struct Locked<'a, S: CompletionSource> {
+    state: MutexGuard<'a, State<S>>,
+    queue: &'a Queue<S>,
+    /// After `state`, so that it wakes once the lock is free.
+    wake: WakeReaders<'a>,
+}
+
+struct WakeReaders<'a>(Option<&'a Waiters>);
+
+impl Drop for WakeReaders<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(waiters) = self.0 {
+            waiters.wake_readers();
+        }
+    }
+}
+
+impl<S: CompletionSource> Drop for Locked<'_, S> {
+    #[inline]
+    fn drop(&mut self) {
+        self.state.buffer.stamp();
+        if std::mem::take(&mut self.state.changed) && self.queue.waiters.has_readers() {
+            self.wake.0 = Some(&self.queue.waiters);
+        }
+    }
+}
+
+impl<S: CompletionSource> Locked<'_, S> {
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.state.buffer.len()
+    }
+
+    pub(crate) fn oldest_arrival(&mut self) -> Option<tokio::time::Instant> {
+        self.state.buffer.oldest_arrival()
+    }
+
+    /// Drains until `wanted` are waiting. Returns whether the source was seen empty.
+    #[inline]
+    fn fill(&mut self, wanted: usize) -> bool {
+        for _ in 0..MAX_PASSES {
+            if self.len() >= wanted || self.state.outcome.is_some() {
+                return false;
+            }
+            if self.drain(wanted) != Drained::More {
+                return true;
+            }
+        }
+        false
+    }
+
+    /// Drains once. A failure counts as the end.
+    #[inline]
+    pub(crate) fn drain(&mut self, wanted: usize) -> Drained {
+        let state = &mut *self.state;
+        let before = state.buffer.added();
+        state.buffer.set_wanted(wanted);
+        state.buffer.stats.polls += 1;
+        let drained = state.source.drain(&mut state.buffer);
+        state.changed |= state.buffer.added() != before;
+        if state.consumers_gone {
+            self.clear();
+        }
+        match drained {
+            Ok(Drained::Ended) => self.finish(Ok(())),
+            Ok(drained) => return drained,
+            Err(error) => self.fail(error),
+        }
+        Drained::Ended
+    }
+
+    fn fail(&mut self, error: io::Error) {
+        self.finish(Err(Error(Cause::Source(Arc::new(error)))));
+    }
+
+    fn finish(&mut self, outcome: Result<(), Error>) {
+        if self.state.outcome.is_none() {
+            self.state.outcome = Some(outcome);
+            self.state.changed = true;
+        }
+    }
+
+    /// Called when the last consumer goes.
+    pub(crate) fn close(&mut self) {
+        self.fill(1);
+        let unread = self.clear().messages as usize;
+        self.state.consumers_gone = true;
+        self.state.source.close(unread);
+        self.finish(Err(Error(Cause::Closed)));
+    }
+}

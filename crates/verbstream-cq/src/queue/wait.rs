@@ -1,0 +1,233 @@
+//! The wait loop: serve, drain, spin, arm, drain again, sleep.
+
+use std::task::{Context, Poll, ready};
+
+use tokio::task::coop;
+
+use super::{Locked, MAX_PASSES, Queue};
+use crate::error::Cause;
+use crate::spinner::yield_now;
+use crate::waiters::{Interest, Seat};
+use crate::{CompletionSource, Drained, Error, Options, Room, Spinner, Spun, TryRecvError, Wait};
+
+/// A call waits for `least` messages and has a use for `most`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Demand {
+    least: usize,
+    most: usize,
+}
+
+impl Demand {
+    #[inline]
+    pub(crate) fn up_to(n: usize) -> Self {
+        Self { least: n.min(1), most: n }
+    }
+
+    pub(crate) fn exactly(n: usize) -> Self {
+        Self { least: n, most: n }
+    }
+}
+
+/// What one caller keeps between polls.
+#[derive(Debug)]
+pub(crate) struct Caller {
+    seat: Seat,
+    spinner: Spinner,
+}
+
+impl Caller {
+    pub(crate) fn new(wait: Wait) -> Self {
+        Self { seat: Seat::new(Interest::Messages), spinner: Spinner::new(wait) }
+    }
+}
+
+/// The locked queue with messages to take, or `None` at the end.
+type Served<'a, S> = Result<Option<Locked<'a, S>>, Error>;
+
+impl<S: CompletionSource> Queue<S> {
+    /// Waits until `demand` is met or the source has stopped. `prepare` runs first, under the lock.
+    #[inline]
+    pub(crate) fn poll_serve(
+        &self,
+        cx: &mut Context<'_>,
+        caller: &mut Caller,
+        demand: Demand,
+        prepare: impl FnOnce(&mut Locked<'_, S>),
+    ) -> Poll<Served<'_, S>> {
+        let budget = ready!(coop::poll_proceed(cx));
+        let mut locked = self.lock();
+        prepare(&mut locked);
+        if demand.most == 0 {
+            budget.made_progress();
+            return Poll::Ready(Err(Error(Cause::ZeroCount)));
+        }
+        locked.fill(demand.most);
+        let served = if locked.can_serve(demand) {
+            caller.spinner.found_at_once();
+            locked.serve()
+        } else {
+            ready!(self.poll_wait(cx, caller, demand, locked))
+        };
+        budget.made_progress();
+        Poll::Ready(served)
+    }
+
+    fn poll_wait<'a>(
+        &'a self,
+        cx: &mut Context<'_>,
+        caller: &mut Caller,
+        demand: Demand,
+        mut locked: Locked<'a, S>,
+    ) -> Poll<Served<'a, S>> {
+        locked.make_room(demand)?;
+        drop(locked);
+        let look = || {
+            let mut locked = self.lock();
+            locked.fill(demand.most);
+            locked.can_serve(demand).then_some(locked)
+        };
+        let (mut locked, yielded) = match caller.spinner.spin(cx, look) {
+            Spun::Found(locked) => (locked, false),
+            Spun::Yielded => (self.lock(), true),
+            Spun::Sleep => (self.lock(), false),
+        };
+        locked.state.buffer.stats.spins += caller.spinner.take_spins();
+        if yielded {
+            return Poll::Pending;
+        }
+        if !locked.can_serve(demand) {
+            ready!(locked.poll_sleep(cx, &mut caller.seat, |locked| {
+                let empty = locked.fill(demand.most);
+                if locked.can_serve(demand) {
+                    return Look::Done(Ok(()));
+                }
+                match locked.make_room(demand) {
+                    Ok(Room::Enough) if empty => Look::Empty,
+                    Ok(_) => Look::More,
+                    Err(overflow) => Look::Done(Err(overflow)),
+                }
+            }))?;
+        }
+        Poll::Ready(locked.serve())
+    }
+
+    /// Like `poll_serve`, without waiting.
+    #[inline]
+    pub(crate) fn try_serve(
+        &self,
+        n: usize,
+        prepare: impl FnOnce(&mut Locked<'_, S>),
+    ) -> Result<Locked<'_, S>, TryRecvError> {
+        let mut locked = self.lock();
+        prepare(&mut locked);
+        if n == 0 {
+            return Err(Error(Cause::ZeroCount).into());
+        }
+        locked.fill(n);
+        if !locked.can_serve(Demand::up_to(n)) {
+            return Err(TryRecvError::Empty);
+        }
+        locked.serve()?.ok_or(TryRecvError::Closed)
+    }
+
+    /// Keeps the source drained and armed for a task that wants no messages. Ready only if the
+    /// source can no longer be waited on.
+    pub(crate) fn poll_pump(&self, cx: &mut Context<'_>, seat: &mut Seat) -> Poll<Error> {
+        let mut locked = self.lock();
+        if self.wait == Wait::Busy {
+            locked.drain(0);
+            yield_now(cx);
+            return Poll::Pending;
+        }
+        let slept = locked.poll_sleep(cx, seat, |locked| match locked.drain(0) {
+            Drained::More => Look::More,
+            _ => Look::Empty,
+        });
+        slept.map(|result| result.err().unwrap_or(Error(Cause::Closed)))
+    }
+}
+
+enum Look {
+    Done(Result<(), Error>),
+    Empty,
+    More,
+}
+
+impl<S: CompletionSource> Locked<'_, S> {
+    #[inline]
+    fn can_serve(&self, demand: Demand) -> bool {
+        self.len() >= demand.least || self.state.outcome.is_some()
+    }
+
+    /// Messages come first; the end or the fault shows only once they are gone.
+    #[inline]
+    fn serve(self) -> Result<Option<Self>, Error> {
+        match &self.state.outcome {
+            Some(outcome) if self.len() == 0 => outcome.clone().map(|()| None),
+            _ => Ok(Some(self)),
+        }
+    }
+
+    #[inline]
+    fn make_room(&mut self, demand: Demand) -> Result<Room, Error> {
+        let state = &mut *self.state;
+        let waiting = state.buffer.len();
+        let room = match waiting {
+            0 => Room::Enough,
+            Options::MAX_PREFETCH.. => Room::Full,
+            _ => state.source.make_room(&mut state.buffer),
+        };
+        if room == Room::Full {
+            return Err(Error(Cause::Overflow { asked: demand.least, waiting }));
+        }
+        Ok(room)
+    }
+
+    /// Sleeps only when the source is armed and a look made after the arming found it empty.
+    fn poll_sleep(
+        &mut self,
+        cx: &mut Context<'_>,
+        seat: &mut Seat,
+        mut look: impl FnMut(&mut Self) -> Look,
+    ) -> Poll<Result<(), Error>> {
+        let queue = self.queue;
+        for _ in 0..MAX_PASSES {
+            let mut failure = None;
+            if !self.state.armed {
+                self.state.buffer.stats.arms += 1;
+                failure = self.state.source.arm().err();
+                self.state.armed = failure.is_none();
+            }
+            match look(self) {
+                Look::Done(result) => return Poll::Ready(result),
+                Look::More => continue,
+                Look::Empty => {}
+            }
+            if failure.is_none() {
+                seat.register(&queue.waiters, cx.waker());
+                let Poll::Ready(notified) =
+                    self.state.source.poll_notified(&mut Context::from_waker(&queue.waker))
+                else {
+                    self.state.buffer.stats.sleeps +=
+                        u64::from(seat.interest == Interest::Messages);
+                    return Poll::Pending;
+                };
+                // Other sleepers are safe: the notification woke them, and they arm again.
+                seat.leave();
+                self.state.armed = false;
+                failure = notified.err();
+            }
+            if let Some(error) = failure {
+                // What is still in the source arrived before the fault.
+                self.fill(Options::MAX_PREFETCH);
+                self.fail(error);
+                return Poll::Ready(match (seat.interest, &self.state.outcome) {
+                    (Interest::Notifications, Some(outcome)) => outcome.clone(),
+                    _ => Ok(()),
+                });
+            }
+        }
+        yield_now(cx);
+        Poll::Pending
+    }
+}

@@ -1,0 +1,97 @@
+//! What a stream needs from the thing it drains.
+
+use std::io;
+use std::task::{Context, Poll};
+
+use crate::Prefetch;
+
+/// How a [`CompletionSource::drain`] stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Drained {
+    /// The source was seen empty, so it is safe to sleep if it was armed before.
+    Empty,
+    /// It stopped early, and more may be ready.
+    More,
+    /// Nothing more will ever come.
+    Ended,
+}
+
+/// What [`CompletionSource::make_room`] did.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Room {
+    /// Nothing: more can arrive as things stand.
+    Enough,
+    /// It made room, so the source is drained again before anybody sleeps.
+    Made,
+    /// No more can arrive until some are taken.
+    Full,
+}
+
+/// A device queue, a ring, or anything else that yields completions.
+///
+/// The stream calls one method at a time, under its lock, from whichever task is looking. No
+/// method may block or call back into the stream.
+pub trait CompletionSource: Send {
+    /// One completion.
+    type Item: Send;
+
+    /// Moves what is ready into `buffer`, in a bounded amount of work.
+    ///
+    /// Stop at [`Prefetch::is_full`] where that is possible. Items pushed before an error are
+    /// delivered before it.
+    fn drain(&mut self, buffer: &mut Prefetch<Self::Item>) -> io::Result<Drained>;
+
+    /// Asks for one notification of whatever arrives from now on. The stream drains again before
+    /// it sleeps. A source that always notifies needs no `arm`.
+    fn arm(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Consumes a notification, or arranges for `cx` to be woken by the next.
+    ///
+    /// [`Notifier`](crate::Notifier) does this for a descriptor, and [`Signal`](crate::Signal)
+    /// for a source with none. A notification with nothing behind it is harmless.
+    fn poll_notified(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>>;
+
+    /// Takes back items that were read in place or discarded, oldest first.
+    fn release(&mut self, items: &mut dyn Iterator<Item = Self::Item>) {
+        items.for_each(drop);
+    }
+
+    /// Called when a caller is about to wait for more than `buffer` holds. A source with a window
+    /// frees it here.
+    fn make_room(&mut self, buffer: &mut Prefetch<Self::Item>) -> Room {
+        let _ = buffer;
+        Room::Enough
+    }
+
+    /// How many completions the source holds at once.
+    fn capacity(&self) -> usize {
+        1024
+    }
+
+    /// Called once, when the last consumer is dropped, with the number of messages left unread.
+    fn close(&mut self, unread: usize) {
+        let _ = unread;
+    }
+
+    /// How many messages `item` carries: at least one, and always the same.
+    fn count(item: &Self::Item) -> usize
+    where
+        Self: Sized,
+    {
+        let _ = item;
+        1
+    }
+
+    /// The size of each message in `item`, for [`Stats::bytes`](crate::Stats::bytes).
+    fn bytes_each(item: &Self::Item) -> usize
+    where
+        Self: Sized,
+    {
+        let _ = item;
+        0
+    }
+}

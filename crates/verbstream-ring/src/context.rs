@@ -1,0 +1,272 @@
+//! The writers' side of a ring.
+
+use std::fmt;
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+
+use crate::memory::prefetch_to_write;
+use crate::sync::{AtomicU64, Site, at, full_barrier};
+use crate::word::{SCRUB_EVERY, State, Word};
+use crate::{Claim, MAX_CLAIM_BLOCKS, Memory, Reader};
+
+const CLOSED: u64 = 1 << 63;
+/// How far ahead a writer of small records fetches lines. Its next claim waits for its stores, so
+/// without this each would wait for a line from the reader's core.
+const PREFETCH_BLOCKS: u64 = 32;
+
+/// Why nothing was claimed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ClaimError {
+    /// There is no room until the reader returns credit.
+    Full,
+    /// The context is closed.
+    Closed,
+    /// The claim is empty, or above [`Context::max_claim`].
+    Size,
+}
+
+impl fmt::Display for ClaimError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Full => "the context is full; wait for credit",
+            Self::Closed => "the context is closed",
+            Self::Size => "a claim takes from one block to half the context",
+        })
+    }
+}
+
+impl std::error::Error for ClaimError {}
+
+/// Blocks that one writer owns. They never cross the end of the ring.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Span {
+    pub(crate) start: u64,
+    pub(crate) blocks: u64,
+}
+
+/// A ring that any number of threads write to.
+#[derive(Debug)]
+#[repr(align(128))]
+pub struct Context {
+    pub(crate) memory: Memory,
+    /// The next position to claim, and the `CLOSED` bit.
+    tail: AtomicU64,
+    /// The last known position that claims must stay below; it spares reading the reader's line.
+    limit: AtomicU64,
+    /// Starts of skipped records that a part still writes to. Only a dropped part adds one.
+    pins: Mutex<Vec<u64>>,
+    /// The least of `pins`.
+    first_pin: AtomicU64,
+}
+
+impl Context {
+    /// The writers' side of `memory`, whose reader is in another process.
+    pub fn new(memory: Memory) -> Self {
+        Self {
+            tail: AtomicU64::new(0),
+            limit: AtomicU64::new(memory.blocks()),
+            pins: Mutex::default(),
+            first_pin: AtomicU64::new(u64::MAX),
+            memory,
+        }
+    }
+
+    /// Both sides of `memory`.
+    pub fn with_reader(memory: Memory) -> (Self, Reader) {
+        let reader = Reader::new(memory.alias());
+        (Self::new(memory), reader)
+    }
+
+    /// Both sides of a new ring on the heap.
+    ///
+    /// # Panics
+    ///
+    /// Unless `blocks` is a power of two.
+    pub fn on_heap(blocks: usize) -> (Self, Reader) {
+        Self::with_reader(Memory::on_heap(blocks))
+    }
+
+    /// The most blocks in one claim: with its padding, that always fits an empty ring.
+    #[inline]
+    pub fn max_claim(&self) -> usize {
+        (self.memory.blocks() as usize / 2).min(MAX_CLAIM_BLOCKS)
+    }
+
+    /// The position after the last claim.
+    #[inline]
+    pub fn tail(&self) -> u64 {
+        self.tail.load(Relaxed) & !CLOSED
+    }
+
+    /// The blocks that are free now.
+    pub fn free(&self) -> usize {
+        let tail = self.tail();
+        self.refresh_limit().saturating_sub(tail) as usize
+    }
+
+    /// Claims `blocks`, provided that `keep` more stay free for writers who asked earlier.
+    #[inline]
+    pub fn claim(&self, blocks: usize, keep: usize) -> Result<Claim<'_>, ClaimError> {
+        self.claim_up_to(blocks, blocks, keep)
+    }
+
+    /// Claims as many blocks from `least` to `most` as fit, leaving `keep` free.
+    #[inline]
+    pub fn claim_up_to(
+        &self,
+        least: usize,
+        most: usize,
+        keep: usize,
+    ) -> Result<Claim<'_>, ClaimError> {
+        if least == 0 || least > self.max_claim() {
+            return Err(ClaimError::Size);
+        }
+        let most = most.clamp(least, self.max_claim()) as u64;
+        let (least, keep) = (least as u64, keep as u64);
+        let mut tail = self.tail.load(Relaxed);
+        loop {
+            if tail & CLOSED != 0 {
+                return Err(ClaimError::Closed);
+            }
+            let before_wrap = self.memory.blocks() - self.memory.index(tail);
+            let (padding, most) =
+                if least > before_wrap { (before_wrap, most) } else { (0, most.min(before_wrap)) };
+            let start = tail + padding;
+            // Acquires, from `refresh_limit`, the reader's last use of the blocks below it.
+            let mut limit = self.limit.load(Acquire);
+            if limit.saturating_sub(keep) < start + most {
+                limit = self.refresh_limit();
+            }
+            let blocks = limit.saturating_sub(keep).saturating_sub(start).min(most);
+            if blocks < least {
+                return Err(ClaimError::Full);
+            }
+            // Acquires, from a trim in `finish`, the last use of the blocks given back.
+            match self.tail.compare_exchange_weak(tail, start + blocks, Acquire, Relaxed) {
+                Ok(_) => {
+                    if padding > 0 {
+                        self.publish(Span { start: tail, blocks: padding }, State::Skipped, 0);
+                    }
+                    self.prefetch_ahead(start, blocks, limit);
+                    return Ok(Claim::new(self, Span { start, blocks }));
+                }
+                Err(current) => tail = current,
+            }
+        }
+    }
+
+    /// Refuses further claims and voids every [`Reservation`](crate::Reservation), whose blocks
+    /// are then never used again. Plain claims may still commit.
+    pub fn close(&self) {
+        let tail = self.tail.fetch_or(CLOSED, AcqRel);
+        if tail & CLOSED != 0 {
+            return;
+        }
+        // With the barrier in `hold`: either we see its word, or it sees `CLOSED`.
+        full_barrier(Site::Close);
+        let unread = self
+            .memory
+            .released()
+            .load(Relaxed)
+            .clamp(tail.saturating_sub(self.memory.blocks()), tail);
+        for start in unread..tail {
+            let word = Word(self.memory.word(start).load(Relaxed));
+            if word.state(self.memory.lap(start)) == State::Held {
+                self.replace_held(Span { start, blocks: word.blocks() }, State::Skipped);
+            }
+        }
+        // Publishes nothing: each record has its own commit.
+        self.memory.end().store(tail + 1, Relaxed);
+    }
+
+    /// Whether [`close`](Self::close) was called.
+    pub fn is_closed(&self) -> bool {
+        self.tail.load(Relaxed) & CLOSED != 0
+    }
+
+    #[cold]
+    fn refresh_limit(&self) -> u64 {
+        // Acquires, from `Reader::release`, its last use of the blocks below.
+        let released = self.memory.released().load(at(Site::ReadCredit, Acquire));
+        // Acquires, from `edit_pins`, the last writes of a part. The reader may be another
+        // process, so it is not believed beyond what was claimed.
+        let reusable = released.min(self.first_pin.load(Acquire)).min(self.tail());
+        let limit = reusable + self.memory.blocks();
+        // Passes both on to other writers. Losing a race leaves a lower limit, which is safe.
+        self.limit.store(limit, Release);
+        limit
+    }
+
+    #[inline]
+    fn prefetch_ahead(&self, start: u64, blocks: u64, limit: u64) {
+        let ahead = start + PREFETCH_BLOCKS;
+        if blocks <= 4 && ahead + blocks <= limit {
+            for position in ahead..ahead + blocks {
+                prefetch_to_write(self.memory.block(position).as_ptr());
+            }
+            prefetch_to_write(std::ptr::from_ref(self.memory.word(ahead)).cast());
+        }
+    }
+
+    /// Commits the first `used` blocks of `span`, and gives back or skips the rest.
+    #[inline]
+    pub(crate) fn finish(&self, span: Span, used: u64, tag: u64) {
+        if used < span.blocks {
+            self.give_back(Span { start: span.start + used, blocks: span.blocks - used });
+        }
+        if used > 0 {
+            self.publish(Span { start: span.start, blocks: used }, State::Committed, tag);
+        }
+    }
+
+    fn give_back(&self, rest: Span) {
+        // Publishes our use of these blocks to the writer that claims them next.
+        let trim = at(Site::Trim, Release);
+        if self.tail.compare_exchange(rest.start + rest.blocks, rest.start, trim, Relaxed).is_err()
+        {
+            self.publish(rest, State::Skipped, 0);
+        }
+    }
+
+    #[inline]
+    fn publish(&self, span: Span, state: State, tag: u64) {
+        let lap = self.memory.lap(span.start);
+        if span.blocks > 1 && lap.is_multiple_of(SCRUB_EVERY) {
+            for inner in span.start + 1..span.start + span.blocks {
+                self.memory.word(inner).store(0, Relaxed);
+            }
+        }
+        // Publishes the blocks and the cleared words to the load in `Reader::record_at`.
+        let word = Word::new(lap, state, span.blocks, tag);
+        self.memory.word(span.start).store(word.0, at(Site::Commit, Release));
+    }
+
+    /// Marks `span` so that `close` can void it. Returns `false` if `close` came first.
+    pub(crate) fn hold(&self, span: Span) -> bool {
+        self.publish(span, State::Held, 0);
+        // See `close`.
+        full_barrier(Site::Hold);
+        !self.is_closed()
+    }
+
+    /// Returns `false` if somebody else replaced the mark first.
+    pub(crate) fn replace_held(&self, span: Span, state: State) -> bool {
+        let word = |state| Word::new(self.memory.lap(span.start), state, span.blocks, 0).0;
+        // Publishes a pin to the reader, and through its credit to `refresh_limit`.
+        let swap = self.memory.word(span.start).compare_exchange(
+            word(State::Held),
+            word(state),
+            Release,
+            Relaxed,
+        );
+        swap.is_ok()
+    }
+
+    pub(crate) fn edit_pins(&self, edit: impl FnOnce(&mut Vec<u64>)) {
+        let mut pins = self.pins.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+        edit(&mut pins);
+        // Publishes the writes of the part that is unpinned; see `refresh_limit`.
+        self.first_pin.store(pins.iter().copied().min().unwrap_or(u64::MAX), Release);
+    }
+}

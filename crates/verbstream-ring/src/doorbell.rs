@@ -1,0 +1,56 @@
+//! The handshake that keeps a wake-up from being lost.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::sync::{AtomicU64, Site, full_barrier};
+
+const ARMED: u64 = 1;
+const CLOSED: u64 = 2;
+
+/// What [`Doorbell::ring`] found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rung {
+    /// The other side will look by itself.
+    Quiet,
+    /// The other side had stopped looking, and this caller alone must now act for it.
+    Wake,
+    /// The other side is gone.
+    Closed,
+}
+
+/// One side arms it and then looks once more; the other publishes and then rings it. Either the
+/// look sees what was published, or the ring sees the arming.
+///
+/// It has the layout of a `u64`, and zero is a valid one, so it can live in shared memory. The word
+/// itself publishes nothing: the two full barriers do the ordering.
+#[derive(Debug, Default)]
+#[repr(transparent)]
+pub struct Doorbell(AtomicU64);
+
+impl Doorbell {
+    /// Asks for one [`Rung::Wake`]. Look again after this, before sleeping.
+    pub fn arm(&self) {
+        self.0.fetch_or(ARMED, Relaxed);
+        full_barrier(Site::Arm);
+    }
+
+    /// Makes every later ring give [`Rung::Closed`].
+    pub fn close(&self) {
+        self.0.fetch_or(CLOSED, Relaxed);
+        full_barrier(Site::Arm);
+    }
+
+    /// Call this after publishing.
+    #[inline]
+    pub fn ring(&self) -> Rung {
+        full_barrier(Site::Ring);
+        if self.0.load(Relaxed) == 0 {
+            return Rung::Quiet;
+        }
+        match self.0.fetch_and(CLOSED, Relaxed) {
+            state if state & CLOSED != 0 => Rung::Closed,
+            state if state & ARMED != 0 => Rung::Wake,
+            _ => Rung::Quiet,
+        }
+    }
+}

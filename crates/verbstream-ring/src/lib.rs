@@ -1,0 +1,44 @@
+//! Send contexts: rings of 64-byte blocks with many writers and one reader.
+//!
+//! A writer claims blocks of a [`Context`], fills them in any order, and commits them with one
+//! release store. Writers finish in any order; the [`Reader`] sees the committed prefix, and
+//! returns credit when it is done with it. Nothing here blocks or does I/O: a [`Doorbell`] only
+//! says when the other side needs waking.
+//!
+//! ```
+//! let (context, mut reader) = verbstream_ring::Context::on_heap(64);
+//! let mut first = context.claim(1, 0).unwrap();
+//! let mut second = context.claim(1, 0).unwrap();
+//! second.bytes()[..5].copy_from_slice(b"world");
+//! second.commit(5, 2);
+//! assert_eq!(reader.peek(), Ok(None), "it waits behind the first");
+//!
+//! first.bytes()[..5].copy_from_slice(b"hello");
+//! first.commit(5, 1);
+//! assert_eq!(reader.peek().unwrap().unwrap().tag, Some(1));
+//! ```
+
+mod claim;
+mod context;
+mod doorbell;
+mod memory;
+#[cfg(all(test, verbstream_loom))]
+mod models;
+mod reader;
+mod reservation;
+mod sync;
+mod word;
+
+pub use claim::Claim;
+pub use context::{ClaimError, Context};
+pub use doorbell::{Doorbell, Rung};
+pub use memory::Memory;
+pub use reader::{Corrupt, Reader, Record};
+pub use reservation::{Part, Reservation, Voided};
+
+/// The bytes in a block, the unit of claim and credit.
+pub const BLOCK: usize = 64;
+/// The most blocks in one claim.
+pub const MAX_CLAIM_BLOCKS: usize = 1 << 14;
+/// The bits of a tag that a commit carries to the reader.
+pub const TAG_BITS: u32 = 42;

@@ -1,0 +1,197 @@
+//! Where a context lives: control words, one commit word for each block, then the blocks.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use crate::BLOCK;
+use crate::sync::AtomicU64;
+
+/// Credit and the end position each get 128 bytes, since some processors fetch lines in pairs.
+const CONTROL_WORDS: usize = if cfg!(verbstream_loom) { 2 } else { 32 };
+
+type Owner = Arc<dyn Any + Send + Sync>;
+
+/// The memory of one context. Positions count blocks from the start of time, and never wrap.
+#[derive(Debug)]
+pub struct Memory {
+    words: NonNull<AtomicU64>,
+    payload: NonNull<u8>,
+    blocks: u64,
+    owners: Arc<[Owner]>,
+    /// Lets loom see races on the payload, which is plain memory.
+    #[cfg(verbstream_loom)]
+    probes: Arc<Vec<loom::cell::UnsafeCell<()>>>,
+}
+
+// SAFETY: the words are atomic, the claim protocol gives each block one user at a time, and the
+// owners are `Send + Sync`.
+unsafe impl Send for Memory {}
+// SAFETY: as above.
+unsafe impl Sync for Memory {}
+
+impl Memory {
+    /// The bytes that [`Memory::shared`] needs for `blocks`.
+    pub const fn shared_len(blocks: usize) -> usize {
+        (CONTROL_WORDS + blocks) * size_of::<u64>() + blocks * BLOCK
+    }
+
+    /// A context wholly inside a mapping, which another process may share.
+    ///
+    /// # Safety
+    ///
+    /// `start` must be aligned to 64 and valid for reads and writes of
+    /// [`shared_len(blocks)`](Self::shared_len) bytes while `owner` lives. In this process, only
+    /// the one [`Context`](crate::Context) or [`Reader`](crate::Reader) made from it may use them.
+    ///
+    /// # Panics
+    ///
+    /// Unless `blocks` is a power of two, and at least 8.
+    pub unsafe fn shared(
+        start: NonNull<u8>,
+        blocks: usize,
+        owner: Arc<dyn Any + Send + Sync>,
+    ) -> Self {
+        assert!(blocks >= 8, "the blocks would not be aligned");
+        // SAFETY: the offset is below `shared_len`.
+        let payload = unsafe { start.add((CONTROL_WORDS + blocks) * size_of::<u64>()) };
+        Self::new(start.cast(), payload, blocks, Arc::new([owner]))
+    }
+
+    /// A context whose blocks are at `payload`, such as registered memory, and whose words are on
+    /// the heap.
+    ///
+    /// # Safety
+    ///
+    /// `payload` must be valid for reads and writes of `blocks * 64` initialised bytes while
+    /// `owner` lives, and be used only as the claims and records of this context allow.
+    ///
+    /// # Panics
+    ///
+    /// Unless `blocks` is a power of two.
+    pub unsafe fn private(
+        payload: NonNull<u8>,
+        blocks: usize,
+        owner: Arc<dyn Any + Send + Sync>,
+    ) -> Self {
+        let words: Arc<Vec<_>> =
+            Arc::new((0..CONTROL_WORDS + blocks).map(|_| AtomicU64::new(0)).collect());
+        Self::new(
+            NonNull::from(&words[..]).cast(),
+            payload,
+            blocks,
+            Arc::new([owner, words as Owner]),
+        )
+    }
+
+    pub(crate) fn on_heap(blocks: usize) -> Self {
+        // Atomics, since the bytes are written through a shared owner.
+        let bytes: Arc<Vec<_>> =
+            Arc::new((0..blocks * BLOCK).map(|_| std::sync::atomic::AtomicU8::new(0)).collect());
+        // SAFETY: `bytes` has that length, and nothing else can reach it.
+        unsafe { Self::private(NonNull::from(&bytes[..]).cast(), blocks, bytes) }
+    }
+
+    fn new(
+        words: NonNull<AtomicU64>,
+        payload: NonNull<u8>,
+        blocks: usize,
+        owners: Arc<[Owner]>,
+    ) -> Self {
+        assert!(blocks.is_power_of_two(), "a context has a power of two of blocks");
+        Self {
+            words,
+            payload,
+            blocks: blocks as u64,
+            owners,
+            #[cfg(verbstream_loom)]
+            probes: Arc::new((0..blocks).map(|_| loom::cell::UnsafeCell::new(())).collect()),
+        }
+    }
+
+    /// A second view, for the reader of the same context.
+    pub(crate) fn alias(&self) -> Self {
+        Self {
+            owners: self.owners.clone(),
+            #[cfg(verbstream_loom)]
+            probes: self.probes.clone(),
+            ..*self
+        }
+    }
+
+    #[inline]
+    pub(crate) fn blocks(&self) -> u64 {
+        self.blocks
+    }
+
+    #[inline]
+    pub(crate) fn index(&self, position: u64) -> u64 {
+        position & (self.blocks - 1)
+    }
+
+    #[inline]
+    pub(crate) fn lap(&self, position: u64) -> u64 {
+        position >> self.blocks.trailing_zeros()
+    }
+
+    #[inline]
+    fn words(&self) -> &[AtomicU64] {
+        // SAFETY: every constructor provides this many words, kept alive by `owners`.
+        unsafe {
+            NonNull::slice_from_raw_parts(self.words, CONTROL_WORDS + self.blocks as usize).as_ref()
+        }
+    }
+
+    /// The position below which the reader needs no block.
+    #[inline]
+    pub(crate) fn released(&self) -> &AtomicU64 {
+        &self.words()[0]
+    }
+
+    /// One more than the last position, once the context is closed; until then 0.
+    #[inline]
+    pub(crate) fn end(&self) -> &AtomicU64 {
+        &self.words()[CONTROL_WORDS / 2]
+    }
+
+    #[inline]
+    pub(crate) fn word(&self, position: u64) -> &AtomicU64 {
+        // SAFETY: `index` is below `blocks`.
+        unsafe { self.words().get_unchecked(CONTROL_WORDS + self.index(position) as usize) }
+    }
+
+    #[inline]
+    pub(crate) fn block(&self, position: u64) -> NonNull<u8> {
+        // SAFETY: `index` is below `blocks`, so this stays inside the payload.
+        unsafe { self.payload.add(self.index(position) as usize * BLOCK) }
+    }
+
+    /// Tells loom that the block at `position` is being used.
+    #[inline]
+    pub(crate) fn probe(&self, _position: u64) {
+        #[cfg(verbstream_loom)]
+        self.probes[self.index(_position) as usize].with_mut(|_| ());
+    }
+}
+
+/// Asks for the cache line at `address`, to read it soon.
+#[inline]
+pub(crate) fn prefetch(_address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and SSE is part of x86-64.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(_address.cast());
+    }
+}
+
+/// Asks for the cache line at `address`, to write it soon.
+#[inline]
+pub(crate) fn prefetch_to_write(_address: *const u8) {
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    // SAFETY: a prefetch never faults, and x86-64 processors without this one ignore it.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) _address, options(nostack, readonly, preserves_flags));
+    }
+}

@@ -1,0 +1,173 @@
+//! The reader's side of a ring. It believes nothing that it finds there.
+
+use std::fmt;
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crate::memory::prefetch;
+use crate::sync::{Site, at};
+use crate::word::{State, Word};
+use crate::{BLOCK, Memory};
+
+/// A commit word names blocks that no writer could have claimed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Corrupt;
+
+impl fmt::Display for Corrupt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a commit word names blocks outside the ring or its credit")
+    }
+}
+
+impl std::error::Error for Corrupt {}
+
+/// A claim that its writer has finished with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Record {
+    /// The position of its first block.
+    pub start: u64,
+    /// The position after its last block.
+    pub end: u64,
+    /// What it was committed with, or `None` if it is to be skipped, unread.
+    pub tag: Option<u64>,
+    /// Its blocks: inside the ring, and left alone by writers until they are released.
+    pub bytes: NonNull<[u8]>,
+    word: Word,
+}
+
+/// The one reader of a context.
+#[derive(Debug)]
+pub struct Reader {
+    memory: Memory,
+    position: u64,
+    released: u64,
+}
+
+impl Reader {
+    /// The reader's side of `memory`, whose writers are in another process.
+    pub fn new(memory: Memory) -> Self {
+        Self { memory, position: 0, released: 0 }
+    }
+
+    /// The position of the next record.
+    #[inline]
+    pub fn position(&self) -> u64 {
+        self.position
+    }
+
+    /// The position up to which credit was returned.
+    #[inline]
+    pub fn released(&self) -> u64 {
+        self.released
+    }
+
+    /// The offset of `position` from the first block, in bytes.
+    pub fn offset(&self, position: u64) -> usize {
+        self.memory.index(position) as usize * BLOCK
+    }
+
+    /// The next record, if it is finished.
+    #[inline]
+    pub fn peek(&self) -> Result<Option<Record>, Corrupt> {
+        self.record_at(self.position)
+    }
+
+    /// Starts fetching the next record's first block, so that a waiting reader gets it together
+    /// with its commit word, and not after it.
+    #[inline]
+    pub fn prefetch(&self) {
+        prefetch(self.memory.block(self.position).as_ptr());
+    }
+
+    /// Moves past `record`, which must be the one that [`peek`](Self::peek) gave.
+    #[inline]
+    pub fn advance(&mut self, record: &Record) {
+        if record.start == self.position && self.memory.block(record.start) == record.bytes.cast() {
+            self.position = record.end;
+        }
+    }
+
+    /// After [`advance`](Self::advance), moves past up to `most` more records that are committed
+    /// just as `record` was and follow it in memory. Returns how many.
+    #[inline]
+    pub fn advance_alike(&mut self, record: &Record, most: usize) -> usize {
+        let blocks = record.word.blocks();
+        let lap_end = record.start - self.memory.index(record.start) + self.memory.blocks();
+        let stop = lap_end.min(self.released + self.memory.blocks());
+        let mut count = 0;
+        // Acquires each record's blocks from `Context::publish`.
+        while count < most
+            && self.position + blocks <= stop
+            && self.memory.word(self.position).load(Acquire) == record.word.0
+        {
+            self.position += blocks;
+            count += 1;
+        }
+        count
+    }
+
+    /// Moves past unfinished claims to the next committed record, once its writers are dead.
+    /// Returns whether there is one.
+    pub fn salvage(&mut self) -> bool {
+        let next = self.committed().next();
+        next.map(|record| self.position = record.start).is_some()
+    }
+
+    /// The position after the last committed record, even one behind an unfinished claim.
+    pub fn committed_end(&self) -> u64 {
+        self.committed().last().map_or(self.position, |record| record.end)
+    }
+
+    /// Whether the context is closed and every record was passed.
+    pub fn is_finished(&self) -> bool {
+        self.memory.end().load(Relaxed) == self.position + 1
+    }
+
+    /// Returns credit for the blocks below `position`, which must no longer be in use.
+    #[inline]
+    pub fn release(&mut self, position: u64) {
+        self.released = position.clamp(self.released, self.position);
+        // Publishes our reads of those blocks to the load in `Context::refresh_limit`.
+        self.memory.released().store(self.released, at(Site::ReturnCredit, Release));
+    }
+
+    fn committed(&self) -> impl Iterator<Item = Record> {
+        let mut position = self.position;
+        std::iter::from_fn(move || {
+            while position < self.released + self.memory.blocks() {
+                let record = self.record_at(position).ok()?;
+                position = record.map_or(position + 1, |record| record.end);
+                if record.is_some_and(|record| record.tag.is_some()) {
+                    return record;
+                }
+            }
+            None
+        })
+    }
+
+    #[inline]
+    fn record_at(&self, start: u64) -> Result<Option<Record>, Corrupt> {
+        // Acquires the record's blocks from `Context::publish`.
+        let word = Word(self.memory.word(start).load(at(Site::ReadCommit, Acquire)));
+        let tag = match word.state(self.memory.lap(start)) {
+            State::Empty | State::Held => return Ok(None),
+            State::Committed => Some(word.tag()),
+            State::Skipped => None,
+        };
+        let (blocks, capacity) = (word.blocks(), self.memory.blocks());
+        let end = start + blocks;
+        if blocks == 0
+            || self.memory.index(start) + blocks > capacity
+            || end > self.released + capacity
+        {
+            return Err(Corrupt);
+        }
+        if tag.is_some() {
+            self.memory.probe(start);
+        }
+        let bytes =
+            NonNull::slice_from_raw_parts(self.memory.block(start), blocks as usize * BLOCK);
+        Ok(Some(Record { start, end, tag, bytes, word }))
+    }
+}
