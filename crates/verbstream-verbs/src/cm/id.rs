@@ -76,6 +76,9 @@ impl CmId {
     }
 
     /// Starts finding the device that reaches `peer`, from `source` if one is given.
+    ///
+    /// Keep `timeout` short, and call again after a failure if there is time left. When the peer is
+    /// not in the neighbour table yet, even success may be reported only as the timeout ends.
     pub fn resolve_addr(
         &self,
         source: Option<SocketAddr>,

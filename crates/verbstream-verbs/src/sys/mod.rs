@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+// Generated for aarch64, the bindings differ only in two opaque types that are never held by value.
 #[cfg(not(all(
     target_os = "linux",
     target_pointer_width = "64",

@@ -1,0 +1,10 @@
+//! Tests against the two devices of the lab. Run them with `lab/test -p verbstream-verbs`.
+
+#![allow(unsafe_code)]
+
+mod buffers;
+mod connections;
+mod events;
+mod raw_layer;
+mod resources;
+mod support;
