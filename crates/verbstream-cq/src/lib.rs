@@ -55,6 +55,8 @@ mod source;
 mod spinner;
 mod stats;
 mod stream;
+#[cfg(feature = "verbs")]
+mod verbs;
 mod waiters;
 mod watcher;
 
@@ -71,6 +73,8 @@ pub use source::{CompletionSource, Drained, Room};
 pub use spinner::{Spinner, Spun};
 pub use stats::{Discarded, Stats};
 pub use stream::CompletionStream;
+#[cfg(feature = "verbs")]
+pub use verbs::VerbsSource;
 pub use watcher::Watcher;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
