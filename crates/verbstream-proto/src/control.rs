@@ -1,0 +1,97 @@
+//! Control messages, which need no data credit.
+
+use crate::packet::{CONTROL, PACKET_HEADER_LEN};
+use crate::{PacketHeader, Violation, read_u32};
+
+/// The bytes in a control message.
+pub const CONTROL_LEN: usize = 16;
+
+const END: u8 = 1;
+const END_ACK: u8 = 1 << 1;
+const GONE: u8 = 1 << 2;
+const READ_ALL: u8 = 1 << 3;
+const ABORT: u8 = 1 << 4;
+const FLUSHING: u8 = 1 << 5;
+const CLOSING: u8 = 1 << 6;
+
+/// Why a sender wants credit although the receiver's window is full.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Urgency {
+    /// A flush waits for it.
+    Flush,
+    /// The end mark waits for it.
+    Close,
+}
+
+/// The receiver was dropped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Gone {
+    /// It left nothing unread.
+    pub read_all: bool,
+    /// The data packets that had come by then, wrapping; 0 over shared memory.
+    pub packets: u32,
+}
+
+/// One control message. It may say several things, or nothing but its credits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Control {
+    /// The end mark: the sender has sent everything.
+    pub end: bool,
+    /// The peer's end mark has arrived.
+    pub end_ack: bool,
+    /// See [`Gone`].
+    pub gone: Option<Gone>,
+    /// The abort mark of a large message: its context and id.
+    pub abort: Option<(usize, u32)>,
+    pub(crate) urgency: Option<Urgency>,
+    pub(crate) control_credits: u8,
+    pub(crate) data_credits: u32,
+}
+
+impl Control {
+    /// The bytes to send.
+    pub fn encode(&self) -> [u8; CONTROL_LEN] {
+        let flag = |set: bool, bit: u8| if set { bit } else { 0 };
+        let (context, id) = self.abort.unwrap_or_default();
+        let header = PacketHeader {
+            kind: CONTROL,
+            flags: flag(self.end, END)
+                | flag(self.end_ack, END_ACK)
+                | flag(self.gone.is_some(), GONE)
+                | flag(self.gone.is_some_and(|gone| gone.read_all), READ_ALL)
+                | flag(self.abort.is_some(), ABORT)
+                | flag(self.urgency == Some(Urgency::Flush), FLUSHING)
+                | flag(self.urgency == Some(Urgency::Close), CLOSING),
+            context: context as u8,
+            control_credits: self.control_credits,
+            data_credits: self.data_credits,
+        };
+        let mut bytes = [0; CONTROL_LEN];
+        bytes[..PACKET_HEADER_LEN].copy_from_slice(&header.encode());
+        bytes[8..12].copy_from_slice(&id.to_le_bytes());
+        bytes[12..].copy_from_slice(&self.gone.map_or(0, |gone| gone.packets).to_le_bytes());
+        bytes
+    }
+
+    /// Reads a control message.
+    pub fn decode(bytes: &[u8]) -> Result<Self, Violation> {
+        let header = PacketHeader::decode(bytes)?;
+        let (CONTROL, Some(id), Some(packets)) =
+            (header.kind, read_u32(bytes, 8), read_u32(bytes, 12))
+        else {
+            return Err(Violation("a control message is malformed"));
+        };
+        let has = |bit: u8| header.flags & bit != 0;
+        Ok(Self {
+            end: has(END),
+            end_ack: has(END_ACK),
+            gone: has(GONE).then_some(Gone { read_all: has(READ_ALL), packets }),
+            abort: has(ABORT).then_some((header.context.into(), id)),
+            urgency: has(CLOSING)
+                .then_some(Urgency::Close)
+                .or(has(FLUSHING).then_some(Urgency::Flush)),
+            control_credits: header.control_credits,
+            data_credits: header.data_credits,
+        })
+    }
+}

@@ -1,0 +1,127 @@
+//! The frames inside a record. The header of the first is the record's tag; others precede their
+//! payloads. A header is `count:12 more:1 kind:2 len:21`, down to bit 0.
+
+use std::ops::Range;
+
+use crate::{Violation, read_once, read_u32};
+
+pub(crate) const HEADER_LEN: usize = 8;
+pub(crate) const MAX_COUNT: usize = (1 << 12) - 1;
+pub(crate) const MAX_LEN: usize = (1 << KIND_SHIFT) - 1;
+/// Another frame follows this one.
+pub(crate) const MORE: u64 = 1 << 23;
+const KIND_SHIFT: u32 = 21;
+const COUNT_SHIFT: u32 = 24;
+const MESSAGES: u64 = 0;
+const FIRST_PIECE: u64 = 1;
+const NEXT_PIECE: u64 = 2;
+
+/// The bytes before a piece's data: its message's id and total length.
+pub const PIECE_PREFIX: usize = 8;
+
+/// A piece of a large message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Piece {
+    /// Counts the large messages of a context, and wraps.
+    pub id: u32,
+    /// The length of the whole message.
+    pub total: usize,
+    /// Whether the message starts here.
+    pub first: bool,
+}
+
+/// One frame. Its offsets are within the record's body, and were checked against its length.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Frame {
+    /// Messages of one length, back to back.
+    Messages {
+        /// Where the first starts.
+        offset: usize,
+        /// The length of each.
+        len: usize,
+        /// How many: at least one.
+        count: usize,
+    },
+    /// A piece, and where its data is.
+    Piece(Piece, Range<usize>),
+}
+
+#[inline]
+pub(crate) fn messages_header(len: usize, count: usize) -> u64 {
+    (count as u64) << COUNT_SHIFT | MESSAGES << KIND_SHIFT | len as u64
+}
+
+/// The tag of a record whose body is one message of `len` bytes, below 2 MiB.
+#[inline]
+pub fn lone_message_tag(len: usize) -> u64 {
+    messages_header(len, 1)
+}
+
+/// Writes a piece to the start of `body`, which must have room. Returns the bytes used and the tag.
+pub fn write_piece(body: &mut [u8], piece: Piece, data: &[u8]) -> (usize, u64) {
+    let len = PIECE_PREFIX + data.len();
+    body[..4].copy_from_slice(&piece.id.to_le_bytes());
+    body[4..8].copy_from_slice(&(piece.total as u32).to_le_bytes());
+    body[PIECE_PREFIX..len].copy_from_slice(data);
+    let kind = if piece.first { FIRST_PIECE } else { NEXT_PIECE };
+    (len, 1 << COUNT_SHIFT | kind << KIND_SHIFT | len as u64)
+}
+
+/// The frames of one record. It ends after the first violation.
+#[derive(Debug)]
+pub struct Frames<'a> {
+    body: &'a [u8],
+    offset: usize,
+    header: Option<Result<u64, Violation>>,
+}
+
+impl<'a> Frames<'a> {
+    /// The frames of the record with this tag and body.
+    #[inline]
+    pub fn new(tag: u64, body: &'a [u8]) -> Self {
+        Self { body, offset: 0, header: Some(Ok(tag)) }
+    }
+
+    /// Whether the frame given last was the record's last.
+    #[inline]
+    pub fn is_done(&self) -> bool {
+        self.header.is_none()
+    }
+
+    #[inline]
+    fn frame(&mut self, header: u64) -> Result<Frame, Violation> {
+        const OVERRUN: Violation = Violation("a frame runs past the end of its record");
+        let (offset, len) = (self.offset, header as usize & MAX_LEN);
+        let count = (header >> COUNT_SHIFT) as usize & MAX_COUNT;
+        let end = offset.saturating_add(len.saturating_mul(count));
+        if end > self.body.len() {
+            return Err(OVERRUN);
+        }
+        let frame = match header >> KIND_SHIFT & 3 {
+            MESSAGES if count > 0 => Frame::Messages { offset, len, count },
+            kind @ (FIRST_PIECE | NEXT_PIECE) if count == 1 && len >= PIECE_PREFIX => {
+                let id = read_u32(self.body, offset).ok_or(OVERRUN)?;
+                let total = read_u32(self.body, offset + 4).ok_or(OVERRUN)? as usize;
+                Frame::Piece(
+                    Piece { id, total, first: kind == FIRST_PIECE },
+                    offset + PIECE_PREFIX..end,
+                )
+            }
+            _ => return Err(Violation("a frame has an unknown kind or an impossible count")),
+        };
+        if header & MORE != 0 {
+            self.header = Some(read_once(self.body, end).map(u64::from_le_bytes).ok_or(OVERRUN));
+            self.offset = end + HEADER_LEN;
+        }
+        Ok(frame)
+    }
+}
+
+impl Iterator for Frames<'_> {
+    type Item = Result<Frame, Violation>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Self::Item> {
+        Some(self.header.take()?.and_then(|header| self.frame(header)))
+    }
+}

@@ -1,0 +1,106 @@
+//! The handshake: one message each way.
+
+use crate::{MAX_DEPTH, MAX_MESSAGE_SIZE, read_once, read_u32};
+
+/// The newest wire version that this build speaks.
+pub const VERSION: u16 = 1;
+/// The oldest.
+const OLDEST_VERSION: u16 = 1;
+/// The bytes in a hello. It fits the private data of every rdma_cm transport.
+pub const HELLO_LEN: usize = 32;
+const MAGIC: [u8; 4] = *b"VBST";
+
+/// What one end can receive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Hello {
+    /// Its receive window, in slots.
+    pub depth: usize,
+    /// The largest message that it takes.
+    pub max_message_size: usize,
+}
+
+/// Why a listener turned a peer away.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// It did not understand the hello.
+    Incompatible = 1,
+    /// The peer runs as another user.
+    OtherUser = 2,
+    /// It lacks memory, descriptors or the like; also any reason of a later version.
+    Resources = 3,
+}
+
+/// Why a hello was not accepted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum HandshakeError {
+    /// The bytes are not a hello.
+    #[error("the peer does not speak the verbstream protocol")]
+    OtherProtocol,
+    /// The two ends have no version in common.
+    #[error(
+        "the peer speaks wire versions {oldest} to {newest}, and this end {OLDEST_VERSION} to {VERSION}"
+    )]
+    OtherVersion {
+        /// The peer's oldest version.
+        oldest: u16,
+        /// Its newest.
+        newest: u16,
+    },
+    /// A size is outside the protocol's bounds.
+    #[error("the peer's queue depth or message size is outside the protocol's bounds")]
+    OutOfBounds,
+    /// The peer said no.
+    #[error("the peer refused the connection")]
+    Refused(Refusal),
+}
+
+impl Hello {
+    /// The bytes to send.
+    pub fn encode(&self) -> [u8; HELLO_LEN] {
+        let mut bytes = preamble();
+        bytes[12..16].copy_from_slice(&(self.depth as u32).to_le_bytes());
+        bytes[16..20].copy_from_slice(&(self.max_message_size as u32).to_le_bytes());
+        bytes
+    }
+
+    /// Reads a hello or a refusal. Later bytes, such as rdma_cm's padding, are ignored.
+    pub fn decode(bytes: &[u8]) -> Result<Self, HandshakeError> {
+        let bytes: [u8; HELLO_LEN] = read_once(bytes, 0).ok_or(HandshakeError::OtherProtocol)?;
+        if bytes[..4] != MAGIC {
+            return Err(HandshakeError::OtherProtocol);
+        }
+        let [newest, oldest] = [4, 6].map(|at| u16::from_le_bytes([bytes[at], bytes[at + 1]]));
+        if oldest > VERSION || newest < OLDEST_VERSION {
+            return Err(HandshakeError::OtherVersion { oldest, newest });
+        }
+        match bytes[8] {
+            0 => {}
+            1 => return Err(HandshakeError::Refused(Refusal::Incompatible)),
+            2 => return Err(HandshakeError::Refused(Refusal::OtherUser)),
+            _ => return Err(HandshakeError::Refused(Refusal::Resources)),
+        }
+        let [depth, max_message_size] =
+            [12, 16].map(|at| read_u32(&bytes, at).unwrap_or(0) as usize);
+        if !(1..=MAX_DEPTH).contains(&depth) || max_message_size > MAX_MESSAGE_SIZE {
+            return Err(HandshakeError::OutOfBounds);
+        }
+        Ok(Self { depth, max_message_size })
+    }
+}
+
+impl Refusal {
+    /// The bytes to send in place of a hello.
+    pub fn encode(self) -> [u8; HELLO_LEN] {
+        let mut bytes = preamble();
+        bytes[8] = self as u8;
+        bytes
+    }
+}
+
+fn preamble() -> [u8; HELLO_LEN] {
+    let mut bytes = [0; HELLO_LEN];
+    bytes[..4].copy_from_slice(&MAGIC);
+    bytes[4..6].copy_from_slice(&VERSION.to_le_bytes());
+    bytes[6..8].copy_from_slice(&OLDEST_VERSION.to_le_bytes());
+    bytes
+}

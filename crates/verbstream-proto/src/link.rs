@@ -1,0 +1,253 @@
+//! Credits on a verbs link: no packet is sent unless a receive is known to be posted for it.
+
+use crate::packet::DATA;
+use crate::{Control, PacketHeader, Records, Session, Urgency, Violation};
+
+/// Receives for control messages. The last credit is kept for returning two or more, so the two
+/// ends can neither both run out nor answer each other for ever.
+const CONTROL_SLOTS: u8 = 4;
+const CONTROL_RETURN: u8 = 2;
+/// Receives beyond the window, lent only to a sender that flushes. A guess.
+const RESERVE_SLOTS: usize = 4;
+
+/// Which end of the connection this is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// It connected, and sends first.
+    Active,
+    /// It accepted. On iWARP it must not send before it has received.
+    Passive,
+}
+
+/// What a receive held.
+#[derive(Debug)]
+pub enum Arrival<'a> {
+    /// Records of a context. Call [`Link::free_slot`] when they are no longer read.
+    Data(usize, Records<'a>),
+    /// A control message, already applied to the session. Its slot counts as free.
+    Control(Control),
+}
+
+/// One end of a link.
+#[derive(Debug)]
+pub struct Link {
+    /// Marks and close.
+    pub session: Session,
+    may_send: bool,
+    greeting_due: bool,
+
+    peer_depth: usize,
+    data_credits: usize,
+    control_credits: u8,
+    packets_sent: u32,
+    /// The strongest request for credit that is unanswered, and whether it is still to be sent.
+    asked: Option<Urgency>,
+    ask_due: bool,
+
+    depth: usize,
+    /// A slot goes round: held by the peer as credit, in use here, free, posted, granted.
+    peer_data_credits: usize,
+    peer_control_credits: u8,
+    free_data: usize,
+    free_control: u8,
+    posted_data: usize,
+    posted_control: u8,
+    packets_received: u32,
+    peer_urgency: Option<Urgency>,
+    withhold: bool,
+}
+
+impl Link {
+    /// The receives to post before connecting, for a window of `depth`.
+    pub const fn slots(depth: usize) -> usize {
+        depth + RESERVE_SLOTS + CONTROL_SLOTS as usize
+    }
+
+    /// An end with a window of `depth`, whose peer has one of `peer_depth`.
+    pub fn new(role: Role, depth: usize, peer_depth: usize) -> Self {
+        Self {
+            session: Session::default(),
+            may_send: role == Role::Active,
+            greeting_due: role == Role::Active,
+            peer_depth,
+            data_credits: peer_depth,
+            control_credits: CONTROL_SLOTS,
+            packets_sent: 0,
+            asked: None,
+            ask_due: false,
+            depth,
+            peer_data_credits: depth,
+            peer_control_credits: CONTROL_SLOTS,
+            free_data: 0,
+            free_control: 0,
+            posted_data: RESERVE_SLOTS,
+            posted_control: 0,
+            packets_received: 0,
+            peer_urgency: None,
+            withhold: false,
+        }
+    }
+
+    /// Takes what a receive held.
+    pub fn receive<'a>(&mut self, packet: &'a [u8]) -> Result<Arrival<'a>, Violation> {
+        const OVERSPENT: Violation = Violation("it sent without credit");
+        let header = PacketHeader::decode(packet)?;
+        self.may_send = true;
+        self.data_credits = self.data_credits.saturating_add(header.data_credits as usize);
+        self.control_credits = self.control_credits.saturating_add(header.control_credits);
+        if self.data_credits > self.peer_depth + RESERVE_SLOTS
+            || self.control_credits > CONTROL_SLOTS
+        {
+            return Err(Violation("it granted more credit than it has receives"));
+        }
+        if header.data_credits > 0 {
+            (self.asked, self.ask_due) = (None, false);
+        }
+        if header.kind == DATA {
+            if self.session.peer_ended() {
+                return Err(Violation("it sent data after its end mark"));
+            }
+            self.peer_data_credits = self.peer_data_credits.checked_sub(1).ok_or(OVERSPENT)?;
+            self.packets_received = self.packets_received.wrapping_add(1);
+            return Ok(Arrival::Data(header.context.into(), Records(packet)));
+        }
+        self.peer_control_credits = self.peer_control_credits.checked_sub(1).ok_or(OVERSPENT)?;
+        self.free_control += 1;
+        let control = Control::decode(packet)?;
+        // With credit on its way, the request is stale: the peer asks again if it must.
+        if self.peer_data_credits == 0 {
+            self.peer_urgency = self.peer_urgency.max(control.urgency);
+        }
+        self.session.receive(&control)?;
+        Ok(Arrival::Control(control))
+    }
+
+    /// Reports that a data packet's slot is no longer read.
+    pub fn free_slot(&mut self) {
+        self.free_data += 1;
+    }
+
+    /// Whether the packets in use exceed the window. The newest must then be copied and freed.
+    pub fn is_over_window(&self) -> bool {
+        self.in_use() > self.depth
+    }
+
+    /// Whether so many slots are in use that the peer may get no more credit.
+    pub fn is_crowded(&self) -> bool {
+        self.in_use() + self.threshold() > self.depth
+    }
+
+    /// Whether to post every free slot now, as one chain. If so, they count as posted.
+    pub fn take_repost(&mut self) -> bool {
+        let due = self.free_control > 0
+            || self.free_data > 0
+                && (self.free_data * 2 >= self.threshold()
+                    || self.peer_urgency.is_some()
+                    || self.free_data + self.posted_data >= RESERVE_SLOTS + self.threshold());
+        if due {
+            self.posted_data += std::mem::take(&mut self.free_data);
+            self.posted_control += std::mem::take(&mut self.free_control);
+        }
+        due
+    }
+
+    /// Stops or resumes the return of data credit, to bound what waits outside the slots.
+    pub fn withhold_credit(&mut self, withhold: bool) {
+        self.withhold = withhold;
+    }
+
+    /// Why the peer wants credit beyond the window, if it does.
+    pub fn peer_urgency(&self) -> Option<Urgency> {
+        self.peer_urgency
+    }
+
+    /// Whether a data packet may be sent.
+    pub fn can_send_data(&self) -> bool {
+        self.may_send && self.data_credits > 0
+    }
+
+    /// Spends a credit, and gives the header of a data packet. Credit for the peer rides on it.
+    pub fn send_data(&mut self, context: usize) -> Option<PacketHeader> {
+        self.can_send_data().then(|| {
+            self.data_credits -= 1;
+            self.packets_sent = self.packets_sent.wrapping_add(1);
+            let (data_credits, control_credits) = self.grant();
+            PacketHeader {
+                kind: DATA,
+                flags: 0,
+                context: context as u8,
+                control_credits,
+                data_credits,
+            }
+        })
+    }
+
+    /// Reports that data which somebody waits for is stuck for want of credit.
+    pub fn ask_for_credit(&mut self, urgency: Urgency) {
+        if self.data_credits == 0 && self.asked < Some(urgency) {
+            (self.asked, self.ask_due) = (Some(urgency), true);
+        }
+    }
+
+    /// The next control message to send, if one is due and has a credit.
+    pub fn send_control(&mut self) -> Option<Control> {
+        let returns_control = self.posted_control >= CONTROL_RETURN;
+        let enough_data = if self.peer_urgency.is_some() { 1 } else { self.threshold() };
+        let due = returns_control
+            || self.grantable() >= enough_data
+            || self.greeting_due
+            || self.ask_due
+            || self.session.has_news();
+        if !self.may_send || !due || self.control_credits < if returns_control { 1 } else { 2 } {
+            return None;
+        }
+        self.control_credits -= 1;
+        self.greeting_due = false;
+        let urgency = self.asked.filter(|_| std::mem::take(&mut self.ask_due));
+        let (data_credits, control_credits) = self.grant();
+        Some(Control { urgency, control_credits, data_credits, ..self.session.transmit() })
+    }
+
+    /// Whether anything at all may be posted yet.
+    pub fn may_send(&self) -> bool {
+        self.may_send
+    }
+
+    /// The data packets sent so far, wrapping.
+    pub fn packets_sent(&self) -> u32 {
+        self.packets_sent
+    }
+
+    /// The data packets received so far, wrapping.
+    pub fn packets_received(&self) -> u32 {
+        self.packets_received
+    }
+
+    /// Credit worth a control message of its own: a quarter of the window. A guess.
+    fn threshold(&self) -> usize {
+        (self.depth / 4).max(1)
+    }
+
+    fn in_use(&self) -> usize {
+        self.depth + RESERVE_SLOTS - self.peer_data_credits - self.free_data - self.posted_data
+    }
+
+    fn grantable(&self) -> usize {
+        match (self.withhold, self.peer_urgency) {
+            (true, _) => 0,
+            (false, Some(_)) => self.posted_data,
+            (false, None) => self.posted_data.saturating_sub(RESERVE_SLOTS),
+        }
+    }
+
+    fn grant(&mut self) -> (u32, u8) {
+        let (data, control) = (self.grantable(), std::mem::take(&mut self.posted_control));
+        self.posted_data -= data;
+        self.peer_data_credits += data;
+        self.peer_control_credits += control;
+        if data > 0 {
+            self.peer_urgency = None;
+        }
+        (data as u32, control)
+    }
+}

@@ -1,0 +1,73 @@
+//! Packets on a verbs link. A data packet is records, as they lie in the send context; each starts
+//! with room for the packet header, which only the first uses, and then its own header.
+
+use crate::{BLOCK, MAX_CONTEXTS, Violation, read_once};
+
+pub(crate) const PACKET_HEADER_LEN: usize = 8;
+/// The bytes that a writer leaves free before a record's body.
+pub const HEADROOM: usize = PACKET_HEADER_LEN + 8;
+const BLOCKS_SHIFT: u32 = 48;
+
+pub(crate) const DATA: u8 = 1;
+pub(crate) const CONTROL: u8 = 2;
+
+/// The start of every packet and control message.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PacketHeader {
+    pub(crate) kind: u8,
+    pub(crate) flags: u8,
+    pub(crate) context: u8,
+    pub(crate) control_credits: u8,
+    pub(crate) data_credits: u32,
+}
+
+impl PacketHeader {
+    /// The bytes to put at the start of the packet.
+    pub fn encode(&self) -> [u8; PACKET_HEADER_LEN] {
+        let [a, b, c, d] = self.data_credits.to_le_bytes();
+        [self.kind, self.flags, self.context, self.control_credits, a, b, c, d]
+    }
+
+    pub(crate) fn decode(packet: &[u8]) -> Result<Self, Violation> {
+        let [kind, flags, context, control_credits, a, b, c, d] =
+            read_once(packet, 0).ok_or(Violation("a packet is shorter than its header"))?;
+        if !matches!(kind, DATA | CONTROL) || usize::from(context) >= MAX_CONTEXTS {
+            return Err(Violation("a packet has an unknown kind or context"));
+        }
+        Ok(Self {
+            kind,
+            flags,
+            context,
+            control_credits,
+            data_credits: u32::from_le_bytes([a, b, c, d]),
+        })
+    }
+}
+
+/// Fills the headroom of `record`, a whole number of blocks that was committed with `tag`.
+pub fn write_record_header(record: &mut [u8], tag: u64) {
+    let header = ((record.len() / BLOCK) as u64) << BLOCKS_SHIFT | tag;
+    record[PACKET_HEADER_LEN..HEADROOM].copy_from_slice(&header.to_le_bytes());
+}
+
+/// The tag and body of each record in a data packet. It ends after the first violation.
+#[derive(Debug)]
+pub struct Records<'a>(pub(crate) &'a [u8]);
+
+impl<'a> Iterator for Records<'a> {
+    type Item = Result<(u64, &'a [u8]), Violation>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let packet = std::mem::take(&mut self.0);
+        if packet.is_empty() {
+            return None;
+        }
+        let header = read_once(packet, PACKET_HEADER_LEN).map_or(0, u64::from_le_bytes);
+        let len = (header >> BLOCKS_SHIFT) as usize * BLOCK;
+        let Some((record, rest)) = packet.split_at_checked(len).filter(|_| len > 0) else {
+            return Some(Err(Violation("a record is empty, or runs past the end of its packet")));
+        };
+        self.0 = rest;
+        Some(Ok((header & ((1 << BLOCKS_SHIFT) - 1), &record[HEADROOM..])))
+    }
+}

@@ -1,0 +1,72 @@
+//! Marks and close, the same on every transport.
+
+use crate::{Control, Gone, MAX_CONTEXTS, Violation};
+
+/// What each end has told the other about stopping. What is still to be said has a fixed size.
+#[derive(Debug, Default)]
+pub struct Session {
+    unsaid: Control,
+    aborts: [Option<u32>; MAX_CONTEXTS],
+    ended: bool,
+    end_acked: bool,
+    gone: bool,
+    peer_ended: bool,
+    peer_gone: bool,
+}
+
+impl Session {
+    /// Queues the end mark, once. Everything committed must be on its way.
+    pub fn end(&mut self) {
+        self.unsaid.end |= !std::mem::replace(&mut self.ended, true);
+    }
+
+    /// Queues the news that our receiver was dropped.
+    pub fn drop_receiver(&mut self, gone: Gone) {
+        self.gone = true;
+        self.unsaid.gone = Some(gone);
+    }
+
+    /// Queues the abort mark of a large message, in place of any older one of that context.
+    pub fn abort(&mut self, context: usize, id: u32) {
+        self.aborts[context] = Some(id);
+    }
+
+    /// Takes the peer's message, and queues the acknowledgement of an end mark.
+    pub fn receive(&mut self, control: &Control) -> Result<(), Violation> {
+        if control.end_ack && (!self.ended || self.unsaid.end) {
+            return Err(Violation("it acknowledged an end mark that was never sent"));
+        }
+        self.unsaid.end_ack |= control.end && !self.peer_ended;
+        self.peer_ended |= control.end;
+        self.end_acked |= control.end_ack;
+        self.peer_gone |= control.gone.is_some();
+        Ok(())
+    }
+
+    /// Whether [`transmit`](Self::transmit) has something to say.
+    pub fn has_news(&self) -> bool {
+        self.unsaid != Control::default() || self.aborts.iter().any(Option::is_some)
+    }
+
+    /// The next message, which the caller must deliver. It is empty if there is no news.
+    pub fn transmit(&mut self) -> Control {
+        let abort = self
+            .aborts
+            .iter_mut()
+            .enumerate()
+            .find_map(|(context, id)| Some((context, id.take()?)));
+        Control { abort, ..std::mem::take(&mut self.unsaid) }
+    }
+
+    /// Whether the peer's end mark has come.
+    pub fn peer_ended(&self) -> bool {
+        self.peer_ended
+    }
+
+    /// Whether both directions are over and everything was said, so the link can go.
+    pub fn is_finished(&self) -> bool {
+        // A peer whose receiver is gone needs no end mark.
+        let sending_over = self.end_acked || self.peer_gone;
+        sending_over && (self.peer_ended || self.gone) && self.unsaid == Control::default()
+    }
+}
