@@ -75,8 +75,9 @@ impl From<Error> for io::Error {
 }
 
 /// Why a call that does not wait gave nothing.
+///
+/// The three cases are complete, so they can be matched without a wildcard.
 #[derive(Clone, Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum TryRecvError {
     /// Nothing is waiting yet.
     #[error("no completion is waiting")]

@@ -57,6 +57,13 @@ pub fn lone_message_tag(len: usize) -> u64 {
     messages_header(len, 1)
 }
 
+/// The inverse of [`lone_message_tag`], if `tag` is one.
+#[inline]
+pub fn lone_message_len(tag: u64) -> Option<usize> {
+    let len = tag as usize & MAX_LEN;
+    (tag == lone_message_tag(len)).then_some(len)
+}
+
 /// Writes a piece to the start of `body`, which must have room. Returns the bytes used and the tag.
 pub fn write_piece(body: &mut [u8], piece: Piece, data: &[u8]) -> (usize, u64) {
     let len = PIECE_PREFIX + data.len();

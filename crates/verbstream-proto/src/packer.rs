@@ -40,11 +40,11 @@ impl<'a> Packer<'a> {
         true
     }
 
-    /// The bytes used and the record's tag, or `None` if it holds no message.
+    /// The bytes used and the record's tag, once it holds a message.
     #[inline]
-    pub fn finish(mut self) -> Option<(usize, u64)> {
+    pub fn finish(mut self) -> (usize, u64) {
         self.close_frame(0);
-        (self.count > 0).then_some((self.used, self.tag))
+        (self.used, self.tag)
     }
 
     #[inline]

@@ -1,0 +1,183 @@
+//! Addresses.
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::str::FromStr;
+
+use crate::{Error, ErrorKind, Result};
+
+/// With our prefix, a name this long fits a Unix socket's address.
+const MAX_NAME_LEN: usize = 96;
+/// The limit of DNS.
+const MAX_HOST_LEN: usize = 253;
+
+/// A parsed address: `shm://NAME` or `rdma://HOST:PORT`.
+///
+/// A name has 1 to 96 bytes and no control characters. A host is a name, an IPv4 address, or an
+/// IPv6 address in brackets. White space around the address and the case of the scheme are ignored.
+///
+/// ```
+/// let addr: verbstream::Addr = "rdma://[fd00::1]:7471".parse()?;
+/// assert_eq!(addr.port(), Some(7471));
+/// # Ok::<(), verbstream::Error>(())
+/// ```
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Addr(pub(crate) Place);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Place {
+    Shm(String),
+    Rdma(Endpoint),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Endpoint {
+    Ip(SocketAddr),
+    Host(String, u16),
+}
+
+impl Addr {
+    /// The port, if the transport has ports.
+    pub fn port(&self) -> Option<u16> {
+        match &self.0 {
+            Place::Shm(_) => None,
+            Place::Rdma(Endpoint::Ip(socket)) => Some(socket.port()),
+            Place::Rdma(Endpoint::Host(_, port)) => Some(*port),
+        }
+    }
+
+    /// The IP address, if the host is given as one.
+    pub fn ip(&self) -> Option<IpAddr> {
+        match &self.0 {
+            Place::Rdma(Endpoint::Ip(socket)) => Some(socket.ip()),
+            _ => None,
+        }
+    }
+}
+
+impl Endpoint {
+    fn parse(text: &str) -> Result<Self, &'static str> {
+        if let Ok(socket) = text.parse() {
+            return Ok(Self::Ip(socket));
+        }
+        let split = text.rsplit_once(':').filter(|_| !text.ends_with(']'));
+        let (host, port) = split.ok_or("it has no port; write HOST:PORT")?;
+        let digits = port.bytes().all(|byte| byte.is_ascii_digit());
+        let port = port
+            .parse()
+            .ok()
+            .filter(|_| digits)
+            .ok_or("its port is not a number from 0 to 65535")?;
+        if host.contains([':', '[', ']']) {
+            return Err(
+                "its IPv6 host is malformed; write it in brackets, as in [fd00::1]:7471, with any scope as a number",
+            );
+        }
+        let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-._".contains(&byte);
+        if host.is_empty() || host.len() > MAX_HOST_LEN || !host.bytes().all(allowed) {
+            return Err("its host is not a name or an IP address; 0.0.0.0 listens on every device");
+        }
+        // The resolver would take 192.0.2.010 as octal, and 192.0.2 as 192.0.0.2.
+        if host.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.') {
+            return Err(
+                "its IPv4 host is malformed; write four numbers up to 255, without leading zeros",
+            );
+        }
+        Ok(Self::Host(host.to_owned(), port))
+    }
+
+    /// The lookup of a name runs on a blocking thread. The list is never empty.
+    pub(crate) async fn resolve(&self) -> Result<Vec<SocketAddr>> {
+        let (host, port) = match self {
+            Self::Ip(socket) => return Ok(vec![*socket]),
+            Self::Host(host, port) => (host.as_str(), *port),
+        };
+        let cause = match tokio::net::lookup_host((host, port)).await.map(Vec::from_iter) {
+            Ok(found) if found.is_empty() => "it has no address".to_owned(),
+            Ok(found) => return Ok(found),
+            Err(error) => error.to_string(),
+        };
+        let text = format!(
+            "cannot resolve the host {host:?}: {cause}; check the name, or give an IP address"
+        );
+        Err(Error::new(ErrorKind::InvalidAddress, text))
+    }
+}
+
+fn parse_name(name: &str) -> Result<Place, &'static str> {
+    if name.is_empty() || name.len() > MAX_NAME_LEN || name.contains(char::is_control) {
+        return Err(
+            "its name must have 1 to 96 bytes and no control characters, as in shm://orders",
+        );
+    }
+    Ok(Place::Shm(name.to_owned()))
+}
+
+impl FromStr for Addr {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        // An address read from a file may start with a byte-order mark.
+        let place = match text.trim_start_matches('\u{feff}').trim().split_once("://") {
+            Some((scheme, name)) if scheme.eq_ignore_ascii_case("shm") => parse_name(name),
+            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("rdma") => {
+                Endpoint::parse(rest).map(Place::Rdma)
+            }
+            Some(_) => Err("its scheme is unknown; write shm://NAME or rdma://HOST:PORT"),
+            None => Err("it has no scheme; write shm://NAME or rdma://HOST:PORT"),
+        };
+        place.map(Self).map_err(|why| {
+            Error::new(ErrorKind::InvalidAddress, format_args!("bad address {text:?}: {why}"))
+        })
+    }
+}
+
+impl fmt::Display for Addr {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Place::Shm(name) => write!(f, "shm://{name}"),
+            Place::Rdma(Endpoint::Ip(socket)) => write!(f, "rdma://{socket}"),
+            Place::Rdma(Endpoint::Host(host, port)) => write!(f, "rdma://{host}:{port}"),
+        }
+    }
+}
+
+impl fmt::Debug for Addr {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Addr({self})")
+    }
+}
+
+/// A string or an [`Addr`].
+pub trait ToAddr {
+    /// The address.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidAddress`] if it is malformed.
+    fn to_addr(&self) -> Result<Addr>;
+}
+
+impl ToAddr for Addr {
+    fn to_addr(&self) -> Result<Addr> {
+        Ok(self.clone())
+    }
+}
+
+impl ToAddr for str {
+    fn to_addr(&self) -> Result<Addr> {
+        self.parse()
+    }
+}
+
+impl ToAddr for String {
+    fn to_addr(&self) -> Result<Addr> {
+        self.parse()
+    }
+}
+
+impl<T: ToAddr + ?Sized> ToAddr for &T {
+    fn to_addr(&self) -> Result<Addr> {
+        T::to_addr(self)
+    }
+}

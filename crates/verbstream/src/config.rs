@@ -1,0 +1,195 @@
+//! Settings.
+
+use std::fmt::Debug;
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use verbstream_cq::Options;
+use verbstream_proto::{Hello, MAX_DEPTH, MAX_MESSAGE_SIZE, SLOT_PAYLOAD};
+
+use crate::{
+    Connection, Error, ErrorKind, Listener, Result, ToAddr, Wait, connection, listener, shm,
+};
+
+const TIMEOUTS: RangeInclusive<Duration> =
+    Duration::from_millis(1)..=Duration::from_secs(24 * 3600);
+const MAX_SPILL_LIMIT: usize = isize::MAX as usize / 2;
+
+/// The settings of one end. The two ends need not agree.
+///
+/// A value out of range makes the call that uses it fail with [`ErrorKind::InvalidInput`].
+///
+/// ```
+/// use verbstream::{Config, Wait};
+///
+/// # #[tokio::main]
+/// # async fn main() -> verbstream::Result<()> {
+/// let listener = Config::new().wait(Wait::Sleep).queue_depth(256).listen("shm://quotes").await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Config {
+    pub(crate) wait: Wait,
+    pub(crate) queue_depth: usize,
+    prefetch: usize,
+    pub(crate) max_message_size: usize,
+    pub(crate) spill_limit: usize,
+    pub(crate) copy_payloads: bool,
+    pub(crate) local_addr: Option<IpAddr>,
+    pub(crate) handshake_timeout: Duration,
+    pub(crate) close_timeout: Duration,
+    pub(crate) link_timeout: Duration,
+}
+
+impl Config {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self {
+            wait: Wait::default(),
+            queue_depth: 64,
+            prefetch: Options::DEFAULT_PREFETCH,
+            max_message_size: 16 << 20,
+            spill_limit: 64 << 20,
+            copy_payloads: false,
+            local_addr: None,
+            handshake_timeout: Duration::from_secs(10),
+            close_timeout: Duration::from_secs(10),
+            link_timeout: Duration::from_secs(10),
+        }
+    }
+
+    /// How long to poll before sleeping. The default is [`Wait::Adaptive`].
+    pub fn wait(mut self, wait: Wait) -> Self {
+        self.wait = wait;
+        self
+    }
+
+    /// The receive window, in slots of 16 KiB: 64 by default, from 1 to 4,096. Many small messages
+    /// share a slot. Over verbs each slot is locked memory; over shared memory the window is
+    /// rounded up to a power of two.
+    pub fn queue_depth(mut self, slots: usize) -> Self {
+        self.queue_depth = slots;
+        self
+    }
+
+    /// How many messages a receive call drains beyond those asked for: 1,048,576 by default, at
+    /// most 4,194,304. With 0 every call goes to the device. Messages packed together are drained
+    /// together.
+    pub fn prefetch(mut self, messages: usize) -> Self {
+        self.prefetch = messages;
+        self
+    }
+
+    /// The largest message that this end sends or takes: 16 MiB by default, at most 1 GiB. A sender
+    /// keeps to the smaller of its own limit and its peer's.
+    pub fn max_message_size(mut self, bytes: usize) -> Self {
+        self.max_message_size = bytes;
+        self
+    }
+
+    /// How much heap waiting messages may fill while a call waits for more than the window holds:
+    /// 64 MiB by default, at most a quarter of the address space.
+    pub fn spill_limit(mut self, bytes: usize) -> Self {
+        self.spill_limit = bytes;
+        self
+    }
+
+    /// Copies each message to the heap on arrival, so that a `shm://` peer cannot change it while
+    /// it is read. Off by default, since it costs a copy and an allocation for each record.
+    pub fn copy_payloads(mut self, copy: bool) -> Self {
+        self.copy_payloads = copy;
+        self
+    }
+
+    /// The address, and so the device, that `rdma://` connects from. By default the route decides.
+    pub fn local_addr(mut self, ip: IpAddr) -> Self {
+        self.local_addr = Some(ip);
+        self
+    }
+
+    /// How long connecting, or accepting one peer, may take: 10 s by default, from 1 ms to a day.
+    pub fn handshake_timeout(mut self, limit: Duration) -> Self {
+        self.handshake_timeout = limit;
+        self
+    }
+
+    /// How long a shutdown waits for its acknowledgement: 10 s by default, from 1 ms to a day.
+    pub fn close_timeout(mut self, limit: Duration) -> Self {
+        self.close_timeout = limit;
+        self
+    }
+
+    /// How long an `rdma://` link may be dead before it fails: 10 s by default, from 1 ms to a day.
+    /// An idle link is probed up to five times in that period.
+    pub fn link_timeout(mut self, limit: Duration) -> Self {
+        self.link_timeout = limit;
+        self
+    }
+
+    /// [`Listener::bind`] with these settings, which also apply to each accepted connection.
+    pub fn listen<A: ToAddr>(
+        &self,
+        addr: A,
+    ) -> impl Future<Output = Result<Listener>> + Send + use<A> {
+        let (config, addr) = (self.clone(), addr.to_addr());
+        async move { listener::bind(config.checked()?, addr?).await }
+    }
+
+    /// [`Connection::connect`] with these settings.
+    pub fn connect<A: ToAddr>(
+        &self,
+        addr: A,
+    ) -> impl Future<Output = Result<Connection>> + Send + use<A> {
+        let (config, addr) = (self.clone(), addr.to_addr());
+        async move { connection::connect(config.checked()?, addr?).await }
+    }
+
+    /// [`Connection::pair`] with these settings at both ends.
+    pub fn pair(&self) -> Result<(Connection, Connection)> {
+        shm::pair(&self.clone().checked()?)
+    }
+
+    fn checked(self) -> Result<Self> {
+        check("queue_depth", self.queue_depth, 1..=MAX_DEPTH)?;
+        check("prefetch", self.prefetch, 0..=Options::MAX_PREFETCH)?;
+        check("max_message_size", self.max_message_size, 0..=MAX_MESSAGE_SIZE)?;
+        check("spill_limit", self.spill_limit, 0..=MAX_SPILL_LIMIT)?;
+        check("handshake_timeout", self.handshake_timeout, TIMEOUTS)?;
+        check("close_timeout", self.close_timeout, TIMEOUTS)?;
+        check("link_timeout", self.link_timeout, TIMEOUTS)?;
+        if tokio::runtime::Handle::try_current().is_err() {
+            let text = "no Tokio runtime is running here; make this call inside one";
+            return Err(Error::new(ErrorKind::InvalidInput, text));
+        }
+        Ok(self)
+    }
+
+    pub(crate) fn hello(&self) -> Hello {
+        Hello { depth: self.queue_depth, max_message_size: self.max_message_size }
+    }
+
+    pub(crate) fn queue_options(&self) -> Options {
+        Options::new().wait(self.wait).prefetch(self.prefetch)
+    }
+
+    pub(crate) fn window_bytes(&self) -> usize {
+        self.queue_depth * SLOT_PAYLOAD
+    }
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+fn check<T: PartialOrd + Debug>(setting: &str, value: T, range: RangeInclusive<T>) -> Result<()> {
+    if range.contains(&value) {
+        return Ok(());
+    }
+    let text =
+        format!("`{setting}` is {value:?}; set it from {:?} to {:?}", range.start(), range.end());
+    Err(Error::new(ErrorKind::InvalidInput, text))
+}

@@ -1,0 +1,273 @@
+//! The one error type.
+
+use std::sync::Arc;
+use std::{fmt, io};
+
+use verbstream_proto::{HandshakeError, Refusal, Violation};
+
+/// The result of a call in this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// The kinds of [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The address is malformed, or its host cannot be resolved.
+    InvalidAddress,
+    /// An argument or a setting is out of range, such as an `n` of 0.
+    InvalidInput,
+    /// The message is above `max_message_size`, or the reservation above `max_reserve()`.
+    MessageTooLarge,
+    /// More was asked for than a stated limit allows. Nothing was lost.
+    Overflow,
+    /// libibverbs or librdmacm is not installed.
+    LibraryMissing,
+    /// No RDMA device serves the address.
+    NoDevice,
+    /// The limit on locked memory is too low.
+    LockedMemory,
+    /// Another listener has the address.
+    AddrInUse,
+    /// Nobody listens there, or the listener said no.
+    ConnectionRefused,
+    /// This user may not use the device or the peer.
+    PermissionDenied,
+    /// The peer speaks another protocol, or another version of this one.
+    Incompatible,
+    /// The peer broke the protocol.
+    Protocol,
+    /// The handshake, the close or the link ran out of time.
+    TimedOut,
+    /// The peer or the link went away without an end mark.
+    PeerLost,
+    /// The peer dropped its receive queue.
+    PeerClosed,
+    /// This end was shut down or dropped, or its runtime was.
+    Closed,
+    /// The device failed or was removed.
+    Device,
+    /// The device or the transport cannot do this.
+    Unsupported,
+    /// Any other error of the system, or of a user's source.
+    Io,
+}
+
+/// What went wrong. Its text names the cause and the remedy.
+#[derive(Clone)]
+pub struct Error(Arc<Inner>);
+
+struct Inner {
+    kind: ErrorKind,
+    fatal: bool,
+    text: String,
+    io_kind: Option<io::ErrorKind>,
+}
+
+impl Error {
+    /// What went wrong, to match on.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// Whether the handle is finished. If so, later calls on it give this error again; if not,
+    /// it is as usable as before.
+    pub fn is_fatal(&self) -> bool {
+        self.0.fatal
+    }
+
+    /// An error of one call.
+    pub(crate) fn new(kind: ErrorKind, text: impl fmt::Display) -> Self {
+        Self(Arc::new(Inner { kind, fatal: false, text: text.to_string(), io_kind: None }))
+    }
+
+    pub(crate) fn fatal(kind: ErrorKind, text: impl fmt::Display) -> Self {
+        Self::new(kind, text).into_fatal()
+    }
+
+    pub(crate) fn into_fatal(self) -> Self {
+        Self(Arc::new(Inner { fatal: true, text: self.0.text.clone(), ..*self.0 }))
+    }
+
+    /// A system call failed while we were `doing` something.
+    pub(crate) fn io(doing: impl fmt::Display, error: impl Into<io::Error>) -> Self {
+        use rustix::io::Errno;
+        let error = error.into();
+        let (kind, remedy) = match Errno::from_io_error(&error) {
+            Some(Errno::MFILE | Errno::NFILE) => {
+                (ErrorKind::Io, "; close some descriptors, or raise `ulimit -n`")
+            }
+            Some(Errno::ADDRINUSE) => {
+                (ErrorKind::AddrInUse, "; stop the other listener, or choose another address")
+            }
+            Some(Errno::CONNREFUSED) => {
+                (ErrorKind::ConnectionRefused, "; check the address, and start the listener first")
+            }
+            Some(Errno::ACCESS | Errno::PERM) => {
+                (ErrorKind::PermissionDenied, "; check this user's rights")
+            }
+            _ => (ErrorKind::Io, ""),
+        };
+        let text = format!("{doing}: {error}{remedy}");
+        Self(Arc::new(Inner { kind, fatal: false, text, io_kind: Some(error.kind()) }))
+    }
+
+    pub(crate) fn peer_lost(how: impl fmt::Display) -> Self {
+        let text = format!(
+            "the peer is gone without an end mark ({how}); connect again, and if it exited on \
+             purpose, have it await `shutdown` first"
+        );
+        Self::fatal(ErrorKind::PeerLost, text)
+    }
+
+    pub(crate) fn runtime_gone() -> Self {
+        let text = "the runtime that made this handle has shut down; keep it running while the handle is in use";
+        Self::fatal(ErrorKind::Closed, text)
+    }
+
+    pub(crate) fn timed_out(what: &str, limit: std::time::Duration, setting: &str) -> Self {
+        let text = format!(
+            "{what} within {limit:?}; check that the peer runs and can be reached, or raise `Config::{setting}`"
+        );
+        Self::fatal(ErrorKind::TimedOut, text)
+    }
+
+    pub(crate) fn violation(violation: Violation) -> Self {
+        let text = format!(
+            "the peer broke the protocol: {violation}; check it for memory corruption, and connect again"
+        );
+        Self::fatal(ErrorKind::Protocol, text)
+    }
+
+    pub(crate) fn handshake(error: HandshakeError) -> Self {
+        let (kind, remedy) = match error {
+            HandshakeError::OtherProtocol | HandshakeError::Refused(Refusal::Incompatible) => {
+                (ErrorKind::Incompatible, "check that the address is a verbstream listener's")
+            }
+            HandshakeError::OtherVersion { .. } => {
+                (ErrorKind::Incompatible, "upgrade the older end")
+            }
+            HandshakeError::OutOfBounds => (ErrorKind::Protocol, "check the peer"),
+            HandshakeError::Refused(Refusal::OtherUser) => (
+                ErrorKind::PermissionDenied,
+                "shm:// admits only the same user, so run both ends as one",
+            ),
+            HandshakeError::Refused(Refusal::Resources) => (
+                ErrorKind::ConnectionRefused,
+                "it lacks memory or descriptors, and its `accept` says which",
+            ),
+        };
+        Self::new(kind, format_args!("{error}; {remedy}"))
+    }
+
+    /// What a listener tells a peer whose handshake failed with this.
+    pub(crate) fn refusal(&self) -> Refusal {
+        match self.kind() {
+            ErrorKind::Incompatible | ErrorKind::Protocol => Refusal::Incompatible,
+            ErrorKind::PermissionDenied if self.0.io_kind.is_none() => Refusal::OtherUser,
+            _ => Refusal::Resources,
+        }
+    }
+
+    pub(crate) fn from_queue(error: verbstream_cq::Error) -> Self {
+        use verbstream_cq::ErrorKind as Kind;
+        match (error.kind(), error.io_error()) {
+            (_, Some(source)) => {
+                match source.get_ref().and_then(|inner| inner.downcast_ref::<Self>()) {
+                    Some(ours) if ours.is_fatal() => ours.clone(),
+                    _ => {
+                        let text = format!("the source of messages failed: {source}");
+                        Self(Arc::new(Inner {
+                            kind: ErrorKind::Io,
+                            fatal: true,
+                            text,
+                            io_kind: Some(source.kind()),
+                        }))
+                    }
+                }
+            }
+            (Kind::Overflow, _) => Self::new(
+                ErrorKind::Overflow,
+                format_args!("{error}, or raise `Config::spill_limit`"),
+            ),
+            (Kind::Closed, _) => Self::fatal(ErrorKind::Closed, error),
+            _ => Self::new(ErrorKind::InvalidInput, error),
+        }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.text)
+    }
+}
+
+/// `main` prints this form, so it reads as a sentence.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {}", self.0.kind, self.0.text)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        use io::ErrorKind as Io;
+        let kind = error.0.io_kind.unwrap_or(match error.kind() {
+            ErrorKind::InvalidAddress | ErrorKind::InvalidInput | ErrorKind::MessageTooLarge => {
+                Io::InvalidInput
+            }
+            ErrorKind::Overflow | ErrorKind::LockedMemory => Io::OutOfMemory,
+            ErrorKind::LibraryMissing | ErrorKind::NoDevice => Io::NotFound,
+            ErrorKind::AddrInUse => Io::AddrInUse,
+            ErrorKind::ConnectionRefused => Io::ConnectionRefused,
+            ErrorKind::PermissionDenied => Io::PermissionDenied,
+            ErrorKind::Incompatible | ErrorKind::Protocol => Io::InvalidData,
+            ErrorKind::TimedOut => Io::TimedOut,
+            ErrorKind::PeerLost => Io::ConnectionReset,
+            ErrorKind::PeerClosed | ErrorKind::Closed => Io::BrokenPipe,
+            ErrorKind::Unsupported => Io::Unsupported,
+            ErrorKind::Device | ErrorKind::Io => Io::Other,
+        });
+        Self::new(kind, error)
+    }
+}
+
+/// Why a receive call that does not wait gave nothing.
+///
+/// The three cases are complete, so they can be matched without a wildcard.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum TryRecvError {
+    /// No message is waiting yet.
+    #[error("no message is waiting")]
+    Empty,
+    /// The peer has ended, and every message was taken.
+    #[error("the peer has ended, and every message was taken")]
+    Closed,
+    /// The call or the queue failed.
+    #[error(transparent)]
+    Failed(#[from] Error),
+}
+
+impl TryRecvError {
+    pub(crate) fn from_queue(error: verbstream_cq::TryRecvError) -> Self {
+        match error {
+            verbstream_cq::TryRecvError::Empty => Self::Empty,
+            verbstream_cq::TryRecvError::Closed => Self::Closed,
+            verbstream_cq::TryRecvError::Failed(error) => Self::Failed(Error::from_queue(error)),
+        }
+    }
+}
+
+/// Why [`SendQueue::try_send`](crate::SendQueue::try_send) sent nothing.
+///
+/// The two cases are complete, so they can be matched without a wildcard.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum TrySendError {
+    /// There is no room until the peer receives.
+    #[error("the send queue is full")]
+    Full,
+    /// The call or the queue failed.
+    #[error(transparent)]
+    Failed(#[from] Error),
+}

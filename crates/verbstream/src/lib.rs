@@ -1,0 +1,67 @@
+//! RDMA for Tokio, a batch at a time.
+//!
+//! [`RecvQueue::next_batch`] takes all that the device has ready, hands over as many messages as
+//! were asked for, says how many more are waiting, and sleeps when there are none. The same API
+//! runs over verbs (`rdma://HOST:PORT`) and over shared memory (`shm://NAME`), on Linux.
+//!
+//! ```
+//! use verbstream::{Connection, Listener};
+//!
+//! # #[tokio::main]
+//! # async fn main() -> verbstream::Result<()> {
+//! let listener = Listener::bind("shm://orders").await?; // or "rdma://0.0.0.0:7471"
+//! # let client = tokio::spawn(async {
+//! #     let (mut rx, tx) = Connection::connect("shm://orders").await?.into_split();
+//! #     tx.send(b"buy").await?;
+//! #     tx.shutdown().await?;
+//! #     assert_eq!(rx.recv().await?.as_deref(), Some(&b"buy"[..]));
+//! #     rx.recv().await
+//! # });
+//! let (mut rx, tx) = listener.accept().await?.into_split();
+//! while let Some(batch) = rx.next_batch(64).await? {
+//!     println!("got {}, {} waiting", batch.len(), batch.backlog());
+//!     for message in &batch {
+//!         tx.send(&message).await?;
+//!     }
+//! }
+//! tx.shutdown().await?;
+//! # assert!(client.await.unwrap()?.is_none());
+//! # Ok(()) }
+//! ```
+//!
+//! Each connection has a driver task on the runtime that made it. That runtime needs I/O and time
+//! enabled, as `#[tokio::main]` has them, and must outlive the connection.
+
+mod addr;
+mod config;
+mod connection;
+mod error;
+mod listener;
+mod rdma;
+mod recv;
+mod send;
+mod shm;
+
+pub use addr::{Addr, ToAddr};
+pub use config::Config;
+pub use connection::Connection;
+pub use error::{Error, ErrorKind, Result, TryRecvError, TrySendError};
+pub use listener::Listener;
+pub use recv::{
+    Batch, BatchStream, Message, MessageRef, MessageStream, Messages, RecvQueue, SharedRecvQueue,
+    Watcher,
+};
+pub use send::{MessageSink, Permit, PermitPart, SendQueue, SendStats};
+pub use verbstream_cq::{Discarded, Stats, Wait};
+
+/// What it takes to write a source for [`RecvQueue::from_source`].
+pub mod source {
+    pub use verbstream_cq::{CompletionSource, Drained, Notifier, Prefetch, Room, Signal};
+}
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// No user code runs under these locks, so poison would only spread one panic to every task.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,212 @@
+//! Turns records into runs, and keeps what waits on the heap within its bounds.
+#![allow(unsafe_code)]
+
+use std::ptr::NonNull;
+
+use verbstream_cq::{Prefetch, Room};
+use verbstream_proto::{Assembler, Frame, Frames, MAX_CONTEXTS, Urgency, Violation};
+
+use super::run::Shape;
+use super::{Lease, Run};
+use crate::Config;
+
+/// Where a record lies in its transport's window.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Origin {
+    pub(crate) context: usize,
+    /// For the record's last run.
+    pub(crate) lease: Lease,
+    /// The mark of its other runs, after which the record is still needed.
+    pub(crate) start_mark: u64,
+    /// The window cannot spare the record, so its messages must be copied.
+    pub(crate) copy: bool,
+}
+
+#[derive(Debug)]
+pub(crate) struct Inbox {
+    assemblers: [Assembler; MAX_CONTEXTS],
+    /// The cost of the runs on the heap that were not read yet.
+    heap: usize,
+    /// A caller waits for more than is here, so the heap may grow to `spill_limit`.
+    gathering: bool,
+    window_bytes: usize,
+    spill_limit: usize,
+    max_message_size: usize,
+    copy_payloads: bool,
+}
+
+impl Inbox {
+    pub(crate) fn new(config: &Config) -> Self {
+        Self {
+            assemblers: Default::default(),
+            heap: 0,
+            gathering: false,
+            window_bytes: config.window_bytes(),
+            spill_limit: config.spill_limit,
+            max_message_size: config.max_message_size,
+            copy_payloads: config.copy_payloads,
+        }
+    }
+
+    /// Adds the messages of one record to `buffer`. Calls `leased` for each run left in the window.
+    ///
+    /// # Safety
+    ///
+    /// `body` must stay valid and unchanged until every such run is released or the source dropped.
+    #[inline]
+    pub(crate) unsafe fn unpack(
+        &mut self,
+        buffer: &mut Prefetch<Run>,
+        origin: Origin,
+        tag: u64,
+        body: &[u8],
+        mut leased: impl FnMut(),
+    ) -> Result<(), Violation> {
+        let mut frames = Frames::new(tag, body);
+        while let Some(frame) = frames.next() {
+            match frame? {
+                Frame::Messages { offset, len, count } => {
+                    let mark = if frames.is_done() { origin.lease.mark } else { origin.start_mark };
+                    let shape = Shape { len, stride: len as u32, count: count as u32 };
+                    let start = NonNull::from(&body[offset..]).cast();
+                    // SAFETY: the frame lies inside `body`, for which the caller vouches.
+                    let run =
+                        unsafe { Run::in_window(start, shape, Lease { mark, ..origin.lease }) };
+                    if self.push(buffer, run, origin.copy)? {
+                        leased();
+                    }
+                }
+                Frame::Piece(piece, data) => {
+                    let whole = self.assemblers[origin.context].push(
+                        piece,
+                        &body[data],
+                        self.max_message_size,
+                    )?;
+                    if let Some(message) = whole {
+                        buffer.count_copied(1);
+                        self.push_heap(buffer, Run::lone(message));
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds `count` records that each hold one message of `len` bytes, `stride` apart, as one run.
+    /// Returns whether it was left in the window.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Run::in_window`].
+    #[inline]
+    pub(crate) unsafe fn push_alike(
+        &mut self,
+        buffer: &mut Prefetch<Run>,
+        lease: Lease,
+        start: NonNull<u8>,
+        (len, stride, count): (usize, usize, usize),
+    ) -> Result<bool, Violation> {
+        let shape = Shape { len, stride: stride as u32, count: count as u32 };
+        // SAFETY: the caller's promise.
+        self.push(buffer, unsafe { Run::in_window(start, shape, lease) }, false)
+    }
+
+    #[inline]
+    fn push(
+        &mut self,
+        buffer: &mut Prefetch<Run>,
+        run: Run,
+        copy: bool,
+    ) -> Result<bool, Violation> {
+        if run.len_each() > self.max_message_size {
+            return Err(Violation::TOO_LARGE);
+        }
+        if copy || self.copy_payloads {
+            buffer.count_copied(run.count());
+            self.push_heap(buffer, run.copied_to_heap());
+            return Ok(false);
+        }
+        buffer.push(run);
+        Ok(true)
+    }
+
+    fn push_heap(&mut self, buffer: &mut Prefetch<Run>, run: Run) {
+        self.heap += run.heap_cost();
+        buffer.push(run);
+    }
+
+    pub(crate) fn abort(&mut self, context: usize, id: u32) {
+        self.assemblers[context].abort(id);
+    }
+
+    /// Frees the unfinished messages, which can now never be finished.
+    pub(crate) fn end(&mut self) {
+        self.assemblers = Default::default();
+    }
+
+    /// Takes back a run that was read, and gives its lease if it had one.
+    #[inline]
+    pub(crate) fn release(&mut self, run: Run) -> Option<Lease> {
+        self.gathering = false;
+        if run.lease().is_none() {
+            self.heap -= run.heap_cost();
+        }
+        run.lease()
+    }
+
+    /// Whether the transport must stop taking data in. Without a caller that gathers, the heap
+    /// holds about a window, so a slow receiver slows its sender.
+    #[inline]
+    pub(crate) fn is_full(&self, urgency: Option<Urgency>) -> bool {
+        let limit = if self.gathering {
+            self.spill_limit.max(self.window_bytes)
+        } else {
+            self.window_bytes
+        };
+        // A peer that flushes or closes may empty its send memory, which has a bound of its own.
+        let extra = match urgency {
+            None => 0,
+            Some(Urgency::Flush) => self.window_bytes,
+            Some(Urgency::Close) => {
+                self.spill_limit + 2 * self.max_message_size + crate::rdma::MAX_SEND_MEMORY
+            }
+        };
+        self.heap >= limit.saturating_add(extra)
+    }
+
+    /// A caller wants more than is waiting. If the window is `crowded`, waiting runs move to the
+    /// heap, and `unlease` gets their leases, which may be out of order.
+    pub(crate) fn make_room(
+        &mut self,
+        buffer: &mut Prefetch<Run>,
+        crowded: bool,
+        mut unlease: impl FnMut(Lease),
+    ) -> Room {
+        let was_full = self.is_full(None);
+        self.gathering = true;
+        if self.is_full(None) {
+            return Room::Full;
+        }
+        let mut copied = 0;
+        if crowded {
+            let cost: usize = buffer
+                .iter_mut()
+                .filter(|run| run.lease().is_some())
+                .map(|run| run.heap_cost())
+                .sum();
+            if cost > 0 && self.heap + cost > self.spill_limit {
+                return Room::Full;
+            }
+            self.heap += cost;
+            for run in buffer.iter_mut() {
+                if let Some(lease) = run.lease() {
+                    *run = run.copied_to_heap();
+                    copied += run.count();
+                    unlease(lease);
+                }
+            }
+            buffer.count_copied(copied);
+        }
+        if was_full || copied > 0 { Room::Made } else { Room::Enough }
+    }
+}

@@ -1,0 +1,21 @@
+//! Receiving, above the transports.
+
+mod batch;
+mod inbox;
+mod message;
+mod queue;
+mod run;
+mod shared;
+mod source;
+mod streams;
+mod watcher;
+
+pub use batch::{Batch, Messages};
+pub(crate) use inbox::{Inbox, Origin};
+pub use message::{Message, MessageRef};
+pub use queue::RecvQueue;
+pub(crate) use run::{Lease, Run};
+pub use shared::SharedRecvQueue;
+pub(crate) use source::AnySource;
+pub use streams::{BatchStream, MessageStream};
+pub use watcher::Watcher;

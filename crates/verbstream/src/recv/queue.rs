@@ -1,0 +1,191 @@
+//! The receiving half.
+
+use std::future::poll_fn;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bytes::Bytes;
+use verbstream_cq::{CompletionSource, CompletionStream};
+
+use super::source::UserSource;
+use super::{AnySource, Batch, BatchStream, Message, MessageStream, Run, SharedRecvQueue, Watcher};
+use crate::{Config, Discarded, Error, Result, Stats, TryRecvError};
+
+/// Receives messages, a batch at a time. Dropping it fails the peer's sends.
+///
+/// ```
+/// # #[tokio::main]
+/// # async fn main() -> verbstream::Result<()> {
+/// # let (near, far) = verbstream::Connection::pair()?;
+/// # let ((_, tx), (mut rx, _)) = (near.into_split(), far.into_split());
+/// tx.send_batch(["a", "b", "c"]).await?;
+/// let batch = rx.next_batch(2).await?.unwrap();
+/// assert_eq!((batch.len(), batch.backlog()), (2, 1));
+/// # Ok(()) }
+/// ```
+///
+/// # Cancel safety
+///
+/// Every call is cancel safe: messages stay in the queue until the poll that returns them.
+///
+/// # Errors
+///
+/// An `n` of 0 is [`InvalidInput`](crate::ErrorKind::InvalidInput). A fault comes after every
+/// message that arrived before it, and then repeats. Only the peer's end mark gives `None`.
+#[derive(Debug)]
+pub struct RecvQueue(pub(crate) CompletionStream<AnySource>);
+
+#[inline]
+fn batch(
+    result: Result<Option<verbstream_cq::Batch<'_, AnySource>>, verbstream_cq::Error>,
+) -> Result<Option<Batch<'_>>> {
+    result.map(|batch| batch.map(Batch)).map_err(Error::from_queue)
+}
+
+impl RecvQueue {
+    /// A queue over a source of your own, with one message for each of its items.
+    ///
+    /// [`verbstream_cq`] has an example of a source. Draining stops while 64 MiB are waiting.
+    pub fn from_source<S>(source: S) -> Self
+    where
+        S: CompletionSource + 'static,
+        S::Item: Into<Bytes>,
+    {
+        let config = Config::new();
+        Self::new(UserSource { source, waiting: 0, limit: config.spill_limit }, &config)
+    }
+
+    pub(crate) fn new(
+        source: impl CompletionSource<Item = Run> + 'static,
+        config: &Config,
+    ) -> Self {
+        Self(CompletionStream::with_options(AnySource(Box::new(source)), config.queue_options()))
+    }
+
+    /// Waits for one message, and gives from 1 to `n`. `None` is the end.
+    ///
+    /// If the pre-fetch buffer holds `n`, the device is not touched.
+    pub async fn next_batch(&mut self, n: usize) -> Result<Option<Batch<'_>>> {
+        batch(self.0.next_batch(n).await)
+    }
+
+    /// Waits for `n` messages. Gives fewer only at the end or before a fault.
+    ///
+    /// If the window fills first, waiting messages move to the heap so that the sender can go on.
+    ///
+    /// # Errors
+    ///
+    /// [`Overflow`](crate::ErrorKind::Overflow) past [`Config::spill_limit`]. Nothing is lost.
+    pub async fn next_batch_exact(&mut self, n: usize) -> Result<Option<Batch<'_>>> {
+        batch(self.0.next_batch_exact(n).await)
+    }
+
+    /// Waits for `n` messages, or until the oldest has waited `linger` in the pre-fetch buffer, or
+    /// until [`Config::spill_limit`] is reached. With no message it waits for the first.
+    pub async fn next_batch_within(
+        &mut self,
+        n: usize,
+        linger: Duration,
+    ) -> Result<Option<Batch<'_>>> {
+        batch(self.0.next_batch_within(n, linger).await)
+    }
+
+    /// Like [`next_batch`](Self::next_batch), but the messages stay queued.
+    pub async fn peek(&mut self, n: usize) -> Result<Option<Batch<'_>>> {
+        batch(self.0.peek(n).await)
+    }
+
+    /// Waits for one message, and gives it owned. `None` is the end.
+    pub async fn recv(&mut self) -> Result<Option<Message>> {
+        poll_fn(|cx| self.poll_recv(cx)).await
+    }
+
+    /// [`next_batch`](Self::next_batch) without waiting.
+    pub fn try_next_batch(&mut self, n: usize) -> Result<Batch<'_>, TryRecvError> {
+        self.0.try_next_batch(n).map(Batch).map_err(TryRecvError::from_queue)
+    }
+
+    /// [`peek`](Self::peek) without waiting.
+    pub fn try_peek(&mut self, n: usize) -> Result<Batch<'_>, TryRecvError> {
+        self.0.try_peek(n).map(Batch).map_err(TryRecvError::from_queue)
+    }
+
+    /// [`recv`](Self::recv) without waiting.
+    pub fn try_recv(&mut self) -> Result<Message, TryRecvError> {
+        let mut message = None;
+        self.0
+            .try_copy(1, |run, indices| message = Message::from_run(run, indices).next())
+            .map_err(TryRecvError::from_queue)?;
+        message.ok_or(TryRecvError::Empty)
+    }
+
+    /// [`next_batch`](Self::next_batch) for hand-written futures. Only the waker of the latest
+    /// call is kept.
+    pub fn poll_next_batch(
+        &mut self,
+        cx: &mut Context<'_>,
+        n: usize,
+    ) -> Poll<Result<Option<Batch<'_>>>> {
+        self.0.poll_next_batch(cx, n).map(batch)
+    }
+
+    /// [`recv`](Self::recv) for hand-written futures. Only the waker of the latest call is kept.
+    pub fn poll_recv(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Message>>> {
+        let mut message = None;
+        let copied = self
+            .0
+            .poll_copy(cx, 1, |run, indices| message = Message::from_run(run, indices).next());
+        copied.map_ok(|_| message).map_err(Error::from_queue)
+    }
+
+    /// How many messages are waiting, those still in the device too. It takes none.
+    pub fn waiting(&mut self) -> Result<usize> {
+        self.0.waiting().map_err(Error::from_queue)
+    }
+
+    /// Waits until `n` messages are waiting, and says how many are: fewer only at the end or
+    /// before a fault. It takes none.
+    ///
+    /// # Errors
+    ///
+    /// As for [`next_batch_exact`](Self::next_batch_exact).
+    pub async fn wait_for(&mut self, n: usize) -> Result<usize> {
+        self.0.wait_for(n).await.map_err(Error::from_queue)
+    }
+
+    /// Drops every waiting message, those still in the device too. It returns under continuing
+    /// traffic. A large message that is only partly here is kept.
+    pub fn discard(&mut self) -> Result<Discarded> {
+        self.0.discard().map_err(Error::from_queue)
+    }
+
+    /// The running totals.
+    pub fn stats(&self) -> Stats {
+        self.0.stats()
+    }
+
+    /// The receive window in slots; see [`Config::queue_depth`].
+    pub fn capacity(&self) -> usize {
+        self.0.capacity()
+    }
+
+    /// A handle that counts waiting messages from any task.
+    pub fn watcher(&self) -> Watcher {
+        Watcher(self.0.watcher())
+    }
+
+    /// A `Stream` of owned messages.
+    pub fn into_stream(self) -> MessageStream {
+        MessageStream(Some(self))
+    }
+
+    /// A `Stream` of from 1 to `n` owned messages at a time.
+    pub fn into_batches(self, n: usize) -> BatchStream {
+        BatchStream(Some(self), n)
+    }
+
+    /// A handle for several consumers.
+    pub fn into_shared(self) -> SharedRecvQueue {
+        SharedRecvQueue(self.0.into_shared())
+    }
+}

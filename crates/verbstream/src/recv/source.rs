@@ -1,0 +1,109 @@
+//! One source type for every transport, and the adapter for a user's own.
+
+use std::io;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use verbstream_cq::{CompletionSource, Drained, Prefetch, Room};
+
+use super::Run;
+
+/// Dispatches once a drain, never once a message.
+pub(crate) struct AnySource(pub(crate) Box<dyn CompletionSource<Item = Run>>);
+
+impl CompletionSource for AnySource {
+    type Item = Run;
+
+    #[inline]
+    fn drain(&mut self, buffer: &mut Prefetch<Run>) -> io::Result<Drained> {
+        self.0.drain(buffer)
+    }
+
+    fn arm(&mut self) -> io::Result<()> {
+        self.0.arm()
+    }
+
+    fn poll_notified(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.0.poll_notified(cx)
+    }
+
+    #[inline]
+    fn release(&mut self, runs: &mut dyn Iterator<Item = Run>) {
+        self.0.release(runs);
+    }
+
+    fn make_room(&mut self, buffer: &mut Prefetch<Run>) -> Room {
+        self.0.make_room(buffer)
+    }
+
+    fn capacity(&self) -> usize {
+        self.0.capacity()
+    }
+
+    fn close(&mut self, unread: usize) {
+        self.0.close(unread);
+    }
+
+    #[inline]
+    fn count(run: &Run) -> usize {
+        run.count()
+    }
+
+    #[inline]
+    fn bytes_each(run: &Run) -> usize {
+        run.len_each()
+    }
+}
+
+impl std::fmt::Debug for AnySource {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Source")
+    }
+}
+
+/// Makes one message of each item. Items are consumed, so the source never gets them back.
+pub(super) struct UserSource<S> {
+    pub(super) source: S,
+    /// The heap cost of what is waiting, and its bound.
+    pub(super) waiting: usize,
+    pub(super) limit: usize,
+}
+
+impl<S: CompletionSource<Item: Into<Bytes>>> CompletionSource for UserSource<S> {
+    type Item = Run;
+
+    fn drain(&mut self, buffer: &mut Prefetch<Run>) -> io::Result<Drained> {
+        if self.waiting >= self.limit {
+            return Ok(Drained::Empty);
+        }
+        buffer.drain_from(&mut self.source, |item| {
+            let run = Run::lone(item.into());
+            self.waiting += run.heap_cost();
+            run
+        })
+    }
+
+    fn arm(&mut self) -> io::Result<()> {
+        self.source.arm()
+    }
+
+    fn poll_notified(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.source.poll_notified(cx)
+    }
+
+    fn release(&mut self, runs: &mut dyn Iterator<Item = Run>) {
+        runs.for_each(|run| self.waiting -= run.heap_cost());
+    }
+
+    fn make_room(&mut self, _: &mut Prefetch<Run>) -> Room {
+        if self.waiting >= self.limit { Room::Full } else { Room::Enough }
+    }
+
+    fn capacity(&self) -> usize {
+        self.source.capacity()
+    }
+
+    fn close(&mut self, unread: usize) {
+        self.source.close(unread);
+    }
+}

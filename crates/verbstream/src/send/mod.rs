@@ -1,0 +1,17 @@
+//! Sending, above the transports.
+
+mod deadline;
+mod outbox;
+mod permit;
+mod queue;
+mod sink;
+mod turns;
+mod wire;
+mod writer;
+
+pub(crate) use deadline::CloseDeadline;
+pub(crate) use outbox::Outbox;
+pub use permit::{Permit, PermitPart};
+pub use queue::{SendQueue, SendStats};
+pub use sink::MessageSink;
+pub(crate) use wire::{Bell, Geometry, Wire};

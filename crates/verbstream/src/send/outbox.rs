@@ -1,0 +1,215 @@
+//! The state of one sending direction, which its writers and its transport share.
+
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use tokio::sync::Notify;
+use verbstream_cq::Spinner;
+use verbstream_proto::MAX_CONTEXTS;
+use verbstream_ring::Context;
+
+use super::Wire;
+use super::turns::Turns;
+use crate::{Error, ErrorKind, Result, Wait, lock};
+
+/// A send context and its writers' bookkeeping.
+#[derive(Debug)]
+pub(super) struct Lane {
+    pub(super) index: usize,
+    pub(super) context: Arc<Context>,
+    pub(super) turns: Arc<Turns>,
+    pub(super) spinner: Mutex<Spinner>,
+    /// Relaxed: ids only have to differ, and large messages take turns.
+    pub(super) next_large_id: AtomicU32,
+}
+
+#[derive(Debug, Default)]
+struct Status {
+    /// Which contexts have a handle.
+    in_use: [bool; MAX_CONTEXTS],
+    /// Large messages that `try_send` left to a task.
+    deferred: usize,
+    closing: bool,
+    /// All that was committed has reached the peer, and no more can be sent.
+    delivered: bool,
+    /// The first failure.
+    error: Option<Error>,
+    /// A call has returned that failure, so it must repeat.
+    reported: bool,
+}
+
+#[derive(Debug)]
+pub(crate) struct Outbox {
+    lanes: [OnceLock<Arc<Lane>>; MAX_CONTEXTS],
+    status: Mutex<Status>,
+    changed: Notify,
+    wait: Wait,
+    /// A statistic, so relaxed.
+    pub(super) waits: AtomicU64,
+}
+
+impl Outbox {
+    pub(crate) fn new(wait: Wait) -> Arc<Self> {
+        Arc::new(Self {
+            lanes: Default::default(),
+            status: Mutex::default(),
+            changed: Notify::new(),
+            wait,
+            waits: AtomicU64::new(0),
+        })
+    }
+
+    /// Credit has come.
+    pub(crate) fn wake_writers(&self) {
+        self.lanes().for_each(|lane| lane.turns.wake_all());
+    }
+
+    /// A flush may be done.
+    pub(crate) fn notify(&self) {
+        self.changed.notify_waiters();
+    }
+
+    /// Fails every call from now on.
+    pub(crate) fn fail(&self, error: Error) {
+        self.stop(|status| {
+            if !status.delivered {
+                status.error.get_or_insert(error);
+            }
+        });
+    }
+
+    /// The peer's receiver was dropped.
+    pub(crate) fn peer_closed(&self) {
+        let text = "the peer dropped its receive queue, so nothing more can be sent; stop sending, or connect again";
+        self.fail(Error::fatal(ErrorKind::PeerClosed, text));
+    }
+
+    /// The peer acknowledged the end mark, or read everything before it dropped its receiver.
+    pub(crate) fn delivered(&self) {
+        self.stop(|status| status.delivered = true);
+    }
+
+    /// Whether an end mark is under way, so that the close deadline applies.
+    pub(crate) fn is_closing(&self) -> bool {
+        let status = lock(&self.status);
+        status.closing && !status.delivered && status.error.is_none()
+    }
+
+    /// Closes every context. Returns whether the end mark is now due.
+    pub(super) fn close(&self) -> bool {
+        let mut due = false;
+        self.stop(|status| {
+            due = !std::mem::replace(&mut status.closing, true) && status.error.is_none()
+        });
+        due
+    }
+
+    fn stop(&self, change: impl FnOnce(&mut Status)) {
+        let mut status = lock(&self.status);
+        change(&mut status);
+        self.lanes().for_each(|lane| lane.context.close());
+        drop(status);
+        self.wake_writers();
+        self.notify();
+    }
+
+    /// Why a context is closed.
+    #[cold]
+    pub(super) fn refusal(&self) -> Error {
+        lock(&self.status).refusal()
+    }
+
+    /// Waits until `done`, the delivery of everything, or a failure.
+    pub(super) async fn wait_until(&self, done: impl Fn() -> bool) -> Result<()> {
+        loop {
+            let changed = self.changed.notified();
+            {
+                let mut status = lock(&self.status);
+                if status.delivered && !status.reported {
+                    return Ok(());
+                }
+                if status.error.is_some() {
+                    return Err(status.refusal());
+                }
+            }
+            if done() {
+                return Ok(());
+            }
+            changed.await;
+        }
+    }
+
+    pub(super) fn edit_deferred(&self, edit: impl FnOnce(usize) -> usize) {
+        let mut status = lock(&self.status);
+        status.deferred = edit(status.deferred);
+        drop(status);
+        self.notify();
+    }
+
+    pub(super) fn has_deferred(&self) -> bool {
+        lock(&self.status).deferred > 0
+    }
+
+    /// A context that no handle uses, made if need be.
+    pub(super) fn take_lane(&self, wire: &dyn Wire) -> Result<Arc<Lane>> {
+        let index = {
+            let mut status = lock(&self.status);
+            let index = status.in_use.iter().position(|in_use| !in_use).ok_or_else(|| {
+                let text = format!("all {MAX_CONTEXTS} send contexts are in use; drop a handle that has its own, or clone one");
+                Error::new(ErrorKind::Overflow, text)
+            })?;
+            status.in_use[index] = true;
+            index
+        };
+        self.open_lane(index, wire).inspect_err(|_| _ = self.return_lane(index))
+    }
+
+    fn open_lane(&self, index: usize, wire: &dyn Wire) -> Result<Arc<Lane>> {
+        // The transport calls us under its own lock, so it is not called under ours.
+        let lane = match self.lanes[index].get() {
+            Some(lane) => lane.clone(),
+            None => Arc::new(Lane {
+                index,
+                context: wire.open_context(index)?,
+                turns: Arc::default(),
+                spinner: Mutex::new(Spinner::new(self.wait)),
+                next_large_id: AtomicU32::new(0),
+            }),
+        };
+        let mut status = lock(&self.status);
+        self.lanes[index].get_or_init(|| lane.clone());
+        if index > 0 && (status.closing || status.error.is_some()) {
+            lane.context.close();
+            let error = status.refusal();
+            drop(status);
+            // The reader may be waiting for this context to finish.
+            wire.wake();
+            return Err(error);
+        }
+        Ok(lane)
+    }
+
+    /// Returns whether that was the last handle.
+    pub(super) fn return_lane(&self, index: usize) -> bool {
+        let mut status = lock(&self.status);
+        status.in_use[index] = false;
+        !status.in_use.contains(&true)
+    }
+
+    pub(super) fn count_wait(&self) {
+        self.waits.fetch_add(1, Relaxed);
+    }
+
+    fn lanes(&self) -> impl Iterator<Item = &Arc<Lane>> {
+        self.lanes.iter().filter_map(OnceLock::get)
+    }
+}
+
+impl Status {
+    fn refusal(&mut self) -> Error {
+        self.reported |= self.error.is_some();
+        let text =
+            "this direction was shut down, so nothing more can be sent; send before `shutdown`";
+        self.error.clone().unwrap_or_else(|| Error::fatal(ErrorKind::Closed, text))
+    }
+}

@@ -1,0 +1,201 @@
+//! Room for one message, to fill in place.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::ops::{Deref, DerefMut};
+
+use verbstream_proto::lone_message_tag;
+use verbstream_ring::{Part, Reservation};
+
+use super::SendQueue;
+use crate::{Error, ErrorKind, Result};
+
+/// Tells the transport when blocks are given up. It is declared after the blocks, so that it is
+/// dropped after them.
+#[derive(Clone)]
+struct Notice<'a> {
+    queue: Cow<'a, SendQueue>,
+    /// The length of the whole message.
+    len: usize,
+    due: bool,
+}
+
+impl Notice<'_> {
+    fn headroom(&self) -> usize {
+        self.queue.0.geometry.headroom
+    }
+
+    fn commit(mut self, blocks: Reservation) -> Result<()> {
+        let committed = blocks.commit(self.headroom() + self.len, lone_message_tag(self.len));
+        let positions = committed.map_err(|_| self.voided())?;
+        let outcome = self.queue.0.committed(positions);
+        self.due = false;
+        outcome
+    }
+
+    fn voided(&self) -> Error {
+        if self.queue.0.lane.context.is_closed() {
+            return self.queue.0.outbox.refusal();
+        }
+        let text = "another part of this permit was dropped, so the message was not sent; commit every part";
+        Error::new(ErrorKind::InvalidInput, text)
+    }
+}
+
+impl Drop for Notice<'_> {
+    fn drop(&mut self) {
+        if self.due {
+            self.queue.0.abandoned();
+        }
+    }
+}
+
+/// Room for one message. It derefs to the bytes, which at first hold leftovers of earlier messages
+/// to the same peer. Dropping it sends nothing and stalls nothing.
+///
+/// ```
+/// # #[tokio::main]
+/// # async fn main() -> verbstream::Result<()> {
+/// # let (near, far) = verbstream::Connection::pair()?;
+/// # let ((_, tx), (mut rx, _)) = (near.into_split(), far.into_split());
+/// let mut permit = tx.reserve(1024).await?;
+/// permit[..5].copy_from_slice(b"hello");
+/// permit.truncate(5);
+/// permit.commit()?;
+/// assert_eq!(rx.recv().await?.unwrap(), b"hello");
+/// # Ok(()) }
+/// ```
+#[must_use = "a permit sends nothing unless it is committed"]
+pub struct Permit<'a> {
+    blocks: Reservation,
+    notice: Notice<'a>,
+}
+
+impl<'a> Permit<'a> {
+    pub(super) fn new(queue: Cow<'a, SendQueue>, blocks: Reservation, len: usize) -> Self {
+        Self { blocks, notice: Notice { queue, len, due: true } }
+    }
+
+    /// Shortens the message to `len` bytes, if it is longer.
+    pub fn truncate(&mut self, len: usize) {
+        self.notice.len = self.notice.len.min(len);
+    }
+
+    /// Sends the message.
+    ///
+    /// # Errors
+    ///
+    /// The direction was shut down or failed meanwhile, and nothing was sent.
+    pub fn commit(self) -> Result<()> {
+        let queue = &self.notice.queue.0;
+        // Truncation gives room back, which a waiting writer may need.
+        let shrunk = self.blocks.len() > queue.blocks_for(self.notice.len) * verbstream_ring::BLOCK;
+        let waiting = (shrunk && queue.lane.turns.held() > 0).then(|| queue.lane.turns.clone());
+        let outcome = self.notice.commit(self.blocks);
+        waiting.inspect(|turns| turns.wake_all());
+        outcome
+    }
+}
+
+impl Permit<'static> {
+    /// Divides the permit before byte `mid`, or at its end if that comes first.
+    ///
+    /// ```
+    /// # #[tokio::main]
+    /// # async fn main() -> verbstream::Result<()> {
+    /// # let (near, far) = verbstream::Connection::pair()?;
+    /// # let ((_, tx), (mut rx, _)) = (near.into_split(), far.into_split());
+    /// let (mut head, mut body) = tx.reserve_owned(6).await?.split_at(2);
+    /// let filler = std::thread::spawn(move || {
+    ///     body.copy_from_slice(b"body");
+    ///     body.commit()
+    /// });
+    /// head.copy_from_slice(b"h:");
+    /// head.commit()?;
+    /// assert_eq!(rx.recv().await?.unwrap(), b"h:body");
+    /// # filler.join().unwrap() }
+    /// ```
+    pub fn split_at(self, mid: usize) -> (PermitPart, PermitPart) {
+        let start = self.notice.headroom();
+        PermitPart {
+            part: self.blocks.into_part(start..start + self.notice.len),
+            notice: self.notice,
+        }
+        .split_at(mid)
+    }
+}
+
+impl Deref for Permit<'_> {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.blocks[self.notice.headroom()..][..self.notice.len]
+    }
+}
+
+impl DerefMut for Permit<'_> {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.blocks[self.notice.headroom()..][..self.notice.len]
+    }
+}
+
+impl fmt::Debug for Permit<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Permit").field("len", &self.len()).finish_non_exhaustive()
+    }
+}
+
+/// Some of the bytes of a split [`Permit`], to which it derefs.
+///
+/// The message may leave when the last part is committed. Dropping any part voids it at once, and
+/// later messages pass; its blocks are used again when every part is gone.
+#[must_use = "dropping a part voids the whole message"]
+pub struct PermitPart {
+    part: Part,
+    notice: Notice<'static>,
+}
+
+impl PermitPart {
+    /// Divides the part before byte `mid`, or at its end if that comes first.
+    pub fn split_at(self, mid: usize) -> (Self, Self) {
+        let (front, back) = self.part.split_at(mid);
+        (
+            Self { part: front, notice: self.notice.clone() },
+            Self { part: back, notice: self.notice },
+        )
+    }
+
+    /// Marks the part as filled, and sends the message if it is the last.
+    ///
+    /// # Errors
+    ///
+    /// Another part was dropped already, or the direction was shut down or failed.
+    pub fn commit(self) -> Result<()> {
+        let Self { part, notice } = self;
+        match part.finish() {
+            Ok(Some(whole)) => notice.commit(whole),
+            Ok(None) => Ok(()),
+            Err(_) => Err(notice.voided()),
+        }
+    }
+}
+
+impl Deref for PermitPart {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.part
+    }
+}
+
+impl DerefMut for PermitPart {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.part
+    }
+}
+
+impl fmt::Debug for PermitPart {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PermitPart").field("len", &self.len()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,231 @@
+//! The sending half.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use tokio::runtime::Handle;
+use verbstream_ring::Reservation;
+
+use super::writer::{Feed, Progress, Writer};
+use super::{Bell, Geometry, MessageSink, Outbox, Permit, Wire};
+use crate::{Error, ErrorKind, Result, TrySendError};
+
+/// Sends messages. Clones share one send context, and each task's messages keep their order in it.
+///
+/// Await [`shutdown`](Self::shutdown) before the process exits. Dropping the last handle does the
+/// same in the background, within [`Config::close_timeout`](crate::Config::close_timeout).
+///
+/// ```
+/// # #[tokio::main]
+/// # async fn main() -> verbstream::Result<()> {
+/// # let (near, far) = verbstream::Connection::pair()?;
+/// # let ((_, tx), (mut rx, _)) = (near.into_split(), far.into_split());
+/// tx.send(b"one").await?;
+/// tx.send_batch((0..100u32).map(u32::to_le_bytes)).await?;
+/// tx.shutdown().await?;
+/// assert_eq!(rx.waiting()?, 101);
+/// # Ok(()) }
+/// ```
+///
+/// # Errors
+///
+/// A message above the limit is [`MessageTooLarge`](ErrorKind::MessageTooLarge), and changes
+/// nothing. The other errors are fatal: [`Closed`](ErrorKind::Closed) after a shutdown,
+/// [`PeerClosed`](ErrorKind::PeerClosed) once the peer's receiver is dropped, or a fault.
+#[derive(Clone)]
+pub struct SendQueue(pub(super) Arc<Writer>);
+
+/// Running totals of one sending direction.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SendStats {
+    /// Times the other side was told of data: eventfd writes, or posts to the device.
+    pub doorbells: u64,
+    /// Times a writer slept for want of room.
+    pub waits: u64,
+}
+
+impl SendQueue {
+    pub(crate) fn new(
+        outbox: Arc<Outbox>,
+        wire: Arc<dyn Wire>,
+        bell: Bell,
+        geometry: Geometry,
+    ) -> Result<Self> {
+        let lane = outbox.take_lane(&*wire)?;
+        Ok(Self(Arc::new(Writer {
+            lane,
+            outbox,
+            wire,
+            bell,
+            geometry,
+            runtime: Handle::current(),
+        })))
+    }
+
+    /// Waits for room, and queues `message`. It leaves with no further call while the runtime runs.
+    ///
+    /// A message above [`max_reserve`](Self::max_reserve) goes in pieces, between which other
+    /// writers may send.
+    ///
+    /// # Cancel safety
+    ///
+    /// If cancelled, nothing of the message is delivered.
+    #[inline]
+    pub async fn send(&self, message: &[u8]) -> Result<()> {
+        let mut progress = Progress::default();
+        poll_fn(|cx| self.0.poll_send(cx, &mut progress, message)).await
+    }
+
+    /// [`send`](Self::send) without waiting.
+    ///
+    /// If only the first pieces of a large message fit, it is copied and sent in the background.
+    /// Until then this context is full, and `flush` and `shutdown` wait for the peer to take it.
+    pub fn try_send(&self, message: &[u8]) -> Result<(), TrySendError> {
+        self.0.try_send(message)
+    }
+
+    /// Sends every message, packed many to a claim. The iterator runs while the claim is open, so
+    /// a slow one holds up the other writers of this context.
+    ///
+    /// # Cancel safety
+    ///
+    /// If it is cancelled or fails, a prefix of whole messages was sent.
+    #[inline]
+    pub fn send_batch<I>(&self, messages: I) -> impl Future<Output = Result<()>> + Send
+    where
+        I: IntoIterator,
+        I::IntoIter: Send,
+        I::Item: AsRef<[u8]> + Send,
+    {
+        let mut feed = Feed::new(messages.into_iter());
+        poll_fn(move |cx| self.0.poll_feed(cx, &mut feed, false))
+    }
+
+    /// Waits until the first message is sent, adds as many more as fit, and says how many went.
+    /// That is 0 only if `messages` is empty.
+    ///
+    /// # Cancel safety
+    ///
+    /// If cancelled, none was sent.
+    pub fn send_some<T>(&self, messages: &[T]) -> impl Future<Output = Result<usize>> + Send
+    where
+        T: AsRef<[u8]> + Sync,
+    {
+        let mut feed = Feed::new(messages.iter());
+        poll_fn(move |cx| {
+            let outcome = std::task::ready!(self.0.poll_feed(cx, &mut feed, true));
+            // A failure after the first is left for the next call.
+            std::task::Poll::Ready(if feed.sent > 0 { Ok(feed.sent) } else { outcome.map(|()| 0) })
+        })
+    }
+
+    /// Waits for room for a message of `len` bytes, to fill in place.
+    ///
+    /// Later messages of this context wait behind the permit until it is committed or dropped.
+    ///
+    /// # Cancel safety
+    ///
+    /// If cancelled, nothing was reserved.
+    pub async fn reserve(&self, len: usize) -> Result<Permit<'_>> {
+        Ok(Permit::new(Cow::Borrowed(self), self.reservation(len).await?, len))
+    }
+
+    /// Like [`reserve`](Self::reserve), but the permit can move to another task, and be split.
+    pub async fn reserve_owned(&self, len: usize) -> Result<Permit<'static>> {
+        Ok(Permit::new(Cow::Owned(self.clone()), self.reservation(len).await?, len))
+    }
+
+    /// The largest `len` to reserve: by default 128 KiB over `shm://` and 16 KiB over `rdma://`.
+    pub fn max_reserve(&self) -> usize {
+        self.0.geometry.max_whole
+    }
+
+    /// The largest message: the smaller of the two ends' limits.
+    pub fn max_message_size(&self) -> usize {
+        self.0.geometry.max_message
+    }
+
+    /// A handle with a send context of its own, so that it does not contend with other writers,
+    /// and its permits hold up nobody else. Order holds within a context, not between two.
+    ///
+    /// The context is free again when the handle and its clones are dropped.
+    ///
+    /// # Errors
+    ///
+    /// [`Overflow`](ErrorKind::Overflow) if all 16 contexts are in use, or
+    /// [`LockedMemory`](ErrorKind::LockedMemory): over `rdma://` each registers 256 KiB.
+    pub fn with_own_context(&self) -> Result<Self> {
+        let Writer { outbox, wire, bell, geometry, runtime, .. } = &*self.0;
+        let lane = outbox.take_lane(&**wire)?;
+        let (outbox, wire, bell, runtime) =
+            (outbox.clone(), wire.clone(), bell.clone(), runtime.clone());
+        Ok(Self(Arc::new(Writer { lane, outbox, wire, bell, geometry: *geometry, runtime })))
+    }
+
+    /// Waits until all that was committed, in any context, is in the peer's memory, read or not.
+    ///
+    /// Over `rdma://` that includes waiting for any open permit ahead of a committed message.
+    ///
+    /// # Cancel safety
+    ///
+    /// It is cancel safe.
+    pub async fn flush(&self) -> Result<()> {
+        let Writer { outbox, wire, .. } = &*self.0;
+        outbox.wait_until(|| !outbox.has_deferred()).await?;
+        let ticket = wire.start_flush();
+        outbox.wait_until(|| wire.is_flushed(ticket)).await
+    }
+
+    /// Ends this direction for every handle, and waits for the peer to acknowledge all that was
+    /// committed, which needs no receive call there. Open permits are voided.
+    ///
+    /// # Cancel safety
+    ///
+    /// If cancelled, the shutdown goes on in the background. Call it again to wait for it.
+    ///
+    /// # Errors
+    ///
+    /// [`TimedOut`](ErrorKind::TimedOut) after [`Config::close_timeout`](crate::Config::close_timeout),
+    /// or [`PeerClosed`](ErrorKind::PeerClosed) if the peer dropped its receiver with messages unread.
+    pub async fn shutdown(&self) -> Result<()> {
+        let outbox = &self.0.outbox;
+        outbox.wait_until(|| !outbox.has_deferred()).await?;
+        self.0.close();
+        outbox.wait_until(|| false).await
+    }
+
+    /// The running totals, of all contexts.
+    pub fn stats(&self) -> SendStats {
+        SendStats { doorbells: self.0.wire.doorbells(), waits: self.0.outbox.waits.load(Relaxed) }
+    }
+
+    /// A `Sink` of messages. Closing it is [`shutdown`](Self::shutdown).
+    pub fn into_sink(self) -> MessageSink {
+        MessageSink::new(self)
+    }
+
+    async fn reservation(&self, len: usize) -> Result<Reservation> {
+        let limit = self.max_reserve();
+        if len > limit {
+            let text = format!(
+                "cannot reserve {len} bytes, since `max_reserve()` is {limit}; reserve less, or use `send`"
+            );
+            return Err(Error::new(ErrorKind::MessageTooLarge, text));
+        }
+        let (blocks, mut turn) = (self.0.blocks_for(len), None);
+        let attempt = |keep| Reservation::new(&self.0.lane.context, blocks, keep);
+        let reserved = poll_fn(|cx| self.0.poll_room(cx, &mut turn, blocks, attempt)).await;
+        // A reservation that lost a race with `shutdown` has left a skip record.
+        reserved.inspect_err(|_| self.0.abandoned())
+    }
+}
+
+impl fmt::Debug for SendQueue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SendQueue").field("context", &self.0.lane.index).finish_non_exhaustive()
+    }
+}

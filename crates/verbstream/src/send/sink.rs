@@ -1,0 +1,77 @@
+//! The `Sink` adapter.
+
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use futures_sink::Sink;
+
+use super::SendQueue;
+use super::writer::Progress;
+use crate::{Error, ErrorKind, Result};
+
+/// The `Sink` of [`SendQueue::into_sink`]. It holds at most one message.
+///
+/// Flushing it queues that message, as [`SendQueue::send`] does; it does not wait for the peer.
+/// Closing it is [`SendQueue::shutdown`].
+#[must_use = "sinks do nothing unless polled"]
+pub struct MessageSink {
+    /// Before `queue`, so that an abort mark precedes the end mark.
+    pending: Option<(Bytes, Progress)>,
+    closing: Option<Pin<Box<dyn Future<Output = Result<()>> + Send + Sync>>>,
+    queue: SendQueue,
+}
+
+impl MessageSink {
+    pub(super) fn new(queue: SendQueue) -> Self {
+        Self { pending: None, closing: None, queue }
+    }
+
+    fn poll_pending(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        let Some((message, progress)) = &mut self.pending else { return Poll::Ready(Ok(())) };
+        let sent = ready!(self.queue.0.poll_send(cx, progress, message));
+        self.pending = None;
+        Poll::Ready(sent)
+    }
+}
+
+impl Sink<Bytes> for MessageSink {
+    type Error = Error;
+
+    fn poll_ready(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        self.poll_pending(cx)
+    }
+
+    fn start_send(mut self: Pin<&mut Self>, message: Bytes) -> Result<()> {
+        if self.pending.is_some() {
+            let text = "the sink still holds a message; wait for `poll_ready` before `start_send`";
+            return Err(Error::new(ErrorKind::InvalidInput, text));
+        }
+        self.queue.0.check_size(message.len())?;
+        self.pending = Some((message, Progress::default()));
+        Ok(())
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        self.poll_pending(cx)
+    }
+
+    fn poll_close(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        let this = self.get_mut();
+        ready!(this.poll_pending(cx))?;
+        let closing = this.closing.get_or_insert_with(|| {
+            let queue = this.queue.clone();
+            Box::pin(async move { queue.shutdown().await })
+        });
+        let closed = ready!(closing.as_mut().poll(cx));
+        this.closing = None;
+        Poll::Ready(closed)
+    }
+}
+
+impl fmt::Debug for MessageSink {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("MessageSink").field("queue", &self.queue).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,99 @@
+//! What a transport does for its senders.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::ops::Deref;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use verbstream_ring::{Context, Doorbell};
+
+use crate::Result;
+
+/// The sizes that a transport gives its writers.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Geometry {
+    /// Bytes to leave free before each record's body.
+    pub(crate) headroom: usize,
+    /// The largest body of a record, with a piece's prefix.
+    pub(crate) max_body: usize,
+    /// The largest message that goes in one record.
+    pub(crate) max_whole: usize,
+    pub(crate) max_message: usize,
+    /// A commit that changes any of these bits of the position calls [`Wire::reap`].
+    pub(crate) reap_mask: u64,
+}
+
+/// The transport under a [`SendQueue`](super::SendQueue). No method blocks.
+pub(crate) trait Wire: Send + Sync {
+    /// Makes context `index`. It succeeds at most once for each.
+    fn open_context(&self, index: usize) -> Result<Arc<Context>>;
+
+    /// The doorbell said that nobody is looking at the contexts.
+    fn wake(&self);
+
+    /// Looks for completions and credit now, for a writer that may never yield to the driver.
+    fn reap(&self) {}
+
+    /// A writer is about to sleep, so [`Outbox::wake_writers`](super::Outbox::wake_writers) must
+    /// follow the next credit.
+    fn await_credit(&self) {}
+
+    /// Sends the abort mark of a large message.
+    fn abort(&self, context: usize, id: u32);
+
+    /// Starts a flush of all that is committed, and gives its ticket.
+    fn start_flush(&self) -> u64 {
+        0
+    }
+
+    /// Whether that flush is done. [`Outbox::notify`](super::Outbox::notify) follows a change.
+    fn is_flushed(&self, _ticket: u64) -> bool {
+        true
+    }
+
+    /// The contexts are closed: sends the end mark behind what they hold.
+    fn end(&self);
+
+    /// The system calls or posts that told the other side of data.
+    fn doorbells(&self) -> u64;
+}
+
+/// A doorbell, wherever it lives.
+#[derive(Clone, Debug)]
+pub(crate) struct Bell {
+    doorbell: NonNull<Doorbell>,
+    _owner: Arc<dyn Any + Send + Sync>,
+}
+
+// SAFETY: it is a shared reference to an atomic, with the `Send + Sync` owner of that atomic.
+unsafe impl Send for Bell {}
+// SAFETY: as above.
+unsafe impl Sync for Bell {}
+
+impl Bell {
+    pub(crate) fn on_heap() -> Self {
+        let owner = Arc::new(Doorbell::default());
+        Self { doorbell: NonNull::from(&*owner), _owner: owner }
+    }
+
+    /// # Safety
+    ///
+    /// `doorbell` must be aligned, and valid for atomic access while `owner` lives.
+    pub(crate) unsafe fn at(
+        doorbell: NonNull<Doorbell>,
+        owner: Arc<dyn Any + Send + Sync>,
+    ) -> Self {
+        Self { doorbell, _owner: owner }
+    }
+}
+
+impl Deref for Bell {
+    type Target = Doorbell;
+
+    #[inline]
+    fn deref(&self) -> &Doorbell {
+        // SAFETY: both constructors tie it to the owner that we hold.
+        unsafe { self.doorbell.as_ref() }
+    }
+}

@@ -1,0 +1,166 @@
+//! The control socket of a connection, and what has been said on it.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use rustix::io::Errno;
+use rustix::net::{SendFlags, Shutdown};
+use tokio::net::UnixStream;
+use tokio::sync::Notify;
+use verbstream_proto::{CONTROL_LEN, Control, MAX_CONTEXTS, Session};
+
+use crate::send::Outbox;
+use crate::{Error, Result, lock};
+
+/// What the driver has learned for the receiver.
+#[derive(Clone, Debug, Default)]
+pub(super) struct News {
+    pub(super) aborts: [Option<u32>; MAX_CONTEXTS],
+    pub(super) peer_ended: bool,
+    /// The connection is over, so unfinished claims will stay so.
+    pub(super) fault: Option<Error>,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    session: Session,
+    news: News,
+    /// The tail of a message that the socket had no room for.
+    unsent: Vec<u8>,
+    credit_due: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct Channel {
+    pub(super) socket: UnixStream,
+    pub(super) outbox: Arc<Outbox>,
+    /// Wakes the driver, to look at its deadline, the socket and the end again.
+    pub(super) attention: Notify,
+    state: Mutex<State>,
+    /// Spares the receiver the lock. Relaxed: the lock orders the news, and the eventfd the flag.
+    has_news: AtomicBool,
+    /// The eventfd that our own receiver sleeps on.
+    wake_receiver: OwnedFd,
+}
+
+impl Channel {
+    pub(super) fn new(socket: UnixStream, outbox: Arc<Outbox>, wake_receiver: OwnedFd) -> Self {
+        Self {
+            socket,
+            outbox,
+            attention: Notify::new(),
+            state: Mutex::default(),
+            has_news: AtomicBool::new(false),
+            wake_receiver,
+        }
+    }
+
+    /// Sends what `change` queues, at once, so that it arrives even if the process then exits.
+    pub(super) fn say(&self, change: impl FnOnce(&mut Session)) {
+        let mut state = lock(&self.state);
+        change(&mut state.session);
+        let _ = self.write(&mut state);
+        self.attention.notify_one();
+    }
+
+    /// Wakes the peer's writers. Any control message does.
+    pub(super) fn announce_credit(&self) {
+        let mut state = lock(&self.state);
+        state.credit_due = true;
+        if self.write(&mut state).is_err() {
+            self.attention.notify_one();
+        }
+    }
+
+    pub(super) fn has_unsent(&self) -> bool {
+        !lock(&self.state).unsent.is_empty()
+    }
+
+    pub(super) fn write_unsent(&self) -> io::Result<()> {
+        self.write(&mut lock(&self.state))
+    }
+
+    /// Fails only if the socket is full. Any other failure shows when the driver reads.
+    fn write(&self, state: &mut State) -> io::Result<()> {
+        loop {
+            if state.unsent.is_empty() {
+                if !std::mem::take(&mut state.credit_due) && !state.session.has_news() {
+                    return Ok(());
+                }
+                state.unsent.extend(state.session.transmit().encode());
+            }
+            match rustix::net::send(
+                &self.socket,
+                &state.unsent,
+                SendFlags::NOSIGNAL | SendFlags::DONTWAIT,
+            ) {
+                Ok(written) => drop(state.unsent.drain(..written)),
+                Err(Errno::AGAIN) => return Err(io::ErrorKind::WouldBlock.into()),
+                Err(Errno::INTR) => {}
+                Err(_) => state.unsent.clear(),
+            }
+        }
+    }
+
+    pub(super) fn receive(&self, message: &[u8; CONTROL_LEN]) -> Result<()> {
+        let control = Control::decode(message).map_err(Error::violation)?;
+        let mut state = lock(&self.state);
+        state.session.receive(&control).map_err(Error::violation)?;
+        state.news.peer_ended |= control.end;
+        if let Some((context, id)) = control.abort {
+            state.news.aborts[context] = Some(id);
+        }
+        if control.end || control.abort.is_some() {
+            self.tell_receiver();
+        }
+        // Under the lock: the peer's shutdown returns only once our receiver can see the end, and
+        // our receiver sees it, and may exit, only once the acknowledgement is written.
+        let _ = self.write(&mut state);
+        drop(state);
+        if control.gone.is_some() {
+            self.outbox.peer_closed();
+        }
+        if control.end_ack || control.gone.is_some_and(|gone| gone.read_all) {
+            self.outbox.delivered();
+        }
+        self.outbox.wake_writers();
+        Ok(())
+    }
+
+    pub(super) fn is_finished(&self) -> bool {
+        let state = lock(&self.state);
+        state.session.is_finished() && state.unsent.is_empty()
+    }
+
+    /// Ends the connection. A direction that is over already is not affected.
+    pub(super) fn fail(&self, error: Error) {
+        lock(&self.state).news.fault.get_or_insert_with(|| error.clone());
+        self.tell_receiver();
+        self.outbox.fail(error);
+        let _ = rustix::net::shutdown(&self.socket, Shutdown::Both);
+    }
+
+    #[inline]
+    pub(super) fn take_news(&self) -> Option<News> {
+        if !self.has_news.load(Relaxed) {
+            return None;
+        }
+        let mut state = lock(&self.state);
+        self.has_news.store(false, Relaxed);
+        let news = state.news.clone();
+        state.news.aborts = Default::default();
+        Some(news)
+    }
+
+    fn tell_receiver(&self) {
+        self.has_news.store(true, Relaxed);
+        signal(&self.wake_receiver);
+    }
+}
+
+/// Each write is a new edge for epoll, so the count is never read, and cannot overflow in practice.
+pub(super) fn signal(eventfd: &OwnedFd) {
+    let _ = rustix::io::write(eventfd, &1u64.to_ne_bytes());
+}

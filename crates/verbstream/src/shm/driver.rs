@@ -1,0 +1,61 @@
+//! The task of one connection. The handshake starts it; it ends when both directions have, or at
+//! a fault. It never touches a message.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::io::Interest;
+use tracing::Instrument;
+use verbstream_proto::CONTROL_LEN;
+
+use super::channel::Channel;
+use crate::send::CloseDeadline;
+use crate::{Error, Result};
+
+/// Fails every waiter if the task is dropped with its runtime.
+struct Driver(Arc<Channel>);
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        self.0.fail(Error::runtime_gone());
+    }
+}
+
+pub(super) fn spawn(channel: Arc<Channel>, close_timeout: Duration) {
+    let driver = Driver(channel);
+    let task = async move {
+        match drive(&driver.0, close_timeout).await {
+            Ok(()) => tracing::debug!("closed"),
+            Err(error) => {
+                tracing::warn!(%error, "failed");
+                driver.0.fail(error);
+            }
+        }
+    };
+    tokio::spawn(task.in_current_span());
+}
+
+async fn drive(channel: &Channel, close_timeout: Duration) -> Result<()> {
+    let socket = &channel.socket;
+    let mut deadline = CloseDeadline::new(close_timeout);
+    let (mut message, mut filled) = ([0; CONTROL_LEN], 0);
+    while !channel.is_finished() {
+        let read = || Ok(rustix::io::read(socket, &mut message[filled..])?);
+        tokio::select! {
+            biased;
+            read = socket.async_io(Interest::READABLE, read) => match read {
+                Ok(0) => return Err(Error::peer_lost("its process closed the connection or died")),
+                Ok(len) => filled += len,
+                Err(error) => return Err(Error::peer_lost(error)),
+            },
+            _ = socket.async_io(Interest::WRITABLE, || channel.write_unsent()), if channel.has_unsent() => {}
+            () = channel.attention.notified() => {}
+            error = deadline.expired(&channel.outbox) => return Err(error),
+        }
+        if filled == CONTROL_LEN {
+            channel.receive(&message)?;
+            filled = 0;
+        }
+    }
+    Ok(())
+}

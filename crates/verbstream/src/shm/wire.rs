@@ -1,0 +1,71 @@
+//! The sending side: a commit is already in the peer's memory.
+#![allow(unsafe_code)]
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use verbstream_ring::{BLOCK, Context};
+
+use super::channel::{Channel, signal};
+use super::segment::Segment;
+use crate::send::{Bell, Geometry, Wire};
+use crate::{Result, SendQueue};
+
+struct ShmWire {
+    segment: Arc<Segment>,
+    credit_bell: Bell,
+    wake_peer: OwnedFd,
+    channel: Arc<Channel>,
+    /// A statistic, so relaxed.
+    doorbells: AtomicU64,
+}
+
+pub(super) fn send_queue(
+    channel: Arc<Channel>,
+    segment: Arc<Segment>,
+    wake_peer: OwnedFd,
+    max_message: usize,
+) -> Result<SendQueue> {
+    let max_body = segment.max_claim() * BLOCK;
+    let geometry = Geometry {
+        headroom: 0,
+        max_body,
+        max_whole: max_body.min(max_message),
+        max_message,
+        reap_mask: 0,
+    };
+    let (outbox, data_bell, credit_bell) =
+        (channel.outbox.clone(), segment.data_bell(), segment.credit_bell());
+    let wire = ShmWire { segment, credit_bell, wake_peer, channel, doorbells: AtomicU64::new(0) };
+    SendQueue::new(outbox, Arc::new(wire), data_bell, geometry)
+}
+
+impl Wire for ShmWire {
+    fn open_context(&self, index: usize) -> Result<Arc<Context>> {
+        self.segment.open_contexts().fetch_or(1 << index, Relaxed);
+        // SAFETY: the outbox opens each index once, and this side makes no other use of the segment.
+        Ok(Arc::new(Context::new(unsafe { self.segment.context(index) })))
+    }
+
+    fn wake(&self) {
+        signal(&self.wake_peer);
+        self.doorbells.fetch_add(1, Relaxed);
+    }
+
+    fn await_credit(&self) {
+        self.credit_bell.arm();
+    }
+
+    fn abort(&self, context: usize, id: u32) {
+        self.channel.say(|session| session.abort(context, id));
+    }
+
+    fn end(&self) {
+        self.channel.say(verbstream_proto::Session::end);
+    }
+
+    fn doorbells(&self) -> u64 {
+        self.doorbells.load(Relaxed)
+    }
+}
