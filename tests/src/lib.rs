@@ -1,0 +1,22 @@
+//! What the tests share. They are in `tests/`, and `lab/test` runs those that need a device.
+//!
+//! A conformance test is an `async fn(Transport)` named in a [`conformance!`] list. One that is
+//! left out of the list is dead code, which the lints refuse. A new transport adds a variant to
+//! [`Transport`] and two lines to that macro.
+
+mod errors;
+pub mod lab;
+mod messages;
+mod parked;
+mod peer;
+mod runner;
+mod transport;
+
+pub use errors::assert_error;
+pub use messages::{
+    KIB, MIB, expect_end, expect_numbers, number, numbered, numbers, overfill, patterned, queue,
+};
+pub use parked::{Parked, poll_once};
+pub use peer::Peer;
+pub use runner::{Flavor, run};
+pub use transport::{End, Transport, narrow};

@@ -1,0 +1,74 @@
+//! Runs a test on a runtime of its own, under a deadline.
+
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+use std::{panic, thread};
+
+use tokio::runtime::Builder;
+
+/// Only a hang gets this far: the slowest test takes a few seconds under emulation.
+const DEADLINE: Duration = Duration::from_secs(45);
+
+/// One of Tokio's two runtimes.
+#[derive(Clone, Copy, Debug)]
+pub enum Flavor {
+    /// Everything runs on one thread.
+    CurrentThread,
+    /// Two workers.
+    MultiThread,
+}
+
+/// Runs `test` as a spawned task, and fails if it or the runtime's shutdown hangs.
+///
+/// Another thread keeps the deadline. A Tokio timeout would miss a blocked thread, and its last
+/// poll would cover for a lost wake-up.
+pub fn run(flavor: Flavor, test: impl Future<Output = ()> + Send + 'static) {
+    let (running, finished) = mpsc::channel::<()>();
+    let runner = thread::spawn(move || {
+        let _running = running;
+        let runtime = match flavor {
+            Flavor::CurrentThread => Builder::new_current_thread().enable_all().build(),
+            Flavor::MultiThread => {
+                Builder::new_multi_thread().worker_threads(2).enable_all().build()
+            }
+        };
+        runtime.unwrap().block_on(async { tokio::spawn(test).await })
+    });
+    if finished.recv_timeout(DEADLINE) == Err(RecvTimeoutError::Timeout) {
+        panic!("the test still hangs after {DEADLINE:?}");
+    }
+    if let Err(failure) = runner.join().unwrap() {
+        panic::resume_unwind(failure.into_panic());
+    }
+}
+
+/// Makes a test of each named `async fn(Transport)` for every transport and runtime.
+#[macro_export]
+macro_rules! conformance {
+    ($($test:ident),+ $(,)?) => {$(
+        mod $test {
+            $crate::case!($test, shm_current_thread, Shm, CurrentThread);
+            $crate::case!($test, shm_multi_thread, Shm, MultiThread);
+            $crate::case!($test, rdma_current_thread, Rdma, CurrentThread);
+            $crate::case!($test, rdma_multi_thread, Rdma, MultiThread);
+        }
+    )+};
+}
+
+/// One cell of the table that [`conformance!`] makes.
+#[macro_export]
+macro_rules! case {
+    ($test:ident, $name:ident, Rdma, $flavor:ident) => {
+        #[test]
+        #[ignore = "needs an RDMA device"]
+        fn $name() {
+            $crate::run($crate::Flavor::$flavor, super::$test($crate::Transport::Rdma));
+        }
+    };
+    ($test:ident, $name:ident, $transport:ident, $flavor:ident) => {
+        #[test]
+        fn $name() {
+            $crate::run($crate::Flavor::$flavor, super::$test($crate::Transport::$transport));
+        }
+    };
+}

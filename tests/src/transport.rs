@@ -1,0 +1,99 @@
+//! All that the suite knows about a transport: how to get two connected ends.
+
+use std::process;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use verbstream::{Config, Connection, Listener, RecvQueue, SendQueue};
+
+use crate::lab;
+
+/// A transport under test.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Transport {
+    /// `shm://`.
+    Shm,
+    /// `rdma://`, between the lab's two devices.
+    Rdma,
+}
+
+/// One end of a connection.
+#[derive(Debug)]
+pub struct End {
+    /// Its receiving half.
+    pub rx: RecvQueue,
+    /// Its sending half.
+    pub tx: SendQueue,
+}
+
+impl From<Connection> for End {
+    fn from(connection: Connection) -> Self {
+        let (rx, tx) = connection.into_split();
+        Self { rx, tx }
+    }
+}
+
+/// A window of 128 KiB, which a test can fill and lap cheaply.
+pub fn narrow() -> Config {
+    Config::new().queue_depth(8)
+}
+
+impl Transport {
+    /// An address to listen on that no other test uses.
+    pub fn free_address(self) -> String {
+        static NEXT: AtomicUsize = AtomicUsize::new(0);
+        match self {
+            Self::Shm => {
+                format!("shm://test-{}-{}", process::id(), NEXT.fetch_add(1, Ordering::Relaxed))
+            }
+            Self::Rdma => format!("rdma://{}:0", lab::SERVER),
+        }
+    }
+
+    /// Adapts `config` for the end that connects.
+    pub fn client(self, config: Config) -> Config {
+        match self {
+            Self::Shm => config,
+            // Without a source address it would land on the server's device.
+            Self::Rdma => config.local_addr(lab::CLIENT.into()),
+        }
+    }
+
+    /// A listener with the default settings.
+    pub async fn listen(self) -> Listener {
+        Listener::bind(self.free_address().as_str()).await.unwrap()
+    }
+
+    /// A client and a server, each with settings of its own.
+    pub async fn connect(self, client: Config, server: Config) -> (End, End) {
+        let listener = server.listen(self.free_address().as_str()).await.unwrap();
+        let client = self.client(client).connect(listener.local_addr()).await.unwrap();
+        let server = listener.accept().await.unwrap();
+        let devices = match self {
+            Self::Shm => (None, None),
+            Self::Rdma => (Some("rxe0"), Some("rxe1")),
+        };
+        assert_eq!((client.device(), server.device()), devices);
+        (client.into(), server.into())
+    }
+
+    /// A client and a server with the same settings.
+    pub async fn pair_with(self, config: Config) -> (End, End) {
+        self.connect(config.clone(), config).await
+    }
+
+    /// A client and a server with the default settings.
+    pub async fn pair(self) -> (End, End) {
+        self.pair_with(Config::new()).await
+    }
+
+    /// The direction from client to server. The other two halves are dropped.
+    pub async fn one_way_with(self, config: Config) -> (SendQueue, RecvQueue) {
+        let (client, server) = self.pair_with(config).await;
+        (client.tx, server.rx)
+    }
+
+    /// [`one_way_with`](Self::one_way_with) the default settings.
+    pub async fn one_way(self) -> (SendQueue, RecvQueue) {
+        self.one_way_with(Config::new()).await
+    }
+}

@@ -1,0 +1,91 @@
+//! Addresses: malformed ones, and each form of host that `rdma://` takes.
+
+use std::net::IpAddr;
+
+use verbstream::{Addr, Config, Connection, ErrorKind, Listener};
+use verbstream_tests::*;
+
+/// Each with the part of its error that says what to write.
+const MALFORMED: [(&str, &str); 10] = [
+    ("", "shm://NAME"),
+    ("orders", "rdma://HOST:PORT"),
+    ("tcp://192.0.2.1:7471", "rdma://HOST:PORT"),
+    ("shm://", "1 to 96 bytes"),
+    ("shm://a\0b", "no control characters"),
+    ("rdma://192.0.2.1", "HOST:PORT"),
+    ("rdma://:7471", "0.0.0.0"),
+    ("rdma://192.0.2.1:65536", "0 to 65535"),
+    ("rdma://192.0.2.1:port", "0 to 65535"),
+    ("rdma://fd00::1:7471", "brackets"),
+];
+
+#[test]
+fn a_malformed_address_is_refused_with_the_form_to_use() {
+    run(Flavor::CurrentThread, async {
+        let too_long = format!("shm://{}", "x".repeat(97));
+        for (text, remedy) in MALFORMED.into_iter().chain([(too_long.as_str(), "1 to 96 bytes")]) {
+            let error = text.parse::<Addr>().expect_err(text);
+            assert_eq!(error.kind(), ErrorKind::InvalidAddress);
+            let said = error.to_string();
+            assert!(said.contains(&format!("{text:?}")) && said.contains(remedy), "{said}");
+        }
+        let errors = [
+            Listener::bind("orders").await.unwrap_err(),
+            Connection::connect("orders").await.unwrap_err(),
+        ];
+        for error in errors {
+            assert_error(&error, ErrorKind::InvalidAddress, &["orders", "shm://", "rdma://"]);
+        }
+    });
+}
+
+#[test]
+fn an_address_prints_as_it_was_written() {
+    let forms = [
+        ("shm://orders", None),
+        ("rdma://192.0.2.1:7471", Some(7471)),
+        ("rdma://[fd00::1]:1", Some(1)),
+        ("rdma://storage.example:65535", Some(65535)),
+    ];
+    for (text, port) in forms {
+        let addr: Addr = text.parse().unwrap();
+        assert_eq!((addr.to_string().as_str(), addr.port()), (text, port));
+    }
+}
+
+/// Listens on one host, connects to another name for it from rxe0, and passes a message.
+fn connects(listen: String, connect: String, from: IpAddr) {
+    for flavor in [Flavor::CurrentThread, Flavor::MultiThread] {
+        let (listen, connect) = (format!("rdma://{listen}:0"), connect.clone());
+        run(flavor, async move {
+            let listener = Listener::bind(listen.as_str()).await.unwrap();
+            let addr = format!("rdma://{connect}:{}", listener.local_addr().port().unwrap());
+            let client = Config::new().local_addr(from).connect(addr.as_str()).await.unwrap();
+            let server = listener.accept().await.unwrap();
+            assert_eq!((client.device(), server.device()), (Some("rxe0"), Some("rxe1")));
+            let (client, mut server) = (End::from(client), End::from(server));
+            queue(&client.tx, 0..1).await;
+            expect_numbers(&mut server.rx, 0..1).await;
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn rdma_connects_over_ipv6() {
+    let server = format!("[{}]", lab::SERVER_V6);
+    connects(server.clone(), server, lab::CLIENT_V6.into());
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn rdma_connects_by_host_name() {
+    lab::configure(&format!("echo '{} server.test' >>/etc/hosts", lab::SERVER));
+    connects("server.test".into(), "server.test".into(), lab::CLIENT.into());
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn rdma_listens_on_the_wildcard_address() {
+    connects("0.0.0.0".into(), lab::SERVER.to_string(), lab::CLIENT.into());
+}

@@ -1,0 +1,17 @@
+//! What every connected transport must do. Each file names the promises that it checks.
+
+mod bad_input;
+mod batches;
+mod cancellation;
+mod closing;
+mod connecting;
+mod contexts;
+mod faults;
+mod flow_control;
+mod large_messages;
+mod looking;
+mod ordering;
+mod owned_messages;
+mod permits;
+mod sending;
+mod waiting;

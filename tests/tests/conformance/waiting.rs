@@ -1,0 +1,125 @@
+//! Promise 3: no wake-up is lost, in any `Wait` mode, and other tasks get their turn.
+
+use tokio::task::yield_now;
+use verbstream::{Config, Wait};
+use verbstream_tests::*;
+
+const MODES: [Wait; 3] = [Wait::Sleep, Wait::Adaptive, Wait::Busy];
+
+conformance!(
+    a_waiting_receiver_is_woken_in_every_mode,
+    a_waiting_sender_is_woken_in_every_mode,
+    no_wake_up_is_lost_in_a_ping_pong_in_any_mode,
+    sleep_never_spins_and_busy_never_sleeps,
+    an_idle_receiver_does_not_poll,
+    spinning_stops_when_it_keeps_finding_nothing,
+    ready_calls_give_other_tasks_their_turn,
+);
+
+async fn a_waiting_receiver_is_woken_in_every_mode(transport: Transport) {
+    for wait in MODES {
+        let (tx, mut rx) = transport.one_way_with(narrow().wait(wait)).await;
+        for n in 0..3 {
+            let next = Parked::new(expect_numbers(&mut rx, n..n + 1)).await;
+            tx.send(&numbered(n)).await.unwrap();
+            next.woken().await;
+        }
+        let end = Parked::new(expect_end(&mut rx)).await;
+        drop(tx);
+        end.woken().await;
+    }
+}
+
+async fn a_waiting_sender_is_woken_in_every_mode(transport: Transport) {
+    for wait in MODES {
+        let (tx, mut rx) = transport.one_way_with(narrow().wait(wait)).await;
+        let send = Parked::new(tx.send_batch(overfill())).await;
+        let all = overfill().len() as u64;
+        let receiver = tokio::spawn(async move { expect_numbers(&mut rx, 0..all).await });
+        send.woken().await.unwrap();
+        receiver.await.unwrap();
+    }
+}
+
+async fn no_wake_up_is_lost_in_a_ping_pong_in_any_mode(transport: Transport) {
+    let rounds = if transport == Transport::Shm { 5_000 } else { 100 };
+    for wait in MODES {
+        let (mut client, mut server) = transport.pair_with(narrow().wait(wait)).await;
+        let echo = tokio::spawn(async move {
+            while let Some(message) = server.rx.recv().await.unwrap() {
+                server.tx.send(&message).await.unwrap();
+            }
+        });
+        for n in 0..rounds {
+            client.tx.send(&numbered(n)).await.unwrap();
+            expect_numbers(&mut client.rx, n..n + 1).await;
+        }
+        client.tx.shutdown().await.unwrap();
+        echo.await.unwrap();
+    }
+}
+
+async fn sleep_never_spins_and_busy_never_sleeps(transport: Transport) {
+    for (wait, expected) in MODES.into_iter().zip([(false, true), (true, true), (true, false)]) {
+        let (_tx, mut rx) = transport.one_way_with(narrow().wait(wait)).await;
+        Parked::new(rx.next_batch(1)).await;
+        let stats = rx.stats();
+        assert_eq!((stats.spins > 0, stats.sleeps > 0), expected, "{wait:?}: {stats:?}");
+    }
+}
+
+async fn an_idle_receiver_does_not_poll(transport: Transport) {
+    for wait in [Wait::Sleep, Wait::Adaptive] {
+        let (_client, mut server) = transport.pair_with(Config::new().wait(wait)).await;
+        let watcher = server.rx.watcher();
+        let receiver = tokio::spawn(async move { server.rx.recv().await });
+        while watcher.stats().sleeps == 0 {
+            yield_now().await;
+        }
+        let before = watcher.stats();
+        for _ in 0..1_000 {
+            yield_now().await;
+        }
+        // The end of the handshake, or a keepalive, may fall in between.
+        let after = watcher.stats();
+        assert!(after.polls - before.polls < 20, "{before:?} became {after:?}");
+        assert!(!receiver.is_finished());
+    }
+}
+
+async fn spinning_stops_when_it_keeps_finding_nothing(transport: Transport) {
+    let (_tx, mut rx) = transport.one_way().await;
+    for _ in 0..200 {
+        assert!(poll_once(rx.next_batch(1)).await.is_none());
+        yield_now().await;
+    }
+    assert!(rx.stats().spins < 20, "{:?}", rx.stats());
+}
+
+async fn ready_calls_give_other_tasks_their_turn(transport: Transport) {
+    /// Whether `work` returned `Pending` on its way.
+    async fn gives_way(work: impl Future<Output = ()>) -> bool {
+        let mut work = Box::pin(work);
+        let gave_way = poll_once(&mut work).await.is_none();
+        if gave_way {
+            work.await;
+        }
+        gave_way
+    }
+
+    let (tx, mut rx) = transport.one_way().await;
+    // These fit the window, so neither side has to wait.
+    let sends = async {
+        for n in 0..3_000 {
+            tx.send(&numbered(n)).await.unwrap();
+        }
+    };
+    assert!(gives_way(sends).await);
+    rx.wait_for(3_000).await.unwrap();
+    let receives = async {
+        for _ in 0..3_000 {
+            rx.next_batch(1).await.unwrap();
+        }
+    };
+    assert!(gives_way(receives).await);
+}

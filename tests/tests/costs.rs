@@ -1,0 +1,211 @@
+//! Promise 6, as counts that hold on any machine: allocations, polls, arms and doorbells.
+//!
+//! Both ends and their drivers share one thread, so that the allocator sees all of their work and
+//! none of another test's.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+use verbstream::{Config, Wait};
+use verbstream_tests::*;
+
+const BATCH_SIZES: [usize; 3] = [1, 16, 64];
+const MESSAGE: [u8; 64] = [7; 64];
+const ROUNDS: u64 = 200;
+
+thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
+
+struct CountingAllocator;
+
+#[global_allocator]
+static ALLOCATOR: CountingAllocator = CountingAllocator;
+
+// SAFETY: every call goes on to the system's allocator, and counting allocates nothing.
+#[expect(unsafe_code)]
+unsafe impl GlobalAlloc for CountingAllocator {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promises are the same.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promises are the same.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[derive(Debug)]
+struct Costs {
+    allocations: u64,
+    polls: u64,
+    arms: u64,
+    doorbells: u64,
+}
+
+impl Costs {
+    fn so_far(sender: &End, receiver: &End) -> Self {
+        let stats = receiver.rx.stats();
+        let doorbells = sender.tx.stats().doorbells;
+        Self { allocations: ALLOCATIONS.get(), polls: stats.polls, arms: stats.arms, doorbells }
+    }
+
+    fn since(self, before: Self) -> Self {
+        Self {
+            allocations: self.allocations - before.allocations,
+            polls: self.polls - before.polls,
+            arms: self.arms - before.arms,
+            doorbells: self.doorbells - before.doorbells,
+        }
+    }
+}
+
+/// What happens to one batch.
+#[derive(Clone, Copy, Debug)]
+enum Round {
+    /// `send_batch`, then `next_batch`.
+    ReceiverBehind,
+    /// `next_batch` goes to sleep, and `send_batch` wakes it.
+    ReceiverAsleep,
+    /// Likewise, but with a `send` for each message.
+    SeparateSends,
+}
+
+impl Round {
+    async fn play(self, n: usize, sender: &End, receiver: &mut End) {
+        let send = async {
+            if let Self::SeparateSends = self {
+                for _ in 0..n {
+                    sender.tx.send(&MESSAGE).await.unwrap();
+                }
+            } else {
+                sender.tx.send_batch(std::iter::repeat_n(&MESSAGE, n)).await.unwrap();
+            }
+        };
+        let receive = async {
+            let mut left = n;
+            while left > 0 {
+                let batch = receiver.rx.next_batch(left).await.unwrap().unwrap();
+                assert!((&batch).into_iter().all(|message| *message == MESSAGE));
+                left -= batch.len();
+            }
+        };
+        match self {
+            Self::ReceiverBehind => tokio::join!(biased; send, receive),
+            _ => tokio::join!(biased; receive, send),
+        };
+        // Each round starts with a full budget, so none is cut in two.
+        tokio::task::yield_now().await;
+    }
+
+    /// The costs of `ROUNDS` batches of `n`, after as many to warm up.
+    async fn costs(self, transport: Transport, wait: Wait, n: usize) -> Costs {
+        let (sender, mut receiver) = transport.pair_with(Config::new().wait(wait)).await;
+        for _ in 0..ROUNDS {
+            self.play(n, &sender, &mut receiver).await;
+        }
+        let before = Costs::so_far(&sender, &receiver);
+        for _ in 0..ROUNDS {
+            self.play(n, &sender, &mut receiver).await;
+        }
+        Costs::so_far(&sender, &receiver).since(before)
+    }
+}
+
+#[test]
+fn the_allocator_counts() {
+    let before = ALLOCATIONS.get();
+    std::hint::black_box(Box::new(0));
+    assert_eq!(ALLOCATIONS.get() - before, 1);
+}
+
+async fn allocates_nothing(transport: Transport) {
+    for round in [Round::ReceiverBehind, Round::ReceiverAsleep, Round::SeparateSends] {
+        for n in BATCH_SIZES {
+            let costs = round.costs(transport, Wait::default(), n).await;
+            assert_eq!(costs.allocations, 0, "{round:?}, batches of {n}");
+        }
+    }
+}
+
+#[test]
+fn shm_allocates_nothing_in_steady_state() {
+    run(Flavor::CurrentThread, allocates_nothing(Transport::Shm));
+}
+
+#[test]
+fn shm_polls_once_a_batch_and_makes_no_system_call_for_a_receiver_that_is_behind() {
+    run(Flavor::CurrentThread, async {
+        for n in BATCH_SIZES {
+            let costs = Round::ReceiverBehind.costs(Transport::Shm, Wait::Sleep, n).await;
+            assert_eq!((costs.polls, costs.arms, costs.doorbells), (ROUNDS, 0, 0), "n = {n}");
+        }
+    });
+}
+
+#[test]
+fn shm_arms_and_rings_once_for_each_sleep_however_many_messages_follow() {
+    run(Flavor::CurrentThread, async {
+        for round in [Round::ReceiverAsleep, Round::SeparateSends] {
+            for n in BATCH_SIZES {
+                let costs = round.costs(Transport::Shm, Wait::Sleep, n).await;
+                assert_eq!((costs.arms, costs.doorbells), (ROUNDS, ROUNDS), "{round:?}, n = {n}");
+                assert!(costs.polls <= 4 * ROUNDS, "{round:?}, n = {n}: {costs:?}");
+            }
+        }
+    });
+}
+
+#[test]
+fn shm_never_arms_or_rings_under_busy() {
+    run(Flavor::CurrentThread, async {
+        for n in BATCH_SIZES {
+            let costs = Round::ReceiverAsleep.costs(Transport::Shm, Wait::Busy, n).await;
+            assert_eq!((costs.arms, costs.doorbells), (0, 0), "n = {n}");
+        }
+    });
+}
+
+#[test]
+fn shm_polls_once_for_a_burst_however_it_is_taken() {
+    run(Flavor::CurrentThread, async {
+        for n in BATCH_SIZES {
+            let (sender, mut receiver) = Transport::Shm.pair().await;
+            queue(&sender.tx, 0..1024).await;
+            let before = receiver.rx.stats().polls;
+            for _ in 0..1024 / n {
+                assert_eq!(receiver.rx.try_next_batch(n).unwrap().len(), n);
+            }
+            assert_eq!(receiver.rx.stats().polls - before, 1, "n = {n}");
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn rdma_allocates_nothing_in_steady_state() {
+    run(Flavor::CurrentThread, allocates_nothing(Transport::Rdma));
+}
+
+/// The device's timing decides the exact counts, so these are bounds that do not grow with n.
+#[test]
+#[ignore = "needs an RDMA device"]
+fn rdma_posts_once_a_batch_and_polls_and_arms_a_few_times() {
+    run(Flavor::CurrentThread, async {
+        for n in BATCH_SIZES {
+            let costs = Round::ReceiverAsleep.costs(Transport::Rdma, Wait::Sleep, n).await;
+            assert!((ROUNDS..=ROUNDS * 11 / 10).contains(&costs.doorbells), "n = {n}: {costs:?}");
+            assert!(costs.arms <= 2 * ROUNDS, "n = {n}: {costs:?}");
+            assert!(costs.polls <= 10 * ROUNDS, "n = {n}: {costs:?}");
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn rdma_packs_separate_sends_into_few_posts() {
+    run(Flavor::CurrentThread, async {
+        let costs = Round::SeparateSends.costs(Transport::Rdma, Wait::Sleep, 64).await;
+        assert!(costs.doorbells <= 8 * ROUNDS, "{costs:?}");
+    });
+}
