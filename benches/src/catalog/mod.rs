@@ -1,0 +1,225 @@
+//! What is measured: rows of cases, and the targets between them.
+
+mod rdma;
+mod shm;
+
+use std::fmt;
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+
+/// The name of the case that a row's targets are about.
+pub(crate) const SUBJECT: &str = "verbstream";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Transport {
+    Shm,
+    Rdma,
+}
+
+/// One table of the report.
+pub(crate) struct Row {
+    pub(crate) name: &'static str,
+    pub(crate) title: &'static str,
+    /// What a reader must know to compare the figures.
+    pub(crate) note: &'static str,
+    pub(crate) transport: Transport,
+    pub(crate) kind: Kind,
+}
+
+pub(crate) enum Kind {
+    /// Cases that are timed in turn.
+    Timed(Timed),
+    /// What one message costs, counted over this many.
+    Costs { count: u64, instructions: bool },
+}
+
+pub(crate) struct Timed {
+    pub(crate) metric: Metric,
+    pub(crate) runs: u32,
+    /// In a sweep, the name of what varies.
+    pub(crate) axis: Option<&'static str>,
+    /// Whether verbstream's figure counts only if it slept for every message.
+    pub(crate) from_sleep: bool,
+    pub(crate) cases: Vec<Case>,
+    pub(crate) targets: Vec<Target>,
+}
+
+impl Timed {
+    fn new(metric: Metric, runs: u32, cases: Vec<Case>) -> Self {
+        Self { metric, runs, axis: None, from_sleep: false, cases, targets: Vec::new() }
+    }
+
+    fn target(mut self, bound: Bound, against: &'static str) -> Self {
+        self.targets.push(Target { bound, against });
+        self
+    }
+}
+
+/// The one statistic by which all the cases of a row are compared.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Metric {
+    MessagesPerSecond,
+    BytesPerSecond { size: u32 },
+    MedianOneWaySeconds,
+    MeanRoundTripSeconds,
+}
+
+impl Metric {
+    pub(crate) fn higher_is_better(self) -> bool {
+        matches!(self, Self::MessagesPerSecond | Self::BytesPerSecond { .. })
+    }
+}
+
+/// A bound on verbstream's figure divided by a peer's.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Bound {
+    AtLeast(f64),
+    AtMost(f64),
+    Below(f64),
+}
+
+impl Bound {
+    pub(crate) fn admits(self, ratio: f64) -> bool {
+        match self {
+            Self::AtLeast(bound) => ratio >= bound,
+            Self::AtMost(bound) => ratio <= bound,
+            Self::Below(bound) => ratio < bound,
+        }
+    }
+}
+
+pub(crate) struct Target {
+    pub(crate) bound: Bound,
+    /// It is judged against the best of the cases whose names start with this.
+    pub(crate) against: &'static str,
+}
+
+pub(crate) struct Case {
+    pub(crate) name: &'static str,
+    /// In a sweep, the value of what varies.
+    pub(crate) at: Option<u32>,
+    /// Timed messages in a run; chosen so that one takes a few tenths of a second.
+    pub(crate) count: u64,
+    pub(crate) program: Program,
+}
+
+impl Case {
+    fn new(name: &'static str, count: u64, program: Program) -> Self {
+        Self { name, at: None, count, program }
+    }
+
+    fn worker(name: &'static str, count: u64, arguments: impl Into<String>) -> Self {
+        Self::new(name, count, Program::Worker(arguments.into()))
+    }
+
+    fn at(self, value: u32) -> Self {
+        Self { at: Some(value), ..self }
+    }
+}
+
+/// A program and its arguments, apart from the count and the addresses.
+pub(crate) enum Program {
+    Worker(String),
+    Iceoryx2(&'static str),
+    Ucx { arguments: String, environment: &'static [(&'static str, &'static str)] },
+    SendBandwidth(&'static str),
+    RcPingPong(&'static str),
+}
+
+impl Case {
+    /// The command, for a person to read or run.
+    pub(crate) fn command(&self, count: u64) -> String {
+        match &self.program {
+            Program::Worker(arguments) => {
+                format!("verbstream-bench worker {arguments} --count {count}")
+            }
+            Program::Iceoryx2(arguments) => format!("iceoryx2-peer {arguments} --count {count}"),
+            Program::Ucx { arguments, environment } => {
+                let settings: String =
+                    environment.iter().map(|(name, value)| format!("{name}={value} ")).collect();
+                format!("UCX_TLS=posix,self {settings}ucx_perftest {arguments} -n {count}")
+            }
+            Program::SendBandwidth(arguments) => format!("ib_send_bw {arguments} -n {count}"),
+            Program::RcPingPong(arguments) => format!("ibv_rc_pingpong {arguments} -n {count}"),
+        }
+    }
+}
+
+impl fmt::Display for Row {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{}: {}", self.name, self.title)?;
+        if let Kind::Timed(timed) = &self.kind {
+            for case in &timed.cases {
+                writeln!(f, "  {:28} {}", case.name, case.command(case.count))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn rows() -> Vec<Row> {
+    shm::rows().into_iter().chain(rdma::rows()).collect()
+}
+
+/// The rows with these names, or of these transports.
+pub(crate) fn select(names: &[String], with_lab: bool) -> Result<Vec<Row>> {
+    let matches = |row: &Row, name: &str| match name {
+        "shm" => row.transport == Transport::Shm,
+        "rdma" => row.transport == Transport::Rdma,
+        _ => row.name == name,
+    };
+    let mut rows = rows();
+    for name in names {
+        let known: Vec<_> = rows.iter().map(|row| row.name).collect();
+        let exists = rows.iter().any(|row| matches(row, name));
+        ensure!(exists, "there is no row {name}; choose from shm, rdma, {}", known.join(", "));
+    }
+    rows.retain(|row| match names {
+        [] => with_lab || row.transport == Transport::Shm,
+        _ => names.iter().any(|name| matches(row, name)),
+    });
+    Ok(rows)
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    fn timed_rows() -> impl Iterator<Item = Timed> {
+        rows().into_iter().filter_map(|row| match row.kind {
+            Kind::Timed(timed) => Some(timed),
+            Kind::Costs { .. } => None,
+        })
+    }
+
+    #[test]
+    fn every_listed_worker_command_parses() {
+        for case in timed_rows().flat_map(|timed| timed.cases) {
+            if let Program::Worker(_) = case.program {
+                let command = case.command(case.count);
+                assert!(crate::Arguments::try_parse_from(command.split(' ')).is_ok(), "{command}");
+            }
+        }
+    }
+
+    #[test]
+    fn every_target_has_both_its_sides() {
+        for Timed { cases, targets, .. } in timed_rows() {
+            for Target { against, .. } in targets {
+                assert!(cases.iter().any(|case| case.name == SUBJECT));
+                assert!(cases.iter().any(|case| case.name.starts_with(against)), "{against}");
+            }
+        }
+    }
+
+    #[test]
+    fn an_unknown_row_is_refused_with_the_known_ones() {
+        let error = select(&["shm-bach".into()], false).err().unwrap();
+        assert!(error.to_string().contains("shm-batch"));
+    }
+}

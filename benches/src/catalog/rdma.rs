@@ -1,0 +1,69 @@
+//! The rows over verbs. The counts suit the emulated lab; on a card, raise them with `--scale`.
+
+use super::Bound::{AtLeast, AtMost};
+use super::{Case, Kind, Metric, Program, Row, SUBJECT, Timed, Transport};
+
+const RUNS: u32 = 5;
+
+pub(super) fn rows() -> Vec<Row> {
+    vec![
+        single(),
+        bandwidth(),
+        round_trip(),
+        Row {
+            name: "rdma-costs",
+            title: "rdma, 64 B, costs for each message",
+            note: "The batch size is that of both `send_batch` and `next_batch`; 1 is `send`. \
+                   Soft-RoCE makes a system call for each doorbell; a card does not.",
+            transport: Transport::Rdma,
+            kind: Kind::Costs { count: 1 << 17, instructions: false },
+        },
+    ]
+}
+
+fn row(name: &'static str, title: &'static str, note: &'static str, timed: Timed) -> Row {
+    Row { name, title, note, transport: Transport::Rdma, kind: Kind::Timed(timed) }
+}
+
+fn single() -> Row {
+    let cases = vec![
+        Case::worker(SUBJECT, 320_000, "rate"),
+        Case::new("ib_send_bw", 16_000, Program::SendBandwidth("-s 64 -l 16 -Q 16")),
+    ];
+    row(
+        "rdma-send",
+        "rdma, 64 B, one `send().await` each",
+        "The gain comes from packing many messages into one work request, which perftest does not \
+         do. perftest does not read the payload.",
+        Timed::new(Metric::MessagesPerSecond, RUNS, cases).target(AtLeast(10.0), "ib_send_bw"),
+    )
+}
+
+fn bandwidth() -> Row {
+    let cases = vec![
+        Case::worker(SUBJECT, 1_280, "rate --size 65536"),
+        Case::new("ib_send_bw", 1_280, Program::SendBandwidth("-s 65536")),
+    ];
+    row(
+        "rdma-64k",
+        "rdma, 64 KiB",
+        "perftest sends from one registered buffer, with no copy, and does not read the payload.",
+        Timed::new(Metric::BytesPerSecond { size: 64 << 10 }, RUNS, cases)
+            .target(AtLeast(0.9), "ib_send_bw"),
+    )
+}
+
+fn round_trip() -> Row {
+    let cases = vec![
+        Case::worker(SUBJECT, 1_280, "ping-pong --wait sleep"),
+        Case::new("ibv_rc_pingpong -e", 1_280, Program::RcPingPong("-e -s 64")),
+    ];
+    row(
+        "rdma-round-trip",
+        "rdma, 64 B round trip, sleeping",
+        "The mean, since that is all that `ibv_rc_pingpong` reports. It has no warm-up, and does \
+         not read the payload.",
+        Timed::new(Metric::MeanRoundTripSeconds, RUNS, cases)
+            .target(AtMost(1.1), "ibv_rc_pingpong"),
+    )
+}

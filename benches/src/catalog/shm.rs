@@ -1,0 +1,194 @@
+//! The rows over shared memory.
+
+use super::Bound::{AtLeast, AtMost, Below};
+use super::{Case, Kind, Metric, Program, Row, SUBJECT, Timed, Transport};
+
+const RUNS: u32 = 7;
+const SWEEP_RUNS: u32 = 3;
+
+/// By default UCX cuts a message into segments of 8 KiB. Whole, 64 KiB go up to twice as fast.
+const UCX_WHOLE_MESSAGES: &[(&str, &str)] =
+    &[("UCX_POSIX_SEG_SIZE", "66000"), ("UCX_RNDV_THRESH", "inf")];
+
+pub(super) fn rows() -> Vec<Row> {
+    vec![
+        batch(),
+        single(),
+        busy_latency(),
+        paced_latency(),
+        sleep_latency(),
+        bandwidth("shm-4k", "shm, 4 KiB", 4 << 10, &[]),
+        bandwidth("shm-64k", "shm, 64 KiB", 64 << 10, UCX_WHOLE_MESSAGES),
+        batch_sweep(),
+        writer_sweep(),
+        Row {
+            name: "shm-costs",
+            title: "shm, 64 B, costs for each message",
+            note: "The batch size is that of both `send_batch` and `next_batch`; 1 is `send`. \
+                   Instructions include the making and checking of the payload.",
+            transport: Transport::Shm,
+            kind: Kind::Costs { count: 1 << 20, instructions: true },
+        },
+    ]
+}
+
+fn row(name: &'static str, title: &'static str, note: &'static str, timed: Timed) -> Row {
+    Row { name, title, note, transport: Transport::Shm, kind: Kind::Timed(timed) }
+}
+
+fn ucx(name: &'static str, count: u64, arguments: &str) -> Case {
+    Case::new(name, count, Program::Ucx { arguments: arguments.into(), environment: &[] })
+}
+
+fn batch() -> Row {
+    let cases = vec![
+        Case::worker(SUBJECT, 32_000_000, "rate --send-batch 64"),
+        ucx("UCX", 3_200_000, "-t ucp_am_bw -s 64"),
+        Case::worker("Framed<UnixStream>", 6_400_000, "rate --send-batch 64 --link framed"),
+        Case::worker("bare ring", 32_000_000, "rate --send-batch 64 --link ring"),
+        Case::worker("no transport", 32_000_000, "rate --send-batch 64 --link nothing"),
+    ];
+    row(
+        "shm-batch",
+        "shm, 64 B, `send_batch` and `next_batch(64)`",
+        "UCX has no batch call, and does not read the payload. \"No transport\" is one core making \
+         and checking the messages: the harness's own cost.",
+        Timed::new(Metric::MessagesPerSecond, RUNS, cases).target(AtLeast(10.0), "UCX"),
+    )
+}
+
+fn single() -> Row {
+    let cases = vec![
+        Case::worker(SUBJECT, 12_800_000, "rate"),
+        ucx("UCX", 3_200_000, "-t ucp_am_bw -s 64"),
+        Case::new("iceoryx2", 1_280_000, Program::Iceoryx2("rate")),
+        Case::worker("Framed<UnixStream>", 192_000, "rate --link framed"),
+        Case::worker("bare ring", 12_800_000, "rate --link ring"),
+    ];
+    row(
+        "shm-send",
+        "shm, 64 B, one `send().await` each",
+        "UCX does not read the payload. The bare ring has one writer and never sleeps, so it needs \
+         neither an atomic claim nor a barrier.",
+        Timed::new(Metric::MessagesPerSecond, RUNS, cases).target(AtLeast(4.0), "UCX"),
+    )
+}
+
+fn busy_latency() -> Row {
+    let cases = vec![
+        Case::worker(SUBJECT, 320_000, "ping-pong --wait busy"),
+        ucx("UCX", 320_000, "-t ucp_am_lat -s 64"),
+        Case::new("iceoryx2", 320_000, Program::Iceoryx2("ping-pong")),
+        Case::worker("Framed<UnixStream>", 6_400, "ping-pong --link framed"),
+        Case::worker("bare cache line", 320_000, "ping-pong --link cache-line"),
+    ];
+    row(
+        "shm-latency",
+        "shm, 64 B latency, `Wait::Busy`",
+        "Half of a round trip. UCX does not read the payload, the cache line carries none, and \
+         `Framed` sleeps.",
+        Timed::new(Metric::MedianOneWaySeconds, RUNS, cases)
+            .target(Below(1.0), "UCX")
+            .target(Below(1.0), "iceoryx2"),
+    )
+}
+
+fn paced_latency() -> Row {
+    let cases = vec![
+        Case::worker(SUBJECT, 25_600, "paced --interval-us 10"),
+        Case::worker("Wait::Busy", 25_600, "paced --interval-us 10 --wait busy"),
+    ];
+    row(
+        "shm-paced",
+        "shm, latency, the default `Wait`, a message every 10 µs",
+        "From before the send to after the check, on a clock that both processes share.",
+        Timed::new(Metric::MedianOneWaySeconds, RUNS, cases).target(AtMost(1.5), "Wait::Busy"),
+    )
+}
+
+fn sleep_latency() -> Row {
+    // The pause lets the server fall asleep before each ping.
+    let case =
+        |name, rest| Case::worker(name, 3_200, format!("ping-pong --interval-us 100 {rest}"));
+    let cases = vec![
+        case(SUBJECT, "--wait sleep"),
+        case("bare eventfd", "--link eventfd"),
+        case("Framed<UnixStream>", "--link framed"),
+    ];
+    let timed = Timed { from_sleep: true, ..Timed::new(Metric::MedianOneWaySeconds, RUNS, cases) };
+    row(
+        "shm-sleep",
+        "shm, latency from sleep",
+        "Half of a round trip, one every 100 µs. The eventfd carries no payload and is never read.",
+        timed.target(AtMost(1.15), "bare eventfd"),
+    )
+}
+
+fn bandwidth(
+    name: &'static str,
+    title: &'static str,
+    size: u32,
+    tuning: &'static [(&'static str, &'static str)],
+) -> Row {
+    let count = (3 << 30) / u64::from(size);
+    let tuned = |name, more: &str| {
+        let arguments = format!("-t ucp_am_bw -s {size}{more}");
+        Case::new(name, count, Program::Ucx { arguments, environment: tuning })
+    };
+    let mut cases = vec![
+        Case::worker(SUBJECT, count, format!("rate --size {size}")),
+        ucx("UCX", count, &format!("-t ucp_am_bw -s {size}")),
+    ];
+    if !tuning.is_empty() {
+        cases.push(tuned("UCX, whole messages", ""));
+    }
+    cases.extend([
+        tuned("UCX, copying out", " -y"),
+        Case::worker("Framed<UnixStream>", count / 4, format!("rate --size {size} --link framed")),
+        Case::worker("bare ring", count, format!("rate --size {size} --link ring")),
+    ]);
+    row(
+        name,
+        title,
+        "UCX's receiver reads the payload only when copying out; all the others read every byte. \
+         The target is judged against UCX's best figure.",
+        Timed::new(Metric::BytesPerSecond { size }, RUNS, cases).target(AtLeast(1.0), "UCX"),
+    )
+}
+
+fn batch_sweep() -> Row {
+    let cases = (0..=10).map(|power| 1 << power).flat_map(|n| {
+        let arguments = format!("rate --send-batch 64 --receive-batch {n}");
+        let count = if n < 8 { 6_400_000 } else { 19_200_000 };
+        [
+            Case::worker("pre-fetch", count, &arguments).at(n),
+            Case::worker("no pre-fetch", count, format!("{arguments} --prefetch 0")).at(n),
+        ]
+    });
+    let timed = Timed::new(Metric::MessagesPerSecond, SWEEP_RUNS, cases.collect());
+    row(
+        "shm-sweep-n",
+        "shm, 64 B, `next_batch(n)`",
+        "The sender uses `send_batch` with 64 messages throughout.",
+        Timed { axis: Some("n"), ..timed },
+    )
+}
+
+fn writer_sweep() -> Row {
+    let cases = (1..=8).flat_map(|writers| {
+        let arguments = format!("rate --writers {writers}");
+        [
+            Case::worker("shared context", 9_600_000, &arguments).at(writers),
+            Case::worker("own contexts", 9_600_000, format!("{arguments} --own-contexts"))
+                .at(writers),
+        ]
+    });
+    let timed = Timed::new(Metric::MessagesPerSecond, SWEEP_RUNS, cases.collect());
+    row(
+        "shm-sweep-writers",
+        "shm, 64 B, several writers, one `send().await` each",
+        "Writers are tasks, on a thread for each core of the client. With one such core they take \
+         turns and never contend.",
+        Timed { axis: Some("writers"), ..timed },
+    )
+}

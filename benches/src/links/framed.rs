@@ -1,0 +1,66 @@
+//! Tokio's `Framed<UnixStream>` with a length prefix: what a service would use otherwise.
+
+use std::io;
+use std::slice::ChunksExact;
+
+use anyhow::{Context, Result};
+use futures::{SinkExt, StreamExt};
+use tokio::net::UnixStream;
+use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
+use tokio_util::bytes::{BufMut, BytesMut};
+use tokio_util::codec::{Encoder, FramedRead, FramedWrite, LengthDelimitedCodec};
+use verbstream_workloads::{Job, Outcome, Role, Rx, Tx};
+
+use super::rendezvous;
+
+/// Raised from the default of 8 KiB, so that a read takes all that the socket holds.
+const BUFFER: usize = 256 << 10;
+
+pub(crate) async fn run(job: &Job, role: Role, address: &str) -> Result<Outcome> {
+    let socket = rendezvous::connect(role, address)?;
+    socket.set_nonblocking(true)?;
+    let (reader, writer) = UnixStream::from_std(socket)?.into_split();
+    let mut rx = Receiver(FramedRead::with_capacity(reader, LengthDelimitedCodec::new(), BUFFER));
+    let mut tx = Sender(FramedWrite::new(writer, LengthPrefix));
+    tx.0.set_backpressure_boundary(BUFFER);
+    verbstream_workloads::run(job, role, &mut tx, &mut rx).await
+}
+
+/// Writes the frames of `LengthDelimitedCodec` from a slice, which saves a `Bytes` a message.
+struct LengthPrefix;
+
+impl Encoder<&[u8]> for LengthPrefix {
+    type Error = io::Error;
+
+    fn encode(&mut self, message: &[u8], frames: &mut BytesMut) -> io::Result<()> {
+        frames.put_u32(message.len().try_into().map_err(io::Error::other)?);
+        frames.put_slice(message);
+        Ok(())
+    }
+}
+
+struct Sender(FramedWrite<OwnedWriteHalf, LengthPrefix>);
+
+impl Tx for Sender {
+    type Error = io::Error;
+
+    async fn send(&mut self, message: &[u8]) -> io::Result<()> {
+        self.0.send(message).await
+    }
+
+    async fn send_batch(&mut self, messages: ChunksExact<'_, u8>) -> io::Result<()> {
+        for message in messages {
+            self.0.feed(message).await?;
+        }
+        self.0.flush().await
+    }
+}
+
+struct Receiver(FramedRead<OwnedReadHalf, LengthDelimitedCodec>);
+
+impl Rx for Receiver {
+    async fn receive(&mut self, _: usize, mut read: impl FnMut(&[u8])) -> Result<()> {
+        read(&self.0.next().await.context("the peer ended early")??);
+        Ok(())
+    }
+}

@@ -1,0 +1,9 @@
+//! The transports that this binary runs itself.
+
+pub(crate) mod cache_line;
+pub(crate) mod eventfd;
+pub(crate) mod framed;
+mod mapping;
+mod rendezvous;
+pub(crate) mod ring;
+pub(crate) mod verbstream;

@@ -1,0 +1,91 @@
+//! Starts each program that is measured, and reads its figures.
+
+mod perftest;
+mod ucx;
+pub(crate) mod workers;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use verbstream_workloads::Outcome;
+
+use crate::catalog::{Case, Program, Transport};
+use crate::options::{Options, project_root};
+use crate::process::{Finished, Stage, find};
+
+/// One run of one case. A program gives only the figures that it measures.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub(crate) struct Sample {
+    pub(crate) messages_per_second: Option<f64>,
+    pub(crate) median_one_way_ns: Option<f64>,
+    pub(crate) mean_one_way_ns: Option<f64>,
+    /// All that were sent, the warm-up among them, since the CPU time covers it.
+    pub(crate) messages: u64,
+    pub(crate) cpu_seconds: f64,
+    pub(crate) wall_seconds: f64,
+    /// The reports of our own workers.
+    pub(crate) server: Option<Outcome>,
+    pub(crate) client: Option<Outcome>,
+}
+
+impl Sample {
+    fn new(finished: &Finished, messages: u64) -> Self {
+        let (cpu_seconds, wall_seconds) = (finished.cpu.as_secs_f64(), finished.wall.as_secs_f64());
+        Self { messages, cpu_seconds, wall_seconds, ..Self::default() }
+    }
+}
+
+/// Everything that a run needs besides its case.
+pub(crate) struct Setting<'a> {
+    pub(crate) options: &'a Options,
+    pub(crate) stage: Stage,
+    pub(crate) transport: Transport,
+}
+
+/// The file to run, or how to get it.
+pub(crate) fn locate(program: &Program, options: &Options) -> Result<PathBuf, String> {
+    let (file, remedy) = match program {
+        Program::Worker(_) => return std::env::current_exe().map_err(|error| error.to_string()),
+        Program::Iceoryx2(_) => (
+            options.iceoryx2_peer.clone().unwrap_or_else(|| {
+                project_root().join("benches/peers/iceoryx2/target/release/iceoryx2-peer")
+            }),
+            "`cargo build --release --manifest-path benches/peers/iceoryx2/Cargo.toml`",
+        ),
+        Program::Ucx { .. } => (
+            options.ucx_perftest.clone(),
+            "install `ucx` from conda-forge or `ucx-utils` from Debian, or give `--ucx-perftest`",
+        ),
+        Program::SendBandwidth(_) => ("ib_send_bw".into(), "`apt-get install perftest`"),
+        Program::RcPingPong(_) => ("ibv_rc_pingpong".into(), "`apt-get install ibverbs-utils`"),
+    };
+    find(&file).ok_or_else(|| remedy.into())
+}
+
+/// The version of a peer that comes from the system, where it differs from machine to machine.
+pub(crate) fn version(program: &Program, file: &Path) -> Option<String> {
+    match program {
+        Program::Ucx { .. } => ucx::version(file),
+        _ => None,
+    }
+}
+
+pub(crate) fn run(case: &Case, file: &Path, setting: &Setting<'_>) -> Result<Sample> {
+    let count = setting.options.scaled(case.count);
+    match &case.program {
+        Program::Worker(arguments) => {
+            workers::run(workers::own(arguments, count, setting)?, setting)
+        }
+        Program::Iceoryx2(arguments) => {
+            workers::run(workers::commands(file, arguments, count, setting), setting)
+        }
+        Program::Ucx { arguments, environment } => {
+            ucx::run(file, arguments, environment, count, setting)
+        }
+        Program::SendBandwidth(arguments) => {
+            perftest::send_bandwidth(file, arguments, count, setting)
+        }
+        Program::RcPingPong(arguments) => perftest::ping_pong(file, arguments, count, setting),
+    }
+}

@@ -1,0 +1,61 @@
+//! Programs that run the shared workloads: this binary, and the iceoryx2 peer.
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use verbstream_workloads::Outcome;
+
+use super::{Sample, Setting};
+use crate::catalog::Transport;
+use crate::process::Ready;
+
+/// The server and the client, as workers of this binary.
+pub(crate) fn own(arguments: &str, count: u64, setting: &Setting<'_>) -> Result<[Command; 2]> {
+    Ok(commands(&std::env::current_exe()?, &format!("worker {arguments}"), count, setting))
+}
+
+pub(super) fn commands(
+    file: &Path,
+    arguments: &str,
+    count: u64,
+    setting: &Setting<'_>,
+) -> [Command; 2] {
+    let Setting { options, transport, .. } = setting;
+    let [mut server, mut client] = ["server", "client"].map(|role| {
+        let mut command = Command::new(file);
+        command.args(arguments.split_whitespace()).args(["--role", role]);
+        command.args([format!("--count={count}"), format!("--timeout={}", options.timeout)]);
+        command
+    });
+    let address = match transport {
+        Transport::Shm => format!("shm://verbstream-bench-{}", std::process::id()),
+        Transport::Rdma => {
+            client.arg(format!("--client-ip={}", options.rdma.client_ip));
+            format!("rdma://{}", SocketAddr::new(options.rdma.server_ip, 0))
+        }
+    };
+    server.args(["--address", &address]);
+    [server, client]
+}
+
+pub(crate) fn run([server, client]: [Command; 2], setting: &Setting<'_>) -> Result<Sample> {
+    let finished = setting.stage.run(server, Ready::Announces, client)?;
+    let (server, client) = (parse(&finished.server)?, parse(&finished.client)?);
+    let latency = client.latency.or(server.latency);
+    let timed = server.messages.max(client.messages);
+    Ok(Sample {
+        messages_per_second: latency.is_none().then(|| server.messages as f64 / server.seconds),
+        median_one_way_ns: latency.map(|latency| latency.median),
+        mean_one_way_ns: latency.map(|latency| latency.mean),
+        server: Some(server),
+        client: Some(client),
+        ..Sample::new(&finished, timed + timed.div_ceil(10))
+    })
+}
+
+fn parse(output: &str) -> Result<Outcome> {
+    let outcome = output.lines().find_map(|line| serde_json::from_str(line).ok());
+    outcome.with_context(|| format!("a worker printed no result: {output}"))
+}

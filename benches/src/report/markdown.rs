@@ -1,0 +1,156 @@
+//! Tables that can go into the docs as they are.
+
+use super::units::{self, digits, figure};
+use crate::catalog::{Bound, SUBJECT};
+use crate::costs::{BATCH_SIZES, Costs};
+use crate::results::{CaseResult, Comparison, Figures, Problem, RowResult, Verdict};
+
+pub(super) fn row(result: &RowResult) -> String {
+    let table = match &result.figures {
+        Figures::Comparison(comparison) => match &comparison.axis {
+            Some(axis) => sweep(axis, comparison),
+            None => cases(comparison),
+        },
+        Figures::Costs(amounts) => costs(amounts),
+    };
+    let mut text =
+        format!("### {}\n\n{table}\n{}\n{}\n", result.title, result.note, conditions(result));
+    let mut problems = result.problems();
+    problems.dedup();
+    for (name, problem) in problems {
+        text += &match problem {
+            Problem::Missing(remedy) => format!("\n{} is missing: {remedy}.\n", label(name)),
+            Problem::Failed(reason) => format!("\n{} failed: {reason}\n", label(name)),
+        };
+    }
+    text
+}
+
+/// `None` if no row has a target.
+pub(super) fn targets(results: &[RowResult]) -> Option<String> {
+    let mut lines = Vec::new();
+    for result in results {
+        let Figures::Comparison(Comparison { metric, verdicts, .. }) = &result.figures else {
+            continue;
+        };
+        for verdict in verdicts {
+            let mut line = vec![result.title.clone(), target(verdict)];
+            line.extend(match &verdict.reached {
+                Some(reached) => [
+                    figure(*metric, reached.ours),
+                    figure(*metric, reached.theirs),
+                    digits(reached.ratio),
+                    format!("{} to {}", digits(reached.by_round.min), digits(reached.by_round.max)),
+                    if reached.met { "met" } else { "**missed**" }.into(),
+                ],
+                None => ["", "", "", "", "not measured"].map(Into::into),
+            });
+            lines.push(line);
+        }
+    }
+    let header = ["Work", "Target", "verbstream", "Peer", "Ratio", "By round", "Verdict"];
+    (!lines.is_empty()).then(|| format!("### Targets\n\n{}", table(header.map(Into::into), lines)))
+}
+
+fn target(verdict: &Verdict) -> String {
+    let (words, factor) = match verdict.bound {
+        Bound::AtLeast(factor) => ("at least", factor),
+        Bound::AtMost(factor) => ("at most", factor),
+        Bound::Below(factor) => ("below", factor),
+    };
+    let factor = if factor == 1.0 { String::new() } else { format!("{factor} × ") };
+    format!("{words} {factor}{}", label(&verdict.against))
+}
+
+fn cases(comparison: &Comparison) -> String {
+    let Comparison { metric, cases, .. } = comparison;
+    let ours = cases.iter().find(|case| case.name == SUBJECT).and_then(|case| case.spread);
+    let line = |case: &CaseResult| {
+        let Some(spread) = case.spread else {
+            let missing = matches!(case.problem, Some(Problem::Missing(_)));
+            return vec![label(&case.name), if missing { "missing" } else { "failed" }.into()];
+        };
+        let cpu = case.median_of(|sample| sample.cpu_seconds / sample.messages as f64);
+        let busy = case.median_of(|sample| sample.cpu_seconds / sample.wall_seconds);
+        vec![
+            label(&case.name),
+            figure(*metric, spread.median),
+            units::range(*metric, spread),
+            cpu.map(units::time).unwrap_or_default(),
+            busy.map(|cores| format!("{cores:.1}")).unwrap_or_default(),
+            ours.map(|ours| digits(ours.median / spread.median)).unwrap_or_default(),
+        ]
+    };
+    let header =
+        ["", units::name(*metric), "Range", "CPU a message", "Cores busy", "verbstream ÷ this"];
+    table(header.map(Into::into), cases.iter().map(line).collect())
+}
+
+fn sweep(axis: &str, comparison: &Comparison) -> String {
+    let (metric, series) = (comparison.metric, comparison.series());
+    let cell = |name, step| match comparison.point(name, step) {
+        Some(spread) => {
+            format!("{} ({})", figure(metric, spread.median), units::range(metric, spread))
+        }
+        None => "failed".into(),
+    };
+    let line = |step: u32| {
+        [step.to_string()].into_iter().chain(series.iter().map(|name| cell(name, step))).collect()
+    };
+    let header = [axis].into_iter().chain(series.iter().copied()).map(Into::into);
+    table(header, comparison.steps().into_iter().map(line).collect())
+}
+
+fn costs(costs: &Costs) -> String {
+    let header =
+        [String::new()].into_iter().chain(BATCH_SIZES.map(|size| format!("Batch of {size}")));
+    let lines = costs.lines.iter().map(|(name, amounts)| {
+        [name.clone()].into_iter().chain(amounts.iter().copied().map(digits)).collect()
+    });
+    table(header, lines.collect())
+}
+
+fn conditions(result: &RowResult) -> String {
+    let machine = &result.machine;
+    let client: Vec<_> = machine.cores.client.iter().map(usize::to_string).collect();
+    let mut parts = vec![
+        format!("{}{}", if machine.in_lab { "Soft-RoCE lab on " } else { "" }, machine.processor),
+        format!("Linux {}", machine.kernel),
+        format!("server on core {}, client on {}", machine.cores.server, client.join(", ")),
+    ];
+    if let Figures::Comparison(Comparison { cases, .. }) = &result.figures {
+        parts.extend(cases.iter().filter_map(|case| case.version.clone()));
+        parts.dedup();
+        let runs = cases.iter().map(|case| case.runs.len()).max();
+        parts.extend(runs.map(|runs| format!("medians of {runs}")));
+    }
+    parts.join("; ") + "."
+}
+
+/// Names of types and programs are set as code, which also keeps `<` from starting a tag.
+fn label(name: &str) -> String {
+    if name.contains(['<', ':', '_']) { format!("`{name}`") } else { name.into() }
+}
+
+/// Padded, so that it reads in a terminal too. Short lines end in empty cells.
+fn table(header: impl IntoIterator<Item = String>, lines: Vec<Vec<String>>) -> String {
+    let mut lines: Vec<Vec<String>> =
+        [header.into_iter().collect()].into_iter().chain(lines).collect();
+    let width = |column: usize| {
+        lines
+            .iter()
+            .filter_map(|line| line.get(column))
+            .map(|cell| cell.chars().count())
+            .fold(3, usize::max)
+    };
+    let widths: Vec<usize> = (0..lines[0].len()).map(width).collect();
+    lines.insert(1, widths.iter().map(|&width| "-".repeat(width)).collect());
+    let mut text = String::new();
+    for line in lines {
+        for (column, width) in widths.iter().enumerate() {
+            text += &format!("| {:width$} ", line.get(column).map_or("", String::as_str));
+        }
+        text += "|\n";
+    }
+    text
+}

@@ -1,0 +1,133 @@
+//! The `worker` subcommand: one end of a measurement, or both for a profiler.
+
+use std::net::IpAddr;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::{Args, ValueEnum};
+use verbstream_workloads::{Job, Outcome, Role, announce, stamp_and_check};
+
+use crate::links;
+use crate::machine::Cores;
+use crate::process::{Ready, Stage};
+
+/// What carries the messages.
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Link {
+    /// The transport that --address names
+    Verbstream,
+    /// Tokio's `Framed<UnixStream>`
+    Framed,
+    /// A bare ring in shared memory
+    Ring,
+    /// A counter in one cache line; ping-pong only
+    CacheLine,
+    /// An eventfd each way, awaited through Tokio; ping-pong only
+    Eventfd,
+    /// Nothing: the server makes the messages and checks them
+    Nothing,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub(crate) enum Wait {
+    Sleep,
+    Adaptive,
+    Busy,
+}
+
+/// Where a worker differs from verbstream's defaults.
+#[derive(Args, Clone, Copy, Debug)]
+#[command(next_help_heading = "verbstream")]
+pub(crate) struct Tuning {
+    /// How both ends wait
+    #[arg(long)]
+    pub(crate) wait: Option<Wait>,
+    /// Messages to pre-fetch; 0 turns it off
+    #[arg(long)]
+    pub(crate) prefetch: Option<usize>,
+    /// Gives each writer a send context of its own
+    #[arg(long)]
+    pub(crate) own_contexts: bool,
+    /// The address that the client connects from
+    #[arg(long)]
+    pub(crate) client_ip: Option<IpAddr>,
+}
+
+#[derive(Args, Debug)]
+#[command(args_override_self = true)]
+pub(crate) struct Worker {
+    #[command(flatten)]
+    job: Job,
+    /// What carries the messages
+    #[arg(long, default_value = "verbstream")]
+    link: Link,
+    /// Runs only this end, here, and leaves the pinning to you
+    #[arg(long)]
+    role: Option<Role>,
+    /// Where the server listens
+    #[arg(long, default_value = "shm://verbstream-bench")]
+    address: String,
+    /// The core of the server, then those of the client [default: the first two allowed]
+    #[arg(long, value_delimiter = ',')]
+    cpus: Vec<usize>,
+    #[command(flatten)]
+    tuning: Tuning,
+}
+
+impl Worker {
+    pub(crate) fn run(self) -> Result<()> {
+        match self.role {
+            Some(role) => Ok(self.run_end(role)?.print()?),
+            None => self.run_both(),
+        }
+    }
+
+    fn run_end(self, role: Role) -> Result<Outcome> {
+        let Self { job, link, address, tuning, .. } = self;
+        job.begin()?;
+        // So that `perf report --sort comm` tells the two apart.
+        rustix::thread::set_name(if role == Role::Server { c"server" } else { c"client" })?;
+        let threads = std::thread::available_parallelism()?.get().min(job.writers.into());
+        let runtime = match threads {
+            1 => tokio::runtime::Builder::new_current_thread().enable_all().build()?,
+            _ => tokio::runtime::Builder::new_multi_thread()
+                .worker_threads(threads)
+                .thread_name("writer")
+                .enable_all()
+                .build()?,
+        };
+        // A spawned task, as in a service; Tokio wakes the future of `block_on` by another path.
+        runtime.block_on(runtime.spawn(async move {
+            match link {
+                Link::Verbstream => links::verbstream::run(&job, role, &address, tuning).await,
+                Link::Framed => links::framed::run(&job, role, &address).await,
+                Link::Ring => links::ring::run(&job, role, &address).await,
+                Link::CacheLine => links::cache_line::run(&job, role, &address),
+                Link::Eventfd => links::eventfd::run(&job, role, &address).await,
+                Link::Nothing if role == Role::Client => Ok(Outcome::default()),
+                Link::Nothing => {
+                    announce(&address);
+                    stamp_and_check(&job)
+                }
+            }
+        }))?
+    }
+
+    /// Starts this same command line twice, once for each role.
+    fn run_both(self) -> Result<()> {
+        let program = std::env::current_exe()?;
+        let [server, client] = ["server", "client"].map(|role| {
+            let mut command = Command::new(&program);
+            command.args(std::env::args_os().skip(1)).args(["--role", role]);
+            command
+        });
+        let timeout = Duration::from_secs(self.job.timeout);
+        let stage = Stage { cores: Cores::choose(&self.cpus)?, timeout };
+        let finished = stage.run(server, Ready::Announces, client)?;
+        for (role, output) in [("server", finished.server), ("client", finished.client)] {
+            output.lines().for_each(|line| println!("{role}: {line}"));
+        }
+        Ok(())
+    }
+}

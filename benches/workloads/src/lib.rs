@@ -1,0 +1,36 @@
+//! The timed loops of the benchmark, written once over [`Tx`] and [`Rx`], so that every transport
+//! is filled, checked and timed by the same code.
+//!
+//! This is a crate of its own so that a peer can use it from outside the workspace.
+
+mod allocations;
+mod job;
+mod latency;
+mod link;
+mod outcome;
+mod payload;
+mod rate;
+pub mod statistics;
+
+pub use job::{Job, READY, Role, Workload, announce};
+pub use latency::RoundTrips;
+pub use link::{Rx, Tx};
+pub use outcome::{Counters, Latency, Outcome};
+pub use rate::{stamp_and_check, write_stream};
+
+/// Runs one end of `job` on a connected link.
+pub async fn run(
+    job: &Job,
+    role: Role,
+    tx: &mut impl Tx,
+    rx: &mut impl Rx,
+) -> anyhow::Result<Outcome> {
+    match (job.workload, role) {
+        (Workload::Rate, Role::Server) => rate::receive(job, tx, rx).await,
+        (Workload::Rate, Role::Client) => rate::send(job, tx, rx).await,
+        (Workload::PingPong, Role::Server) => latency::echo(job, tx, rx).await,
+        (Workload::PingPong, Role::Client) => latency::ping(job, tx, rx).await,
+        (Workload::Paced, Role::Server) => latency::receive_paced(job, tx, rx).await,
+        (Workload::Paced, Role::Client) => latency::send_paced(job, tx, rx).await,
+    }
+}

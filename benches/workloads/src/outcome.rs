@@ -1,0 +1,103 @@
+//! What a worker reports.
+
+use std::time::Instant;
+
+use serde::{Deserialize, Serialize};
+
+use crate::statistics::quantile;
+use crate::{Rx, Tx, allocations};
+
+/// What one end saw of the timed messages.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+pub struct Outcome {
+    /// The timed messages, or round trips.
+    pub messages: u64,
+    /// How long they took.
+    pub seconds: f64,
+    /// Present on the end that timed each message.
+    pub latency: Option<Latency>,
+    /// What they cost.
+    pub counters: Counters,
+}
+
+impl Outcome {
+    /// Prints the line that the harness reads.
+    pub fn print(&self) -> serde_json::Result<()> {
+        println!("{}", serde_json::to_string(self)?);
+        Ok(())
+    }
+}
+
+/// One-way times, in nanoseconds.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+#[expect(missing_docs, reason = "the names say it all")]
+pub struct Latency {
+    pub median: f64,
+    pub mean: f64,
+    pub p99: f64,
+}
+
+impl Latency {
+    pub(crate) fn of(mut times: Vec<f64>) -> Option<Self> {
+        times.sort_by(f64::total_cmp);
+        Some(Self {
+            median: quantile(&times, 0.5)?,
+            mean: times.iter().sum::<f64>() / times.len() as f64,
+            p99: quantile(&times, 0.99)?,
+        })
+    }
+}
+
+/// The allocations of a process, and the totals of verbstream's `stats()`.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+#[expect(missing_docs, reason = "they are documented where they are counted")]
+pub struct Counters {
+    pub allocations: u64,
+    pub batches: u64,
+    pub polls: u64,
+    pub arms: u64,
+    pub sleeps: u64,
+    pub spins: u64,
+    pub doorbells: u64,
+    pub waits: u64,
+}
+
+impl Counters {
+    fn read(tx: &impl Tx, rx: &impl Rx) -> Self {
+        let mut counters = Self { allocations: allocations::so_far(), ..Self::default() };
+        tx.count(&mut counters);
+        rx.count(&mut counters);
+        counters
+    }
+
+    fn since(self, start: Self) -> Self {
+        Self {
+            allocations: self.allocations - start.allocations,
+            batches: self.batches - start.batches,
+            polls: self.polls - start.polls,
+            arms: self.arms - start.arms,
+            sleeps: self.sleeps - start.sleeps,
+            spins: self.spins - start.spins,
+            doorbells: self.doorbells - start.doorbells,
+            waits: self.waits - start.waits,
+        }
+    }
+}
+
+/// The clock and the counters at the start of the timed messages.
+pub(crate) struct Stopwatch {
+    counters: Counters,
+    start: Instant,
+}
+
+impl Stopwatch {
+    pub(crate) fn start(tx: &impl Tx, rx: &impl Rx) -> Self {
+        Self { counters: Counters::read(tx, rx), start: Instant::now() }
+    }
+
+    pub(crate) fn stop(&self, messages: u64, tx: &impl Tx, rx: &impl Rx) -> Outcome {
+        let seconds = self.start.elapsed().as_secs_f64();
+        let counters = Counters::read(tx, rx).since(self.counters);
+        Outcome { messages, seconds, latency: None, counters }
+    }
+}
