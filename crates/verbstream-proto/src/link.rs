@@ -163,7 +163,7 @@ impl Link {
 
     /// Whether a data packet may be sent.
     pub fn can_send_data(&self) -> bool {
-        self.may_send && self.data_credits > 0
+        self.may_send && self.data_credits > 0 && !self.session.peer_gone()
     }
 
     /// Spends a credit, and gives the header of a data packet. Credit for the peer rides on it.

@@ -63,6 +63,11 @@ impl Session {
         self.peer_ended
     }
 
+    /// Whether the peer's receiver was dropped.
+    pub fn peer_gone(&self) -> bool {
+        self.peer_gone
+    }
+
     /// Whether both directions are over and everything was said, so the link can go.
     pub fn is_finished(&self) -> bool {
         // A peer whose receiver is gone needs no end mark.

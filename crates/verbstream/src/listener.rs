@@ -16,7 +16,7 @@ use crate::connection::within_handshake_timeout;
 use crate::{Addr, Config, Connection, Error, ErrorKind, Result, ToAddr, lock, rdma, shm};
 
 /// Connections in their handshake or waiting for `accept`; the usual backlog of a socket.
-const BACKLOG: usize = 128;
+pub(crate) const BACKLOG: usize = 128;
 /// Nothing signals that a descriptor is free again, so a failed accept is retried after a pause.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(50);
 

@@ -14,4 +14,4 @@ pub(crate) use outbox::Outbox;
 pub use permit::{Permit, PermitPart};
 pub use queue::{SendQueue, SendStats};
 pub use sink::MessageSink;
-pub(crate) use wire::{Bell, Geometry, Wire};
+pub(crate) use wire::{Bell, FlushTicket, Geometry, Wire};

@@ -78,15 +78,20 @@ impl Outbox {
         });
     }
 
-    /// The peer's receiver was dropped.
-    pub(crate) fn peer_closed(&self) {
+    /// The peer's receiver was dropped, perhaps having `read_all` that was committed.
+    pub(crate) fn peer_closed(&self, read_all: bool) {
         let text = "the peer dropped its receive queue, so nothing more can be sent; stop sending, or connect again";
-        self.fail(Error::fatal(ErrorKind::PeerClosed, text));
+        self.stop(|status| {
+            if !status.delivered {
+                status.error.get_or_insert_with(|| Error::fatal(ErrorKind::PeerClosed, text));
+            }
+            status.delivered |= read_all;
+        });
     }
 
-    /// The peer acknowledged the end mark, or read everything before it dropped its receiver.
+    /// The peer acknowledged the end mark.
     pub(crate) fn delivered(&self) {
-        self.stop(|status| status.delivered = true);
+        self.stop(|status| status.delivered |= status.error.is_none());
     }
 
     /// Whether an end mark is under way, so that the close deadline applies.

@@ -177,7 +177,7 @@ impl SendQueue {
         let Writer { outbox, wire, .. } = &*self.0;
         outbox.wait_until(|| !outbox.has_deferred()).await?;
         let ticket = wire.start_flush();
-        outbox.wait_until(|| wire.is_flushed(ticket)).await
+        outbox.wait_until(|| wire.is_flushed(&ticket)).await
     }
 
     /// Ends this direction for every handle, and waits for the peer to acknowledge all that was

@@ -24,6 +24,9 @@ pub(crate) struct Geometry {
     pub(crate) reap_mask: u64,
 }
 
+/// The position that each context must reach.
+pub(crate) type FlushTicket = [u64; verbstream_proto::MAX_CONTEXTS];
+
 /// The transport under a [`SendQueue`](super::SendQueue). No method blocks.
 pub(crate) trait Wire: Send + Sync {
     /// Makes context `index`. It succeeds at most once for each.
@@ -43,12 +46,12 @@ pub(crate) trait Wire: Send + Sync {
     fn abort(&self, context: usize, id: u32);
 
     /// Starts a flush of all that is committed, and gives its ticket.
-    fn start_flush(&self) -> u64 {
-        0
+    fn start_flush(&self) -> FlushTicket {
+        FlushTicket::default()
     }
 
     /// Whether that flush is done. [`Outbox::notify`](super::Outbox::notify) follows a change.
-    fn is_flushed(&self, _ticket: u64) -> bool {
+    fn is_flushed(&self, _ticket: &FlushTicket) -> bool {
         true
     }
 

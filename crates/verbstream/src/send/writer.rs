@@ -297,7 +297,7 @@ impl Writer {
             Rung::Quiet => {}
             Rung::Wake => self.wire.wake(),
             Rung::Closed => {
-                self.outbox.peer_closed();
+                self.outbox.peer_closed(false);
                 return Err(self.outbox.refusal());
             }
         }

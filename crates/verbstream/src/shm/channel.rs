@@ -119,11 +119,11 @@ impl Channel {
         // our receiver sees it, and may exit, only once the acknowledgement is written.
         let _ = self.write(&mut state);
         drop(state);
-        if control.gone.is_some() {
-            self.outbox.peer_closed();
-        }
-        if control.end_ack || control.gone.is_some_and(|gone| gone.read_all) {
+        if control.end_ack {
             self.outbox.delivered();
+        }
+        if let Some(gone) = control.gone {
+            self.outbox.peer_closed(gone.read_all);
         }
         self.outbox.wake_writers();
         Ok(())

@@ -1,0 +1,156 @@
+//! The task of one connection. The handshake starts it; it ends when both directions have, or at
+//! a fault, and then destroys the verbs objects, whatever handles the user still holds.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::task::{Context, Poll};
+
+use tokio::time::{Instant, MissedTickBehavior, interval_at};
+use tracing::Instrument;
+use verbstream_cq::{Pump, Watcher};
+use verbstream_proto::{Keepalive, Tick};
+use verbstream_verbs::{CmEvent, DeviceEvent, DeviceEvents};
+
+use super::cm::Cm;
+use super::engine::SharedEngine;
+use super::hardware::Hardware;
+use super::{device_removed, verbs_error};
+use crate::recv::AnySource;
+use crate::send::CloseDeadline;
+use crate::{Config, Error, ErrorKind, Result};
+
+/// What the connection manager and the device say about one connection.
+pub(super) struct Events {
+    pub(super) device: DeviceEvents,
+    pub(super) cm: Cm,
+}
+
+impl Events {
+    /// The next event of the connection manager. Those of the device are dealt with here.
+    pub(super) fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Result<CmEvent>> {
+        while let Poll::Ready(event) = self.device.poll_next(cx) {
+            match event {
+                DeviceEvent::CommunicationEstablished => {
+                    self.cm.id.notify_established().map_err(verbs_error)?
+                }
+                event if event.is_fatal() => {
+                    return Poll::Ready(Err(Error::fatal(ErrorKind::Device, event)));
+                }
+                event => tracing::info!(%event, "device event"),
+            }
+        }
+        self.cm.poll_event(cx)
+    }
+
+    fn poll_fault(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
+        loop {
+            return Poll::Ready(match std::task::ready!(self.poll_next(cx)) {
+                Ok(CmEvent::Disconnected) => {
+                    Error::peer_lost("it disconnected, or its process died")
+                }
+                Ok(CmEvent::DeviceRemoved) => device_removed(),
+                Ok(CmEvent::Failed(error) | CmEvent::Rejected { error, .. }) => {
+                    Error::peer_lost(error)
+                }
+                Ok(_) => continue,
+                Err(error) => error,
+            });
+        }
+    }
+}
+
+/// Fails every waiter if the task is dropped with its runtime.
+struct Stopper {
+    engine: SharedEngine,
+    queue: Watcher<AnySource>,
+}
+
+impl Stopper {
+    fn stop(&self, error: Error) -> Option<Hardware> {
+        self.engine.lock().fail(error);
+        self.queue.drain();
+        self.engine.lock().hardware.take()
+    }
+}
+
+impl Drop for Stopper {
+    fn drop(&mut self) {
+        self.stop(Error::runtime_gone());
+    }
+}
+
+pub(super) fn spawn(
+    config: Config,
+    engine: SharedEngine,
+    queue: Watcher<AnySource>,
+    pump: Pump<AnySource>,
+    mut events: Events,
+) {
+    let stopper = Stopper { engine, queue };
+    let task = async move {
+        let error = drive(&config, &stopper.engine, pump, &mut events).await;
+        let hardware = stopper.stop(error.clone());
+        if stopper.engine.lock().link.session.is_finished() {
+            tracing::debug!("closed");
+        } else {
+            tracing::warn!(%error, "failed");
+        }
+        // Destroying a queue pair and its regions can take milliseconds.
+        tokio::task::spawn_blocking(move || drop((hardware, events)));
+    };
+    tokio::spawn(task.in_current_span());
+}
+
+/// Gives what later calls fail with, which after an orderly close none sees.
+async fn drive(
+    config: &Config,
+    engine: &SharedEngine,
+    mut pump: Pump<AnySource>,
+    events: &mut Events,
+) -> Error {
+    let (attention, outbox) = {
+        let engine = engine.lock();
+        (engine.attention.clone(), engine.outbox.clone())
+    };
+    let mut deadline = CloseDeadline::new(config.close_timeout);
+    let period = config.link_timeout / Keepalive::TICKS;
+    let mut ticks = interval_at(Instant::now() + period, period);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut stopped = pin!(poll_fn(|cx| match pump.poll_drain(cx) {
+        Poll::Ready(error) => Poll::Ready(Error::from_queue(error)),
+        Poll::Pending => events.poll_fault(cx),
+    }));
+    loop {
+        // Draining comes first, so that a tick judges the link by all that has arrived.
+        let ticked = tokio::select! {
+            biased;
+            error = &mut stopped => return error,
+            () = attention.notified() => false,
+            _ = ticks.tick() => true,
+            error = deadline.expired(&outbox) => return error,
+        };
+        let engine = &mut *engine.lock();
+        if let Some(fault) = &engine.fault {
+            return fault.clone();
+        }
+        if engine.is_finished() {
+            return Error::fatal(ErrorKind::Closed, "the connection is closed; connect again");
+        }
+        // An end that may not send yet is waiting for the peer's first packet.
+        let awaiting = engine.poster.awaits_completion() || !engine.link.may_send();
+        match ticked.then(|| engine.keepalive.tick(awaiting)) {
+            Some(Tick::Probe) => {
+                engine.poster.probe_due = true;
+                engine.advance();
+            }
+            Some(Tick::Dead) => {
+                return Error::timed_out(
+                    "the link did not answer",
+                    config.link_timeout,
+                    "link_timeout",
+                );
+            }
+            Some(Tick::Alive) | None => {}
+        }
+    }
+}

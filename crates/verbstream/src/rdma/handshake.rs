@@ -1,0 +1,239 @@
+//! Connecting and accepting. The hellos travel as rdma_cm's private data.
+
+use std::future::poll_fn;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use verbstream_proto::{HandshakeError, Hello, Link, Role};
+use verbstream_verbs::{CmEvent, CmId, ConnectParams, MemoryRegion, Transport, WorkCompletion};
+
+use super::cm::Cm;
+use super::driver::{self, Events};
+use super::engine::{Engine, POLL_LEN, SharedEngine};
+use super::feed::CONTEXT_LEN;
+use super::hardware::{Hardware, register};
+use super::poster::Poster;
+use super::slots::Slots;
+use super::source::RdmaSource;
+use super::wire::{self, RdmaWire};
+use super::{device_removed, verbs_error};
+use crate::addr::{Endpoint, Place};
+use crate::listener::{Acceptor, BACKLOG, Handshake};
+use crate::recv::Inbox;
+use crate::send::Outbox;
+use crate::{Addr, Config, Connection, Error, ErrorKind, RecvQueue, Result, SendQueue};
+
+/// For a new neighbour, the kernel may report success only as this ends. A timeout is retried.
+const RESOLVE_TIMEOUT: Duration = Duration::from_millis(500);
+/// Seven tries, each rounded up to a power of two, must fit the link timeout with a probe's delay.
+const ACK_TIMEOUTS_PER_LINK_TIMEOUT: u32 = 24;
+
+/// One end, with its receives posted, before the peer can send.
+struct Prepared {
+    hardware: Hardware,
+    slots: Slots,
+    first_context: MemoryRegion,
+    events: Events,
+}
+
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.unwrap_or_else(|_| Err(Error::runtime_gone()))
+}
+
+/// Credits make receiver-not-ready retries needless, so none is allowed.
+fn params(hello: &[u8]) -> ConnectParams<'_> {
+    ConnectParams::new().rnr_retry_count(0).private_data(hello)
+}
+
+pub(crate) async fn listen(endpoint: &Endpoint) -> Result<(Box<dyn Acceptor>, Addr)> {
+    first_success(endpoint.resolve().await?, |address| {
+        blocking(move || {
+            let cm = Cm::new()?;
+            cm.id.bind(address).and_then(|()| cm.id.listen(BACKLOG as u32)).map_err(verbs_error)?;
+            let addr = rdma_addr(cm.id.local_addr().unwrap_or(address));
+            Ok((Box::new(cm) as Box<dyn Acceptor>, addr))
+        })
+    })
+    .await
+}
+
+pub(crate) async fn connect(config: &Config, endpoint: &Endpoint) -> Result<Connection> {
+    let mut addresses = endpoint.resolve().await?;
+    addresses.retain(|address| {
+        config.local_addr.is_none_or(|local| local.is_ipv4() == address.is_ipv4())
+    });
+    first_success(addresses, |address| connect_to(config, address)).await
+}
+
+/// Tries each address of a host in turn, and gives the first error if all fail.
+async fn first_success<T, F>(
+    addresses: Vec<SocketAddr>,
+    attempt: impl Fn(SocketAddr) -> F,
+) -> Result<T>
+where
+    F: Future<Output = Result<T>>,
+{
+    let mut first_error = None;
+    for address in addresses {
+        match attempt(address).await {
+            Ok(done) => return Ok(done),
+            Err(error) => first_error.get_or_insert(error),
+        };
+    }
+    let text = "the host has no address of the same IP version as `Config::local_addr`; change one of them";
+    Err(first_error.unwrap_or_else(|| Error::new(ErrorKind::InvalidAddress, text)))
+}
+
+async fn connect_to(config: &Config, peer: SocketAddr) -> Result<Connection> {
+    let mut cm = blocking(Cm::new).await?;
+    let source = config.local_addr.map(|ip| SocketAddr::new(ip, 0));
+    // The handshake's deadline bounds these loops.
+    while !resolved(&mut cm, |id| id.resolve_addr(source, peer, RESOLVE_TIMEOUT)).await? {}
+    while !resolved(&mut cm, |id| id.resolve_route(RESOLVE_TIMEOUT)).await? {}
+    let mut end = prepare(config, cm, Role::Active).await?;
+    end.events.cm.id.connect(&params(&config.hello().encode())).map_err(verbs_error)?;
+    let hello = Hello::decode(&established(&mut end.events).await?).map_err(Error::handshake)?;
+    assemble(config, end, Role::Active, hello)
+}
+
+/// Runs one step of resolving. Gives `false` if it timed out.
+async fn resolved(
+    cm: &mut Cm,
+    start: impl FnOnce(&CmId) -> verbstream_verbs::Result<()>,
+) -> Result<bool> {
+    start(&cm.id).map_err(verbs_error)?;
+    loop {
+        return match cm.event().await? {
+            CmEvent::AddressResolved | CmEvent::RouteResolved => Ok(true),
+            CmEvent::Failed(error)
+                if error.raw_os_error() == Some(rustix::io::Errno::TIMEDOUT.raw_os_error()) =>
+            {
+                Ok(false)
+            }
+            CmEvent::Failed(error) => Err(verbs_error(error)),
+            CmEvent::DeviceRemoved => Err(device_removed()),
+            _ => continue,
+        };
+    }
+}
+
+impl Acceptor for Cm {
+    fn poll_request(&mut self, cx: &mut Context<'_>, config: &Config) -> Poll<Result<Handshake>> {
+        loop {
+            return Poll::Ready(match ready!(self.poll_event(cx))? {
+                // Moved at once, so that it keeps nothing of the listener alive.
+                CmEvent::ConnectRequest { id, private_data } => Cm::adopt(id)
+                    .map(|cm| Box::pin(accept(config.clone(), cm, private_data)) as Handshake),
+                CmEvent::DeviceRemoved => Err(device_removed()),
+                _ => continue,
+            });
+        }
+    }
+}
+
+async fn accept(config: Config, cm: Cm, private_data: Vec<u8>) -> Result<Connection> {
+    let hello = Hello::decode(&private_data)
+        .map_err(Error::handshake)
+        .inspect_err(|error| refuse(&cm.id, error))?;
+    let mut end = prepare(&config, cm, Role::Passive).await?;
+    end.events.cm.id.accept(&params(&config.hello().encode())).map_err(verbs_error)?;
+    established(&mut end.events).await?;
+    assemble(&config, end, Role::Passive, hello)
+}
+
+fn refuse(id: &CmId, error: &Error) {
+    // If this fails, dropping the id rejects the peer without a reason.
+    let _ = id.reject(&error.refusal().encode());
+}
+
+async fn prepare(config: &Config, cm: Cm, role: Role) -> Result<Prepared> {
+    let (depth, ack_timeout) =
+        (config.queue_depth, config.link_timeout / ACK_TIMEOUTS_PER_LINK_TIMEOUT);
+    blocking(move || {
+        let build = || {
+            cm.id.set_ack_timeout(ack_timeout).map_err(verbs_error)?;
+            let mut hardware = Hardware::new(&cm.id, depth)?;
+            let device = hardware.qp.control.events().map_err(verbs_error)?;
+            Ok((
+                register(&hardware.domain, CONTEXT_LEN)?,
+                Slots::new(&mut hardware, depth)?,
+                hardware,
+                device,
+            ))
+        };
+        let built = build().inspect_err(|error| {
+            if role == Role::Passive {
+                refuse(&cm.id, error);
+            }
+        });
+        built.map(|(first_context, slots, hardware, device)| Prepared {
+            hardware,
+            slots,
+            first_context,
+            events: Events { device, cm },
+        })
+    })
+    .await
+}
+
+/// Gives the peer's private data.
+async fn established(events: &mut Events) -> Result<Vec<u8>> {
+    loop {
+        return match poll_fn(|cx| events.poll_next(cx)).await? {
+            CmEvent::Established { private_data } => Ok(private_data),
+            CmEvent::Rejected { error, private_data } => Err(match Hello::decode(&private_data) {
+                Ok(_) | Err(HandshakeError::OtherProtocol) => verbs_error(error),
+                Err(reason) => Error::handshake(reason),
+            }),
+            CmEvent::Failed(error) => Err(verbs_error(error)),
+            CmEvent::Disconnected => Err(Error::peer_lost("it hung up during the handshake")),
+            CmEvent::DeviceRemoved => Err(device_removed()),
+            _ => continue,
+        };
+    }
+}
+
+fn assemble(config: &Config, end: Prepared, role: Role, peer: Hello) -> Result<Connection> {
+    let Prepared { hardware, slots, first_context, events } = end;
+    let device = hardware.domain.device().clone();
+    let outbox = Outbox::new(config.wait);
+    let mut engine = Engine {
+        hardware: Some(hardware),
+        link: Link::new(role, config.queue_depth, peer.depth),
+        keepalive: Default::default(),
+        poster: Poster::new(),
+        slots,
+        inbox: Inbox::new(config),
+        outbox: outbox.clone(),
+        attention: Arc::default(),
+        fault: None,
+        distrusted: false,
+        completion_means_arrival: device.transport() == Transport::InfiniBand,
+        completions: [WorkCompletion::default(); POLL_LEN],
+    };
+    let first_context = wire::add_context(&mut engine, 0, first_context)?;
+    engine.advance();
+    let bell = engine.poster.bell.clone();
+    let engine = SharedEngine::new(engine);
+
+    let rx =
+        RecvQueue::new(RdmaSource { engine: engine.clone(), depth: config.queue_depth }, config);
+    let wire = Arc::new(RdmaWire { engine: engine.clone(), queue: rx.0.watcher(), first_context });
+    let tx = SendQueue::new(
+        outbox,
+        wire,
+        bell,
+        wire::geometry(config.max_message_size.min(peer.max_message_size)),
+    )?;
+    let peer_addr = events.cm.id.peer_addr().map(rdma_addr);
+    driver::spawn(config.clone(), engine, rx.0.watcher(), rx.0.pump(), events);
+    Ok(Connection { rx, tx, device: Some(device.name().to_owned()), peer_addr })
+}
+
+fn rdma_addr(socket: SocketAddr) -> Addr {
+    Addr(Place::Rdma(Endpoint::Ip(socket)))
+}

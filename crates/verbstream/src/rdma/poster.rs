@@ -1,0 +1,254 @@
+//! Decides what to post and what to signal.
+//!
+//! On an idle link a lone message is posted at once, by its writer. Behind a signalled packet only
+//! full packets follow; the rest pile up, and leave together when it completes.
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use verbstream_proto::{CONTROL_LEN, Link, MAX_CONTEXTS, Urgency};
+use verbstream_verbs::WorkCompletion;
+use verbstream_verbs::raw::SendRequest;
+
+use super::feed::Feed;
+use super::hardware::Hardware;
+use super::verbs_error;
+use crate::Result;
+use crate::send::{Bell, FlushTicket};
+
+/// Requests in the send queue.
+pub(super) const DEPTH: usize = 64;
+/// Data leaves this many free, for control messages and probes.
+const CONTROL_ROOM: usize = 8;
+/// Each request has a place for a control message.
+pub(super) const CONTROL_MEMORY: usize = DEPTH * CONTROL_LEN;
+/// In a request-and-reply exchange, small packets go unsignalled, which spares a wake-up each.
+/// These bounds keep the blocks and slots that they hold far below what a writer could wait for.
+const MAX_UNSIGNALLED: usize = 16;
+const MAX_UNSIGNALLED_LEN: usize = 1024;
+
+enum Body {
+    Data { context: usize, bytes: Range<usize>, end: u64 },
+    Control { is_end: bool },
+    Probe,
+}
+
+struct Request {
+    id: u64,
+    body: Body,
+    signalled: bool,
+}
+
+pub(super) struct Poster {
+    pub(super) feeds: [Option<Feed>; MAX_CONTEXTS],
+    /// Armed while nothing in flight will cause another look at the contexts.
+    pub(super) bell: Bell,
+    /// Oldest first. The last `planned` are not posted yet.
+    requests: VecDeque<Request>,
+    planned: usize,
+    next_id: u64,
+    /// The signalled request that partial packets wait behind.
+    gate: Option<u64>,
+    next_feed: usize,
+    /// Data has come since our last went.
+    pub(super) answered: bool,
+    pub(super) probe_due: bool,
+    pub(super) closing: bool,
+    pub(super) end_completed: bool,
+    pub(super) doorbells: u64,
+}
+
+impl Poster {
+    pub(super) fn new() -> Self {
+        Self {
+            feeds: Default::default(),
+            bell: Bell::on_heap(),
+            requests: VecDeque::with_capacity(DEPTH),
+            planned: 0,
+            next_id: 0,
+            gate: None,
+            next_feed: 0,
+            answered: false,
+            probe_due: false,
+            closing: false,
+            end_completed: false,
+            doorbells: 0,
+        }
+    }
+
+    /// Posts all that may go now. Returns whether blocks were freed.
+    pub(super) fn post(&mut self, link: &mut Link, hardware: &mut Hardware) -> Result<bool> {
+        self.post_chain(link, hardware)?;
+        // Without credit or slots, the completion that brings them brings us back here too.
+        if self.gate.is_none() && self.has_room_for_data(link) {
+            self.bell.arm();
+            self.post_chain(link, hardware)?;
+        }
+        Ok(self
+            .feeds
+            .iter_mut()
+            .flatten()
+            .fold(false, |freed, feed| feed.release_skipped() | freed))
+    }
+
+    fn post_chain(&mut self, link: &mut Link, hardware: &mut Hardware) -> Result<()> {
+        let skipped = self.plan_data(link);
+        let has_data = self.planned > 0;
+        let feeds = || self.feeds.iter().flatten();
+        let flushing = feeds().any(Feed::is_flushing);
+        if (flushing || self.closing) && feeds().any(Feed::has_packet) {
+            link.ask_for_credit(if self.closing { Urgency::Close } else { Urgency::Flush });
+        }
+        if self.closing && feeds().all(Feed::is_finished) {
+            link.session.end();
+        }
+        self.plan_control(link, hardware);
+
+        // A flush and skipped blocks both wait for the requests before them.
+        let awaited = flushing || skipped;
+        let unsignalled =
+            self.requests.iter().rev().take_while(|request| !request.signalled).count();
+        let probe = self.probe_due || (awaited && unsignalled > 0);
+        if probe && self.planned == 0 && link.may_send() && self.requests.len() < DEPTH {
+            self.plan(Body::Probe);
+        }
+        let (planned, answered) = (self.planned, self.answered);
+        let Some(last) = self.requests.back_mut().filter(|_| planned > 0) else { return Ok(()) };
+        let is_reply = planned == 1
+            && answered
+            && matches!(&last.body, Body::Data { bytes, .. } if bytes.len() <= MAX_UNSIGNALLED_LEN);
+        last.signalled = !is_reply || awaited || self.probe_due || unsignalled >= MAX_UNSIGNALLED;
+        self.probe_due = false;
+        if has_data {
+            self.answered = false;
+            self.gate = last.signalled.then_some(last.id).or(self.gate);
+        }
+        self.ring_device(hardware)
+    }
+
+    /// Takes a packet from each context in turn. Returns whether skipped blocks were passed.
+    fn plan_data(&mut self, link: &mut Link) -> bool {
+        let (mut skipped, mut idle_feeds) = (false, 0);
+        // One partial packet each, or a writer on another thread would have its trickle posted.
+        let mut may_be_partial = [self.gate.is_none(); MAX_CONTEXTS];
+        let open = MAX_CONTEXTS - self.feeds.iter().rev().take_while(|feed| feed.is_none()).count();
+        while idle_feeds < open {
+            let context = (self.next_feed + idle_feeds) % open;
+            let has_room = self.has_room_for_data(link);
+            idle_feeds += 1;
+            let Some(feed) = &mut self.feeds[context] else { continue };
+            skipped |= feed.gather();
+            let is_due = feed.has_full_packet() || (feed.has_packet() && may_be_partial[context]);
+            if let Some(header) = (is_due && has_room).then(|| link.send_data(context)).flatten() {
+                may_be_partial[context] &= feed.has_full_packet();
+                let (bytes, end) = feed.take_packet(header);
+                self.plan(Body::Data { context, bytes, end });
+                (self.next_feed, idle_feeds) = (context + 1, 0);
+            }
+        }
+        skipped
+    }
+
+    fn plan_control(&mut self, link: &mut Link, hardware: &Hardware) {
+        while let Some(control) =
+            (self.requests.len() < DEPTH).then(|| link.send_control()).flatten()
+        {
+            let offset = control_bytes(self.next_id).start;
+            // SAFETY: the place is inside the region, and the request that used it `DEPTH` ids ago
+            // has completed.
+            unsafe {
+                hardware
+                    .control
+                    .memory()
+                    .as_ptr()
+                    .add(offset)
+                    .cast::<[u8; CONTROL_LEN]>()
+                    .write(control.encode())
+            };
+            self.plan(Body::Control { is_end: control.end });
+        }
+    }
+
+    fn plan(&mut self, body: Body) {
+        self.requests.push_back(Request { id: self.next_id, body, signalled: false });
+        self.next_id += 1;
+        self.planned += 1;
+    }
+
+    fn ring_device(&mut self, hardware: &mut Hardware) -> Result<()> {
+        let inline_size = hardware.qp.control.capacity().inline_size as usize;
+        let chain = self
+            .requests
+            .range(self.requests.len() - std::mem::take(&mut self.planned)..)
+            .map(|request| {
+                let source = match &request.body {
+                    Body::Data { context, bytes, .. } => {
+                        hardware.contexts[*context].as_ref().zip(Some(bytes.clone()))
+                    }
+                    Body::Control { .. } => Some((&hardware.control, control_bytes(request.id))),
+                    Body::Probe => None,
+                };
+                let send = match source {
+                    // SAFETY: these bytes are inside the region, and nobody writes them until they complete.
+                    Some((region, bytes)) if bytes.len() <= inline_size => {
+                        SendRequest::inline(request.id, unsafe {
+                            std::slice::from_raw_parts(
+                                region.memory().as_ptr().add(bytes.start),
+                                bytes.len(),
+                            )
+                        })
+                    }
+                    Some((region, bytes)) => {
+                        SendRequest::new(request.id, region, bytes.start, bytes.len())
+                    }
+                    None => SendRequest::empty_write(request.id),
+                };
+                send.signalled(request.signalled)
+            });
+        self.doorbells += 1;
+        // SAFETY: blocks and control places are reused only after `complete`, and the regions
+        // outlive the queue pair.
+        let posted = unsafe { hardware.qp.sends.post(chain) };
+        posted.map(drop).map_err(|error| verbs_error(error.into()))
+    }
+
+    /// Takes a successful send completion, which stands for every request before it too.
+    pub(super) fn complete(&mut self, completion: &WorkCompletion, hardware: &mut Hardware) {
+        let done = hardware.qp.sends.complete(completion);
+        for request in self.requests.drain(..done) {
+            self.gate.take_if(|gate| *gate == request.id);
+            match request.body {
+                Body::Data { context, end, .. } => {
+                    self.feeds[context].iter_mut().for_each(|feed| feed.complete(end))
+                }
+                Body::Control { is_end } => self.end_completed |= is_end,
+                Body::Probe => {}
+            }
+        }
+    }
+
+    pub(super) fn awaits_completion(&self) -> bool {
+        self.requests.iter().any(|request| request.signalled)
+    }
+
+    pub(super) fn start_flush(&mut self) -> FlushTicket {
+        self.feeds.each_mut().map(|feed| feed.as_mut().map_or(0, Feed::start_flush))
+    }
+
+    pub(super) fn is_flushed(&self, ticket: &FlushTicket) -> bool {
+        self.feeds
+            .iter()
+            .zip(ticket)
+            .all(|(feed, &end)| feed.as_ref().is_none_or(|feed| feed.has_reached(end)))
+    }
+
+    fn has_room_for_data(&self, link: &Link) -> bool {
+        link.can_send_data() && self.requests.len() < DEPTH - CONTROL_ROOM
+    }
+}
+
+fn control_bytes(id: u64) -> Range<usize> {
+    let start = (id % DEPTH as u64) as usize * CONTROL_LEN;
+    start..start + CONTROL_LEN
+}

@@ -1,0 +1,110 @@
+//! The writers' view of a connection.
+
+use std::sync::Arc;
+
+use verbstream_cq::Watcher;
+use verbstream_proto::{HEADROOM, PACKET_LEN, SLOT_PAYLOAD};
+use verbstream_ring::{BLOCK, Context};
+use verbstream_verbs::MemoryRegion;
+
+use super::engine::{Engine, SharedEngine};
+use super::feed::{CONTEXT_LEN, Feed};
+use super::hardware::register;
+use crate::recv::AnySource;
+use crate::send::{FlushTicket, Geometry, Wire};
+use crate::{Error, ErrorKind, Result};
+
+pub(super) struct RdmaWire {
+    pub(super) engine: SharedEngine,
+    /// Completions are taken only through the receive queue, which owns the pre-fetch buffer.
+    pub(super) queue: Watcher<AnySource>,
+    /// Registered during the handshake, so that a lack of memory shows there.
+    pub(super) first_context: Arc<Context>,
+}
+
+pub(super) fn geometry(max_message: usize) -> Geometry {
+    Geometry {
+        headroom: HEADROOM,
+        max_body: PACKET_LEN - HEADROOM,
+        max_whole: SLOT_PAYLOAD.min(max_message),
+        max_message,
+        // About once a packet.
+        reap_mask: !((SLOT_PAYLOAD / BLOCK) as u64 - 1),
+    }
+}
+
+pub(super) fn add_context(
+    engine: &mut Engine,
+    index: usize,
+    region: MemoryRegion,
+) -> Result<Arc<Context>> {
+    let hardware = engine.hardware.as_mut().ok_or_else(|| over(&engine.fault))?;
+    let (feed, context) = Feed::new(hardware.contexts[index].insert(region));
+    engine.poster.feeds[index] = Some(feed);
+    Ok(context)
+}
+
+fn over(fault: &Option<Error>) -> Error {
+    fault.clone().unwrap_or_else(|| {
+        Error::fatal(ErrorKind::Closed, "the connection is closed; connect again")
+    })
+}
+
+impl RdmaWire {
+    fn change<R>(&self, change: impl FnOnce(&mut Engine) -> R) -> R {
+        let mut engine = self.engine.lock();
+        let result = change(&mut engine);
+        engine.advance();
+        result
+    }
+}
+
+impl Wire for RdmaWire {
+    fn open_context(&self, index: usize) -> Result<Arc<Context>> {
+        if index == 0 {
+            return Ok(self.first_context.clone());
+        }
+        let engine = self.engine.lock();
+        let domain = engine.hardware.as_ref().ok_or_else(|| over(&engine.fault))?.domain.clone();
+        drop(engine);
+        let region = register(&domain, CONTEXT_LEN)?;
+        add_context(&mut self.engine.lock(), index, region)
+    }
+
+    fn wake(&self) {
+        self.change(|_| ());
+    }
+
+    fn reap(&self) {
+        self.queue.drain();
+        self.wake();
+    }
+
+    /// Credit comes as a completion. Skipped blocks bring none, so they are freed here.
+    fn await_credit(&self) {
+        self.wake();
+    }
+
+    fn abort(&self, context: usize, id: u32) {
+        self.change(|engine| engine.link.session.abort(context, id));
+    }
+
+    fn start_flush(&self) -> FlushTicket {
+        self.change(|engine| engine.poster.start_flush())
+    }
+
+    fn is_flushed(&self, ticket: &FlushTicket) -> bool {
+        self.engine.lock().poster.is_flushed(ticket)
+    }
+
+    fn end(&self) {
+        self.change(|engine| {
+            engine.poster.closing = true;
+            engine.attention.notify_one();
+        });
+    }
+
+    fn doorbells(&self) -> u64 {
+        self.engine.lock().poster.doorbells
+    }
+}
