@@ -190,14 +190,11 @@ impl Poster {
                     Body::Probe => None,
                 };
                 let send = match source {
-                    // SAFETY: these bytes are inside the region, and nobody writes them until they complete.
                     Some((region, bytes)) if bytes.len() <= inline_size => {
-                        SendRequest::inline(request.id, unsafe {
-                            std::slice::from_raw_parts(
-                                region.memory().as_ptr().add(bytes.start),
-                                bytes.len(),
-                            )
-                        })
+                        let start = region.memory().as_ptr().wrapping_add(bytes.start);
+                        // SAFETY: they are inside the region, and not written until they complete.
+                        let inline = unsafe { std::slice::from_raw_parts(start, bytes.len()) };
+                        SendRequest::inline(request.id, inline)
                     }
                     Some((region, bytes)) => {
                         SendRequest::new(request.id, region, bytes.start, bytes.len())

@@ -1,0 +1,126 @@
+//! Claims, commits and credit, in one thread.
+#![cfg(not(verbstream_loom))]
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use proptest::prelude::*;
+use verbstream_ring::{BLOCK, ClaimError, Context, Reader, Reservation, Voided};
+
+fn ring(blocks: usize) -> (Arc<Context>, Reader) {
+    let (context, reader) = Context::on_heap(blocks);
+    (Arc::new(context), reader)
+}
+
+/// Reads and releases the committed prefix.
+fn take(reader: &mut Reader) -> Vec<u64> {
+    let mut tags = Vec::new();
+    while let Some(record) = reader.peek().unwrap() {
+        reader.advance(&record);
+        tags.extend(record.tag);
+    }
+    reader.release(reader.position());
+    tags
+}
+
+fn send(context: &Context, blocks: usize, tag: u64) -> Result<(), ClaimError> {
+    context.claim(blocks, 0).map(|claim| drop(claim.commit(blocks * BLOCK, tag)))
+}
+
+#[test]
+fn a_claim_of_nothing_or_of_more_than_half_is_refused() {
+    let (context, _reader) = ring(8);
+    assert_eq!(send(&context, 0, 0), Err(ClaimError::Size));
+    assert_eq!(send(&context, 5, 0), Err(ClaimError::Size));
+}
+
+#[test]
+fn blocks_kept_for_an_earlier_writer_are_not_claimed() {
+    let (context, _reader) = ring(8);
+    assert_eq!(context.claim(3, 6).err(), Some(ClaimError::Full));
+    assert_eq!(context.claim(1, usize::MAX).err(), Some(ClaimError::Full));
+    assert_eq!(context.claim_up_to(1, 4, 6).unwrap().bytes().len(), 2 * BLOCK);
+}
+
+#[test]
+fn a_word_left_inside_larger_records_never_comes_back_to_life() {
+    for laps in 0..40 {
+        let (context, mut reader) = ring(8);
+        (0..8).for_each(|tag| send(&context, 1, tag).unwrap());
+        take(&mut reader);
+        for _ in 0..2 * laps {
+            send(&context, 4, 0).unwrap();
+            take(&mut reader);
+        }
+        send(&context, 1, 77).unwrap();
+        assert_eq!(take(&mut reader), [77], "after {laps} laps");
+    }
+}
+
+#[test]
+fn closing_voids_a_reservation_and_lets_later_records_pass() {
+    let (context, mut reader) = ring(8);
+    let open = Reservation::new(&context, 2, 0).unwrap();
+    send(&context, 1, 5).unwrap();
+    assert_eq!(take(&mut reader), []);
+    assert_eq!(reader.committed_end(), 3);
+    context.close();
+    assert_eq!(take(&mut reader), [5]);
+    assert!(reader.is_finished());
+    assert_eq!(open.commit(1, 6), Err(Voided));
+    assert_eq!(send(&context, 1, 7), Err(ClaimError::Closed));
+}
+
+#[test]
+fn what_a_dead_writer_left_open_is_passed_over() {
+    let (context, mut reader) = ring(8);
+    std::mem::forget(context.claim(3, 0));
+    send(&context, 1, 5).unwrap();
+    assert!(reader.salvage());
+    assert_eq!(take(&mut reader), [5]);
+    assert!(!reader.salvage());
+}
+
+#[test]
+fn a_dropped_part_lets_the_reader_pass_but_keeps_the_blocks_of_the_others() {
+    let (context, mut reader) = ring(8);
+    let (front, back) = Reservation::new(&context, 4, 0).unwrap().into_part(0..256).split_at(100);
+    assert_eq!((front.len(), back.len()), (100, 156));
+    send(&context, 4, 1).unwrap();
+    drop(front);
+    assert_eq!(take(&mut reader), [1]);
+    assert_eq!(send(&context, 1, 2), Err(ClaimError::Full), "`back` may still be written");
+    assert!(back.finish().is_err());
+    assert_eq!(send(&context, 1, 2), Ok(()));
+}
+
+proptest! {
+    #[test]
+    fn records_leave_in_claim_order_however_they_finish(
+        steps in prop::collection::vec((0..4u8, 1..=8usize, any::<prop::sample::Index>()), 1..400),
+    ) {
+        let (context, mut reader) = ring(32);
+        let (mut open, mut claimed) = (Vec::<(u64, Reservation)>::new(), VecDeque::new());
+        for (tag, (action, blocks, pick)) in (0..).zip(steps) {
+            match action {
+                0 | 1 => if let Ok(mut reservation) = Reservation::new(&context, blocks, 0) {
+                    reservation.fill(tag as u8);
+                    open.push((tag, reservation));
+                    claimed.push_back(tag);
+                },
+                _ if open.is_empty() => {}
+                _ => {
+                    let (tag, reservation) = open.swap_remove(pick.index(open.len()));
+                    prop_assert!(reservation.iter().all(|&byte| byte == tag as u8), "claims overlap");
+                    if action == 2 {
+                        reservation.commit(blocks * BLOCK, tag).unwrap();
+                    } else {
+                        claimed.retain(|&other| other != tag);
+                    }
+                }
+            }
+            let ready = claimed.iter().take_while(|tag| open.iter().all(|other| other.0 != **tag)).count();
+            prop_assert_eq!(take(&mut reader), claimed.drain(..ready).collect::<Vec<_>>());
+        }
+    }
+}
