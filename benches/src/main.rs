@@ -9,6 +9,7 @@ mod machine;
 mod measure;
 mod options;
 mod peers;
+mod placement;
 mod process;
 mod report;
 mod results;

@@ -1,20 +1,24 @@
 //! Runs the cases of a row, one run of each in turn.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use verbstream_workloads::statistics::Spread;
 
-use crate::catalog::{Case, Kind, Metric, Row, SUBJECT, Timed};
-use crate::costs;
+use crate::catalog::{Case, Kind, Metric, Row, SUBJECT, Timed, Transport};
 use crate::machine::{Cores, Machine};
 use crate::options::Options;
 use crate::peers::{self, Sample, Setting};
 use crate::process::Stage;
 use crate::results::{CaseResult, Comparison, Figures, Problem, RowResult, Run, Verdict};
+use crate::{costs, placement};
 
 /// An end that is preempted finds its message without sleeping; a few such do not move a median.
 const LEAST_SLEEPS_A_MESSAGE: f64 = 0.95;
+
+/// The messages of the run that finds what a case's start and exit cost.
+const IDLE_RUN: u64 = 192;
 
 pub(crate) fn row(row: &Row, options: &Options) -> Result<RowResult> {
     eprintln!("Measuring {}", row.name);
@@ -23,7 +27,7 @@ pub(crate) fn row(row: &Row, options: &Options) -> Result<RowResult> {
     let stage = Stage { cores, timeout: Duration::from_secs(options.timeout) };
     let setting = Setting { options, stage, transport: row.transport };
     let figures = match row.kind {
-        Kind::Timed(ref timed) => Figures::Comparison(compare(timed, &setting)),
+        Kind::Timed(ref timed) => Figures::Comparison(compare(timed, &setting)?),
         Kind::Costs { count, instructions } => {
             Figures::Costs(costs::measure(options.scaled(count), instructions, &setting))
         }
@@ -32,41 +36,101 @@ pub(crate) fn row(row: &Row, options: &Options) -> Result<RowResult> {
     Ok(RowResult { name, title, note, machine, figures })
 }
 
-fn compare(timed: &Timed, setting: &Setting<'_>) -> Comparison {
-    let options = setting.options;
-    let mut entries: Vec<_> = (timed.cases.iter())
-        .filter(|case| options.selects(case.name))
-        .map(|case| {
-            let file = peers::locate(&case.program, options);
-            let result = CaseResult {
-                name: case.name.into(),
-                at: case.at,
-                command: case.command(options.scaled(case.count)),
-                version: file.as_ref().ok().and_then(|file| peers::version(&case.program, file)),
-                problem: file.clone().err().map(Problem::Missing),
-                ..CaseResult::default()
-            };
-            (case, file.unwrap_or_default(), result)
-        })
-        .collect();
+/// A case, the file that runs it, and what it has given so far.
+struct Entry<'a> {
+    case: &'a Case,
+    file: PathBuf,
+    result: CaseResult,
+}
 
-    // In rounds, so that a change in the machine's mood reaches every case alike.
-    for _ in 0..options.runs.unwrap_or(timed.runs) {
-        for (case, file, result) in entries.iter_mut().filter(|entry| entry.2.problem.is_none()) {
-            match peers::run(case, file, setting).and_then(|sample| accept(sample, case, timed)) {
-                Ok(run) => result.runs.push(run),
-                Err(error) => result.problem = Some(Problem::Failed(format!("{error:#}"))),
-            }
+impl<'a> Entry<'a> {
+    fn new(case: &'a Case, options: &Options) -> Self {
+        let file = peers::locate(&case.program, options);
+        let result = CaseResult {
+            name: case.name.into(),
+            at: case.at,
+            command: case.command(options.scaled(case.count)),
+            version: file.as_ref().ok().and_then(|file| peers::version(&case.program, file)),
+            problem: file.clone().err().map(Problem::Missing),
+            ..CaseResult::default()
+        };
+        Self { case, file: file.unwrap_or_default(), result }
+    }
+
+    /// Runs `attempt`, unless an earlier one failed.
+    fn try_to<T>(&mut self, attempt: impl FnOnce(&Self) -> Result<T>) -> Option<T> {
+        if self.result.problem.is_some() {
+            return None;
+        }
+        let outcome = attempt(self);
+        self.result.problem =
+            outcome.as_ref().err().map(|error| Problem::Failed(format!("{error:#}")));
+        outcome.ok()
+    }
+
+    fn run(&self, count: u64, setting: &Setting<'_>) -> Result<Sample> {
+        peers::run(self.case, count, &self.file, setting)
+    }
+}
+
+fn compare(timed: &Timed, setting: &Setting<'_>) -> Result<Comparison> {
+    let options = setting.options;
+    let chosen = timed.cases.iter().filter(|case| options.selects(case.name));
+    let mut entries: Vec<_> = chosen.map(|case| Entry::new(case, options)).collect();
+    let is_sweep = timed.axis.is_some();
+    if !is_sweep {
+        for entry in &mut entries {
+            entry.result.idle_run = entry.try_to(|entry| entry.run(IDLE_RUN, setting));
         }
     }
 
-    let mut cases: Vec<_> = entries.into_iter().map(|(_, _, result)| result).collect();
+    let runs = options.runs.unwrap_or(timed.runs);
+    // A sweep's round is too long to repeat for one move.
+    let mut restarts_left = if is_sweep { 0 } else { runs };
+    let mut cache_line_ns = Vec::new();
+    while cache_line_ns.len() < runs as usize {
+        match round(&mut entries, timed, setting, restarts_left > 0)? {
+            Some(probes) => cache_line_ns.push(probes),
+            None => restarts_left -= 1,
+        }
+    }
+
+    let mut cases: Vec<_> = entries.into_iter().map(|entry| entry.result).collect();
     for case in cases.iter_mut().filter(|case| case.problem.is_none()) {
         case.spread = Spread::of(case.runs.iter().map(|run| run.value));
     }
     let verdicts =
         timed.targets.iter().map(|target| Verdict::of(target, timed.metric, &cases)).collect();
-    Comparison { metric: timed.metric, axis: timed.axis.map(Into::into), cases, verdicts }
+    let axis = timed.axis.map(Into::into);
+    Ok(Comparison { metric: timed.metric, axis, cases, verdicts, cache_line_ns })
+}
+
+/// Runs each case once, and returns the probes made before, between and after. If the cores move
+/// and it `may_restart`, it keeps nothing, whatever the figures were.
+fn round(
+    entries: &mut [Entry<'_>],
+    timed: &Timed,
+    setting: &Setting<'_>,
+    may_restart: bool,
+) -> Result<Option<Vec<f64>>> {
+    let probe =
+        || (setting.transport == Transport::Shm).then(|| placement::probe(setting)).transpose();
+    let mut probes = Vec::from_iter(probe()?);
+    let mut runs = Vec::new();
+    for entry in entries.iter_mut() {
+        runs.push(entry.try_to(|entry| {
+            let sample = entry.run(setting.options.scaled(entry.case.count), setting)?;
+            accept(sample, entry.case, timed)
+        }));
+        probes.extend(probe()?);
+        if may_restart && !placement::steady(&probes) {
+            return Ok(None);
+        }
+    }
+    for (entry, run) in entries.iter_mut().zip(runs) {
+        entry.result.runs.extend(run);
+    }
+    Ok(Some(probes))
 }
 
 fn accept(sample: Sample, case: &Case, timed: &Timed) -> Result<Run> {

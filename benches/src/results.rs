@@ -60,6 +60,8 @@ pub(crate) struct Comparison {
     pub(crate) axis: Option<String>,
     pub(crate) cases: Vec<CaseResult>,
     pub(crate) verdicts: Vec<Verdict>,
+    /// For each round, the probes of the cores' placement around its runs.
+    pub(crate) cache_line_ns: Vec<Vec<f64>>,
 }
 
 impl Comparison {
@@ -95,12 +97,20 @@ pub(crate) struct CaseResult {
     /// Absent if there was a problem, even after some good runs.
     pub(crate) spread: Option<Spread>,
     pub(crate) problem: Option<Problem>,
+    /// A run of very few messages, which shows what the start and the exit cost.
+    pub(crate) idle_run: Option<Sample>,
     pub(crate) runs: Vec<Run>,
 }
 
 impl CaseResult {
-    pub(crate) fn median_of(&self, figure: impl Fn(&Sample) -> f64) -> Option<f64> {
-        Some(Spread::of(self.runs.iter().map(|run| figure(&run.sample)))?.median)
+    /// The CPU seconds of both ends for each message, beyond those of the idle run.
+    pub(crate) fn cpu_seconds_a_message(&self) -> Option<f64> {
+        let idle = self.idle_run.as_ref()?;
+        let each = |Run { sample, .. }: &Run| {
+            let messages = sample.messages.checked_sub(idle.messages).filter(|&more| more > 0)?;
+            Some((sample.cpu_seconds - idle.cpu_seconds) / messages as f64)
+        };
+        Some(Spread::of(self.runs.iter().filter_map(each))?.median).filter(|&time| time > 0.0)
     }
 }
 

@@ -71,8 +71,7 @@ pub(crate) fn version(program: &Program, file: &Path) -> Option<String> {
     }
 }
 
-pub(crate) fn run(case: &Case, file: &Path, setting: &Setting<'_>) -> Result<Sample> {
-    let count = setting.options.scaled(case.count);
+pub(crate) fn run(case: &Case, count: u64, file: &Path, setting: &Setting<'_>) -> Result<Sample> {
     match &case.program {
         Program::Worker(arguments) => {
             workers::run(workers::own(arguments, count, setting)?, setting)

@@ -1,8 +1,11 @@
 //! Tables that can go into the docs as they are.
 
+use verbstream_workloads::statistics::Spread;
+
 use super::units::{self, digits, figure};
 use crate::catalog::{Bound, SUBJECT};
 use crate::costs::{BATCH_SIZES, Costs};
+use crate::placement;
 use crate::results::{CaseResult, Comparison, Figures, Problem, RowResult, Verdict};
 
 pub(super) fn row(result: &RowResult) -> String {
@@ -70,19 +73,15 @@ fn cases(comparison: &Comparison) -> String {
             let missing = matches!(case.problem, Some(Problem::Missing(_)));
             return vec![label(&case.name), if missing { "missing" } else { "failed" }.into()];
         };
-        let cpu = case.median_of(|sample| sample.cpu_seconds / sample.messages as f64);
-        let busy = case.median_of(|sample| sample.cpu_seconds / sample.wall_seconds);
         vec![
             label(&case.name),
             figure(*metric, spread.median),
             units::range(*metric, spread),
-            cpu.map(units::time).unwrap_or_default(),
-            busy.map(|cores| format!("{cores:.1}")).unwrap_or_default(),
+            case.cpu_seconds_a_message().map(units::time).unwrap_or_default(),
             ours.map(|ours| digits(ours.median / spread.median)).unwrap_or_default(),
         ]
     };
-    let header =
-        ["", units::name(*metric), "Range", "CPU a message", "Cores busy", "verbstream ÷ this"];
+    let header = ["", units::name(*metric), "Range", "CPU a message", "verbstream ÷ this"];
     table(header.map(Into::into), cases.iter().map(line).collect())
 }
 
@@ -118,11 +117,18 @@ fn conditions(result: &RowResult) -> String {
         format!("Linux {}", machine.kernel),
         format!("server on core {}, client on {}", machine.cores.server, client.join(", ")),
     ];
-    if let Figures::Comparison(Comparison { cases, .. }) = &result.figures {
+    if let Figures::Comparison(Comparison { cases, cache_line_ns, .. }) = &result.figures {
         parts.extend(cases.iter().filter_map(|case| case.version.clone()));
         parts.dedup();
         let runs = cases.iter().map(|case| case.runs.len()).max();
         parts.extend(runs.map(|runs| format!("medians of {runs}")));
+        if let Some(Spread { min, max, .. }) = Spread::of(cache_line_ns.iter().flatten().copied()) {
+            parts.push(format!("a cache line took {min:.0} to {max:.0} ns"));
+        }
+        let unsteady = cache_line_ns.iter().filter(|probes| !placement::steady(probes)).count();
+        if unsteady > 0 {
+            parts.push(format!("**the cores moved during {unsteady} of the rounds**"));
+        }
     }
     parts.join("; ") + "."
 }

@@ -92,8 +92,9 @@ fn lines(area: &Area<'_>, comparison: &Comparison, axis: &str, scale: &Scale) ->
     let mut chart = ChartBuilder::on(area)
         .x_label_area_size(45)
         .y_label_area_size(70)
-        .build_cartesian_2d(0..steps.len() - 1, 0.0..scale.highest * 1.1)?;
-    (chart.configure_mesh().max_light_lines(0).bold_line_style(GRID))
+        .build_cartesian_2d(0..steps.len().max(2) - 1, 0.0..scale.highest * 1.1)?;
+    // Light lines are hidden, not limited to none: on an integer axis plotters then never returns.
+    (chart.configure_mesh().max_light_lines(1).light_line_style(TRANSPARENT).bold_line_style(GRID))
         .label_style((FONT, 15))
         .x_labels(steps.len())
         .x_label_formatter(&|&index| steps.get(index).map(u32::to_string).unwrap_or_default())

@@ -88,6 +88,7 @@ fn main() -> Result<()> {
     if role == Role::Server {
         announce(&address);
     }
-    let outcome = futures_executor::block_on(verbstream_workloads::run(&job, role, &mut tx, &mut rx))?;
+    let outcome =
+        futures_executor::block_on(verbstream_workloads::run(&job, role, &mut tx, &mut rx))?;
     Ok(outcome.print()?)
 }
