@@ -54,10 +54,13 @@ fn a_dead_link_fails_idle_and_sending_ends_after_what_had_arrived() {
         let idle = Parked::new(client.rx.recv()).await;
         link.cut();
         let sending = Parked::new(server.tx.send_batch(overfill())).await;
-        assert_error(&idle.woken().await.unwrap_err(), ErrorKind::PeerLost, &[]);
-        assert_error(&sending.woken().await.unwrap_err(), ErrorKind::PeerLost, &[]);
+        let errors = [idle.woken().await.unwrap_err(), sending.woken().await.unwrap_err()];
         expect_numbers(&mut server.rx, 0..3).await;
-        assert_eq!(server.rx.recv().await.unwrap_err().kind(), ErrorKind::PeerLost);
+        for error in errors.into_iter().chain([server.rx.recv().await.unwrap_err()]) {
+            // The device's retries and the keepalive run out at about the same time.
+            assert!(matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::TimedOut), "{error}");
+            assert!(error.is_fatal());
+        }
     });
 }
 

@@ -1,12 +1,13 @@
 //! `rdma://` peers of another version or protocol, or with broken framing (promise 8). They are
 //! made of bare verbs.
 
+use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::io::unix::AsyncFd;
+use verbstream::source::Notifier;
 use verbstream::{Config, Connection, ErrorKind, Listener, Result};
 use verbstream_proto::{HELLO_LEN, HandshakeError, Hello, Refusal};
 use verbstream_tests::*;
@@ -25,12 +26,12 @@ fn hello_of_version_99() -> [u8; HELLO_LEN] {
 }
 
 async fn next_event(channel: &CmChannel) -> CmEvent {
-    let readiness = AsyncFd::new(channel.as_fd()).unwrap();
+    let notifier = Notifier::new(channel.as_fd().try_clone_to_owned().unwrap()).unwrap();
     loop {
         if let Some((_, event)) = channel.next_event().unwrap() {
             return event;
         }
-        readiness.readable().await.unwrap().clear_ready();
+        poll_fn(|cx| notifier.poll_notified(cx, || Ok(()))).await.unwrap();
     }
 }
 

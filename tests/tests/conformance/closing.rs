@@ -12,6 +12,7 @@ conformance!(
     dropping_a_whole_end_delivers_everything_and_the_end,
     dropping_the_receiver_fails_the_peers_sends,
     dropping_the_receiver_leaves_its_sender_working,
+    handles_that_outlive_their_runtime_fail_and_do_not_hang,
 );
 
 async fn shutdown_needs_no_receive_call_at_either_end(transport: Transport) {
@@ -98,4 +99,14 @@ async fn dropping_the_receiver_leaves_its_sender_working(transport: Transport) {
     sent.unwrap();
     server.tx.shutdown().await.unwrap();
     expect_end(&mut client.rx).await;
+}
+
+async fn handles_that_outlive_their_runtime_fail_and_do_not_hang(transport: Transport) {
+    let on_a_brief_runtime = move || {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        runtime.block_on(transport.pair())
+    };
+    let (mut client, _server) = tokio::task::spawn_blocking(on_a_brief_runtime).await.unwrap();
+    assert_error(&client.rx.recv().await.unwrap_err(), ErrorKind::Closed, &["runtime"]);
+    assert_error(&client.tx.send(b"late").await.unwrap_err(), ErrorKind::Closed, &["runtime"]);
 }

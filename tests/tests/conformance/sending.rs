@@ -1,5 +1,6 @@
 //! The calls that copy a message in: `send`, `try_send`, `send_batch`, `send_some` and the sink.
 
+use std::panic::resume_unwind;
 use std::thread;
 
 use bytes::Bytes;
@@ -14,6 +15,7 @@ conformance!(
     try_send_works_from_a_thread_outside_the_runtime,
     send_batch_can_be_spawned_with_a_closures_iterator,
     an_empty_send_batch_sends_nothing,
+    a_panicking_iterator_holds_up_no_other_writer,
     send_some_takes_what_fits_and_says_how_many,
     flush_puts_messages_in_the_peers_memory_unread,
     the_sink_sends_any_size_and_closing_it_ends_the_direction,
@@ -69,6 +71,17 @@ async fn an_empty_send_batch_sends_nothing(transport: Transport) {
     tx.send_batch(Vec::<Vec<u8>>::new()).await.unwrap();
     tx.shutdown().await.unwrap();
     expect_end(&mut rx).await;
+}
+
+async fn a_panicking_iterator_holds_up_no_other_writer(transport: Transport) {
+    let (tx, mut rx) = transport.one_way().await;
+    let clone = tx.clone();
+    let broken = (0..9).map(|n| if n < 3 { numbered(n) } else { resume_unwind(Box::new(())) });
+    assert!(tokio::spawn(async move { clone.send_batch(broken).await }).await.is_err());
+    queue(&tx, 99..100).await;
+    let mut got = numbers(&rx.try_next_batch(64).unwrap());
+    assert_eq!(got.pop(), Some(99));
+    assert!([0, 1, 2].starts_with(&got), "{got:?}");
 }
 
 async fn send_some_takes_what_fits_and_says_how_many(transport: Transport) {
