@@ -73,10 +73,7 @@ impl Tx for Sender {
         self.queue.send_batch(messages)
     }
 
-    async fn send_streams(&mut self, job: &Job, numbers: Range<u64>) -> Result<()> {
-        if job.writers == 1 {
-            return write_stream(self, job, 0, numbers).await;
-        }
+    async fn send_from_writers(&mut self, job: &Job, numbers: Range<u64>) -> Result<()> {
         let mut tasks = tokio::task::JoinSet::new();
         for (writer, queue) in (0..job.writers).zip(&self.writers) {
             let mut tx = Self { queue: queue.clone(), writers: Vec::new() };

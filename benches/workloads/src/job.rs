@@ -68,7 +68,10 @@ impl Job {
     /// Checks the settings, and ends the process after the timeout. That bounds every wait of a
     /// worker without a timer in the loops that are measured.
     pub fn begin(&self) -> Result<()> {
-        ensure!(self.size > 0 && self.size % LINE == 0, "--size must be a multiple of {LINE}");
+        ensure!(
+            self.size > 0 && self.size.is_multiple_of(LINE),
+            "--size must be a multiple of {LINE}"
+        );
         ensure!(
             self.count > 0 && self.send_batch > 0 && self.receive_batch > 0 && self.writers > 0,
             "the count, the batch sizes and the writers must be at least 1"

@@ -3,9 +3,9 @@
 use std::ops::Range;
 use std::slice::ChunksExact;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 
-use crate::{Counters, Job, write_stream};
+use crate::{Counters, Job};
 
 /// The sending half of a link.
 #[expect(async_fn_in_trait, reason = "callers name concrete types, whose futures are `Send`")]
@@ -25,9 +25,8 @@ pub trait Tx: Sized {
     }
 
     /// Has each of the job's writers send the messages with these numbers.
-    async fn send_streams(&mut self, job: &Job, numbers: Range<u64>) -> Result<()> {
-        ensure!(job.writers == 1, "this link has one writer");
-        write_stream(self, job, 0, numbers).await
+    async fn send_from_writers(&mut self, _: &Job, _numbers: Range<u64>) -> Result<()> {
+        bail!("this link has one writer")
     }
 
     /// Fills in the totals that this half keeps.

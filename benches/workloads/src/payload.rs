@@ -64,8 +64,8 @@ impl Messages {
     #[inline]
     pub(crate) fn stamp(&mut self, first: u64, count: usize) -> &mut [u8] {
         let messages = &mut self.bytes[self.start..][..count * self.size];
-        for index in 0..count {
-            set_word(&mut messages[index * self.size..], 0, self.writer | (first + index as u64));
+        for (message, tag) in messages.chunks_exact_mut(self.size).zip((self.writer | first)..) {
+            set_word(message, 0, tag);
         }
         messages
     }

@@ -34,23 +34,45 @@ fn stamped_at_once(job: &Job) -> usize {
 pub(crate) async fn send(job: &Job, tx: &mut impl Tx, rx: &mut impl Rx) -> Result<Outcome> {
     let [warm_up, timed] = phases(job);
     let messages = of_all_writers(job, &timed);
-    tx.send_streams(job, warm_up).await?;
+    // Made here, so that the timed part counts no allocation of the harness.
+    let mut buffer = Messages::new(0, job.size, stamped_at_once(job));
+    send_phase(tx, job, &mut buffer, warm_up).await?;
     rx.receive(1, |_| ()).await?;
     let stopwatch = Stopwatch::start(tx, rx);
-    tx.send_streams(job, timed).await?;
+    send_phase(tx, job, &mut buffer, timed).await?;
     rx.receive(1, |_| ()).await?;
     Ok(stopwatch.stop(messages, tx, rx))
 }
 
-/// Sends one writer's messages.
+async fn send_phase(
+    tx: &mut impl Tx,
+    job: &Job,
+    buffer: &mut Messages,
+    numbers: Range<u64>,
+) -> Result<()> {
+    match job.writers {
+        1 => write(tx, job, buffer, numbers).await,
+        _ => tx.send_from_writers(job, numbers).await,
+    }
+}
+
+/// Sends the messages of one writer among several.
 pub async fn write_stream(
     tx: &mut impl Tx,
     job: &Job,
     writer: u8,
     numbers: Range<u64>,
 ) -> Result<()> {
+    write(tx, job, &mut Messages::new(writer, job.size, stamped_at_once(job)), numbers).await
+}
+
+async fn write(
+    tx: &mut impl Tx,
+    job: &Job,
+    messages: &mut Messages,
+    numbers: Range<u64>,
+) -> Result<()> {
     let at_once = stamped_at_once(job);
-    let mut messages = Messages::new(writer, job.size, at_once);
     for first in numbers.clone().step_by(at_once) {
         let stamped = messages.stamp(first, (numbers.end - first).min(at_once as u64) as usize);
         if job.send_batch == 1 {
