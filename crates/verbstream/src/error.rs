@@ -88,6 +88,11 @@ impl Error {
         Self(Arc::new(Inner { fatal: true, text: self.0.text.clone(), ..*self.0 }))
     }
 
+    /// The same error, saying which `address` it is about.
+    pub(crate) fn at(self, address: impl fmt::Display) -> Self {
+        Self(Arc::new(Inner { text: format!("{address}: {}", self.0.text), ..*self.0 }))
+    }
+
     /// A system call failed while we were `doing` something.
     pub(crate) fn io(doing: impl fmt::Display, error: impl Into<io::Error>) -> Self {
         use rustix::io::Errno;

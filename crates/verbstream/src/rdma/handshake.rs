@@ -81,7 +81,7 @@ where
     for address in addresses {
         match attempt(address).await {
             Ok(done) => return Ok(done),
-            Err(error) => first_error.get_or_insert(error),
+            Err(error) => first_error.get_or_insert_with(|| error.at(rdma_addr(address))),
         };
     }
     let text = "the host has no address of the same IP version as `Config::local_addr`; change one of them";
