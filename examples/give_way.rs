@@ -5,15 +5,19 @@
 //!
 //! The address is `shm://give-way`, or `rdma://HOST:PORT` with the IP address of a local device.
 
+use std::time::Duration;
+
+use tokio::time::sleep;
 use verbstream::{Connection, Listener, RecvQueue, Result, SendQueue, Watcher};
 
 const CHUNK: [u8; 4096] = [0; 4096];
 const CHUNKS: usize = 2_000;
-/// The peer asks something after this many chunks, and again after as many more.
-const CHUNKS_PER_REQUEST: usize = 300;
+/// The peer sends a burst of requests each time that it has this many more chunks.
+const CHUNKS_PER_BURST: usize = 300;
+/// Stands for the work of answering one request.
+const WORK: Duration = Duration::from_millis(5);
 
-// On one thread, the handler runs only when the upload lets it.
-#[tokio::main(flavor = "current_thread")]
+#[tokio::main]
 async fn main() -> Result<()> {
     let addr = std::env::args().nth(1).unwrap_or_else(|| "shm://give-way".into());
     let listener = Listener::bind(addr.as_str()).await?;
@@ -21,7 +25,7 @@ async fn main() -> Result<()> {
     let peer = download(listener.accept().await?);
 
     let watcher = rx.watcher();
-    let (pauses, handled, ()) = tokio::try_join!(biased; upload(tx, watcher), handle(rx), peer)?;
+    let (pauses, handled, ()) = tokio::try_join!(upload(tx, watcher), handle(rx), peer)?;
     println!("sent {CHUNKS} chunks, and gave way {pauses} times to {handled} requests");
     Ok(())
 }
@@ -31,7 +35,7 @@ async fn upload(tx: SendQueue, requests: Watcher) -> Result<usize> {
     for _ in 0..CHUNKS {
         while requests.waiting()? > 0 {
             pauses += 1;
-            tokio::task::yield_now().await;
+            sleep(WORK).await;
         }
         tx.send(&CHUNK).await?;
     }
@@ -41,6 +45,7 @@ async fn upload(tx: SendQueue, requests: Watcher) -> Result<usize> {
 
 async fn handle(mut rx: RecvQueue) -> Result<u64> {
     while let Some(request) = rx.recv().await? {
+        sleep(WORK).await;
         println!("handled: {}", String::from_utf8_lossy(&request));
     }
     Ok(rx.stats().messages)
@@ -52,8 +57,8 @@ async fn download(connection: Connection) -> Result<()> {
     let mut chunks = 0;
     while rx.next_batch(1).await?.is_some() {
         chunks += 1;
-        if chunks % CHUNKS_PER_REQUEST == 0 {
-            tx.send(format!("a request after chunk {chunks}").as_bytes()).await?;
+        if chunks % CHUNKS_PER_BURST == 0 {
+            tx.send_batch((1..=4).map(|n| format!("request {n} after chunk {chunks}"))).await?;
         }
     }
     tx.shutdown().await

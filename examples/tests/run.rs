@@ -48,7 +48,7 @@ async fn pipeline_shouts_the_warnings(addr: &str) {
 
 async fn give_way_pauses_for_requests(addr: &str) {
     let output = output("give_way", addr).await;
-    assert!(output.ends_with("to 6 requests\n") && !output.contains("way 0 times"), "{output}");
+    assert!(output.ends_with("to 24 requests\n") && !output.contains("way 0 times"), "{output}");
 }
 
 macro_rules! on_each_transport {
