@@ -69,15 +69,19 @@ impl<T> Prefetch<T> {
         self.room() == 0
     }
 
-    /// Drains a source of another item type into this buffer, for a source that wraps another.
+    /// For a source that wraps another: drains about `most` of its items through `staging`, and
+    /// appends them converted.
     pub fn drain_from<S: CompletionSource>(
         &mut self,
         source: &mut S,
-        convert: impl FnMut(S::Item) -> T,
+        staging: &mut Prefetch<S::Item>,
+        most: usize,
+        mut convert: impl FnMut(S::Item) -> T,
     ) -> io::Result<Drained> {
-        let mut staging = Prefetch::new(0, self.room(), S::count);
-        let drained = source.drain(&mut staging);
-        staging.items.into_iter().map(convert).for_each(|item| self.push(item));
+        staging.set_wanted(most.min(self.room()));
+        let drained = source.drain(staging);
+        staging.remove(staging.len());
+        staging.items.drain(..).for_each(|item| self.push(convert(item)));
         drained
     }
 
@@ -124,5 +128,12 @@ impl<T> Prefetch<T> {
 impl<T> fmt::Debug for Prefetch<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Prefetch").field("len", &self.len()).finish_non_exhaustive()
+    }
+}
+
+/// An empty buffer, to stage items in for [`Prefetch::drain_from`].
+impl<T> Default for Prefetch<T> {
+    fn default() -> Self {
+        Self::new(0, 0, |_| 1)
     }
 }

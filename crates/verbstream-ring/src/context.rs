@@ -165,12 +165,7 @@ impl Context {
         }
         // With the barrier in `hold`: either we see its word, or it sees `CLOSED`.
         full_barrier(Site::Close);
-        let unread = self
-            .memory
-            .released()
-            .load(Relaxed)
-            .clamp(tail.saturating_sub(self.memory.blocks()), tail);
-        for start in unread..tail {
+        for start in self.first_unread(tail)..tail {
             let word = Word(self.memory.word(start).load(Relaxed));
             if word.state(self.memory.lap(start)) == State::Held {
                 self.replace_held(Span { start, blocks: word.blocks() }, State::Skipped);
@@ -183,6 +178,31 @@ impl Context {
     /// Whether [`close`](Self::close) was called.
     pub fn is_closed(&self) -> bool {
         self.tail.load(Relaxed) & CLOSED != 0
+    }
+
+    /// Whether the context is closed, and every claim committed or given up.
+    pub fn is_settled(&self) -> bool {
+        let tail = self.tail();
+        let mut position = self.first_unread(tail);
+        while position < tail {
+            // Acquires each commit, so that what the caller does next comes after them all.
+            let word = Word(self.memory.word(position).load(Acquire));
+            if !matches!(word.state(self.memory.lap(position)), State::Committed | State::Skipped) {
+                return false;
+            }
+            position += word.blocks().max(1);
+        }
+        self.memory.end().load(Relaxed) == tail + 1
+    }
+
+    /// Whether the reader has returned credit for everything below `position`.
+    pub fn is_released(&self, position: u64) -> bool {
+        // Acquires from `Reader::release`, like `refresh_limit`.
+        self.memory.released().load(Acquire) >= position
+    }
+
+    fn first_unread(&self, tail: u64) -> u64 {
+        self.memory.released().load(Relaxed).clamp(tail.saturating_sub(self.memory.blocks()), tail)
     }
 
     #[cold]

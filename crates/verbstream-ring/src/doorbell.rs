@@ -1,6 +1,6 @@
 //! The handshake that keeps a wake-up from being lost.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::sync::{AtomicU64, Site, full_barrier};
 
@@ -21,8 +21,8 @@ pub enum Rung {
 /// One side arms it and then looks once more; the other publishes and then rings it. Either the
 /// look sees what was published, or the ring sees the arming.
 ///
-/// It has the layout of a `u64`, and zero is a valid one, so it can live in shared memory. The word
-/// itself publishes nothing: the two full barriers do the ordering.
+/// It has the layout of a `u64`, and zero is a valid one, so it can live in shared memory. Arming
+/// and ringing are ordered by their two full barriers.
 #[derive(Debug, Default)]
 #[repr(transparent)]
 pub struct Doorbell(AtomicU64);
@@ -36,7 +36,8 @@ impl Doorbell {
 
     /// Makes every later ring give [`Rung::Closed`].
     pub fn close(&self) {
-        self.0.fetch_or(CLOSED, Relaxed);
+        // Publishes the last credit to the writer that finds the bell closed in `ring`.
+        self.0.fetch_or(CLOSED, Release);
         full_barrier(Site::Arm);
     }
 
@@ -47,7 +48,7 @@ impl Doorbell {
         if self.0.load(Relaxed) == 0 {
             return Rung::Quiet;
         }
-        match self.0.fetch_and(CLOSED, Relaxed) {
+        match self.0.fetch_and(CLOSED, Acquire) {
             state if state & CLOSED != 0 => Rung::Closed,
             state if state & ARMED != 0 => Rung::Wake,
             _ => Rung::Quiet,

@@ -33,6 +33,14 @@ pub struct Record {
     pub tag: Option<u64>,
     /// Its blocks: inside the ring, and left alone by writers until they are released.
     pub bytes: NonNull<[u8]>,
+    /// What the reader goes by, since the public fields can be changed.
+    found: Found,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Found {
+    block: NonNull<u8>,
+    start: u64,
     word: Word,
 }
 
@@ -42,12 +50,14 @@ pub struct Reader {
     memory: Memory,
     position: u64,
     released: u64,
+    /// Where a salvage first passed an open claim, whose writer might live after all.
+    release_limit: u64,
 }
 
 impl Reader {
     /// The reader's side of `memory`, whose writers are in another process.
     pub fn new(memory: Memory) -> Self {
-        Self { memory, position: 0, released: 0 }
+        Self { memory, position: 0, released: 0, release_limit: u64::MAX }
     }
 
     /// The position of the next record.
@@ -83,8 +93,9 @@ impl Reader {
     /// Moves past `record`, which must be the one that [`peek`](Self::peek) gave.
     #[inline]
     pub fn advance(&mut self, record: &Record) {
-        if record.start == self.position && self.memory.block(record.start) == record.bytes.cast() {
-            self.position = record.end;
+        let Found { block, start, word } = record.found;
+        if start == self.position && self.memory.block(start) == block {
+            self.position += word.blocks();
         }
     }
 
@@ -92,14 +103,18 @@ impl Reader {
     /// just as `record` was and follow it in memory. Returns how many.
     #[inline]
     pub fn advance_alike(&mut self, record: &Record, most: usize) -> usize {
-        let blocks = record.word.blocks();
-        let lap_end = record.start - self.memory.index(record.start) + self.memory.blocks();
+        let Found { block, start, word } = record.found;
+        let blocks = word.blocks();
+        if start + blocks != self.position || self.memory.block(start) != block {
+            return 0;
+        }
+        let lap_end = start - self.memory.index(start) + self.memory.blocks();
         let stop = lap_end.min(self.released + self.memory.blocks());
         let mut count = 0;
         // Acquires each record's blocks from `Context::publish`.
         while count < most
             && self.position + blocks <= stop
-            && self.memory.word(self.position).load(Acquire) == record.word.0
+            && self.memory.word(self.position).load(Acquire) == word.0
         {
             self.position += blocks;
             count += 1;
@@ -108,10 +123,14 @@ impl Reader {
     }
 
     /// Moves past unfinished claims to the next committed record, once its writers are dead.
-    /// Returns whether there is one.
+    /// Returns whether there is one. No credit is ever returned past them.
     pub fn salvage(&mut self) -> bool {
         let next = self.committed().next();
-        next.map(|record| self.position = record.start).is_some()
+        if let Some(record) = next {
+            self.release_limit = self.release_limit.min(self.position);
+            self.position = record.start;
+        }
+        next.is_some()
     }
 
     /// The position after the last committed record, even one behind an unfinished claim.
@@ -127,7 +146,7 @@ impl Reader {
     /// Returns credit for the blocks below `position`, which must no longer be in use.
     #[inline]
     pub fn release(&mut self, position: u64) {
-        self.released = position.clamp(self.released, self.position);
+        self.released = position.min(self.position).min(self.release_limit).max(self.released);
         // Publishes our reads of those blocks to the load in `Context::refresh_limit`.
         self.memory.released().store(self.released, at(Site::ReturnCredit, Release));
     }
@@ -168,6 +187,12 @@ impl Reader {
         }
         let bytes =
             NonNull::slice_from_raw_parts(self.memory.block(start), blocks as usize * BLOCK);
-        Ok(Some(Record { start, end, tag, bytes, word }))
+        Ok(Some(Record {
+            start,
+            end,
+            tag,
+            bytes,
+            found: Found { block: bytes.cast(), start, word },
+        }))
     }
 }

@@ -72,6 +72,28 @@ fn closing_voids_a_reservation_and_lets_later_records_pass() {
 }
 
 #[test]
+fn a_closed_context_settles_when_its_last_claim_does() {
+    let (context, _reader) = ring(8);
+    assert!(!context.is_settled());
+    let claim = context.claim(2, 0).unwrap();
+    context.close();
+    assert!(!context.is_settled());
+    claim.commit(1, 0);
+    assert!(context.is_settled());
+}
+
+#[test]
+fn an_edited_record_cannot_move_the_reader_past_an_open_claim() {
+    let (context, mut reader) = ring(8);
+    send(&context, 1, 0).unwrap();
+    let _open = context.claim(2, 0).unwrap();
+    let mut record = reader.peek().unwrap().unwrap();
+    record.end += 2;
+    reader.advance(&record);
+    assert_eq!(reader.position(), 1);
+}
+
+#[test]
 fn what_a_dead_writer_left_open_is_passed_over() {
     let (context, mut reader) = ring(8);
     std::mem::forget(context.claim(3, 0));
@@ -79,6 +101,7 @@ fn what_a_dead_writer_left_open_is_passed_over() {
     assert!(reader.salvage());
     assert_eq!(take(&mut reader), [5]);
     assert!(!reader.salvage());
+    assert_eq!(context.free(), 4, "the writer might live, so its blocks are never given away");
 }
 
 #[test]

@@ -9,6 +9,7 @@ mod contexts;
 mod faults;
 mod flow_control;
 mod large_messages;
+mod late_writers;
 mod looking;
 mod ordering;
 mod owned_messages;

@@ -148,13 +148,15 @@ impl<S: CompletionSource> Locked<'_, S> {
         match drained {
             Ok(Drained::Ended) => self.finish(Ok(())),
             Ok(drained) => return drained,
-            Err(error) => self.fail(error),
+            Err(error) => drop(self.fail(error)),
         }
         Drained::Ended
     }
 
-    fn fail(&mut self, error: io::Error) {
-        self.finish(Err(Error(Cause::Source(Arc::new(error)))));
+    fn fail(&mut self, error: io::Error) -> Error {
+        let error = Error(Cause::Source(Arc::new(error)));
+        self.finish(Err(error.clone()));
+        error
     }
 
     fn finish(&mut self, outcome: Result<(), Error>) {

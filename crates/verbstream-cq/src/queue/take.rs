@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::Locked;
+use super::{Locked, MAX_PASSES};
 use crate::{CompletionSource, Discarded, Drained, Options};
 
 /// The items behind a batch. They are out of the buffer, so no other task can move their data.
@@ -142,13 +142,14 @@ impl<S: CompletionSource> Locked<'_, S> {
     /// were in the source at the start, which bounds the passes under continuing traffic.
     pub(crate) fn discard(&mut self) -> Result<Discarded, crate::Error> {
         let mut total = self.clear();
-        for _ in 0..self.queue.capacity.max(1) {
+        for _ in 0..self.queue.capacity.max(MAX_PASSES) {
             let more =
                 self.state.outcome.is_none() && self.drain(Options::MAX_PREFETCH) == Drained::More;
             let cleared = self.clear();
             total.messages += cleared.messages;
             total.bytes += cleared.bytes;
-            if !more {
+            // A source that had stopped for want of room has room now.
+            if !more && cleared.messages == 0 {
                 break;
             }
         }

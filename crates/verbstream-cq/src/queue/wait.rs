@@ -220,10 +220,10 @@ impl<S: CompletionSource> Locked<'_, S> {
             if let Some(error) = failure {
                 // What is still in the source arrived before the fault.
                 self.fill(Options::MAX_PREFETCH);
-                self.fail(error);
-                return Poll::Ready(match (seat.interest, &self.state.outcome) {
-                    (Interest::Notifications, Some(outcome)) => outcome.clone(),
-                    _ => Ok(()),
+                let error = self.fail(error);
+                return Poll::Ready(match seat.interest {
+                    Interest::Notifications => Err(error),
+                    Interest::Messages => Ok(()),
                 });
             }
         }

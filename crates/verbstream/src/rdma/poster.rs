@@ -81,7 +81,9 @@ impl Poster {
     pub(super) fn post(&mut self, link: &mut Link, hardware: &mut Hardware) -> Result<bool> {
         self.post_chain(link, hardware)?;
         // Without credit or slots, the completion that brings them brings us back here too.
-        if self.gate.is_none() && self.has_room_for_data(link) {
+        // But a flush or a close asks for credit only once it has a packet, so it must hear of one.
+        let urgent = self.closing || self.feeds.iter().flatten().any(Feed::is_flushing);
+        if self.gate.is_none() && (urgent || self.has_room_for_data(link)) {
             self.bell.arm();
             self.post_chain(link, hardware)?;
         }

@@ -52,7 +52,15 @@ impl RecvQueue {
         S::Item: Into<Bytes>,
     {
         let config = Config::new();
-        Self::new(UserSource { source, waiting: 0, limit: config.spill_limit }, &config)
+        Self::new(
+            UserSource {
+                source,
+                staging: Default::default(),
+                waiting: 0,
+                limit: config.spill_limit,
+            },
+            &config,
+        )
     }
 
     pub(crate) fn new(

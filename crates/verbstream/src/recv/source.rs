@@ -61,9 +61,13 @@ impl std::fmt::Debug for AnySource {
     }
 }
 
+/// Sizes show only after a drain, so this is how far a user's source can overshoot the limit.
+const ITEMS_PER_STEP: usize = 16;
+
 /// Makes one message of each item. Items are consumed, so the source never gets them back.
-pub(super) struct UserSource<S> {
+pub(super) struct UserSource<S: CompletionSource> {
     pub(super) source: S,
+    pub(super) staging: Prefetch<S::Item>,
     /// The heap cost of what is waiting, and its bound.
     pub(super) waiting: usize,
     pub(super) limit: usize,
@@ -73,14 +77,20 @@ impl<S: CompletionSource<Item: Into<Bytes>>> CompletionSource for UserSource<S> 
     type Item = Run;
 
     fn drain(&mut self, buffer: &mut Prefetch<Run>) -> io::Result<Drained> {
-        if self.waiting >= self.limit {
-            return Ok(Drained::Empty);
+        // At the limit, reading or `make_room` comes before any sleep.
+        while self.waiting < self.limit {
+            let before = buffer.len();
+            let drained =
+                buffer.drain_from(&mut self.source, &mut self.staging, ITEMS_PER_STEP, |item| {
+                    let run = Run::lone(item.into());
+                    self.waiting += run.heap_cost();
+                    run
+                })?;
+            if drained != Drained::More || buffer.is_full() || buffer.len() == before {
+                return Ok(drained);
+            }
         }
-        buffer.drain_from(&mut self.source, |item| {
-            let run = Run::lone(item.into());
-            self.waiting += run.heap_cost();
-            run
-        })
+        Ok(Drained::Empty)
     }
 
     fn arm(&mut self) -> io::Result<()> {

@@ -10,7 +10,7 @@ use verbstream_ring::Context;
 
 use super::Wire;
 use super::turns::Turns;
-use crate::{Error, ErrorKind, Result, Wait, lock};
+use crate::{Error, ErrorKind, Result, TrySendError, Wait, lock};
 
 /// A send context and its writers' bookkeeping.
 #[derive(Debug)]
@@ -27,8 +27,8 @@ pub(super) struct Lane {
 struct Status {
     /// Which contexts have a handle.
     in_use: [bool; MAX_CONTEXTS],
-    /// Large messages that `try_send` left to a task.
-    deferred: usize,
+    /// Which are still sending a large message that `try_send` accepted. They close after it.
+    deferred: [bool; MAX_CONTEXTS],
     closing: bool,
     /// All that was committed has reached the peer, and no more can be sent.
     delivered: bool,
@@ -85,7 +85,7 @@ impl Outbox {
             if !status.delivered {
                 status.error.get_or_insert_with(|| Error::fatal(ErrorKind::PeerClosed, text));
             }
-            status.delivered |= read_all;
+            status.delivered |= read_all && !status.deferred.contains(&true);
         });
     }
 
@@ -100,7 +100,7 @@ impl Outbox {
         status.closing && !status.delivered && status.error.is_none()
     }
 
-    /// Closes every context. Returns whether the end mark is now due.
+    /// Closes the contexts. Returns whether the transport must be told.
     pub(super) fn close(&self) -> bool {
         let mut due = false;
         self.stop(|status| {
@@ -112,7 +112,8 @@ impl Outbox {
     fn stop(&self, change: impl FnOnce(&mut Status)) {
         let mut status = lock(&self.status);
         change(&mut status);
-        self.lanes().for_each(|lane| lane.context.close());
+        let may_finish = |lane: &&Arc<Lane>| status.deferred[lane.index] && status.error.is_none();
+        self.lanes().filter(|lane| !may_finish(lane)).for_each(|lane| lane.context.close());
         drop(status);
         self.wake_writers();
         self.notify();
@@ -144,15 +145,38 @@ impl Outbox {
         }
     }
 
-    pub(super) fn edit_deferred(&self, edit: impl FnOnce(usize) -> usize) {
+    /// Keeps a context open for a large message, even if a shutdown begins.
+    pub(super) fn start_deferred(&self, index: usize) -> Result<(), TrySendError> {
         let mut status = lock(&self.status);
-        status.deferred = edit(status.deferred);
+        if status.closing || status.error.is_some() {
+            return Err(status.refusal().into());
+        }
+        if std::mem::replace(&mut status.deferred[index], true) {
+            return Err(TrySendError::Full);
+        }
+        Ok(())
+    }
+
+    /// Returns whether a shutdown was waiting for it, so that the transport must be told again.
+    pub(super) fn end_deferred(&self, lane: &Lane) -> bool {
+        let mut status = lock(&self.status);
+        status.deferred[lane.index] = false;
+        let closing = status.closing;
+        if closing {
+            lane.context.close();
+        }
         drop(status);
         self.notify();
+        closing
+    }
+
+    /// Whether `test` holds for every context.
+    pub(crate) fn all_contexts(&self, test: impl Fn(&Context) -> bool) -> bool {
+        self.lanes().all(|lane| test(&lane.context))
     }
 
     pub(super) fn has_deferred(&self) -> bool {
-        lock(&self.status).deferred > 0
+        lock(&self.status).deferred.contains(&true)
     }
 
     /// A context that no handle uses, made if need be.

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::fmt;
 use std::future::poll_fn;
+use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -36,7 +37,27 @@ use crate::{Error, ErrorKind, Result, TrySendError};
 /// nothing. The other errors are fatal: [`Closed`](ErrorKind::Closed) after a shutdown,
 /// [`PeerClosed`](ErrorKind::PeerClosed) once the peer's receiver is dropped, or a fault.
 #[derive(Clone)]
-pub struct SendQueue(pub(super) Arc<Writer>);
+pub struct SendQueue(pub(super) Arc<Tenant>);
+
+/// The clones of one handle, which occupy a context. The last tenant to go ends the direction.
+pub(super) struct Tenant(Writer);
+
+impl Deref for Tenant {
+    type Target = Writer;
+
+    #[inline]
+    fn deref(&self) -> &Writer {
+        &self.0
+    }
+}
+
+impl Drop for Tenant {
+    fn drop(&mut self) {
+        if self.outbox.return_lane(self.lane.index) {
+            self.close();
+        }
+    }
+}
 
 /// Running totals of one sending direction.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -56,14 +77,14 @@ impl SendQueue {
         geometry: Geometry,
     ) -> Result<Self> {
         let lane = outbox.take_lane(&*wire)?;
-        Ok(Self(Arc::new(Writer {
+        Ok(Self(Arc::new(Tenant(Writer {
             lane,
             outbox,
             wire,
             bell,
             geometry,
             runtime: Handle::current(),
-        })))
+        }))))
     }
 
     /// Waits for room, and queues `message`. It leaves with no further call while the runtime runs.
@@ -159,11 +180,8 @@ impl SendQueue {
     /// [`Overflow`](ErrorKind::Overflow) if all 16 contexts are in use, or
     /// [`LockedMemory`](ErrorKind::LockedMemory): over `rdma://` each registers 256 KiB.
     pub fn with_own_context(&self) -> Result<Self> {
-        let Writer { outbox, wire, bell, geometry, runtime, .. } = &*self.0;
-        let lane = outbox.take_lane(&**wire)?;
-        let (outbox, wire, bell, runtime) =
-            (outbox.clone(), wire.clone(), bell.clone(), runtime.clone());
-        Ok(Self(Arc::new(Writer { lane, outbox, wire, bell, geometry: *geometry, runtime })))
+        let lane = self.0.outbox.take_lane(&*self.0.wire)?;
+        Ok(Self(Arc::new(Tenant(Writer { lane, ..Writer::clone(&self.0) }))))
     }
 
     /// Waits until all that was committed, in any context, is in the peer's memory, read or not.
@@ -174,7 +192,7 @@ impl SendQueue {
     ///
     /// It is cancel safe.
     pub async fn flush(&self) -> Result<()> {
-        let Writer { outbox, wire, .. } = &*self.0;
+        let Writer { outbox, wire, .. } = &**self.0;
         outbox.wait_until(|| !outbox.has_deferred()).await?;
         let ticket = wire.start_flush();
         outbox.wait_until(|| wire.is_flushed(&ticket)).await
@@ -192,10 +210,8 @@ impl SendQueue {
     /// [`TimedOut`](ErrorKind::TimedOut) after [`Config::close_timeout`](crate::Config::close_timeout),
     /// or [`PeerClosed`](ErrorKind::PeerClosed) if the peer dropped its receiver with messages unread.
     pub async fn shutdown(&self) -> Result<()> {
-        let outbox = &self.0.outbox;
-        outbox.wait_until(|| !outbox.has_deferred()).await?;
         self.0.close();
-        outbox.wait_until(|| false).await
+        self.0.outbox.wait_until(|| false).await
     }
 
     /// The running totals, of all contexts.

@@ -91,6 +91,15 @@ impl Turns {
         Some(Turn { turns: self.clone(), id, claimed: false })
     }
 
+    /// The next in line may have counted a served waiter twice: as held back, and as claimed.
+    fn wake_first(&self) {
+        let mut line = lock(&self.line);
+        let first = line.waiters.iter().position(|waiter| line.held_by(waiter) > 0);
+        let waker = first.and_then(|first| line.waiters[first].waker.take());
+        drop(line);
+        waker.into_iter().for_each(Waker::wake);
+    }
+
     /// Each tries again, and asks for the next credit itself if it must.
     pub(super) fn wake_all(&self) {
         // In chunks, to wake outside the lock without allocating.
@@ -141,7 +150,7 @@ impl Turn {
         line.held_before(Some(self.id))
     }
 
-    /// Leaves having claimed all that was held back, which frees nothing for the others.
+    /// Leaves having claimed what was held back, which frees nothing for the others.
     pub(super) fn leave_served(mut self) {
         self.claimed = true;
     }
@@ -155,6 +164,8 @@ impl Turn {
             line.large = Some(self.id);
             line.waiters.push_back(Waiter { id: self.id, ..waiter });
         }
+        drop(line);
+        self.turns.wake_first();
     }
 }
 
@@ -177,8 +188,6 @@ impl Drop for Turn {
         };
         self.turns.held.store(held, Relaxed);
         drop(line);
-        if !self.claimed {
-            self.turns.wake_all();
-        }
+        if self.claimed { self.turns.wake_first() } else { self.turns.wake_all() }
     }
 }

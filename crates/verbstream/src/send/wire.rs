@@ -55,7 +55,8 @@ pub(crate) trait Wire: Send + Sync {
         true
     }
 
-    /// The contexts are closed: sends the end mark behind what they hold.
+    /// Sends the end mark once every context is closed and its last claim finished. Called again
+    /// when a context closes late.
     fn end(&self);
 
     /// The system calls or posts that told the other side of data.

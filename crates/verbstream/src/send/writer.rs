@@ -1,9 +1,10 @@
 //! Claim, fill, commit: the `poll_` functions beneath every send call.
 
+use std::future::poll_fn;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 
 use tokio::runtime::Handle;
 use tokio::task::coop;
@@ -20,7 +21,8 @@ use crate::{Error, ErrorKind, Result, TrySendError};
 /// every 2,048 small sends, some tens of microseconds. A yield costs a system call.
 const BLOCKS_PER_BUDGET: u64 = 16;
 
-/// All the clones of one `SendQueue`. The last writer to go ends the direction.
+/// What it takes to write to one context.
+#[derive(Clone)]
 pub(super) struct Writer {
     pub(super) lane: Arc<Lane>,
     pub(super) outbox: Arc<Outbox>,
@@ -50,6 +52,26 @@ impl Drop for Large {
     fn drop(&mut self) {
         if self.sent < self.total {
             self.wire.abort(self.context, self.id);
+        }
+    }
+}
+
+/// A large message that `try_send` has accepted.
+struct Deferred {
+    writer: Writer,
+    progress: Progress,
+}
+
+impl Deferred {
+    fn poll(&mut self, cx: &mut Context<'_>, message: &[u8]) -> Poll<Result<()>> {
+        self.writer.poll_pieces(cx, &mut self.progress, message, false)
+    }
+}
+
+impl Drop for Deferred {
+    fn drop(&mut self) {
+        if self.writer.outbox.end_deferred(&self.writer.lane) {
+            self.writer.wire.end();
         }
     }
 }
@@ -101,7 +123,7 @@ impl Writer {
         Poll::Ready(self.send_whole(claim, message))
     }
 
-    pub(super) fn try_send(self: &Arc<Self>, message: &[u8]) -> Result<(), TrySendError> {
+    pub(super) fn try_send(&self, message: &[u8]) -> Result<(), TrySendError> {
         if message.len() > self.geometry.max_whole {
             return self.defer_large(message);
         }
@@ -169,6 +191,10 @@ impl Writer {
             std::mem::forget(guard);
             self.committed(claim.commit(self.geometry.headroom + len, tag))?;
             feed.sent += packed;
+            // A writer may have found no room while the guess was claimed.
+            if self.lane.turns.held() > 0 && self.blocks_for(len) < most {
+                self.lane.turns.wake_all();
+            }
             if feed.next.is_none() {
                 return Poll::Ready(Ok(()));
             }
@@ -255,7 +281,7 @@ impl Writer {
     }
 
     /// A message above one record may not fit even an empty context, so a task sends a copy of it.
-    fn defer_large(self: &Arc<Self>, message: &[u8]) -> Result<(), TrySendError> {
+    fn defer_large(&self, message: &[u8]) -> Result<(), TrySendError> {
         self.check_size(message.len())?;
         let blocks = self.piece_blocks();
         self.try_room(|keep| match self.lane.context.free().saturating_sub(keep) {
@@ -263,27 +289,17 @@ impl Writer {
             free if free < blocks => Err(ClaimError::Full),
             _ => Ok(()),
         })?;
-        let turn = self.lane.turns.join(Kind::Deferred, blocks).ok_or(TrySendError::Full)?;
-        let mut progress = Progress { turn: Some(turn), large: None };
+        self.outbox.start_deferred(self.lane.index)?;
+        let mut deferred = Deferred { writer: self.clone(), progress: Progress::default() };
+        deferred.progress.turn =
+            Some(self.lane.turns.join(Kind::Deferred, blocks).ok_or(TrySendError::Full)?);
         // What fits now needs neither the copy nor the task.
-        if let Poll::Ready(sent) = self.poll_pieces(
-            &mut Context::from_waker(std::task::Waker::noop()),
-            &mut progress,
-            message,
-            false,
-        ) {
+        if let Poll::Ready(sent) = deferred.poll(&mut Context::from_waker(Waker::noop()), message) {
             return Ok(sent?);
         }
-        let (writer, message) = (self.clone(), message.to_vec());
-        self.outbox.edit_deferred(|count| count + 1);
-        self.runtime.spawn(async move {
-            // A failure is the direction's, which later calls report.
-            let _ =
-                std::future::poll_fn(|cx| writer.poll_pieces(cx, &mut progress, &message, false))
-                    .await;
-            drop(progress);
-            writer.outbox.edit_deferred(|count| count - 1);
-        });
+        let message = message.to_vec();
+        // A failure is the direction's, which later calls report.
+        self.runtime.spawn(poll_fn(move |cx| deferred.poll(cx, &message)));
         Ok(())
     }
 
@@ -296,6 +312,8 @@ impl Writer {
             }
             Rung::Quiet => {}
             Rung::Wake => self.wire.wake(),
+            // The peer read it, and then dropped its receiver.
+            Rung::Closed if self.lane.context.is_released(positions.end) => {}
             Rung::Closed => {
                 self.outbox.peer_closed(false);
                 return Err(self.outbox.refusal());
@@ -409,14 +427,6 @@ impl Writer {
     pub(super) fn close(&self) {
         if self.outbox.close() {
             self.wire.end();
-        }
-    }
-}
-
-impl Drop for Writer {
-    fn drop(&mut self) {
-        if self.outbox.return_lane(self.lane.index) {
-            self.close();
         }
     }
 }

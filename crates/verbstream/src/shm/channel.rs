@@ -10,6 +10,7 @@ use rustix::net::{SendFlags, Shutdown};
 use tokio::net::UnixStream;
 use tokio::sync::Notify;
 use verbstream_proto::{CONTROL_LEN, Control, MAX_CONTEXTS, Session};
+use verbstream_ring::Context;
 
 use crate::send::Outbox;
 use crate::{Error, Result, lock};
@@ -30,6 +31,8 @@ struct State {
     /// The tail of a message that the socket had no room for.
     unsent: Vec<u8>,
     credit_due: bool,
+    /// The end mark waits only for a writer that is in the middle of a send.
+    end_due: bool,
 }
 
 #[derive(Debug)]
@@ -63,6 +66,22 @@ impl Channel {
         change(&mut state.session);
         let _ = self.write(&mut state);
         self.attention.notify_one();
+    }
+
+    /// Sends the end mark if nothing more can be committed.
+    pub(super) fn end(&self) {
+        let closed = self.outbox.all_contexts(Context::is_closed);
+        let settled = closed && self.outbox.all_contexts(Context::is_settled);
+        lock(&self.state).end_due = closed && !settled;
+        self.say(|session| {
+            if settled {
+                session.end()
+            }
+        });
+    }
+
+    pub(super) fn is_end_due(&self) -> bool {
+        lock(&self.state).end_due
     }
 
     /// Wakes the peer's writers. Any control message does.

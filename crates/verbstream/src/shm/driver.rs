@@ -49,8 +49,10 @@ async fn drive(channel: &Channel, close_timeout: Duration) -> Result<()> {
                 Err(error) => return Err(Error::peer_lost(error)),
             },
             _ = socket.async_io(Interest::WRITABLE, || channel.write_unsent()), if channel.has_unsent() => {}
-            () = channel.attention.notified() => {}
             error = deadline.expired(&channel.outbox) => return Err(error),
+            // A commit tells nobody on this side, but a send in progress never waits.
+            () = tokio::task::yield_now(), if channel.is_end_due() => channel.end(),
+            () = channel.attention.notified(), if !channel.is_end_due() => {}
         }
         if filled == CONTROL_LEN {
             channel.receive(&message)?;

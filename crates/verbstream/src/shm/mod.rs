@@ -6,6 +6,7 @@
 mod channel;
 mod driver;
 mod handshake;
+mod pacer;
 mod segment;
 mod source;
 mod wire;

@@ -11,6 +11,7 @@ use verbstream_proto::{Gone, MAX_CONTEXTS, Violation, lone_message_len};
 use verbstream_ring::{Reader, Record, Rung};
 
 use super::channel::Channel;
+use super::pacer::Pacer;
 use super::segment::Segment;
 use crate::recv::{Inbox, Lease, Origin, Run};
 use crate::send::Bell;
@@ -39,6 +40,7 @@ pub(super) struct ShmSource {
     peer_ended: bool,
     fault: Option<Error>,
     depth: usize,
+    pacer: Pacer,
 }
 
 impl ShmSource {
@@ -64,6 +66,7 @@ impl ShmSource {
             peer_ended: false,
             fault: None,
             depth: config.queue_depth,
+            pacer: Pacer::new(),
         }
     }
 
@@ -100,6 +103,7 @@ impl ShmSource {
     ) -> Result<Drained, Violation> {
         loop {
             let reader = &mut self.rings[index].reader;
+            reader.prefetch();
             let peeked = reader
                 .peek()
                 .map_err(|_| Violation("a commit word names blocks outside its ring"))?;
@@ -108,7 +112,6 @@ impl ShmSource {
                 if self.fault.is_some() && reader.salvage() {
                     continue;
                 }
-                reader.prefetch();
                 return Ok(Drained::Empty);
             };
             if self.inbox.is_full(None) {
@@ -150,8 +153,10 @@ impl ShmSource {
                 self.inbox.push_alike(buffer, lease, record.bytes.cast(), (len, stride, count))
             }?;
             ring.leases += usize::from(leased);
+            self.pacer.count(count);
             return Ok(());
         }
+        self.pacer.count(1);
         let lease = Lease { place: index, mark: record.end };
         let origin = Origin { context: index, lease, start_mark: record.start, copy: false };
         // SAFETY: as above.
@@ -225,7 +230,10 @@ impl CompletionSource for ShmSource {
                 id.inspect(|&id| self.inbox.abort(context, id));
             }
         }
-        match self.drain_rings(buffer) {
+        self.pacer.before_look();
+        let drained = self.drain_rings(buffer);
+        self.pacer.after_look(matches!(drained, Ok(Drained::Empty)));
+        match drained {
             Ok(Drained::Empty) if self.peer_ended || self.fault.is_some() => self.conclude(),
             Ok(drained) => Ok(drained),
             Err(violation) => {
@@ -270,6 +278,13 @@ impl CompletionSource for ShmSource {
     }
 
     fn close(&mut self, unread: usize) {
+        if unread == 0 {
+            // Tells a writer that finds the bell closed that its message was read.
+            for index in bits(self.open()) {
+                let reader = &mut self.rings[index].reader;
+                reader.release(reader.position());
+            }
+        }
         // A send either sees this, and fails, or is seen below.
         self.data_bell.close();
         let read_all = unread == 0 && !self.has_committed();

@@ -62,7 +62,7 @@ impl Wire for ShmWire {
     }
 
     fn end(&self) {
-        self.channel.say(verbstream_proto::Session::end);
+        self.channel.end();
     }
 
     fn doorbells(&self) -> u64 {
