@@ -80,6 +80,10 @@ fn compare(timed: &Timed, setting: &Setting<'_>) -> Result<Comparison> {
     let is_sweep = timed.axis.is_some();
     if !is_sweep {
         for entry in &mut entries {
+            if options.inside_lab {
+                // The first start of a program there pays for reading it from the host.
+                entry.try_to(|entry| entry.run(IDLE_RUN, setting));
+            }
             entry.result.idle_run = entry.try_to(|entry| entry.run(IDLE_RUN, setting));
         }
     }

@@ -3,7 +3,7 @@
 use super::Bound::{AtLeast, AtMost};
 use super::{Case, Kind, Metric, Program, Row, SUBJECT, Timed, Transport};
 
-const RUNS: u32 = 5;
+const RUNS: u32 = 9;
 
 pub(super) fn rows() -> Vec<Row> {
     vec![

@@ -3,7 +3,7 @@
 use super::Bound::{AtLeast, AtMost, Below};
 use super::{Case, Kind, Metric, Program, Row, SUBJECT, Timed, Transport};
 
-const RUNS: u32 = 7;
+const RUNS: u32 = 5;
 const SWEEP_RUNS: u32 = 3;
 
 /// By default UCX cuts a message into segments of 8 KiB. Whole, 64 KiB go up to twice as fast.
@@ -59,9 +59,9 @@ fn batch() -> Row {
 
 fn single() -> Row {
     let cases = vec![
-        Case::worker(SUBJECT, 12_800_000, "rate"),
+        Case::worker(SUBJECT, 9_600_000, "rate"),
         ucx("UCX", 3_200_000, "-t ucp_am_bw -s 64"),
-        Case::new("iceoryx2", 1_280_000, Program::Iceoryx2("rate")),
+        Case::new("iceoryx2", 640_000, Program::Iceoryx2("rate")),
         Case::worker("Framed<UnixStream>", 192_000, "rate --link framed"),
         Case::worker("bare ring", 12_800_000, "rate --link ring"),
     ];
@@ -159,7 +159,7 @@ fn bandwidth(
 fn batch_sweep() -> Row {
     let cases = (0..=10).map(|power| 1 << power).flat_map(|n| {
         let arguments = format!("rate --send-batch 64 --receive-batch {n}");
-        let count = if n < 8 { 6_400_000 } else { 19_200_000 };
+        let count = if n < 8 { 6_400_000 } else { 12_800_000 };
         [
             Case::worker("pre-fetch", count, &arguments).at(n),
             Case::worker("no pre-fetch", count, format!("{arguments} --prefetch 0")).at(n),
@@ -178,8 +178,8 @@ fn writer_sweep() -> Row {
     let cases = (1..=8).flat_map(|writers| {
         let arguments = format!("rate --writers {writers}");
         [
-            Case::worker("shared context", 9_600_000, &arguments).at(writers),
-            Case::worker("own contexts", 9_600_000, format!("{arguments} --own-contexts"))
+            Case::worker("shared context", 4_800_000, &arguments).at(writers),
+            Case::worker("own contexts", 4_800_000, format!("{arguments} --own-contexts"))
                 .at(writers),
         ]
     });
