@@ -87,7 +87,8 @@ struct Process {
 impl Process {
     fn spawn(name: &'static str, mut command: Command, cpus: &[usize]) -> Result<Self> {
         let output = NamedTempFile::new()?;
-        command.stdin(Stdio::null());
+        // A backtrace would push the cause of a failure out of the last words.
+        command.env("RUST_BACKTRACE", "0").stdin(Stdio::null());
         command.stdout(output.as_file().try_clone()?).stderr(output.as_file().try_clone()?);
         // A child inherits this thread's cores, so it is pinned from its first instruction.
         let (own, mut pinned) = (sched_getaffinity(None)?, CpuSet::new());
