@@ -43,6 +43,10 @@ pub trait CompletionSource: Send {
     /// delivered before it.
     fn drain(&mut self, buffer: &mut Prefetch<Self::Item>) -> io::Result<Drained>;
 
+    /// Called before each drain of a spinning caller. A source that can watch for work more cheaply
+    /// than it can drain may do so here, for a fraction of a microsecond.
+    fn watch(&mut self) {}
+
     /// Asks for one notification of whatever arrives from now on. The stream drains again before
     /// it sleeps. A source that always notifies needs no `arm`.
     fn arm(&mut self) -> io::Result<()> {

@@ -11,7 +11,7 @@ const SPIN_LIMIT: Duration = Duration::from_micros(25);
 /// Spinning between yields. A yield costs about 1 µs; the ratio is a guess.
 const YIELD_AFTER: Duration = Duration::from_micros(50);
 /// A clock read costs about as much as a look, so it is spread over this many.
-const LOOKS_PER_CLOCK_READ: u32 = 16;
+const LOOKS_PER_CLOCK_READ: u32 = 4;
 /// At worst one wait in 256 spins in vain: 0.1 µs a wait.
 const MAX_BACKOFF: u32 = 511;
 

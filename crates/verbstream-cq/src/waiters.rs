@@ -43,6 +43,8 @@ impl Waiters {
     }
 
     pub(crate) fn wake_all(&self) {
+        // Readers first, so that a pump's system calls come after the reply and not before it.
+        self.wake_readers();
         self.wake_where(|_| true);
     }
 

@@ -24,7 +24,7 @@ pub use frame::{
 pub use hello::{HELLO_LEN, HandshakeError, Hello, Refusal, VERSION};
 pub use keepalive::{Keepalive, Tick};
 pub use link::{Arrival, Link, Role};
-pub use packer::Packer;
+pub use packer::{Packer, copy_message};
 pub use packet::{HEADROOM, PacketHeader, Records, write_record_header};
 pub use session::Session;
 

@@ -28,7 +28,7 @@ impl<'a> Packer<'a> {
         let joins = (message.len() == self.len && self.count < MAX_COUNT) || self.count == 0;
         let start = if joins { self.used } else { self.used + HEADER_LEN };
         let Some(room) = self.body.get_mut(start..start + message.len()) else { return false };
-        room.copy_from_slice(message);
+        copy_message(room, message);
         if !joins {
             self.close_frame(MORE);
             self.header_at = Some(self.used);
@@ -38,6 +38,32 @@ impl<'a> Packer<'a> {
         self.len = message.len();
         self.count += 1;
         true
+    }
+
+    /// Appends messages for as long as they fit and are at most `max_len`. Returns how many, and the
+    /// first that was not taken.
+    #[inline]
+    pub fn extend<T: AsRef<[u8]>>(
+        &mut self,
+        messages: &mut impl Iterator<Item = T>,
+        max_len: usize,
+    ) -> (usize, Option<T>) {
+        let mut taken = 0;
+        loop {
+            let (alike, next) = if self.count > 0 && self.len > 0 {
+                let room = (self.body.len() - self.used).min((MAX_COUNT - self.count) * self.len);
+                pack_alike(&mut self.body[self.used..][..room], self.len, messages)
+            } else {
+                (0, messages.next())
+            };
+            self.used += alike * self.len;
+            self.count += alike;
+            taken += alike;
+            match next.as_ref().map(T::as_ref) {
+                Some(message) if message.len() <= max_len && self.push(message) => taken += 1,
+                _ => return (taken, next),
+            }
+        }
     }
 
     /// The bytes used and the record's tag, once it holds a message.
@@ -54,5 +80,49 @@ impl<'a> Packer<'a> {
             Some(at) => self.body[at..at + HEADER_LEN].copy_from_slice(&header.to_le_bytes()),
             None => self.tag = header,
         }
+    }
+}
+
+/// The inner loop, apart so that the optimiser knows that the iterator and `room` do not overlap.
+#[inline(never)]
+fn pack_alike<T: AsRef<[u8]>>(
+    mut room: &mut [u8],
+    len: usize,
+    messages: &mut impl Iterator<Item = T>,
+) -> (usize, Option<T>) {
+    let mut count = 0;
+    for message in messages {
+        let bytes = message.as_ref();
+        let Some((slot, rest)) = room.split_at_mut_checked(len).filter(|_| bytes.len() == len)
+        else {
+            return (count, Some(message));
+        };
+        copy_message(slot, bytes);
+        (room, count) = (rest, count + 1);
+    }
+    (count, None)
+}
+
+/// Like `copy_from_slice`, but from 16 to 128 bytes it costs no call: they move as two halves,
+/// which may overlap.
+#[inline(always)]
+pub fn copy_message(to: &mut [u8], from: &[u8]) {
+    // As integers, or the optimiser would merge the arms into one call again.
+    #[inline(always)]
+    fn halves<const LANES: usize>(to: &mut [u8], from: &[u8]) {
+        for start in [0, from.len() - 16 * LANES] {
+            let (to, from) =
+                (to[start..].as_chunks_mut::<16>().0, from[start..].as_chunks::<16>().0);
+            for (to, from) in to[..LANES].iter_mut().zip(&from[..LANES]) {
+                *to = u128::from_ne_bytes(*from).to_ne_bytes();
+            }
+        }
+    }
+    let to = &mut to[..from.len()];
+    match from.len() {
+        33..=64 => halves::<2>(to, from),
+        65..=128 => halves::<4>(to, from),
+        16..=32 => halves::<1>(to, from),
+        _ => to.copy_from_slice(from),
     }
 }

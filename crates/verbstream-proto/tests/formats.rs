@@ -123,7 +123,9 @@ proptest! {
         for messages in records {
             let mut record = [0xaa; 128];
             let mut packer = Packer::new(&mut record[HEADROOM..]);
-            packed.extend(messages.into_iter().take_while(|message| packer.push(message)));
+            let (taken, next) = packer.extend(&mut messages.iter(), 3);
+prop_assert_eq!(next, messages.get(taken));
+            packed.extend_from_slice(&messages[..taken]);
             let (len, tag) = packer.finish();
             let record = &mut record[..(HEADROOM + len).next_multiple_of(64)];
             write_record_header(record, tag);
@@ -144,5 +146,16 @@ proptest! {
         if let Ok(messages) = unpack(count << 24 | flags << 21 | len, &body) {
             prop_assert!(messages.concat().len() <= body.len());
         }
+    }
+}
+
+#[test]
+fn a_message_of_any_length_is_copied_whole_and_no_further() {
+    let from: Vec<u8> = (1..=200).collect();
+    for len in 0..from.len() {
+        let mut to = [0; 200];
+        copy_message(&mut to, &from[..len]);
+        assert_eq!(to[..len], from[..len]);
+        assert!(to[len..].iter().all(|&byte| byte == 0));
     }
 }

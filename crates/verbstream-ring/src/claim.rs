@@ -31,7 +31,7 @@ impl<'a> Claim<'a> {
 
     /// Commits the blocks that hold the first `len` bytes, at least one, with the low
     /// [`TAG_BITS`](crate::TAG_BITS) of `tag`. The rest go back. Returns the positions committed.
-    #[inline]
+    #[inline(always)]
     pub fn commit(self, len: usize, tag: u64) -> Range<u64> {
         let (context, span) = self.into_parts();
         let used = (len.div_ceil(BLOCK) as u64).max(1).min(span.blocks);

@@ -7,12 +7,14 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use crate::memory::prefetch_to_write;
 use crate::sync::{AtomicU64, Site, at, full_barrier};
 use crate::word::{SCRUB_EVERY, State, Word};
-use crate::{Claim, MAX_CLAIM_BLOCKS, Memory, Reader};
+use crate::{Claim, MAX_CLAIM_BLOCKS, Memory, QUICK_BLOCKS, Reader};
 
 const CLOSED: u64 = 1 << 63;
-/// How far ahead a writer of small records fetches lines. Its next claim waits for its stores, so
+/// How far ahead a writer fetches lines. Its next claim waits for its stores, so
 /// without this each would wait for a line from the reader's core.
 const PREFETCH_BLOCKS: u64 = 32;
+/// A longer copy is left to the processor's own prefetching. A guess.
+const MAX_PREFETCH_BLOCKS: u64 = 128;
 
 /// Why nothing was claimed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -109,6 +111,25 @@ impl Context {
     #[inline]
     pub fn claim(&self, blocks: usize, keep: usize) -> Result<Claim<'_>, ClaimError> {
         self.claim_up_to(blocks, blocks, keep)
+    }
+
+    /// Claims `blocks` in as few instructions as can be, or gives `None` if that takes any more:
+    /// new credit, a second try, or reaching a multiple of [`QUICK_BLOCKS`].
+    #[inline(always)]
+    pub fn claim_quickly(&self, blocks: usize) -> Option<Claim<'_>> {
+        // With `CLOSED` set, `end` is above any limit. The orderings are those of `claim_up_to`.
+        let (start, blocks) = (self.tail.load(Relaxed), blocks as u64);
+        let group = (QUICK_BLOCKS as u64).min(self.memory.blocks() / 2);
+        if blocks.wrapping_sub(1) >= group - (start & (group - 1)) - 1 {
+            return None;
+        }
+        let (end, limit) = (start + blocks, self.limit.load(Acquire));
+        if end > limit {
+            return None;
+        }
+        self.tail.compare_exchange_weak(start, end, Acquire, Relaxed).ok()?;
+        self.prefetch_ahead(start, blocks, limit);
+        Some(Claim::new(self, Span { start, blocks }))
     }
 
     /// Claims as many blocks from `least` to `most` as fit, leaving `keep` free.
@@ -218,11 +239,12 @@ impl Context {
         limit
     }
 
-    #[inline]
+    #[inline(always)]
     fn prefetch_ahead(&self, start: u64, blocks: u64, limit: u64) {
-        let ahead = start + PREFETCH_BLOCKS;
-        if blocks <= 4 && ahead + blocks <= limit {
-            for position in ahead..ahead + blocks {
+        let ahead = start + blocks.max(PREFETCH_BLOCKS);
+        if blocks <= MAX_PREFETCH_BLOCKS && ahead + blocks <= limit {
+            prefetch_to_write(self.memory.block(ahead).as_ptr());
+            for position in ahead + 1..ahead + blocks {
                 prefetch_to_write(self.memory.block(position).as_ptr());
             }
             prefetch_to_write(std::ptr::from_ref(self.memory.word(ahead)).cast());
@@ -230,7 +252,7 @@ impl Context {
     }
 
     /// Commits the first `used` blocks of `span`, and gives back or skips the rest.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn finish(&self, span: Span, used: u64, tag: u64) {
         if used < span.blocks {
             self.give_back(Span { start: span.start + used, blocks: span.blocks - used });
@@ -249,7 +271,7 @@ impl Context {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn publish(&self, span: Span, state: State, tag: u64) {
         let lap = self.memory.lap(span.start);
         if span.blocks > 1 && lap.is_multiple_of(SCRUB_EVERY) {

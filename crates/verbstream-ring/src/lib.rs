@@ -40,5 +40,8 @@ pub use reservation::{Part, Reservation, Voided};
 pub const BLOCK: usize = 64;
 /// The most blocks in one claim.
 pub const MAX_CLAIM_BLOCKS: usize = 1 << 14;
+/// [`Context::claim_quickly`] refuses once in this many blocks, so that a writer's slow path can
+/// do what is due now and then.
+pub const QUICK_BLOCKS: usize = 64;
 /// The bits of a tag that a commit carries to the reader.
 pub const TAG_BITS: u32 = 42;

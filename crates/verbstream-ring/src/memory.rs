@@ -19,6 +19,7 @@ pub struct Memory {
     words: NonNull<AtomicU64>,
     payload: NonNull<u8>,
     blocks: u64,
+    lap_shift: u32,
     owners: Arc<[Owner]>,
     /// Lets loom see races on the payload, which is plain memory.
     #[cfg(verbstream_loom)]
@@ -99,11 +100,12 @@ impl Memory {
         blocks: usize,
         owners: Arc<[Owner]>,
     ) -> Self {
-        assert!(blocks.is_power_of_two(), "a context has a power of two of blocks");
+        assert!(blocks.is_power_of_two() && blocks > 1, "a context has a power of two of blocks");
         Self {
             words,
             payload,
             blocks: blocks as u64,
+            lap_shift: blocks.trailing_zeros(),
             owners,
             #[cfg(verbstream_loom)]
             probes: Arc::new((0..blocks).map(|_| loom::cell::UnsafeCell::new(())).collect()),
@@ -132,7 +134,7 @@ impl Memory {
 
     #[inline]
     pub(crate) fn lap(&self, position: u64) -> u64 {
-        position >> self.blocks.trailing_zeros()
+        position >> self.lap_shift
     }
 
     #[inline]

@@ -83,11 +83,24 @@ impl Reader {
         self.record_at(self.position)
     }
 
-    /// Starts fetching the next record's first block, so that a waiting reader gets it together
-    /// with its commit word, and not after it.
+    /// Starts fetching the next record's first block, so that it comes together with its commit word.
     #[inline]
     pub fn prefetch(&self) {
         prefetch(self.memory.block(self.position).as_ptr());
+    }
+
+    /// Returns as soon as the next record may be finished, or after `loads` looks at its word.
+    #[inline]
+    pub fn watch(&self, loads: u32) {
+        let (word, lap) = (self.memory.word(self.position), self.memory.lap(self.position));
+        for _ in 0..loads {
+            // Only a hint, so it acquires nothing.
+            if Word(word.load(Relaxed)).state(lap) != State::Empty {
+                // Not before: fetching the block early takes it from under the writer.
+                return self.prefetch();
+            }
+            std::hint::spin_loop();
+        }
     }
 
     /// Moves past `record`, which must be the one that [`peek`](Self::peek) gave.

@@ -83,6 +83,7 @@ impl<S: CompletionSource> Queue<S> {
         drop(locked);
         let look = || {
             let mut locked = self.lock();
+            locked.state.source.watch();
             locked.fill(demand.most);
             locked.can_serve(demand).then_some(locked)
         };

@@ -19,6 +19,11 @@ impl CompletionSource for AnySource {
         self.0.drain(buffer)
     }
 
+    #[inline]
+    fn watch(&mut self) {
+        self.0.watch();
+    }
+
     fn arm(&mut self) -> io::Result<()> {
         self.0.arm()
     }

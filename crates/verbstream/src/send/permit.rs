@@ -34,7 +34,7 @@ impl Notice<'_> {
     }
 
     fn voided(&self) -> Error {
-        if self.queue.0.lane.context.is_closed() {
+        if self.queue.0.context.is_closed() {
             return self.queue.0.outbox.refusal();
         }
         let text = "another part of this permit was dropped, so the message was not sent; commit every part";
@@ -90,7 +90,7 @@ impl<'a> Permit<'a> {
         let queue = &self.notice.queue.0;
         // Truncation gives room back, which a waiting writer may need.
         let shrunk = self.blocks.len() > queue.blocks_for(self.notice.len) * verbstream_ring::BLOCK;
-        let waiting = (shrunk && queue.lane.turns.held() > 0).then(|| queue.lane.turns.clone());
+        let waiting = (shrunk && queue.turns.held() > 0).then(|| queue.turns.clone());
         let outcome = self.notice.commit(self.blocks);
         waiting.inspect(|turns| turns.wake_all());
         outcome

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use tokio::runtime::Handle;
 use verbstream_ring::Reservation;
 
-use super::writer::{Feed, Progress, Writer};
+use super::writer::{Feed, Sending, Writer};
 use super::{Bell, Geometry, MessageSink, Outbox, Permit, Wire};
 use crate::{Error, ErrorKind, Result, TrySendError};
 
@@ -77,8 +77,11 @@ impl SendQueue {
         geometry: Geometry,
     ) -> Result<Self> {
         let lane = outbox.take_lane(&*wire)?;
+        let (context, turns) = (lane.context.clone(), lane.turns.clone());
         Ok(Self(Arc::new(Tenant(Writer {
             lane,
+            context,
+            turns,
             outbox,
             wire,
             bell,
@@ -96,9 +99,8 @@ impl SendQueue {
     ///
     /// If cancelled, nothing of the message is delivered.
     #[inline]
-    pub async fn send(&self, message: &[u8]) -> Result<()> {
-        let mut progress = Progress::default();
-        poll_fn(|cx| self.0.poll_send(cx, &mut progress, message)).await
+    pub fn send(&self, message: &[u8]) -> impl Future<Output = Result<()>> + Send {
+        Sending { writer: &self.0, message, progress: None }
     }
 
     /// [`send`](Self::send) without waiting.
@@ -181,7 +183,8 @@ impl SendQueue {
     /// [`LockedMemory`](ErrorKind::LockedMemory): over `rdma://` each registers 256 KiB.
     pub fn with_own_context(&self) -> Result<Self> {
         let lane = self.0.outbox.take_lane(&*self.0.wire)?;
-        Ok(Self(Arc::new(Tenant(Writer { lane, ..Writer::clone(&self.0) }))))
+        let (context, turns) = (lane.context.clone(), lane.turns.clone());
+        Ok(Self(Arc::new(Tenant(Writer { lane, context, turns, ..Writer::clone(&self.0) }))))
     }
 
     /// Waits until all that was committed, in any context, is in the peer's memory, read or not.
@@ -233,7 +236,7 @@ impl SendQueue {
             return Err(Error::new(ErrorKind::MessageTooLarge, text));
         }
         let (blocks, mut turn) = (self.0.blocks_for(len), None);
-        let attempt = |keep| Reservation::new(&self.0.lane.context, blocks, keep);
+        let attempt = |keep| Reservation::new(&self.0.context, blocks, keep);
         let reserved = poll_fn(|cx| self.0.poll_room(cx, &mut turn, blocks, attempt)).await;
         // A reservation that lost a race with `shutdown` has left a skip record.
         reserved.inspect_err(|_| self.0.abandoned())

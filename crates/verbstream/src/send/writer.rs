@@ -2,6 +2,7 @@
 
 use std::future::poll_fn;
 use std::ops::Range;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Waker, ready};
@@ -9,22 +10,27 @@ use std::task::{Context, Poll, Waker, ready};
 use tokio::runtime::Handle;
 use tokio::task::coop;
 use verbstream_cq::Spun;
-use verbstream_proto::{PIECE_PREFIX, Packer, Piece, SLOT_PAYLOAD, lone_message_tag, write_piece};
-use verbstream_ring::{BLOCK, Claim, ClaimError, Rung};
+use verbstream_proto::{
+    PIECE_PREFIX, Packer, Piece, SLOT_PAYLOAD, copy_message, lone_message_tag, write_piece,
+};
+use verbstream_ring::{BLOCK, Claim, ClaimError, QUICK_BLOCKS, Rung};
 
 use super::outbox::Lane;
-use super::turns::{Kind, Turn};
+use super::turns::{Kind, Turn, Turns};
 use super::{Bell, Geometry, Outbox, Wire};
 use crate::{Error, ErrorKind, Result, TrySendError};
 
 /// A writer spends one unit of Tokio's budget for each of this many blocks, so it yields at least
-/// every 2,048 small sends, some tens of microseconds. A yield costs a system call.
-const BLOCKS_PER_BUDGET: u64 = 16;
+/// every 8,192 small sends: about 100 µs. A yield costs a system call.
+const BLOCKS_PER_BUDGET: u64 = QUICK_BLOCKS as u64;
 
 /// What it takes to write to one context.
 #[derive(Clone)]
 pub(super) struct Writer {
     pub(super) lane: Arc<Lane>,
+    /// Those of `lane`, one load nearer.
+    pub(super) context: Arc<verbstream_ring::Context>,
+    pub(super) turns: Arc<Turns>,
     pub(super) outbox: Arc<Outbox>,
     pub(super) wire: Arc<dyn Wire>,
     pub(super) bell: Bell,
@@ -37,6 +43,28 @@ pub(super) struct Writer {
 pub(super) struct Progress {
     pub(super) turn: Option<Turn>,
     large: Option<Box<Large>>,
+}
+
+/// The future of `send`. Written by hand so that its usual case is inlined into the caller.
+pub(super) struct Sending<'a, 'm> {
+    pub(super) writer: &'a Writer,
+    pub(super) message: &'m [u8],
+    pub(super) progress: Option<Progress>,
+}
+
+impl Future for Sending<'_, '_> {
+    type Output = Result<()>;
+
+    #[inline(always)]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        let Self { writer, message, progress } = self.get_mut();
+        if progress.is_none()
+            && let Some(sent) = writer.send_quickly(message)
+        {
+            return Poll::Ready(sent);
+        }
+        writer.poll_send(cx, progress.get_or_insert_default(), message)
+    }
 }
 
 /// A large message that is partly sent.
@@ -106,7 +134,16 @@ impl Writer {
         (self.geometry.headroom + body).div_ceil(BLOCK).max(1)
     }
 
-    #[inline]
+    /// The usual case of a small message: nobody waits, there is room, and no budget is due.
+    #[inline(always)]
+    fn send_quickly(&self, message: &[u8]) -> Option<Result<()>> {
+        if message.len() > self.geometry.max_whole || self.turns.held() > 0 {
+            return None;
+        }
+        let claim = self.context.claim_quickly(self.blocks_for(message.len()))?;
+        Some(self.send_whole(claim, message))
+    }
+
     pub(super) fn poll_send(
         &self,
         cx: &mut Context<'_>,
@@ -118,7 +155,7 @@ impl Writer {
         }
         let blocks = self.blocks_for(message.len());
         let claim = ready!(self.poll_room(cx, &mut progress.turn, blocks, |keep| {
-            self.lane.context.claim(blocks, keep)
+            self.context.claim(blocks, keep)
         }))?;
         Poll::Ready(self.send_whole(claim, message))
     }
@@ -128,7 +165,7 @@ impl Writer {
             return self.defer_large(message);
         }
         let blocks = self.blocks_for(message.len());
-        let claim = self.try_room(|keep| self.lane.context.claim(blocks, keep))?;
+        let claim = self.try_room(|keep| self.context.claim(blocks, keep))?;
         Ok(self.send_whole(claim, message)?)
     }
 
@@ -165,7 +202,7 @@ impl Writer {
             let guess =
                 first.len().saturating_mul(left).min(SLOT_PAYLOAD).min(self.geometry.max_body);
             let (least, most) = (self.blocks_for(first.len()), self.blocks_for(guess));
-            let attempt = |keep| self.lane.context.claim_up_to(least, most, keep);
+            let attempt = |keep| self.context.claim_up_to(least, most, keep);
             let claim = if enough {
                 let Ok(claim) = self.try_room(attempt) else { return Poll::Ready(Ok(())) };
                 claim
@@ -177,23 +214,15 @@ impl Writer {
             // Declared after the guard, so that it is dropped first.
             let mut claim = claim;
             let mut packer = Packer::new(&mut claim.bytes()[self.geometry.headroom..]);
-            let mut packed = usize::from(packer.push(first));
-            feed.next = None;
-            for message in feed.messages.by_ref() {
-                let bytes = message.as_ref();
-                if bytes.len() > self.geometry.max_whole || !packer.push(bytes) {
-                    feed.next = Some(message);
-                    break;
-                }
-                packed += 1;
-            }
+            let packed = usize::from(packer.push(first));
+            let (more, next) = packer.extend(&mut feed.messages, self.geometry.max_whole);
             let (len, tag) = packer.finish();
             std::mem::forget(guard);
             self.committed(claim.commit(self.geometry.headroom + len, tag))?;
-            feed.sent += packed;
+            (feed.sent, feed.next) = (feed.sent + packed + more, next);
             // A writer may have found no room while the guess was claimed.
-            if self.lane.turns.held() > 0 && self.blocks_for(len) < most {
-                self.lane.turns.wake_all();
+            if self.turns.held() > 0 && self.blocks_for(len) < most {
+                self.turns.wake_all();
             }
             if feed.next.is_none() {
                 return Poll::Ready(Ok(()));
@@ -201,10 +230,10 @@ impl Writer {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn send_whole(&self, mut claim: Claim<'_>, message: &[u8]) -> Result<()> {
         let end = self.geometry.headroom + message.len();
-        claim.bytes()[self.geometry.headroom..end].copy_from_slice(message);
+        copy_message(&mut claim.bytes()[self.geometry.headroom..end], message);
         self.committed(claim.commit(end, lone_message_tag(message.len())))
     }
 
@@ -233,7 +262,7 @@ impl Writer {
     ) -> Poll<Result<()>> {
         self.check_size(message.len())?;
         if progress.turn.is_none() {
-            progress.turn = self.lane.turns.join(Kind::Large, self.piece_blocks());
+            progress.turn = self.turns.join(Kind::Large, self.piece_blocks());
         }
         let sent = ready!(self.poll_pieces(cx, progress, message, true));
         *progress = Progress::default();
@@ -254,7 +283,7 @@ impl Writer {
             let blocks = self.blocks_for(PIECE_PREFIX + data.len());
             let budget = ready!(coop::poll_proceed(cx));
             let mut claim =
-                ready!(self.poll_in_turn(cx, turn, |keep| self.lane.context.claim(blocks, keep)))?;
+                ready!(self.poll_in_turn(cx, turn, |keep| self.context.claim(blocks, keep)))?;
             budget.made_progress();
             let large = progress.large.get_or_insert_with(|| {
                 let id = self.lane.next_large_id.fetch_add(1, Relaxed);
@@ -284,15 +313,15 @@ impl Writer {
     fn defer_large(&self, message: &[u8]) -> Result<(), TrySendError> {
         self.check_size(message.len())?;
         let blocks = self.piece_blocks();
-        self.try_room(|keep| match self.lane.context.free().saturating_sub(keep) {
-            _ if self.lane.context.is_closed() => Err(ClaimError::Closed),
+        self.try_room(|keep| match self.context.free().saturating_sub(keep) {
+            _ if self.context.is_closed() => Err(ClaimError::Closed),
             free if free < blocks => Err(ClaimError::Full),
             _ => Ok(()),
         })?;
         self.outbox.start_deferred(self.lane.index)?;
         let mut deferred = Deferred { writer: self.clone(), progress: Progress::default() };
         deferred.progress.turn =
-            Some(self.lane.turns.join(Kind::Deferred, blocks).ok_or(TrySendError::Full)?);
+            Some(self.turns.join(Kind::Deferred, blocks).ok_or(TrySendError::Full)?);
         // What fits now needs neither the copy nor the task.
         if let Poll::Ready(sent) = deferred.poll(&mut Context::from_waker(Waker::noop()), message) {
             return Ok(sent?);
@@ -304,16 +333,23 @@ impl Writer {
     }
 
     /// Tells the transport of a commit.
-    #[inline]
+    #[inline(always)]
     pub(super) fn committed(&self, positions: Range<u64>) -> Result<()> {
         match self.bell.ring() {
-            Rung::Quiet if (positions.start ^ positions.end) & self.geometry.reap_mask != 0 => {
-                self.wire.reap()
+            Rung::Quiet if (positions.start ^ positions.end) & self.geometry.reap_mask == 0 => {
+                Ok(())
             }
-            Rung::Quiet => {}
+            rung => self.answer(rung, positions.end),
+        }
+    }
+
+    #[inline(never)]
+    fn answer(&self, rung: Rung, end: u64) -> Result<()> {
+        match rung {
+            Rung::Quiet => self.wire.reap(),
             Rung::Wake => self.wire.wake(),
             // The peer read it, and then dropped its receiver.
-            Rung::Closed if self.lane.context.is_released(positions.end) => {}
+            Rung::Closed if self.context.is_released(end) => {}
             Rung::Closed => {
                 self.outbox.peer_closed(false);
                 return Err(self.outbox.refusal());
@@ -327,16 +363,16 @@ impl Writer {
         if self.bell.ring() == Rung::Wake {
             self.wire.wake();
         }
-        self.lane.turns.wake_all();
+        self.turns.wake_all();
     }
 
     fn try_room<T>(
         &self,
         attempt: impl Fn(usize) -> Result<T, ClaimError>,
     ) -> Result<T, TrySendError> {
-        let claimed = attempt(self.lane.turns.held()).or_else(|_| {
+        let claimed = attempt(self.turns.held()).or_else(|_| {
             self.wire.reap();
-            attempt(self.lane.turns.held())
+            attempt(self.turns.held())
         });
         claimed.map_err(|error| {
             if error == ClaimError::Full {
@@ -358,11 +394,11 @@ impl Writer {
     ) -> Poll<Result<T>> {
         if turn.is_none() {
             // Before the claim, since a send that has committed must not be left pending.
-            let tail = self.lane.context.tail();
+            let tail = self.context.tail();
             if tail % BLOCKS_PER_BUDGET + need as u64 >= BLOCKS_PER_BUDGET {
                 ready!(coop::poll_proceed(cx)).made_progress();
             }
-            if let Ok(claimed) = attempt(self.lane.turns.held()) {
+            if let Ok(claimed) = attempt(self.turns.held()) {
                 return Poll::Ready(Ok(claimed));
             }
         }
@@ -377,7 +413,7 @@ impl Writer {
         need: usize,
         attempt: impl Fn(usize) -> Result<T, ClaimError>,
     ) -> Poll<Result<T>> {
-        let Some(turn) = slot.take().or_else(|| self.lane.turns.join(Kind::Record, need)) else {
+        let Some(turn) = slot.take().or_else(|| self.turns.join(Kind::Record, need)) else {
             return Poll::Pending;
         };
         let Poll::Ready(claimed) = self.poll_in_turn(cx, &turn, attempt) else {

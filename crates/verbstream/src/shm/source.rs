@@ -5,6 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
+use std::time::Instant;
 
 use verbstream_cq::{CompletionSource, Drained, Notifier, Prefetch, Room};
 use verbstream_proto::{Gone, MAX_CONTEXTS, Violation, lone_message_len};
@@ -16,6 +17,9 @@ use super::segment::Segment;
 use crate::recv::{Inbox, Lease, Origin, Run};
 use crate::send::Bell;
 use crate::{Config, Error};
+
+/// Loads of a commit word between the drains of a spin: about 0.3 µs.
+const WATCH_LOADS: u32 = 12;
 
 /// One of the peer's send contexts.
 struct Ring {
@@ -66,7 +70,7 @@ impl ShmSource {
             peer_ended: false,
             fault: None,
             depth: config.queue_depth,
-            pacer: Pacer::new(),
+            pacer: Pacer::new(config.wait),
         }
     }
 
@@ -153,10 +157,10 @@ impl ShmSource {
                 self.inbox.push_alike(buffer, lease, record.bytes.cast(), (len, stride, count))
             }?;
             ring.leases += usize::from(leased);
-            self.pacer.count(count);
+
             return Ok(());
         }
-        self.pacer.count(1);
+
         let lease = Lease { place: index, mark: record.end };
         let origin = Origin { context: index, lease, start_mark: record.start, copy: false };
         // SAFETY: as above.
@@ -231,8 +235,9 @@ impl CompletionSource for ShmSource {
             }
         }
         self.pacer.before_look();
+        let before = buffer.len();
         let drained = self.drain_rings(buffer);
-        self.pacer.after_look(matches!(drained, Ok(Drained::Empty)));
+        self.pacer.after_look(buffer.len() - before, drained == Ok(Drained::Empty), Instant::now);
         match drained {
             Ok(Drained::Empty) if self.peer_ended || self.fault.is_some() => self.conclude(),
             Ok(drained) => Ok(drained),
@@ -242,6 +247,12 @@ impl CompletionSource for ShmSource {
                 self.channel.fail(error.clone());
                 Err(error.into())
             }
+        }
+    }
+
+    fn watch(&mut self) {
+        if self.open() == 1 {
+            self.rings[0].reader.watch(WATCH_LOADS);
         }
     }
 
