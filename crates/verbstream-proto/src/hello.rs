@@ -1,6 +1,6 @@
 //! The handshake: one message each way.
 
-use crate::{MAX_DEPTH, MAX_MESSAGE_SIZE, read_once, read_u32};
+use crate::{BLOCK, MAX_DEPTH, MAX_MESSAGE_SIZE, PACKET_LEN, read_once, read_u32};
 
 /// The newest wire version that this build speaks.
 pub const VERSION: u16 = 1;
@@ -8,6 +8,8 @@ pub const VERSION: u16 = 1;
 const OLDEST_VERSION: u16 = 1;
 /// The bytes in a hello. It fits the private data of every rdma_cm transport.
 pub const HELLO_LEN: usize = 32;
+/// A kibibyte of payload, and a block for its headers.
+const MIN_PACKET_LEN: usize = 1024 + BLOCK;
 const MAGIC: [u8; 4] = *b"VBST";
 
 /// What one end can receive.
@@ -17,6 +19,8 @@ pub struct Hello {
     pub depth: usize,
     /// The largest message that it takes.
     pub max_message_size: usize,
+    /// The largest packet that it takes on a verbs link: whole blocks, from 1,088 to [`PACKET_LEN`].
+    pub packet_len: usize,
 }
 
 /// Why a listener turned a peer away.
@@ -47,7 +51,7 @@ pub enum HandshakeError {
         newest: u16,
     },
     /// A size is outside the protocol's bounds.
-    #[error("the peer's queue depth or message size is outside the protocol's bounds")]
+    #[error("the peer's queue depth, message size or packet size is outside the protocol's bounds")]
     OutOfBounds,
     /// The peer said no.
     #[error("the peer refused the connection")]
@@ -60,6 +64,7 @@ impl Hello {
         let mut bytes = preamble();
         bytes[12..16].copy_from_slice(&(self.depth as u32).to_le_bytes());
         bytes[16..20].copy_from_slice(&(self.max_message_size as u32).to_le_bytes());
+        bytes[20..24].copy_from_slice(&(self.packet_len as u32).to_le_bytes());
         bytes
     }
 
@@ -79,12 +84,16 @@ impl Hello {
             2 => return Err(HandshakeError::Refused(Refusal::OtherUser)),
             _ => return Err(HandshakeError::Refused(Refusal::Resources)),
         }
-        let [depth, max_message_size] =
-            [12, 16].map(|at| read_u32(&bytes, at).unwrap_or(0) as usize);
-        if !(1..=MAX_DEPTH).contains(&depth) || max_message_size > MAX_MESSAGE_SIZE {
+        let [depth, max_message_size, packet_len] =
+            [12, 16, 20].map(|at| read_u32(&bytes, at).unwrap_or(0) as usize);
+        if !(1..=MAX_DEPTH).contains(&depth)
+            || max_message_size > MAX_MESSAGE_SIZE
+            || packet_len < MIN_PACKET_LEN
+        {
             return Err(HandshakeError::OutOfBounds);
         }
-        Ok(Self { depth, max_message_size })
+        // A peer may take more than we would send.
+        Ok(Self { depth, max_message_size, packet_len: packet_len.min(PACKET_LEN) / BLOCK * BLOCK })
     }
 }
 

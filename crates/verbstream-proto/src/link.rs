@@ -1,7 +1,7 @@
 //! Credits on a verbs link: no packet is sent unless a receive is known to be posted for it.
 
 use crate::packet::DATA;
-use crate::{Control, PacketHeader, Records, Session, Urgency, Violation};
+use crate::{Control, MAX_DEPTH, PacketHeader, Records, Session, Urgency, Violation};
 
 /// Receives for control messages. The last credit is kept for returning two or more, so the two
 /// ends can neither both run out nor answer each other for ever.
@@ -36,7 +36,6 @@ pub struct Link {
     may_send: bool,
     greeting_due: bool,
 
-    peer_depth: usize,
     data_credits: usize,
     control_credits: u8,
     packets_sent: u32,
@@ -69,7 +68,6 @@ impl Link {
             session: Session::default(),
             may_send: role == Role::Active,
             greeting_due: role == Role::Active,
-            peer_depth,
             data_credits: peer_depth,
             control_credits: CONTROL_SLOTS,
             packets_sent: 0,
@@ -95,10 +93,9 @@ impl Link {
         self.may_send = true;
         self.data_credits = self.data_credits.saturating_add(header.data_credits as usize);
         self.control_credits = self.control_credits.saturating_add(header.control_credits);
-        if self.data_credits > self.peer_depth + RESERVE_SLOTS
-            || self.control_credits > CONTROL_SLOTS
-        {
-            return Err(Violation("it granted more credit than it has receives"));
+        // A peer may lend more than its first window, such as from a pool that it shares.
+        if self.data_credits > MAX_DEPTH + RESERVE_SLOTS || self.control_credits > CONTROL_SLOTS {
+            return Err(Violation("it granted more credit than any window holds"));
         }
         if header.data_credits > 0 {
             (self.asked, self.ask_due) = (None, false);

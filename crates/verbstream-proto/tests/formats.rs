@@ -19,8 +19,8 @@ fn unpack(tag: u64, body: &[u8]) -> Result<Vec<Vec<u8>>, Violation> {
 
 #[test]
 fn a_hello_has_these_bytes_and_may_be_padded() {
-    let hello = Hello { depth: 64, max_message_size: 16 << 20 };
-    let mut bytes = b"VBST\x01\0\x01\0\0\0\0\0\x40\0\0\0\0\0\0\x01".to_vec();
+    let hello = Hello { depth: 64, max_message_size: 16 << 20, packet_len: PACKET_LEN };
+    let mut bytes = b"VBST\x01\0\x01\0\0\0\0\0\x40\0\0\0\0\0\0\x01\x40\x40".to_vec();
     bytes.resize(HELLO_LEN, 0);
     assert_eq!(hello.encode()[..], bytes);
     bytes.resize(196, 0);
@@ -29,7 +29,7 @@ fn a_hello_has_these_bytes_and_may_be_padded() {
 
 #[test]
 fn a_hello_that_cannot_be_used_says_why() {
-    let hello = Hello { depth: 1, max_message_size: 0 };
+    let hello = Hello { depth: 1, max_message_size: 0, packet_len: PACKET_LEN };
     let edited = |at: usize, with: &[u8]| {
         let mut bytes = hello.encode();
         bytes[at..at + with.len()].copy_from_slice(with);
@@ -44,6 +44,8 @@ fn a_hello_that_cannot_be_used_says_why() {
     assert_eq!(edited(4, &[3, 0, 1, 0]), Ok(hello), "a newer peer that still speaks version 1");
     assert_eq!(edited(12, &[0]), Err(HandshakeError::OutOfBounds));
     assert_eq!(edited(19, &[0xff]), Err(HandshakeError::OutOfBounds));
+    assert_eq!(edited(21, &[0]), Err(HandshakeError::OutOfBounds));
+    assert_eq!(edited(22, &[1]), Ok(hello), "a peer with larger slots gets packets of our size");
     for refusal in [Refusal::Incompatible, Refusal::OtherUser, Refusal::Resources] {
         assert_eq!(Hello::decode(&refusal.encode()), Err(HandshakeError::Refused(refusal)));
     }

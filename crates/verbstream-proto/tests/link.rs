@@ -178,12 +178,12 @@ fn marks_need_no_data_credit() {
 
 #[test]
 fn a_peer_that_overspends_or_overgrants_is_caught() {
-    let data = |credits: u8| [1, 0, 0, 0, credits, 0, 0, 0];
+    let data = |credits_by_256: u8| [1, 0, 0, 0, 0, credits_by_256, 0, 0];
     let mut link = Link::new(Role::Passive, 1, 1);
     assert!(link.receive(&data(0)).is_ok());
     assert_eq!(link.receive(&data(0)).err(), Some(Violation("it sent without credit")));
     let overgrant = Link::new(Role::Passive, 1, 1).receive(&data(200)).err();
-    assert_eq!(overgrant, Some(Violation("it granted more credit than it has receives")));
+    assert_eq!(overgrant, Some(Violation("it granted more credit than any window holds")));
 }
 
 #[test]

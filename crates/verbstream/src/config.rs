@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use verbstream_cq::Options;
-use verbstream_proto::{Hello, MAX_DEPTH, MAX_MESSAGE_SIZE, SLOT_PAYLOAD};
+use verbstream_proto::{Hello, MAX_DEPTH, MAX_MESSAGE_SIZE, PACKET_LEN, SLOT_PAYLOAD};
 
 use crate::{
     Connection, Error, ErrorKind, Listener, Result, ToAddr, Wait, connection, listener, shm,
@@ -167,7 +167,11 @@ impl Config {
     }
 
     pub(crate) fn hello(&self) -> Hello {
-        Hello { depth: self.queue_depth, max_message_size: self.max_message_size }
+        Hello {
+            depth: self.queue_depth,
+            max_message_size: self.max_message_size,
+            packet_len: PACKET_LEN,
+        }
     }
 
     pub(crate) fn queue_options(&self) -> Options {

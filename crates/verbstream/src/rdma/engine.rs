@@ -37,6 +37,7 @@ pub(super) struct Engine {
     /// Taken by the driver when the connection is over.
     pub(super) hardware: Option<Hardware>,
     pub(super) link: Link,
+    pub(super) peer_packet_len: usize,
     pub(super) keepalive: Keepalive,
     pub(super) poster: Poster,
     pub(super) slots: Slots,

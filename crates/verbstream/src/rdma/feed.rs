@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use verbstream_proto::{MAX_CONTEXTS, PACKET_LEN, PacketHeader, write_record_header};
+use verbstream_proto::{MAX_CONTEXTS, PacketHeader, write_record_header};
 use verbstream_ring::{BLOCK, Context, Reader};
 use verbstream_verbs::MemoryRegion;
 
@@ -13,13 +13,13 @@ use verbstream_verbs::MemoryRegion;
 /// connections in 8 MiB of locked memory.
 pub(super) const CONTEXT_LEN: usize = 256 * 1024;
 pub(crate) const MAX_SEND_MEMORY: usize = MAX_CONTEXTS * CONTEXT_LEN;
-const PACKET_BLOCKS: u64 = (PACKET_LEN / BLOCK) as u64;
 
 pub(super) struct Feed {
     reader: Reader,
     memory: Arc<verbstream_verbs::Memory>,
     /// Gathered and not yet posted. It ends at the reader's position.
     packet: Range<u64>,
+    packet_blocks: u64,
     /// Nothing more can join the packet.
     sealed: bool,
     in_flight: usize,
@@ -28,8 +28,8 @@ pub(super) struct Feed {
 }
 
 impl Feed {
-    /// `region` must be new, and of `CONTEXT_LEN`.
-    pub(super) fn new(region: &MemoryRegion) -> (Self, Arc<Context>) {
+    /// `region` must be new, and of `CONTEXT_LEN`. The peer takes packets of `packet_len`.
+    pub(super) fn new(region: &MemoryRegion, packet_len: usize) -> (Self, Arc<Context>) {
         let memory = region.memory().clone();
         let start = NonNull::new(memory.as_ptr())
             .filter(|_| memory.len() >= CONTEXT_LEN)
@@ -40,7 +40,15 @@ impl Feed {
             unsafe { verbstream_ring::Memory::private(start, CONTEXT_LEN / BLOCK, memory.clone()) };
         let (context, reader) = Context::with_reader(ring);
         (
-            Self { reader, memory, packet: 0..0, sealed: false, in_flight: 0, flush_to: 0 },
+            Self {
+                reader,
+                memory,
+                packet: 0..0,
+                packet_blocks: (packet_len / BLOCK) as u64,
+                sealed: false,
+                in_flight: 0,
+                flush_to: 0,
+            },
             Arc::new(context),
         )
     }
@@ -52,13 +60,13 @@ impl Feed {
         // Only this process writes the commit words, so they are never corrupt.
         while let (false, Ok(Some(mut record))) = (self.sealed, self.reader.peek()) {
             let joins = self.reader.offset(record.start) > 0
-                && record.end - self.packet.start <= PACKET_BLOCKS;
+                && record.end - self.packet.start <= self.packet_blocks;
             match record.tag {
                 Some(tag) if self.packet.is_empty() || joins => {
                     // SAFETY: a committed record is the reader's until it is released.
                     write_record_header(unsafe { record.bytes.as_mut() }, tag);
                     self.packet.end = record.end;
-                    self.sealed = self.packet.end - self.packet.start >= PACKET_BLOCKS;
+                    self.sealed = self.packet.end - self.packet.start >= self.packet_blocks;
                 }
                 None if self.packet.is_empty() => {
                     self.packet = record.end..record.end;
@@ -72,6 +80,10 @@ impl Feed {
             self.reader.advance(&record);
         }
         skipped
+    }
+
+    pub(super) fn has_next_record(&self) -> bool {
+        matches!(self.reader.peek(), Ok(Some(_)))
     }
 
     pub(super) fn has_packet(&self) -> bool {

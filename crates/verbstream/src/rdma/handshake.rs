@@ -204,6 +204,7 @@ fn assemble(config: &Config, end: Prepared, role: Role, peer: Hello) -> Result<C
     let mut engine = Engine {
         hardware: Some(hardware),
         link: Link::new(role, config.queue_depth, peer.depth),
+        peer_packet_len: peer.packet_len,
         keepalive: Default::default(),
         poster: Poster::new(),
         slots,
@@ -227,7 +228,7 @@ fn assemble(config: &Config, end: Prepared, role: Role, peer: Hello) -> Result<C
         outbox,
         wire,
         bell,
-        wire::geometry(config.max_message_size.min(peer.max_message_size)),
+        wire::geometry(config.max_message_size.min(peer.max_message_size), peer.packet_len),
     )?;
     let peer_addr = events.cm.id.peer_addr().map(rdma_addr);
     driver::spawn(config.clone(), engine, rx.0.watcher(), rx.0.pump(), events);

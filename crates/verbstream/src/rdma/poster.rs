@@ -41,7 +41,8 @@ struct Request {
 }
 
 pub(super) struct Poster {
-    pub(super) feeds: [Option<Feed>; MAX_CONTEXTS],
+    /// By context, and only as long as the highest open one needs.
+    pub(super) feeds: Vec<Option<Feed>>,
     /// Armed while nothing in flight will cause another look at the contexts.
     pub(super) bell: Bell,
     /// Oldest first. The last `planned` are not posted yet.
@@ -85,7 +86,9 @@ impl Poster {
         let urgent = self.closing || self.feeds.iter().flatten().any(Feed::is_flushing);
         if self.gate.is_none() && (urgent || self.has_room_for_data(link)) {
             self.bell.arm();
-            self.post_chain(link, hardware)?;
+            if self.feeds.iter().flatten().any(Feed::has_next_record) {
+                self.post_chain(link, hardware)?;
+            }
         }
         Ok(self
             .feeds
@@ -115,12 +118,15 @@ impl Poster {
         if probe && self.planned == 0 && link.may_send() && self.requests.len() < DEPTH {
             self.plan(Body::Probe);
         }
+        // A packet that was gathered and left behind needs a completion to send it.
+        let left_behind = self.feeds.iter().flatten().any(Feed::has_packet);
         let (planned, answered) = (self.planned, self.answered);
         let Some(last) = self.requests.back_mut().filter(|_| planned > 0) else { return Ok(()) };
         let is_reply = planned == 1
             && answered
             && matches!(&last.body, Body::Data { bytes, .. } if bytes.len() <= MAX_UNSIGNALLED_LEN);
-        last.signalled = !is_reply || awaited || self.probe_due || unsignalled >= MAX_UNSIGNALLED;
+        last.signalled =
+            !is_reply || left_behind || awaited || self.probe_due || unsignalled >= MAX_UNSIGNALLED;
         self.probe_due = false;
         if has_data {
             self.answered = false;
@@ -134,7 +140,7 @@ impl Poster {
         let (mut skipped, mut idle_feeds) = (false, 0);
         // One partial packet each, or a writer on another thread would have its trickle posted.
         let mut may_be_partial = [self.gate.is_none(); MAX_CONTEXTS];
-        let open = MAX_CONTEXTS - self.feeds.iter().rev().take_while(|feed| feed.is_none()).count();
+        let open = self.feeds.len();
         while idle_feeds < open {
             let context = (self.next_feed + idle_feeds) % open;
             let has_room = self.has_room_for_data(link);
@@ -232,7 +238,9 @@ impl Poster {
     }
 
     pub(super) fn start_flush(&mut self) -> FlushTicket {
-        self.feeds.each_mut().map(|feed| feed.as_mut().map_or(0, Feed::start_flush))
+        std::array::from_fn(|index| {
+            self.feeds.get_mut(index).and_then(Option::as_mut).map_or(0, Feed::start_flush)
+        })
     }
 
     pub(super) fn is_flushed(&self, ticket: &FlushTicket) -> bool {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use verbstream_cq::Watcher;
-use verbstream_proto::{HEADROOM, PACKET_LEN, SLOT_PAYLOAD};
+use verbstream_proto::HEADROOM;
 use verbstream_ring::{BLOCK, Context};
 use verbstream_verbs::MemoryRegion;
 
@@ -22,14 +22,15 @@ pub(super) struct RdmaWire {
     pub(super) first_context: Arc<Context>,
 }
 
-pub(super) fn geometry(max_message: usize) -> Geometry {
+pub(super) fn geometry(max_message: usize, packet_len: usize) -> Geometry {
+    let payload = packet_len - BLOCK;
     Geometry {
         headroom: HEADROOM,
-        max_body: PACKET_LEN - HEADROOM,
-        max_whole: SLOT_PAYLOAD.min(max_message),
+        max_body: packet_len - HEADROOM,
+        max_whole: payload.min(max_message),
         max_message,
         // About once a packet.
-        reap_mask: !((SLOT_PAYLOAD / BLOCK) as u64 - 1),
+        reap_mask: !((payload / BLOCK).next_power_of_two() as u64 - 1),
     }
 }
 
@@ -39,8 +40,11 @@ pub(super) fn add_context(
     region: MemoryRegion,
 ) -> Result<Arc<Context>> {
     let hardware = engine.hardware.as_mut().ok_or_else(|| over(&engine.fault))?;
-    let (feed, context) = Feed::new(hardware.contexts[index].insert(region));
-    engine.poster.feeds[index] = Some(feed);
+    let (feed, context) =
+        Feed::new(hardware.contexts[index].insert(region), engine.peer_packet_len);
+    let feeds = &mut engine.poster.feeds;
+    feeds.resize_with(feeds.len().max(index + 1), || None);
+    feeds[index] = Some(feed);
     Ok(context)
 }
 
