@@ -1,11 +1,14 @@
 //! Messages, borrowed and owned.
 
 use std::fmt;
+use std::net::SocketAddr;
 use std::ops::{Deref, Range};
+use std::sync::Arc;
+use std::time::SystemTime;
 
 use bytes::Bytes;
 
-use super::Run;
+use super::{Details, Run};
 
 /// A message of a [`Batch`](crate::Batch), read in place. It derefs to its payload.
 #[derive(Clone, Copy)]
@@ -28,15 +31,22 @@ impl<'a> MessageRef<'a> {
 
     /// An owned message: a copy, unless the message is on the heap already.
     pub fn to_message(&self) -> Message {
+        let shared = self.run.shareable().cloned();
         Message(
-            self.run.shareable().cloned().unwrap_or_else(|| Bytes::copy_from_slice(self.payload)),
+            shared.unwrap_or_else(|| Bytes::copy_from_slice(self.payload)),
+            self.run.details.clone(),
         )
+    }
+
+    #[inline]
+    fn details(&self) -> Option<&'a Details> {
+        self.run.details.as_deref()
     }
 }
 
 /// An owned message. It may be kept for ever, and never stalls its queue. It derefs to its payload.
 #[derive(Clone)]
-pub struct Message(Bytes);
+pub struct Message(Bytes, Option<Arc<Details>>);
 
 impl Message {
     /// The payload.
@@ -47,6 +57,10 @@ impl Message {
     /// The payload, without a copy.
     pub fn into_bytes(self) -> Bytes {
         self.0
+    }
+
+    fn details(&self) -> Option<&Details> {
+        self.1.as_deref()
     }
 
     pub(super) fn from_run(run: &Run, indices: Range<usize>) -> impl Iterator<Item = Self> {
@@ -66,8 +80,34 @@ impl From<Message> for Vec<u8> {
     }
 }
 
-macro_rules! act_as_payload {
+macro_rules! impl_message {
     ($type:ty, $name:literal) => {
+        impl $type {
+            /// The sender's address, for a datagram.
+            #[inline]
+            pub fn source(&self) -> Option<SocketAddr> {
+                self.details()?.source
+            }
+
+            /// The address or group that a datagram was sent to.
+            #[inline]
+            pub fn destination(&self) -> Option<SocketAddr> {
+                self.details()?.destination
+            }
+
+            /// When it arrived, if the transport records that.
+            #[inline]
+            pub fn timestamp(&self) -> Option<SystemTime> {
+                self.details()?.timestamp
+            }
+
+            /// The immediate data that came with it, over verbs.
+            #[inline]
+            pub fn immediate(&self) -> Option<u32> {
+                self.details()?.immediate
+            }
+        }
+
         impl Deref for $type {
             type Target = [u8];
 
@@ -102,5 +142,5 @@ macro_rules! act_as_payload {
     };
 }
 
-act_as_payload!(MessageRef<'_>, "MessageRef");
-act_as_payload!(Message, "Message");
+impl_message!(MessageRef<'_>, "MessageRef");
+impl_message!(Message, "Message");

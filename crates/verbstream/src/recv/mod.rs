@@ -1,6 +1,7 @@
 //! Receiving, above the transports.
 
 mod batch;
+mod details;
 mod inbox;
 mod message;
 mod queue;
@@ -11,6 +12,7 @@ mod streams;
 mod watcher;
 
 pub use batch::{Batch, Messages};
+pub(crate) use details::Details;
 pub(crate) use inbox::{Inbox, Origin};
 pub use message::{Message, MessageRef};
 pub use queue::RecvQueue;

@@ -33,7 +33,11 @@ use crate::{Config, Discarded, Error, Result, Stats, TryRecvError};
 /// An `n` of 0 is [`InvalidInput`](crate::ErrorKind::InvalidInput). A fault comes after every
 /// message that arrived before it, and then repeats. Only the peer's end mark gives `None`.
 #[derive(Debug)]
-pub struct RecvQueue(pub(crate) CompletionStream<AnySource>);
+pub struct RecvQueue(pub(crate) CompletionStream<AnySource>, #[allow(dead_code)] pub(crate) Extras);
+
+/// What only some queues have.
+#[derive(Debug, Default)]
+pub(crate) struct Extras {}
 
 #[inline]
 fn batch(
@@ -67,7 +71,8 @@ impl RecvQueue {
         source: impl CompletionSource<Item = Run> + 'static,
         config: &Config,
     ) -> Self {
-        Self(CompletionStream::with_options(AnySource(Box::new(source)), config.queue_options()))
+        let source = AnySource(Box::new(source));
+        Self(CompletionStream::with_options(source, config.queue_options()), Extras::default())
     }
 
     /// Waits for one message, and gives from 1 to `n`. `None` is the end.

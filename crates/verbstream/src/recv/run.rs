@@ -2,8 +2,11 @@
 #![allow(unsafe_code)]
 
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use bytes::Bytes;
+
+use super::Details;
 
 /// A run's claim on its transport's window, which the transport gets back when the run is read.
 #[derive(Clone, Copy, Debug)]
@@ -40,6 +43,7 @@ pub(crate) struct Run {
     start: NonNull<u8>,
     shape: Shape,
     backing: Backing,
+    pub(crate) details: Option<Arc<Details>>,
 }
 
 // SAFETY: a run only reads bytes that nobody writes while it lives.
@@ -54,17 +58,24 @@ impl Run {
     /// must stay so, and unchanged, until the source gets `lease` back or is dropped.
     #[inline]
     pub(crate) unsafe fn in_window(start: NonNull<u8>, shape: Shape, lease: Lease) -> Self {
-        Self { start, shape, backing: Backing::Window(lease) }
+        Self { start, shape, backing: Backing::Window(lease), details: None }
     }
 
     pub(crate) fn on_heap(bytes: Bytes, shape: Shape) -> Self {
         assert!(shape.count > 0 && shape.extent() <= bytes.len());
-        Self { start: NonNull::from(&bytes[..]).cast(), shape, backing: Backing::Heap(bytes) }
+        let start = NonNull::from(&bytes[..]).cast();
+        Self { start, shape, backing: Backing::Heap(bytes), details: None }
     }
 
     pub(crate) fn lone(message: Bytes) -> Self {
         let shape = Shape { len: message.len(), stride: 0, count: 1 };
         Self::on_heap(message, shape)
+    }
+
+    #[inline]
+    #[allow(dead_code)]
+    pub(crate) fn with_details(self, details: Arc<Details>) -> Self {
+        Self { details: Some(details), ..self }
     }
 
     #[inline]
@@ -115,6 +126,7 @@ impl Run {
         (0..)
             .map_while(|index| self.message(index))
             .for_each(|message| packed.extend_from_slice(message));
-        Self::on_heap(packed.into(), Shape { stride: self.shape.len as u32, ..self.shape })
+        let shape = Shape { stride: self.shape.len as u32, ..self.shape };
+        Self { details: self.details.clone(), ..Self::on_heap(packed.into(), shape) }
     }
 }
