@@ -17,6 +17,10 @@ use crate::process::{Ready, Stage};
 enum Link {
     /// The transport that --address names
     Verbstream,
+    /// That transport as a byte stream
+    ByteStream,
+    /// Tokio's `UnixStream`, with no framing
+    UnixStream,
     /// Tokio's `Framed<UnixStream>`
     Framed,
     /// A bare ring in shared memory
@@ -101,6 +105,10 @@ impl Worker {
         runtime.block_on(runtime.spawn(async move {
             match link {
                 Link::Verbstream => links::verbstream::run(&job, role, &address, tuning).await,
+                Link::ByteStream => {
+                    links::byte_stream::run_verbstream(&job, role, &address, tuning).await
+                }
+                Link::UnixStream => links::byte_stream::run_unix(&job, role, &address).await,
                 Link::Framed => links::framed::run(&job, role, &address).await,
                 Link::Ring => links::ring::run(&job, role, &address).await,
                 Link::CacheLine => links::cache_line::run(&job, role, &address),

@@ -42,6 +42,11 @@ async fn echo_server_answers_each_client(addr: &str) {
     server.kill().await.unwrap();
 }
 
+async fn http2_greets_each_name(addr: &str) {
+    let expected = "HTTP/2.0 200 OK: hello, Ada\nHTTP/2.0 200 OK: hello, Grace\n";
+    assert_eq!(output("http2", addr).await, expected);
+}
+
 async fn pipeline_shouts_the_warnings(addr: &str) {
     assert_eq!(output("pipeline", addr).await, "WARN: DISK IS SLOW\nWARN: LINK FLAPPED\n");
 }
@@ -73,6 +78,7 @@ macro_rules! on_each_transport {
 on_each_transport!(
     demo_shows_batches_backlog_and_rate,
     echo_server_answers_each_client,
+    http2_greets_each_name,
     pipeline_shouts_the_warnings,
     give_way_pauses_for_requests,
 );

@@ -1,7 +1,7 @@
 //! The rows over shared memory.
 
 use super::Bound::{AtLeast, AtMost, Below};
-use super::{Case, Kind, Metric, Program, Row, SUBJECT, Timed, Transport};
+use super::{Bound, Case, Kind, Metric, Program, Row, SUBJECT, Timed, Transport};
 
 const RUNS: u32 = 5;
 const SWEEP_RUNS: u32 = 3;
@@ -19,6 +19,22 @@ pub(super) fn rows() -> Vec<Row> {
         sleep_latency(),
         bandwidth("shm-4k", "shm, 4 KiB", 4 << 10, &[]),
         bandwidth("shm-64k", "shm, 64 KiB", 64 << 10, UCX_WHOLE_MESSAGES),
+        byte_streams(
+            "shm-io-latency",
+            "shm, `into_io()`, 64 B round trips",
+            "ping-pong",
+            64_000,
+            Metric::MedianOneWaySeconds,
+            AtMost(0.333),
+        ),
+        byte_streams(
+            "shm-io-64k",
+            "shm, `into_io()`, writes of 64 KiB",
+            "rate --size 65536",
+            32_000,
+            Metric::BytesPerSecond { size: 64 << 10 },
+            AtLeast(3.0),
+        ),
         batch_sweep(),
         writer_sweep(),
         Row {
@@ -121,6 +137,24 @@ fn sleep_latency() -> Row {
         "shm, latency from sleep",
         "Half of a round trip, one every 100 µs. The eventfd carries no payload and is never read.",
         timed.target(AtMost(1.15), "bare eventfd"),
+    )
+}
+
+fn byte_streams(
+    name: &'static str,
+    title: &'static str,
+    work: &str,
+    count: u64,
+    metric: Metric,
+    bound: Bound,
+) -> Row {
+    let case = |name, link| Case::worker(name, count, format!("{work} --link {link}"));
+    let cases = vec![case(SUBJECT, "byte-stream"), case("UnixStream", "unix-stream")];
+    row(
+        name,
+        title,
+        "Both copy what they read into a buffer. With the default `Wait`, verbstream polls before it sleeps.",
+        Timed::new(metric, RUNS, cases).target(bound, "UnixStream"),
     )
 }
 

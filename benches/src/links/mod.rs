@@ -1,5 +1,6 @@
 //! The transports that this binary runs itself.
 
+pub(crate) mod byte_stream;
 pub(crate) mod cache_line;
 pub(crate) mod eventfd;
 pub(crate) mod framed;

@@ -4,22 +4,13 @@ use std::ops::Range;
 use std::slice::ChunksExact;
 
 use anyhow::{Context, Result, ensure};
-use verbstream::{Config, RecvQueue, SendQueue};
+use verbstream::{Config, Connection, RecvQueue, SendQueue};
 use verbstream_workloads::{Counters, Job, Outcome, Role, Rx, Tx, announce, write_stream};
 
 use crate::worker::{Tuning, Wait};
 
 pub(crate) async fn run(job: &Job, role: Role, address: &str, tuning: Tuning) -> Result<Outcome> {
-    let config = config(role, tuning);
-    let connection = match role {
-        Role::Server => {
-            let listener = config.listen(address).await?;
-            announce(listener.local_addr());
-            listener.accept().await?
-        }
-        Role::Client => config.connect(address).await?,
-    };
-    let (rx, tx) = connection.into_split();
+    let (rx, tx) = connect(role, address, tuning).await?.into_split();
     let mut writers = vec![tx.clone(); job.writers.into()];
     if tuning.own_contexts && role == Role::Client {
         for writer in &mut writers[1..] {
@@ -31,6 +22,18 @@ pub(crate) async fn run(job: &Job, role: Role, address: &str, tuning: Tuning) ->
     tx.queue.shutdown().await?;
     ensure!(rx.0.next_batch(1).await?.is_none(), "a message came after the last");
     Ok(outcome)
+}
+
+pub(super) async fn connect(role: Role, address: &str, tuning: Tuning) -> Result<Connection> {
+    let config = config(role, tuning);
+    Ok(match role {
+        Role::Server => {
+            let listener = config.listen(address).await?;
+            announce(listener.local_addr());
+            listener.accept().await?
+        }
+        Role::Client => config.connect(address).await?,
+    })
 }
 
 fn config(role: Role, tuning: Tuning) -> Config {

@@ -42,7 +42,7 @@ impl<S: CompletionSource> Batch<'_, S> {
 
     /// Gives the items back now. Peeked ones stay queued.
     pub fn release(self) {
-        self.stream.take_back();
+        self.stream.release();
     }
 }
 

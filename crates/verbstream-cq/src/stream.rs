@@ -175,7 +175,7 @@ impl<S: CompletionSource> CompletionStream<S> {
 
     /// Drains the source, and says how many messages are waiting.
     pub fn waiting(&mut self) -> Result<usize, Error> {
-        self.take_back();
+        self.release();
         self.queue.waiting()
     }
 
@@ -234,11 +234,18 @@ impl<S: CompletionSource> CompletionStream<S> {
 
     /// A handle for several consumers.
     pub fn into_shared(mut self) -> SharedStream<S> {
-        self.take_back();
+        self.release();
         SharedStream::new(self)
     }
 
-    pub(crate) fn take_back(&mut self) {
+    /// The items of the last batch, until they go back. This is for an adapter that reads a batch
+    /// over several polls, and so cannot keep the [`Batch`].
+    pub fn lent(&self) -> &[S::Item] {
+        &self.lent.items
+    }
+
+    /// [`Batch::release`] for such an adapter.
+    pub fn release(&mut self) {
         self.queue.lock().take_back(&mut self.lent);
     }
 

@@ -24,7 +24,7 @@ fn take(reader: &mut Reader) -> Vec<u64> {
 }
 
 fn send(context: &Context, blocks: usize, tag: u64) -> Result<(), ClaimError> {
-    context.claim(blocks, 0).map(|claim| drop(claim.commit(blocks * BLOCK, tag)))
+    context.claim(blocks, 0).map(|claim| _ = claim.commit(blocks * BLOCK, tag))
 }
 
 #[test]

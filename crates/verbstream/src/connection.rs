@@ -3,7 +3,7 @@
 use tracing::Instrument;
 
 use crate::addr::Place;
-use crate::{Addr, Config, Error, RecvQueue, Result, SendQueue, ToAddr, rdma, shm};
+use crate::{Addr, ByteStream, Config, Error, RecvQueue, Result, SendQueue, ToAddr, rdma, shm};
 
 /// A reliable connection: messages arrive once, whole and in order.
 ///
@@ -52,6 +52,11 @@ impl Connection {
     /// The two directions. Each lives and ends by itself.
     pub fn into_split(self) -> (RecvQueue, SendQueue) {
         (self.rx, self.tx)
+    }
+
+    /// The connection as a stream of bytes.
+    pub fn into_io(self) -> ByteStream {
+        ByteStream::new(self.rx, self.tx)
     }
 
     /// The name of the local RDMA device, over `rdma://`.

@@ -33,6 +33,7 @@
 //! enabled, as `#[tokio::main]` has them, and must outlive the connection.
 
 mod addr;
+mod byte_stream;
 mod config;
 mod connection;
 mod error;
@@ -43,6 +44,7 @@ mod send;
 mod shm;
 
 pub use addr::{Addr, ToAddr};
+pub use byte_stream::ByteStream;
 pub use config::Config;
 pub use connection::Connection;
 pub use error::{Error, ErrorKind, Result, TryRecvError, TrySendError};

@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod batches;
+mod byte_streams;
 mod cancellation;
 mod closing;
 mod connecting;

@@ -1,6 +1,7 @@
 //! Receiving, above the transports.
 
 mod batch;
+mod byte_reader;
 mod details;
 mod inbox;
 mod message;
@@ -12,6 +13,7 @@ mod streams;
 mod watcher;
 
 pub use batch::{Batch, Messages};
+pub(crate) use byte_reader::ByteReader;
 pub(crate) use details::Details;
 pub(crate) use inbox::{Inbox, Origin};
 pub use message::{Message, MessageRef};

@@ -1,6 +1,7 @@
 //! The `Sink` adapter.
 
 use std::fmt;
+use std::io::IoSlice;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -8,6 +9,7 @@ use bytes::Bytes;
 use futures_sink::Sink;
 
 use super::SendQueue;
+use super::turns::Turn;
 use super::writer::Progress;
 use crate::{Error, ErrorKind, Result};
 
@@ -20,12 +22,23 @@ pub struct MessageSink {
     /// Before `queue`, so that an abort mark precedes the end mark.
     pending: Option<(Bytes, Progress)>,
     closing: Option<Pin<Box<dyn Future<Output = Result<()>> + Send + Sync>>>,
+    /// The place in line of a byte stream's write.
+    turn: Option<Turn>,
     queue: SendQueue,
 }
 
 impl MessageSink {
     pub(super) fn new(queue: SendQueue) -> Self {
-        Self { pending: None, closing: None, queue }
+        Self { pending: None, closing: None, turn: None, queue }
+    }
+
+    /// For a byte stream: sends the start of `slices` as one message, and says how much that was.
+    pub(crate) fn poll_write(
+        &mut self,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<Result<usize>> {
+        self.queue.0.poll_write(cx, &mut self.turn, slices)
     }
 
     fn poll_pending(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {

@@ -1,6 +1,7 @@
 //! Claim, fill, commit: the `poll_` functions beneath every send call.
 
 use std::future::poll_fn;
+use std::io::IoSlice;
 use std::ops::Range;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -167,6 +168,32 @@ impl Writer {
         let blocks = self.blocks_for(message.len());
         let claim = self.try_room(|keep| self.context.claim(blocks, keep))?;
         Ok(self.send_whole(claim, message)?)
+    }
+
+    /// Sends as much of `slices` as one record holds, as one message. Sends nothing for no bytes.
+    pub(super) fn poll_write(
+        &self,
+        cx: &mut Context<'_>,
+        turn: &mut Option<Turn>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<Result<usize>> {
+        let Geometry { headroom, max_whole, .. } = self.geometry;
+        let len = slices.iter().fold(0, |len, slice| max_whole.min(len + slice.len()));
+        if len == 0 {
+            return Poll::Ready(Ok(0));
+        }
+        let blocks = self.blocks_for(len);
+        let mut claim =
+            ready!(self.poll_room(cx, turn, blocks, |keep| self.context.claim(blocks, keep)))?;
+        let mut room = &mut claim.bytes()[headroom..headroom + len];
+        for slice in slices {
+            let (filled, rest) = room.split_at_mut(slice.len().min(room.len()));
+            copy_message(filled, &slice[..filled.len()]);
+            room = rest;
+        }
+        Poll::Ready(
+            self.committed(claim.commit(headroom + len, lone_message_tag(len))).map(|()| len),
+        )
     }
 
     /// Sends all of `feed`, or if `some` is set, one message and then as many as fit at once.
