@@ -195,6 +195,10 @@ impl Reservation {
         self.queue.key
     }
 
+    pub(crate) fn queue(&self) -> CompletionQueue {
+        CompletionQueue(Arc::clone(&self.queue))
+    }
+
     /// Notes that the work queue exists, and so may leave completions behind.
     pub(crate) fn mark_used(&mut self) {
         self.used = true;

@@ -52,6 +52,10 @@ pub struct DeviceLimits {
     pub max_queue_depth: u32,
     /// Entries in one completion queue.
     pub max_completion_queue_depth: u32,
+    /// Shared receive queues: 0 if the device has none.
+    pub max_shared_queues: u32,
+    /// Receives in one shared receive queue.
+    pub max_shared_queue_depth: u32,
 }
 
 /// The state of one port of a device.
@@ -140,6 +144,8 @@ impl Device {
             0 => Ok(DeviceLimits {
                 max_queue_depth: attr.max_qp_wr.try_into().unwrap_or(0),
                 max_completion_queue_depth: attr.max_cqe.try_into().unwrap_or(0),
+                max_shared_queues: attr.max_srq.try_into().unwrap_or(0),
+                max_shared_queue_depth: attr.max_srq_wr.try_into().unwrap_or(0),
             }),
             errno => Err(Error::os(format_args!("query {}", self.name()), errno)),
         }

@@ -23,6 +23,11 @@ pub enum DeviceEvent {
     /// Data came before the connection was confirmed. Call
     /// [`CmId::notify_established`](crate::CmId::notify_established).
     CommunicationEstablished,
+    /// A queue pair in the error state will take no more receives from its shared queue. It may
+    /// come twice, and some drivers never send it.
+    LastReceiveReached,
+    /// The shared receive queue failed. It and its queue pairs are unusable.
+    SharedQueueError,
     /// The link of this port went down.
     PortDown(u8),
     /// The link of this port came up.
@@ -42,6 +47,7 @@ impl DeviceEvent {
                 | Self::QueuePairFatal
                 | Self::QueuePairRequestError
                 | Self::QueuePairAccessError
+                | Self::SharedQueueError
                 | Self::DeviceFatal
         )
     }
@@ -59,6 +65,10 @@ impl fmt::Display for DeviceEvent {
                 "the peer reached for memory not exposed to it; check its key and range"
             }
             Self::CommunicationEstablished => "the first packet arrived",
+            Self::LastReceiveReached => "the queue pair has finished with its shared receive queue",
+            Self::SharedQueueError => {
+                "the shared receive queue failed; see `dmesg` and listen again"
+            }
             Self::PortDown(port) => return write!(f, "port {port} went down; check the link"),
             Self::PortActive(port) => return write!(f, "port {port} came up"),
             Self::GidChanged(port) => return write!(f, "the addresses of port {port} changed"),
@@ -101,11 +111,12 @@ pub(super) unsafe fn next(
 ///
 /// `raw` came from the library and is not yet acknowledged, so what it names cannot be destroyed.
 unsafe fn copy(raw: &sys::ibv_async_event) -> Option<Addressed> {
-    // SAFETY: each of the three is called only for the event types that set its union member.
-    let (cq, qp, port) = unsafe {
+    // SAFETY: each of the four is called only for the event types that set its union member.
+    let (cq, qp, srq, port) = unsafe {
         (
             || Some(Key::from_context((*raw.element.cq).cq_context)),
             || Some(Key::from_context((*raw.element.qp).qp_context)),
+            || Some(Key::from_context((*raw.element.srq).srq_context)),
             || raw.element.port_num as u8,
         )
     };
@@ -115,6 +126,8 @@ unsafe fn copy(raw: &sys::ibv_async_event) -> Option<Addressed> {
         sys::IBV_EVENT_QP_REQ_ERR => (DeviceEvent::QueuePairRequestError, qp()),
         sys::IBV_EVENT_QP_ACCESS_ERR => (DeviceEvent::QueuePairAccessError, qp()),
         sys::IBV_EVENT_COMM_EST => (DeviceEvent::CommunicationEstablished, qp()),
+        sys::IBV_EVENT_QP_LAST_WQE_REACHED => (DeviceEvent::LastReceiveReached, qp()),
+        sys::IBV_EVENT_SRQ_ERR => (DeviceEvent::SharedQueueError, srq()),
         sys::IBV_EVENT_PORT_ERR => (DeviceEvent::PortDown(port()), None),
         sys::IBV_EVENT_PORT_ACTIVE => (DeviceEvent::PortActive(port()), None),
         sys::IBV_EVENT_GID_CHANGE => (DeviceEvent::GidChanged(port()), None),

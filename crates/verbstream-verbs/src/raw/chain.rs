@@ -3,7 +3,6 @@
 use std::ffi::c_int;
 use std::{fmt, ptr};
 
-use super::control::OwnedQueuePair;
 use crate::{Error, Result, sys};
 
 /// A chain that was not posted in full.
@@ -32,6 +31,15 @@ impl From<PostError> for Error {
     fn from(error: PostError) -> Self {
         error.error
     }
+}
+
+/// What a chain is posted to.
+pub(super) trait Target {
+    /// Fails if it takes no more work.
+    fn admit(&self) -> Result<()>;
+
+    /// The driver cannot tell what it took.
+    fn give_up(&self);
 }
 
 /// What send and receive requests have in common.
@@ -81,13 +89,13 @@ impl<R: WorkRequest> Chain<R> {
     #[inline]
     pub(super) fn post(
         &mut self,
-        queue_pair: &OwnedQueuePair,
+        target: &impl Target,
         mut requests: impl Iterator<Item = Result<(R, sys::ibv_sge)>>,
         post: impl FnOnce(*mut R, *mut *mut R) -> c_int,
     ) -> Result<usize, PostError> {
         self.links.clear();
-        let valid = queue_pair
-            .check_usable()
+        let valid = target
+            .admit()
             .and_then(|()| requests.try_for_each(|link| link.map(|link| self.links.push(link))));
         let all = self.links.len();
         let (posted, errno) = match self.submit(post) {
@@ -96,8 +104,7 @@ impl<R: WorkRequest> Chain<R> {
             }
             Outcome::RefusedAt { index, errno } => (index, errno),
             Outcome::Unknown { errno } => {
-                // Posts are refused from now on even if the device does not respond to this.
-                let _ = queue_pair.fail();
+                target.give_up();
                 (all, errno)
             }
         };

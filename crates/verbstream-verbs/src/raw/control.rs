@@ -4,8 +4,12 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 use std::{mem, ptr};
 
+use super::chain::Target;
+use super::rnr_timer;
+use super::shared_receive_queue::OwnedSharedQueue;
 use crate::cm::OwnedId;
 use crate::completion_queue::Reservation;
 use crate::error::errno;
@@ -67,6 +71,25 @@ impl QueuePairControl {
     pub fn fail(&self) -> Result<()> {
         self.0.fail()
     }
+
+    /// Sets how long the peer waits before it repeats a send that found no receive here. It is
+    /// rounded up to one of 32 steps from 10 µs to 655 ms, which is also the default.
+    ///
+    /// # Errors
+    ///
+    /// Before the connection is accepted or established, and on iWARP, which never repeats a send.
+    pub fn set_min_rnr_timer(&self, wait: Duration) -> Result<()> {
+        let attr = sys::ibv_qp_attr { min_rnr_timer: rnr_timer::code(wait), ..Default::default() };
+        self.0.modify(attr, sys::IBV_QP_MIN_RNR_TIMER, "set the receiver-not-ready timer")
+    }
+}
+
+/// Where a new queue pair's receives are posted.
+#[derive(Clone, Copy)]
+pub(super) enum Receives<'a> {
+    /// To a queue of its own, which reports here.
+    Own(&'a CompletionQueue),
+    Shared(&'a Arc<OwnedSharedQueue>),
 }
 
 #[derive(Debug)]
@@ -82,6 +105,7 @@ pub(super) struct OwnedQueuePair {
     pub(super) max_message_size: u32,
     id: Arc<OwnedId>,
     reservations: [Reservation; 2],
+    _shared_receives: Option<Arc<OwnedSharedQueue>>,
     pub(super) domain: ProtectionDomain,
 }
 
@@ -90,9 +114,13 @@ impl OwnedQueuePair {
         id: &CmId,
         domain: &ProtectionDomain,
         send_completions: &CompletionQueue,
-        receive_completions: &CompletionQueue,
+        receives: Receives<'_>,
         capacity: Capacity,
     ) -> Result<Self> {
+        let (receive_completions, shared) = match receives {
+            Receives::Own(completions) => (completions, None),
+            Receives::Shared(queue) => (&queue.reservation.queue(), Some(queue)),
+        };
         let device = id.device()?;
         if [domain.device(), send_completions.device(), receive_completions.device()]
             != [&device; 3]
@@ -103,8 +131,9 @@ impl OwnedQueuePair {
             ));
         }
         let Capacity { sends, receives, inline_size } = capacity;
+        let receives = if shared.is_some() { 0 } else { receives };
         let limit = device.limits()?.max_queue_depth;
-        if !(1..=limit).contains(&sends) || !(1..=limit).contains(&receives) {
+        if !(1..=limit).contains(&sends) || (shared.is_none() && !(1..=limit).contains(&receives)) {
             return Err(Error::invalid(format!(
                 "{} cannot queue {sends} sends and {receives} receives; ask for 1 to {limit} of each",
                 device.name()
@@ -119,17 +148,18 @@ impl OwnedQueuePair {
             qp_context: key.to_context(),
             send_cq: send_completions.as_ptr(),
             recv_cq: receive_completions.as_ptr(),
+            srq: shared.map_or(ptr::null_mut(), |queue| queue.handle.as_ptr()),
             cap: sys::ibv_qp_cap {
                 max_send_wr: sends,
                 max_recv_wr: receives,
                 max_send_sge: 1,
-                max_recv_sge: 1,
+                max_recv_sge: shared.is_none().into(),
                 max_inline_data: inline_size,
             },
             qp_type: sys::IBV_QPT_RC,
             ..Default::default()
         };
-        // SAFETY: the completion queues are alive, and all is on the id's context.
+        // SAFETY: the queues are alive, and all is on the id's context.
         let (handle, inline_size) = unsafe { create_with_most_inline(&id.0, domain, attr) }
             .map_err(|errno| {
                 let action =
@@ -149,6 +179,7 @@ impl OwnedQueuePair {
             max_message_size,
             id: Arc::clone(&id.0),
             reservations,
+            _shared_receives: shared.cloned(),
             domain: domain.clone(),
         })
     }
@@ -171,14 +202,22 @@ impl OwnedQueuePair {
 
     pub(super) fn fail(&self) -> Result<()> {
         self.note_failure();
-        let mut attr = sys::ibv_qp_attr { qp_state: sys::IBV_QPS_ERR, ..Default::default() };
+        let attr = sys::ibv_qp_attr { qp_state: sys::IBV_QPS_ERR, ..Default::default() };
+        self.modify(attr, sys::IBV_QP_STATE, "move a queue pair to the error state")
+    }
+
+    fn modify(
+        &self,
+        mut attr: sys::ibv_qp_attr,
+        mask: sys::ibv_qp_attr_mask,
+        action: &str,
+    ) -> Result<()> {
         let modify = self.domain.device().verbs().ibv_modify_qp;
         let qp = self.handle.as_ptr();
         // SAFETY: the queue pair is alive, and the id's lock keeps librdmacm from modifying it too.
-        let mut to_error = || unsafe { modify(qp, &mut attr, sys::IBV_QP_STATE) };
-        match self.id.with(|_, _| to_error()) {
+        match self.id.with(|_, _| unsafe { modify(qp, &mut attr, mask) }) {
             0 => Ok(()),
-            errno => Err(Error::os("move a queue pair to the error state", errno)),
+            errno => Err(Error::os(action, errno)),
         }
     }
 
@@ -205,6 +244,18 @@ impl OwnedQueuePair {
     }
 }
 
+impl Target for OwnedQueuePair {
+    #[inline]
+    fn admit(&self) -> Result<()> {
+        self.check_usable()
+    }
+
+    fn give_up(&self) {
+        // Posts are refused from now on even if the device does not respond to this.
+        let _ = self.fail();
+    }
+}
+
 impl Drop for OwnedQueuePair {
     fn drop(&mut self) {
         // Memory is safe even if this fails: a region is unmapped only once it is deregistered.
@@ -216,7 +267,7 @@ impl Drop for OwnedQueuePair {
 ///
 /// # Safety
 ///
-/// The completion queues in `wanted` are alive, and they and `domain` are on the id's context.
+/// The queues in `wanted` are alive, and they and `domain` are on the id's context.
 unsafe fn create_with_most_inline(
     id: &OwnedId,
     domain: &ProtectionDomain,

@@ -13,12 +13,15 @@ mod chain;
 pub(crate) mod control;
 mod queue_pair;
 mod receive_queue;
+mod rnr_timer;
 mod send_queue;
 mod send_request;
 mod send_slots;
+mod shared_receive_queue;
 
 pub use chain::PostError;
 pub use queue_pair::QueuePair;
 pub use receive_queue::{ReceiveQueue, ReceiveRequest};
 pub use send_queue::SendQueue;
 pub use send_request::SendRequest;
+pub use shared_receive_queue::SharedReceiveQueue;

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::control::{OwnedQueuePair, QueuePairControl};
-use super::{ReceiveQueue, SendQueue};
+use super::control::{OwnedQueuePair, QueuePairControl, Receives};
+use super::{ReceiveQueue, SendQueue, SharedReceiveQueue};
 use crate::{Capacity, CmId, CompletionQueue, Error, ProtectionDomain, Result};
 
 /// A reliable-connection queue pair. Take it apart to post sends and receives from different
@@ -33,14 +33,33 @@ impl QueuePair {
         receive_completions: &CompletionQueue,
         capacity: Capacity,
     ) -> Result<Self> {
-        let owned =
-            OwnedQueuePair::create(id, domain, send_completions, receive_completions, capacity)?;
+        let receives = Receives::Own(receive_completions);
+        OwnedQueuePair::create(id, domain, send_completions, receives, capacity).map(Self::split)
+    }
+
+    /// Like [`new`](Self::new), but the queue pair is in the domain of `shared`, and takes its
+    /// receives from there. `capacity.receives` is ignored, and the `receives` part refuses posts.
+    ///
+    /// To retire it without losing a receive: [`fail`](QueuePairControl::fail) it, wait with a
+    /// deadline for [`LastReceiveReached`](crate::DeviceEvent::LastReceiveReached), poll the
+    /// completion queue empty, and then drop it.
+    pub fn with_shared_receives(
+        id: &CmId,
+        shared: &SharedReceiveQueue,
+        send_completions: &CompletionQueue,
+        capacity: Capacity,
+    ) -> Result<Self> {
+        let (domain, receives) = (&shared.queue.domain, Receives::Shared(&shared.queue));
+        OwnedQueuePair::create(id, domain, send_completions, receives, capacity).map(Self::split)
+    }
+
+    fn split(owned: OwnedQueuePair) -> Self {
         let owned = Arc::new(owned);
-        Ok(Self {
+        Self {
             sends: SendQueue::new(Arc::clone(&owned)),
             receives: ReceiveQueue::new(Arc::clone(&owned)),
             control: QueuePairControl(owned),
-        })
+        }
     }
 
     /// Does what dropping does, but tells whether it worked. On success the device has finished with

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::PostError;
 use super::chain::Chain;
 use super::control::OwnedQueuePair;
-use crate::{MemoryRegion, sys};
+use crate::{Error, MemoryRegion, ProtectionDomain, Result, sys};
 
 /// A place for one incoming message.
 #[derive(Clone, Copy, Debug)]
@@ -23,6 +23,15 @@ impl<'a> ReceiveRequest<'a> {
     #[inline]
     pub fn new(id: u64, region: &'a MemoryRegion, offset: usize, len: usize) -> Self {
         Self { id, region, offset, len }
+    }
+
+    #[inline]
+    pub(super) fn to_raw(
+        self,
+        domain: &ProtectionDomain,
+    ) -> Result<(sys::ibv_recv_wr, sys::ibv_sge)> {
+        let element = self.region.element(domain, self.offset, self.len)?;
+        Ok((sys::ibv_recv_wr { wr_id: self.id, ..Default::default() }, element))
     }
 }
 
@@ -55,11 +64,13 @@ impl ReceiveQueue {
     ) -> Result<usize, PostError> {
         let queue_pair = &*self.queue_pair;
         let depth = queue_pair.capacity.receives as usize;
-        let links = requests.into_iter().take(depth).map(|request| {
-            let element =
-                request.region.element(&queue_pair.domain, request.offset, request.len)?;
-            Ok((sys::ibv_recv_wr { wr_id: request.id, ..Default::default() }, element))
-        });
+        if depth == 0 {
+            let text =
+                "the queue pair has no receives of its own; post to its `SharedReceiveQueue`";
+            return Err(PostError { posted: 0, error: Error::invalid(text) });
+        }
+        let links =
+            requests.into_iter().take(depth).map(|request| request.to_raw(&queue_pair.domain));
         // SAFETY: the queue pair is alive and the chain well formed; the caller answers for the bytes.
         let post = |head, bad| unsafe { sys::ibv_post_recv(queue_pair.handle.as_ptr(), head, bad) };
         self.chain.post(queue_pair, links, post)

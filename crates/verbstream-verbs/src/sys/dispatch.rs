@@ -4,7 +4,7 @@
 
 use std::ffi::c_int;
 
-use super::{ibv_cq, ibv_qp, ibv_recv_wr, ibv_send_wr, ibv_wc};
+use super::{ibv_cq, ibv_qp, ibv_recv_wr, ibv_send_wr, ibv_srq, ibv_wc};
 
 #[inline]
 pub(crate) unsafe fn ibv_poll_cq(cq: *mut ibv_cq, entries: c_int, wc: *mut ibv_wc) -> c_int {
@@ -38,6 +38,21 @@ pub(crate) unsafe fn ibv_post_send(
     unsafe {
         match (*(*qp).context).ops.post_send {
             Some(post_send) => post_send(qp, wr, bad_wr),
+            None => libc::EOPNOTSUPP,
+        }
+    }
+}
+
+#[inline]
+pub(crate) unsafe fn ibv_post_srq_recv(
+    srq: *mut ibv_srq,
+    wr: *mut ibv_recv_wr,
+    bad_wr: *mut *mut ibv_recv_wr,
+) -> c_int {
+    // SAFETY: as in `ibv_poll_cq`.
+    unsafe {
+        match (*(*srq).context).ops.post_srq_recv {
+            Some(post_srq_recv) => post_srq_recv(srq, wr, bad_wr),
             None => libc::EOPNOTSUPP,
         }
     }

@@ -27,6 +27,8 @@ mod library;
 
 pub(crate) use bindings::*;
 pub(crate) use descriptor::{set_nonblocking, take_event};
-pub(crate) use dispatch::{ibv_poll_cq, ibv_post_recv, ibv_post_send, ibv_req_notify_cq};
+pub(crate) use dispatch::{
+    ibv_poll_cq, ibv_post_recv, ibv_post_send, ibv_post_srq_recv, ibv_req_notify_cq,
+};
 pub(crate) use handle::Handle;
 pub(crate) use library::{RdmaCm, Verbs};

@@ -7,4 +7,5 @@ mod connections;
 mod events;
 mod raw_layer;
 mod resources;
+mod shared_receives;
 mod support;

@@ -126,15 +126,19 @@ impl<Q> End<Q> {
     }
 
     pub(crate) fn next_completion(&self) -> WorkCompletion {
-        let mut completion = [WorkCompletion::default()];
-        loop {
-            self.cq.arm().unwrap();
-            if self.cq.poll(&mut completion).unwrap() == 1 {
-                return completion[0];
-            }
-            wait_readable(&self.channel);
-            assert!(self.channel.take_events().unwrap() > 0);
+        next_completion(&self.cq, &self.channel)
+    }
+}
+
+pub(crate) fn next_completion(cq: &CompletionQueue, channel: &CompletionChannel) -> WorkCompletion {
+    let mut completion = [WorkCompletion::default()];
+    loop {
+        cq.arm().unwrap();
+        if cq.poll(&mut completion).unwrap() == 1 {
+            return completion[0];
         }
+        wait_readable(channel);
+        assert!(channel.take_events().unwrap() > 0);
     }
 }
 
