@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::channel::OwnedChannel;
 use super::{CmId, OwnedId};
 use crate::sys::{self, Handle};
-use crate::{Error, ErrorKind};
+use crate::{Destination, Error, ErrorKind};
 
 /// InfiniBand's reject reasons for "invalid service ID" and "consumer reject".
 const NO_LISTENER: i32 = 8;
@@ -37,6 +37,18 @@ pub enum CmEvent {
         /// On the side that connected, what the peer passed to [`CmId::accept`].
         private_data: Vec<u8>,
     },
+    /// [`CmId::look_up`] was answered.
+    Found {
+        /// The queue pair that takes the datagrams.
+        destination: Destination,
+        /// What the peer passed to [`CmId::answer`].
+        private_data: Vec<u8>,
+    },
+    /// [`DatagramPair::join`](crate::raw::DatagramPair::join) has finished.
+    Joined {
+        /// The group.
+        destination: Destination,
+    },
     /// The peer said no, or nothing listens there.
     Rejected {
         /// Which of those it was.
@@ -44,7 +56,7 @@ pub enum CmEvent {
         /// What the peer passed to [`CmId::reject`].
         private_data: Vec<u8>,
     },
-    /// Resolving or connecting failed.
+    /// Resolving, connecting or joining failed, or a group was lost.
     Failed(Error),
     /// The peer disconnected or died; the two look alike. Posted work stays posted until this side
     /// calls [`CmId::disconnect`] too.
@@ -60,7 +72,7 @@ impl CmEvent {
     ///
     /// `raw` came from `channel`, whose lock is held. It is not yet acknowledged, and is copied once.
     pub(super) unsafe fn copy(raw: &sys::rdma_cm_event, channel: &Arc<OwnedChannel>) -> Self {
-        // SAFETY: our ids are all connected ones, whose events fill in `conn`.
+        // SAFETY: the events that this is called for fill in `conn`, or `ud`, which starts alike.
         let private_data = || unsafe {
             let conn = &raw.param.conn;
             if conn.private_data.is_null() {
@@ -68,7 +80,22 @@ impl CmEvent {
             }
             slice::from_raw_parts(conn.private_data.cast(), conn.private_data_len.into()).to_vec()
         };
+        // SAFETY: the id is valid until the acknowledgement, and `ud` is plain integers.
+        let (for_datagrams, destination) = unsafe {
+            let sys::rdma_ud_param { ah_attr: path, qp_num, qkey, .. } = raw.param.ud;
+            ((*raw.id).ps == sys::RDMA_PS_UDP, Destination { path, qp_num, qkey })
+        };
         match (raw.event, Handle::new(raw.id)) {
+            (sys::RDMA_CM_EVENT_ESTABLISHED, _) if for_datagrams => {
+                Self::Found { destination, private_data: private_data() }
+            }
+            // A positive status is the peer's own answer to a lookup.
+            (sys::RDMA_CM_EVENT_UNREACHABLE, _) if for_datagrams && raw.status > 0 => {
+                let text = "nothing takes datagrams there; check the address and port, and start the receiver first";
+                let error = Error::new(ErrorKind::ConnectionRefused, text);
+                Self::Rejected { error, private_data: private_data() }
+            }
+            (sys::RDMA_CM_EVENT_MULTICAST_JOIN, _) => Self::Joined { destination },
             (sys::RDMA_CM_EVENT_CONNECT_REQUEST, Some(handle)) => Self::ConnectRequest {
                 private_data: private_data(),
                 // SAFETY: a request brings a new id, which is ours to destroy.
@@ -95,6 +122,7 @@ impl CmEvent {
             sys::RDMA_CM_EVENT_ROUTE_ERROR => failed("find a route to the peer"),
             sys::RDMA_CM_EVENT_CONNECT_ERROR => failed("establish the connection"),
             sys::RDMA_CM_EVENT_UNREACHABLE => failed("reach the peer"),
+            sys::RDMA_CM_EVENT_MULTICAST_ERROR => failed("be a member of the group"),
             sys::RDMA_CM_EVENT_DISCONNECTED => Self::Disconnected,
             sys::RDMA_CM_EVENT_DEVICE_REMOVAL => Self::DeviceRemoved,
             other => Self::Other(other),

@@ -39,7 +39,7 @@ pub struct CmIdKey(pub(super) Key);
 impl CmId {
     /// Creates an id for reliable connections, whose events go to `channel`.
     pub fn new(channel: &CmChannel) -> Result<Self> {
-        OwnedId::create(&channel.0).map(Self::from_owned)
+        OwnedId::create(&channel.0, sys::RDMA_PS_TCP).map(Self::from_owned)
     }
 
     pub(super) fn from_owned(id: OwnedId) -> Self {

@@ -1,6 +1,7 @@
 //! rdma_cm: finding a device by IP address, and making connections.
 
 mod channel;
+mod datagram_id;
 mod event;
 mod id;
 mod owned_id;
@@ -14,3 +15,4 @@ pub use id::{CmId, CmIdKey};
 pub(crate) use owned_id::OwnedId;
 pub use params::ConnectParams;
 pub use removal::release_removed_devices;
+pub(crate) use socket_address::SocketAddress;

@@ -22,12 +22,12 @@ pub(crate) struct OwnedId {
 }
 
 impl OwnedId {
-    pub(super) fn create(channel: &Arc<OwnedChannel>) -> Result<Self> {
+    pub(super) fn create(channel: &Arc<OwnedChannel>, ports: sys::rdma_port_space) -> Result<Self> {
         let _turn = channel.lock();
         let create = channel.library.rdma_create_id;
         let mut id = ptr::null_mut();
         // SAFETY: the channel is alive. On failure `id` stays null.
-        unsafe { create(channel.handle.as_ptr(), &mut id, ptr::null_mut(), sys::RDMA_PS_TCP) };
+        unsafe { create(channel.handle.as_ptr(), &mut id, ptr::null_mut(), ports) };
         let handle =
             Handle::created(id).map_err(|errno| Error::os("create an rdma_cm id", errno))?;
         // SAFETY: the id is new, and we hold the lock.

@@ -7,10 +7,10 @@ use std::{mem, ptr};
 
 use libc::{sockaddr, sockaddr_in, sockaddr_in6, sockaddr_storage};
 
-pub(super) struct SocketAddress(pub(super) sockaddr_storage);
+pub(crate) struct SocketAddress(pub(super) sockaddr_storage);
 
 impl SocketAddress {
-    pub(super) fn new(address: SocketAddr) -> Self {
+    pub(crate) fn new(address: SocketAddr) -> Self {
         // SAFETY: the storage is plain integers.
         let mut storage: sockaddr_storage = unsafe { mem::zeroed() };
         match address {
@@ -34,7 +34,7 @@ impl SocketAddress {
         Self(storage)
     }
 
-    pub(super) fn as_mut_ptr(&mut self) -> *mut sockaddr {
+    pub(crate) fn as_mut_ptr(&mut self) -> *mut sockaddr {
         ptr::from_mut(&mut self.0).cast()
     }
 

@@ -89,13 +89,15 @@ impl QueuePairControl {
 pub(super) enum Receives<'a> {
     /// To a queue of its own, which reports here.
     Own(&'a CompletionQueue),
+    /// The same, and it is a datagram queue pair.
+    Datagrams(&'a CompletionQueue),
     Shared(&'a Arc<OwnedSharedQueue>),
 }
 
 #[derive(Debug)]
-pub(super) struct OwnedQueuePair {
+pub(crate) struct OwnedQueuePair {
     /// Dangles once `destroyed` is set, which takes exclusive access.
-    pub(super) handle: Handle<sys::ibv_qp>,
+    pub(crate) handle: Handle<sys::ibv_qp>,
     destroyed: bool,
     /// Work posted after a failure may never complete. The flag guards no other data.
     failed: AtomicBool,
@@ -103,10 +105,10 @@ pub(super) struct OwnedQueuePair {
     pub(super) number: u32,
     pub(super) capacity: Capacity,
     pub(super) max_message_size: u32,
-    id: Arc<OwnedId>,
+    pub(crate) id: Arc<OwnedId>,
     reservations: [Reservation; 2],
     _shared_receives: Option<Arc<OwnedSharedQueue>>,
-    pub(super) domain: ProtectionDomain,
+    pub(crate) domain: ProtectionDomain,
 }
 
 impl OwnedQueuePair {
@@ -117,8 +119,10 @@ impl OwnedQueuePair {
         receives: Receives<'_>,
         capacity: Capacity,
     ) -> Result<Self> {
+        let datagrams = matches!(receives, Receives::Datagrams(_));
+        id.require_kind(datagrams)?;
         let (receive_completions, shared) = match receives {
-            Receives::Own(completions) => (completions, None),
+            Receives::Own(completions) | Receives::Datagrams(completions) => (completions, None),
             Receives::Shared(queue) => (&queue.reservation.queue(), Some(queue)),
         };
         let device = id.device()?;
@@ -156,7 +160,7 @@ impl OwnedQueuePair {
                 max_recv_sge: shared.is_none().into(),
                 max_inline_data: inline_size,
             },
-            qp_type: sys::IBV_QPT_RC,
+            qp_type: if datagrams { sys::IBV_QPT_UD } else { sys::IBV_QPT_RC },
             ..Default::default()
         };
         // SAFETY: the queues are alive, and all is on the id's context.

@@ -11,6 +11,7 @@
 
 mod chain;
 pub(crate) mod control;
+mod datagram_pair;
 mod queue_pair;
 mod receive_queue;
 mod rnr_timer;
@@ -20,6 +21,7 @@ mod send_slots;
 mod shared_receive_queue;
 
 pub use chain::PostError;
+pub use datagram_pair::{DatagramPair, DatagramRequest, DatagramSendQueue};
 pub use queue_pair::QueuePair;
 pub use receive_queue::{ReceiveQueue, ReceiveRequest};
 pub use send_queue::SendQueue;

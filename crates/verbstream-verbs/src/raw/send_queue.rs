@@ -8,7 +8,7 @@ use super::chain::Chain;
 use super::control::OwnedQueuePair;
 use super::send_slots::SendSlots;
 use super::{PostError, SendRequest};
-use crate::{WorkCompletion, sys};
+use crate::{Result, WorkCompletion, sys};
 
 /// The sending half of a [`QueuePair`](super::QueuePair).
 ///
@@ -59,9 +59,22 @@ impl SendQueue {
         &mut self,
         requests: impl IntoIterator<Item = SendRequest<'a>>,
     ) -> Result<usize, PostError> {
+        // SAFETY: the caller's promise, and the requests are borrowed for this call.
+        unsafe { self.post_as(requests, SendRequest::to_raw) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`post`](Self::post). `to_raw` gives requests that are valid for this queue pair.
+    #[inline]
+    pub(super) unsafe fn post_as<R>(
+        &mut self,
+        requests: impl IntoIterator<Item = R>,
+        to_raw: impl Fn(R, &OwnedQueuePair, bool) -> Result<(sys::ibv_send_wr, sys::ibv_sge)>,
+    ) -> Result<usize, PostError> {
         let queue_pair = &*self.queue_pair;
         let admitted = self.slots.admit(requests.into_iter());
-        let links = admitted.map(|(request, must_signal)| request.to_raw(queue_pair, must_signal));
+        let links = admitted.map(|(request, must_signal)| to_raw(request, queue_pair, must_signal));
         // SAFETY: the queue pair is alive, the chain is well formed, and inline bytes are borrowed
         // for this call. The caller answers for the other bytes.
         let post = |head, bad| unsafe { sys::ibv_post_send(queue_pair.handle.as_ptr(), head, bad) };

@@ -61,6 +61,10 @@ symbol_table!(Verbs {
     fn ibv_destroy_cq(*mut ibv_cq) -> c_int;
     fn ibv_get_cq_event(*mut ibv_comp_channel, *mut *mut ibv_cq, *mut *mut c_void) -> c_int;
     fn ibv_ack_cq_events(*mut ibv_cq, c_uint);
+    fn ibv_create_ah(*mut ibv_pd, *mut ibv_ah_attr) -> *mut ibv_ah;
+    fn ibv_destroy_ah(*mut ibv_ah) -> c_int;
+    fn ibv_attach_mcast(*mut ibv_qp, *const ibv_gid, u16) -> c_int;
+    fn ibv_detach_mcast(*mut ibv_qp, *const ibv_gid, u16) -> c_int;
     fn ibv_create_srq(*mut ibv_pd, *mut ibv_srq_init_attr) -> *mut ibv_srq;
     fn ibv_destroy_srq(*mut ibv_srq) -> c_int;
     fn ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_uint) -> c_int;
@@ -88,13 +92,25 @@ symbol_table!(RdmaCm {
     fn rdma_reject(*mut rdma_cm_id, *const c_void, u8) -> c_int;
     fn rdma_notify(*mut rdma_cm_id, ibv_event_type) -> c_int;
     fn rdma_disconnect(*mut rdma_cm_id) -> c_int;
+    fn rdma_join_multicast_ex(*mut rdma_cm_id, *mut rdma_cm_join_mc_attr_ex, *mut c_void) -> c_int;
+    fn rdma_leave_multicast(*mut rdma_cm_id, *mut sockaddr) -> c_int;
 });
+
+/// The context, port, index, entry, flags and the entry's size.
+type QueryGid =
+    unsafe extern "C" fn(*mut ibv_context, u32, u32, *mut ibv_gid_entry, u32, usize) -> c_int;
 
 impl Verbs {
     pub(crate) fn get() -> Result<&'static Self> {
         static TABLE: OnceLock<Result<Verbs>> = OnceLock::new();
         let load = || Self::load("libibverbs.so.1").inspect(Self::protect_against_fork);
         TABLE.get_or_init(load).as_ref().map_err(Error::clone)
+    }
+
+    /// Absent before rdma-core 32.
+    pub(crate) fn query_gid(&'static self) -> Option<QueryGid> {
+        // SAFETY: the signature is the header's, and the table keeps the library for ever.
+        unsafe { self.library.get("_ibv_query_gid_ex") }.ok().map(|query| *query)
     }
 
     /// On older kernels a `fork` would move registered pages from under the device.

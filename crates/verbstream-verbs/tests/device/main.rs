@@ -4,6 +4,7 @@
 
 mod buffers;
 mod connections;
+mod datagrams;
 mod events;
 mod raw_layer;
 mod resources;
