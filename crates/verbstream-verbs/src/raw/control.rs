@@ -73,14 +73,22 @@ impl QueuePairControl {
     }
 
     /// Sets how long the peer waits before it repeats a send that found no receive here. It is
-    /// rounded up to one of 32 steps from 10 µs to 655 ms, which is also the default.
+    /// rounded up to one of 32 steps from 10 µs to 655 ms, which is also the default, and the result is
+    /// what the device then has. Call it once the connection is accepted or established.
     ///
     /// # Errors
     ///
-    /// Before the connection is accepted or established, and on iWARP, which never repeats a send.
-    pub fn set_min_rnr_timer(&self, wait: Duration) -> Result<()> {
+    /// If the device refuses, as a card may before then, and as iWARP may, which never repeats a send.
+    pub fn set_min_rnr_timer(&self, wait: Duration) -> Result<Duration> {
         let attr = sys::ibv_qp_attr { min_rnr_timer: rnr_timer::code(wait), ..Default::default() };
-        self.0.modify(attr, sys::IBV_QP_MIN_RNR_TIMER, "set the receiver-not-ready timer")
+        self.0.modify(attr, sys::IBV_QP_MIN_RNR_TIMER, "set the receiver-not-ready timer")?;
+        let (mut attr, mut initial): (sys::ibv_qp_attr, _) = Default::default();
+        let (query, qp) = (self.0.domain.device().verbs().ibv_query_qp, self.0.handle.as_ptr());
+        // SAFETY: the queue pair is alive, and both outputs are valid for writes.
+        match unsafe { query(qp, &mut attr, sys::IBV_QP_MIN_RNR_TIMER, &mut initial) } {
+            0 => Ok(rnr_timer::duration(attr.min_rnr_timer)),
+            errno => Err(Error::os("read the receiver-not-ready timer", errno)),
+        }
     }
 }
 

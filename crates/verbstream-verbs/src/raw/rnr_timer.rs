@@ -4,15 +4,16 @@ use std::time::Duration;
 
 /// The code of the shortest wait of at least `wait`, or of the longest there is.
 pub(super) fn code(wait: Duration) -> u8 {
-    // Code 0 is the longest, where 32 would be.
     (1..32).find(|&code| duration(code) >= wait).unwrap_or(0)
 }
 
 /// In units of 10 µs the waits run 1, 2, 3, 4, 6, 8, 12, and so on.
-fn duration(code: u8) -> Duration {
-    let units = match code {
+pub(super) fn duration(code: u8) -> Duration {
+    let units = match code % 32 {
+        // The longest, where 32 would be.
+        0 => 1 << 16,
         1 => 1,
-        _ => (2 + u64::from(code % 2)) << (code / 2 - 1),
+        code => (2 + u64::from(code % 2)) << (code / 2 - 1),
     };
     Duration::from_micros(10 * units)
 }

@@ -102,14 +102,10 @@ fn a_shared_queue_is_destroyed_after_its_last_queue_pair() {
 #[test]
 #[ignore = "needs an RDMA device"]
 fn the_receiver_not_ready_timer_is_set_once_connected() {
-    let wait = Duration::from_micros(10);
-    let unconnected = End::new(Endpoint::unconnected(), raw::QueuePair::new);
-    let early = unconnected.qp.control.set_min_rnr_timer(wait);
-    assert_eq!(early.unwrap_err().kind(), ErrorKind::InvalidInput);
-
     let server = Server::new();
     let (mut client, qp) = server.accept();
-    qp.control.set_min_rnr_timer(wait).unwrap();
+    let granted = qp.control.set_min_rnr_timer(Duration::from_micros(50)).unwrap();
+    assert_eq!(granted, Duration::from_micros(60));
     send(&mut client, 0);
     assert_eq!(client.next_completion().status(), Status::RECEIVER_NOT_READY);
 }
