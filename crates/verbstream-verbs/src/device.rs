@@ -44,10 +44,14 @@ pub enum Transport {
     Other,
 }
 
-/// The largest queues that a device can make.
+/// The largest queues that a device can make, and the optional features that it has.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct DeviceLimits {
+    /// Whether it has type-2 [memory windows](crate::MemoryWindow).
+    pub has_windows: bool,
+    /// Whether it has compare-and-swap and fetch-add.
+    pub has_atomics: bool,
     /// Requests in one send or receive queue.
     pub max_queue_depth: u32,
     /// Entries in one completion queue.
@@ -142,6 +146,10 @@ impl Device {
         // SAFETY: the context is open, and `attr` is valid for writes.
         match unsafe { (self.verbs().ibv_query_device)(self.as_ptr(), &mut attr) } {
             0 => Ok(DeviceLimits {
+                has_windows: attr.device_cap_flags
+                    & (sys::IBV_DEVICE_MEM_WINDOW_TYPE_2A | sys::IBV_DEVICE_MEM_WINDOW_TYPE_2B)
+                    != 0,
+                has_atomics: attr.atomic_cap != sys::IBV_ATOMIC_NONE,
                 max_queue_depth: attr.max_qp_wr.try_into().unwrap_or(0),
                 max_completion_queue_depth: attr.max_cqe.try_into().unwrap_or(0),
                 max_shared_queues: attr.max_srq.try_into().unwrap_or(0),

@@ -10,7 +10,8 @@
 //!
 //! Work is posted through one of two layers. [`QueuePair`] is safe: it owns each [`Buffer`] for as
 //! long as the device does. Beneath it, [`raw`] leaves that to a caller who manages a
-//! [`MemoryRegion`] itself.
+//! [`MemoryRegion`] itself. Reads, writes, atomics and the binding of a [`MemoryWindow`] are posted
+//! there too.
 //!
 //! A child of `fork` must neither use nor drop the handles that it inherits.
 //!
@@ -48,9 +49,11 @@ mod error;
 mod key;
 mod memory;
 mod memory_region;
+mod memory_window;
 mod protection_domain;
 mod queue_pair;
 pub mod raw;
+mod remote_access;
 mod sys;
 mod work_completion;
 
@@ -64,7 +67,9 @@ pub use device_events::{DeviceEvent, DeviceEvents};
 pub use error::{Error, ErrorKind, Result};
 pub use memory::Memory;
 pub use memory_region::MemoryRegion;
+pub use memory_window::MemoryWindow;
 pub use protection_domain::ProtectionDomain;
 pub use queue_pair::{QueuePair, Signal};
 pub use raw::control::{Capacity, QueuePairControl};
+pub use remote_access::{RemoteAccess, RemoteAddress};
 pub use work_completion::{Opcode, Status, WorkCompletion};

@@ -2,11 +2,12 @@
 
 #![allow(unsafe_code)]
 
-use std::ptr;
+use std::any::Any;
+use std::ptr::{self, NonNull};
 
 use crate::error::{Error, Result, errno};
 
-/// A zeroed, page-aligned, private mapping.
+/// A zeroed, page-aligned, private mapping, or [the caller's own bytes](Self::from_raw_parts).
 ///
 /// It is no verbs object. Keep a clone of the `Arc` that was
 /// [registered](crate::ProtectionDomain::register), and the bytes stay readable after the device
@@ -18,6 +19,8 @@ pub struct Memory {
     start: *mut u8,
     len: usize,
     mapped_len: usize,
+    /// Keeps the bytes alive, if they are not a mapping of ours.
+    owner: Option<Box<dyn Any + Send + Sync>>,
 }
 
 // SAFETY: the mapping belongs to this value, and to no thread.
@@ -45,7 +48,29 @@ impl Memory {
         if start == libc::MAP_FAILED {
             return Err(Error::os(format_args!("map {len} bytes"), errno()));
         }
-        Ok(Self { start: start.cast(), len, mapped_len })
+        Ok(Self { start: start.cast(), len, mapped_len, owner: None })
+    }
+
+    /// Wraps `bytes`, which `owner` keeps alive. It is dropped once no device can reach them, on any
+    /// thread, and leaked if a device refuses to let go.
+    ///
+    /// # Errors
+    ///
+    /// If `bytes` is empty.
+    ///
+    /// # Safety
+    ///
+    /// Until `owner` is dropped, `bytes` must be initialised, valid for reads and writes, and used
+    /// only through the result. Moving `owner` must not move them or invalidate the pointer.
+    pub unsafe fn from_raw_parts(
+        bytes: NonNull<[u8]>,
+        owner: impl Send + Sync + 'static,
+    ) -> Result<Self> {
+        let (start, len) = (bytes.as_ptr().cast(), bytes.len());
+        if len == 0 {
+            return Err(Error::invalid("cannot register 0 bytes; pass at least 1"));
+        }
+        Ok(Self { start, len, mapped_len: len, owner: Some(Box::new(owner)) })
     }
 
     /// The first byte. It is valid for reads and writes of [`len`](Self::len) bytes while `self`
@@ -69,8 +94,10 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        // SAFETY: this is our mapping, and any registration of it would be keeping us alive.
-        unsafe { libc::munmap(self.start.cast(), self.mapped_len) };
+        if self.owner.is_none() {
+            // SAFETY: this is our mapping, and any registration of it would be keeping us alive.
+            unsafe { libc::munmap(self.start.cast(), self.mapped_len) };
+        }
     }
 }
 

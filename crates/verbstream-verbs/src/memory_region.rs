@@ -3,35 +3,52 @@
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
+use std::ffi::c_uint;
 use std::mem;
 use std::sync::Arc;
 
 use crate::sys::{self, Handle};
-use crate::{Buffer, Error, Memory, ProtectionDomain, Result};
+use crate::{Buffer, Error, Memory, ProtectionDomain, RemoteAddress, Result};
 
 /// The registration of a [`Memory`], made by [`ProtectionDomain::register`].
 ///
 /// Dropping it takes the memory away from the device. If that fails, the memory is never unmapped.
 #[derive(Debug)]
 pub struct MemoryRegion {
+    /// Dangles once `deregistered` is set, which takes exclusive access.
     handle: Handle<sys::ibv_mr>,
+    deregistered: bool,
     local_key: u32,
+    remote_key: u32,
+    open_to_peers: bool,
     memory: Arc<Memory>,
     domain: ProtectionDomain,
 }
 
 impl MemoryRegion {
-    pub(crate) fn new(domain: &ProtectionDomain, memory: Arc<Memory>) -> Result<Self> {
+    /// `remote` holds the access flags that concern peers.
+    pub(crate) fn new(
+        domain: &ProtectionDomain,
+        memory: Arc<Memory>,
+        remote: c_uint,
+    ) -> Result<Self> {
         let register = domain.device().verbs().ibv_reg_mr;
-        let (start, len) = (memory.as_ptr().cast(), memory.mapped_len());
+        let open_to_peers = remote != 0;
+        // A peer must not reach the rest of the last page.
+        let len = if open_to_peers { memory.len() } else { memory.mapped_len() };
+        let (start, access) = (memory.as_ptr().cast(), sys::IBV_ACCESS_LOCAL_WRITE | remote);
         // SAFETY: the domain is alive, and the mapping outlives the registration.
-        let region = unsafe { register(domain.as_ptr(), start, len, sys::IBV_ACCESS_LOCAL_WRITE) };
+        let region = unsafe { register(domain.as_ptr(), start, len, access) };
         let handle = Handle::created(region)
             .map_err(|errno| Error::pinning(format_args!("register {len} bytes"), errno))?;
+        // SAFETY: the region was just created.
+        let (local_key, remote_key) = unsafe { ((*region).lkey, (*region).rkey) };
         Ok(Self {
-            // SAFETY: the region was just created.
-            local_key: unsafe { (*region).lkey },
             handle,
+            deregistered: false,
+            local_key,
+            remote_key,
+            open_to_peers,
             memory,
             domain: domain.clone(),
         })
@@ -43,19 +60,37 @@ impl MemoryRegion {
         &self.memory
     }
 
+    /// How a peer names the first byte. The key opens nothing unless the region came from
+    /// [`ProtectionDomain::register_remote`].
+    pub fn remote_address(&self) -> RemoteAddress {
+        let address = self.memory.as_ptr().expose_provenance() as u64;
+        RemoteAddress { address, key: self.remote_key }
+    }
+
+    /// Does what dropping does, but tells whether it worked. On success the device has finished with
+    /// the memory.
+    pub fn deregister(mut self) -> Result<()> {
+        self.release()
+    }
+
     /// Carves the region into `count` equal buffers, leaving any remainder unused. It stays
     /// registered until the last of them is dropped.
     ///
     /// # Errors
     ///
-    /// If `count` is 0 or more than there are bytes, or if anything else holds the [`Memory`], since
-    /// the buffers would then not be exclusive.
+    /// If `count` is 0 or more than there are bytes, or if anything else holds the [`Memory`] or peers
+    /// have rights to it, since the buffers would then not be exclusive.
     pub fn into_buffers(mut self, count: usize) -> Result<VecDeque<Buffer>> {
         let len = self.memory.len();
         if !(1..=len).contains(&count) {
             return Err(Error::invalid(format!(
                 "cannot carve {len} bytes into {count} buffers; ask for 1 to {len}"
             )));
+        }
+        if self.open_to_peers {
+            return Err(Error::invalid(
+                "cannot carve memory that peers can reach into buffers; use `register` for those",
+            ));
         }
         if Arc::get_mut(&mut self.memory).is_none() {
             return Err(Error::invalid(
@@ -68,6 +103,34 @@ impl MemoryRegion {
         Ok((0..count).map(carve).collect())
     }
 
+    pub(crate) fn as_ptr(&self) -> *mut sys::ibv_mr {
+        self.handle.as_ptr()
+    }
+
+    #[inline]
+    pub(crate) fn check_domain(&self, domain: &ProtectionDomain) -> Result<()> {
+        if self.domain.as_ptr() != domain.as_ptr() {
+            return Err(Error::invalid(
+                "the memory belongs to another protection domain; register it in the queue pair's",
+            ));
+        }
+        Ok(())
+    }
+
+    fn release(&mut self) -> Result<()> {
+        if mem::replace(&mut self.deregistered, true) {
+            return Ok(());
+        }
+        // SAFETY: the region is ours, and is deregistered once.
+        match unsafe { (self.domain.device().verbs().ibv_dereg_mr)(self.handle.as_ptr()) } {
+            0 => Ok(()),
+            errno => {
+                mem::forget(Arc::clone(&self.memory));
+                Err(Error::os("deregister memory", errno))
+            }
+        }
+    }
+
     /// Describes a range to a queue pair of `domain`.
     #[inline]
     pub(crate) fn element(
@@ -76,11 +139,7 @@ impl MemoryRegion {
         offset: usize,
         len: usize,
     ) -> Result<sys::ibv_sge> {
-        if self.domain.as_ptr() != domain.as_ptr() {
-            return Err(Error::invalid(
-                "the memory belongs to another protection domain; register it in the queue pair's",
-            ));
-        }
+        self.check_domain(domain)?;
         let size = self.memory.len();
         match u32::try_from(len) {
             Ok(length) if offset <= size && len <= size - offset => Ok(sys::ibv_sge {
@@ -98,9 +157,6 @@ impl MemoryRegion {
 
 impl Drop for MemoryRegion {
     fn drop(&mut self) {
-        // SAFETY: the region is ours, and is deregistered once.
-        if unsafe { (self.domain.device().verbs().ibv_dereg_mr)(self.handle.as_ptr()) } != 0 {
-            mem::forget(Arc::clone(&self.memory));
-        }
+        let _ = self.release();
     }
 }

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use crate::sys::{self, Handle};
-use crate::{Device, Error, Memory, MemoryRegion, Result};
+use crate::{Device, Error, Memory, MemoryRegion, MemoryWindow, RemoteAccess, Result};
 
 /// A protection domain: its queue pairs can use its memory regions, and no others. Clones share it.
 #[derive(Clone, Debug)]
@@ -36,7 +36,27 @@ impl ProtectionDomain {
     /// [`LockedMemory`](crate::ErrorKind::LockedMemory) if the process's registrations would exceed
     /// `RLIMIT_MEMLOCK`.
     pub fn register(&self, memory: Arc<Memory>) -> Result<MemoryRegion> {
-        MemoryRegion::new(self, memory)
+        MemoryRegion::new(self, memory, 0)
+    }
+
+    /// Like [`register`](Self::register), but gives `access` to the peer of *every* queue pair in
+    /// the domain. A [`window`](Self::window) admits only one.
+    pub fn register_remote(
+        &self,
+        memory: Arc<Memory>,
+        access: RemoteAccess,
+    ) -> Result<MemoryRegion> {
+        MemoryRegion::new(self, memory, access.0)
+    }
+
+    /// Registers `memory`, and makes a window that gives `access` to it once it is bound.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`register`](Self::register), and [`Unsupported`](crate::ErrorKind::Unsupported) on
+    /// a device with no [windows](crate::DeviceLimits::has_windows).
+    pub fn window(&self, memory: Arc<Memory>, access: RemoteAccess) -> Result<MemoryWindow> {
+        MemoryWindow::new(self, memory, access)
     }
 
     /// The device that the domain is on.

@@ -20,6 +20,16 @@ pub enum Opcode {
     Send,
     /// An RDMA write.
     Write,
+    /// An RDMA read.
+    Read,
+    /// A compare-and-swap.
+    CompareAndSwap,
+    /// A fetch-add.
+    FetchAdd,
+    /// The binding of a memory window.
+    Bind,
+    /// The invalidation of a memory window.
+    Invalidate,
     /// A receive that a peer's send filled.
     Receive,
     /// A receive that a peer's write with immediate data used up, leaving its buffer untouched.
@@ -53,6 +63,11 @@ impl WorkCompletion {
         self.status().is_success().then_some(match self.0.opcode {
             sys::IBV_WC_SEND => Opcode::Send,
             sys::IBV_WC_RDMA_WRITE => Opcode::Write,
+            sys::IBV_WC_RDMA_READ => Opcode::Read,
+            sys::IBV_WC_COMP_SWAP => Opcode::CompareAndSwap,
+            sys::IBV_WC_FETCH_ADD => Opcode::FetchAdd,
+            sys::IBV_WC_BIND_MW => Opcode::Bind,
+            sys::IBV_WC_LOCAL_INV => Opcode::Invalidate,
             sys::IBV_WC_RECV => Opcode::Receive,
             sys::IBV_WC_RECV_RDMA_WITH_IMM => Opcode::ReceiveWriteImmediate,
             _ => Opcode::Other,

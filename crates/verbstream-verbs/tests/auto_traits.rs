@@ -8,4 +8,5 @@ fn handles_are_send_and_sync() {
     check::<(Device, DeviceEvents, ProtectionDomain, Memory, MemoryRegion, Buffer)>();
     check::<(CompletionChannel, CompletionQueue, WorkCompletion, Error)>();
     check::<(CmChannel, CmId, CmEvent, QueuePair, raw::QueuePair, raw::PostError)>();
+    check::<(MemoryWindow, RemoteAccess, RemoteAddress)>();
 }

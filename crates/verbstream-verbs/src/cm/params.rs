@@ -14,12 +14,20 @@ pub struct ConnectParams<'a> {
     private_data: &'a [u8],
     retry_count: u8,
     rnr_retry_count: u8,
+    initiator_depth: u8,
+    responder_resources: u8,
 }
 
 impl<'a> ConnectParams<'a> {
-    /// No private data, and six retries of each kind.
+    /// No private data, six retries of each kind, and no reads or atomics.
     pub fn new() -> Self {
-        Self { private_data: &[], retry_count: 6, rnr_retry_count: 6 }
+        Self {
+            private_data: &[],
+            retry_count: 6,
+            rnr_retry_count: 6,
+            initiator_depth: 0,
+            responder_resources: 0,
+        }
     }
 
     /// Bytes for the peer's event: at most 56 when connecting and 196 when accepting. These are
@@ -47,6 +55,23 @@ impl<'a> ConnectParams<'a> {
         self
     }
 
+    /// How many reads and atomics this end may have under way at once, up to the device's limit.
+    /// 255 asks for the most that the device, and when accepting the request, allows.
+    /// [`QueuePairControl::initiator_depth`](crate::QueuePairControl::initiator_depth) has the outcome.
+    #[must_use]
+    pub fn initiator_depth(mut self, depth: u8) -> Self {
+        self.initiator_depth = depth;
+        self
+    }
+
+    /// How many of the peer's reads and atomics this end serves at once. The bounds are those of
+    /// [`initiator_depth`](Self::initiator_depth).
+    #[must_use]
+    pub fn responder_resources(mut self, count: u8) -> Self {
+        self.responder_resources = count;
+        self
+    }
+
     /// The result points to the private data.
     pub(super) fn to_raw(self, max_private_data: u8) -> Result<sys::rdma_conn_param> {
         if self.retry_count > MAX_RETRY_COUNT || self.rnr_retry_count > MAX_RNR_RETRY_COUNT {
@@ -61,6 +86,8 @@ impl<'a> ConnectParams<'a> {
             private_data_len: private_data_len(self.private_data, max_private_data)?,
             retry_count: self.retry_count,
             rnr_retry_count: self.rnr_retry_count,
+            initiator_depth: self.initiator_depth,
+            responder_resources: self.responder_resources,
             ..Default::default()
         })
     }

@@ -60,6 +60,19 @@ impl QueuePairControl {
         self.0.capacity
     }
 
+    /// Asks the device how many reads and atomics may be under way at once on the established
+    /// connection. More than that wait in the send queue; with 0, none may be posted.
+    pub fn initiator_depth(&self) -> Result<u8> {
+        let (mut attr, mut init) = Default::default();
+        let (query, qp) = (self.0.domain.device().verbs().ibv_query_qp, self.0.handle.as_ptr());
+        // SAFETY: the queue pair is alive, and both structures are valid for writes.
+        let mut ask = || unsafe { query(qp, &mut attr, sys::IBV_QP_MAX_QP_RD_ATOMIC, &mut init) };
+        match self.0.id.with(|_, _| ask()) {
+            0 => Ok(attr.max_rd_atomic),
+            errno => Err(Error::os("query a queue pair", errno)),
+        }
+    }
+
     /// Subscribes to the events about this queue pair, its completion queues and its device.
     pub fn events(&self) -> Result<DeviceEvents> {
         let [sends, receives] = self.0.reservations.each_ref().map(Reservation::queue_key);

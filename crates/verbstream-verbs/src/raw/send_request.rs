@@ -1,16 +1,27 @@
 //! One piece of work for a send queue.
 
 use super::control::OwnedQueuePair;
-use crate::{Error, MemoryRegion, Result, sys};
+use crate::{Error, MemoryRegion, MemoryWindow, RemoteAddress, Result, sys};
 
 /// A request for [`SendQueue::post`](super::SendQueue::post). It is unsignalled unless
 /// [`signalled`](Self::signalled) says otherwise.
 #[derive(Clone, Copy, Debug)]
 pub struct SendRequest<'a> {
     id: u64,
-    opcode: sys::ibv_wr_opcode,
+    action: Action<'a>,
     payload: Payload<'a>,
     signalled: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Action<'a> {
+    Send,
+    Write { to: RemoteAddress, immediate: Option<u32> },
+    Read { from: RemoteAddress },
+    CompareAndSwap { at: RemoteAddress, expected: u64, new: u64 },
+    FetchAdd { at: RemoteAddress, addend: u64 },
+    Bind(&'a MemoryWindow),
+    Invalidate(&'a MemoryWindow),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -26,7 +37,7 @@ impl<'a> SendRequest<'a> {
     pub fn new(id: u64, region: &'a MemoryRegion, offset: usize, len: usize) -> Self {
         Self {
             id,
-            opcode: sys::IBV_WR_SEND,
+            action: Action::Send,
             payload: Payload::Registered { region, offset, len },
             signalled: false,
         }
@@ -36,14 +47,76 @@ impl<'a> SendRequest<'a> {
     /// are copied while posting, and need not be registered.
     #[inline]
     pub fn inline(id: u64, bytes: &'a [u8]) -> Self {
-        Self { id, opcode: sys::IBV_WR_SEND, payload: Payload::Inline(bytes), signalled: false }
+        Self { id, action: Action::Send, payload: Payload::Inline(bytes), signalled: false }
     }
 
     /// An RDMA write of no bytes. The peer's device answers it without a receive, a key or help from
     /// its program, which makes it a keepalive.
     #[inline]
     pub fn empty_write(id: u64) -> Self {
-        Self { opcode: sys::IBV_WR_RDMA_WRITE, ..Self::inline(id, &[]) }
+        Self::inline(id, &[]).write_to(RemoteAddress { address: 0, key: 0 }, None)
+    }
+
+    /// Writes the bytes to the peer's memory, instead of sending them. With `immediate` data, which
+    /// iWARP lacks, the write also uses up one of the peer's receives.
+    #[inline]
+    #[must_use]
+    pub fn write_to(self, to: RemoteAddress, immediate: Option<u32>) -> Self {
+        Self { action: Action::Write { to, immediate }, ..self }
+    }
+
+    /// Reads `len` bytes of the peer's memory into `region`, at `offset`. On iWARP the region needs
+    /// [`RemoteAccess::WRITE`](crate::RemoteAccess::WRITE).
+    #[inline]
+    pub fn read(
+        id: u64,
+        region: &'a MemoryRegion,
+        offset: usize,
+        len: usize,
+        from: RemoteAddress,
+    ) -> Self {
+        Self { action: Action::Read { from }, ..Self::new(id, region, offset, len) }
+    }
+
+    /// Replaces the peer's `u64` at `at`, a multiple of 8, with `new` if it is `expected`. Its old
+    /// value goes to the 8 bytes of `region` at `offset`.
+    #[inline]
+    pub fn compare_and_swap(
+        id: u64,
+        region: &'a MemoryRegion,
+        offset: usize,
+        at: RemoteAddress,
+        expected: u64,
+        new: u64,
+    ) -> Self {
+        let action = Action::CompareAndSwap { at, expected, new };
+        Self { action, ..Self::new(id, region, offset, size_of::<u64>()) }
+    }
+
+    /// Like [`compare_and_swap`](Self::compare_and_swap), but adds `addend`, wrapping.
+    #[inline]
+    pub fn fetch_add(
+        id: u64,
+        region: &'a MemoryRegion,
+        offset: usize,
+        at: RemoteAddress,
+        addend: u64,
+    ) -> Self {
+        let action = Action::FetchAdd { at, addend };
+        Self { action, ..Self::new(id, region, offset, size_of::<u64>()) }
+    }
+
+    /// Opens `window` to this queue pair's peer. A window is bound once.
+    #[inline]
+    pub fn bind(id: u64, window: &'a MemoryWindow) -> Self {
+        Self { action: Action::Bind(window), ..Self::inline(id, &[]) }
+    }
+
+    /// Closes `window`, which this queue pair has bound. The peer's next use of it fails the
+    /// connection.
+    #[inline]
+    pub fn invalidate(id: u64, window: &'a MemoryWindow) -> Self {
+        Self { action: Action::Invalidate(window), ..Self::inline(id, &[]) }
     }
 
     /// Whether success yields a completion. Failure always does.
@@ -61,7 +134,10 @@ impl<'a> SendRequest<'a> {
         must_signal: bool,
     ) -> Result<(sys::ibv_send_wr, sys::ibv_sge)> {
         let mut request =
-            sys::ibv_send_wr { wr_id: self.id, opcode: self.opcode, ..Default::default() };
+            sys::ibv_send_wr { wr_id: self.id, opcode: sys::IBV_WR_SEND, ..Default::default() };
+        if !matches!(self.action, Action::Send) {
+            self.action.describe(&mut request, queue_pair)?;
+        }
         if self.signalled || must_signal {
             request.send_flags |= sys::IBV_SEND_SIGNALED;
         }
@@ -85,6 +161,51 @@ impl<'a> SendRequest<'a> {
             }
         };
         Ok((request, element))
+    }
+}
+
+impl Action<'_> {
+    fn describe(self, request: &mut sys::ibv_send_wr, queue_pair: &OwnedQueuePair) -> Result<()> {
+        let range = |at: RemoteAddress| sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_1 {
+            remote_addr: at.address,
+            rkey: at.key,
+        };
+        let word =
+            |at: RemoteAddress, compare_add, swap| sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_2 {
+                remote_addr: at.address,
+                rkey: at.key,
+                compare_add,
+                swap,
+            };
+        request.opcode = match self {
+            Self::Send => sys::IBV_WR_SEND,
+            Self::Write { to, immediate } => {
+                request.wr.rdma = range(to);
+                request.__bindgen_anon_1.imm_data = immediate.unwrap_or(0).to_be();
+                immediate.map_or(sys::IBV_WR_RDMA_WRITE, |_| sys::IBV_WR_RDMA_WRITE_WITH_IMM)
+            }
+            Self::Read { from } => {
+                request.wr.rdma = range(from);
+                sys::IBV_WR_RDMA_READ
+            }
+            Self::CompareAndSwap { at, expected, new } => {
+                request.wr.atomic = word(at, expected, new);
+                sys::IBV_WR_ATOMIC_CMP_AND_SWP
+            }
+            Self::FetchAdd { at, addend } => {
+                request.wr.atomic = word(at, addend, 0);
+                sys::IBV_WR_ATOMIC_FETCH_AND_ADD
+            }
+            Self::Bind(window) => {
+                request.__bindgen_anon_2.bind_mw = window.binding(&queue_pair.domain)?;
+                sys::IBV_WR_BIND_MW
+            }
+            Self::Invalidate(window) => {
+                request.__bindgen_anon_1.invalidate_rkey = window.binding(&queue_pair.domain)?.rkey;
+                sys::IBV_WR_LOCAL_INV
+            }
+        };
+        Ok(())
     }
 }
 

@@ -4,6 +4,7 @@
 
 use std::ffi::c_int;
 
+use super::{Handle, ibv_mw, ibv_mw_type, ibv_pd};
 use super::{ibv_cq, ibv_qp, ibv_recv_wr, ibv_send_wr, ibv_srq, ibv_wc};
 
 #[inline]
@@ -68,6 +69,30 @@ pub(crate) unsafe fn ibv_post_recv(
     unsafe {
         match (*(*qp).context).ops.post_recv {
             Some(post_recv) => post_recv(qp, wr, bad_wr),
+            None => libc::EOPNOTSUPP,
+        }
+    }
+}
+
+/// Gives the window, or an `errno`.
+pub(crate) unsafe fn ibv_alloc_mw(
+    pd: *mut ibv_pd,
+    kind: ibv_mw_type,
+) -> Result<Handle<ibv_mw>, c_int> {
+    // SAFETY: as in `ibv_poll_cq`.
+    unsafe {
+        match (*(*pd).context).ops.alloc_mw {
+            Some(alloc_mw) => Handle::created(alloc_mw(pd, kind)),
+            None => Err(libc::EOPNOTSUPP),
+        }
+    }
+}
+
+pub(crate) unsafe fn ibv_dealloc_mw(mw: *mut ibv_mw) -> c_int {
+    // SAFETY: as in `ibv_poll_cq`.
+    unsafe {
+        match (*(*mw).context).ops.dealloc_mw {
+            Some(dealloc_mw) => dealloc_mw(mw),
             None => libc::EOPNOTSUPP,
         }
     }

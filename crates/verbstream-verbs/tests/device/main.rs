@@ -7,6 +7,7 @@ mod connections;
 mod datagrams;
 mod events;
 mod raw_layer;
+mod remote_memory;
 mod resources;
 mod shared_receives;
 mod support;

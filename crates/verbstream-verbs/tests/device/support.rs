@@ -150,9 +150,10 @@ pub(crate) fn connect<Q>(create: Constructor<Q>) -> (End<Q>, End<Q>) {
 pub(crate) fn connect_between<Q>(from: &str, to: &str, create: Constructor<Q>) -> (End<Q>, End<Q>) {
     let listener = Endpoint::listening(to);
     let client = End::new(Endpoint::routed(from, listener.id.local_addr().unwrap()), create);
-    client.cm.id.connect(&ConnectParams::new()).unwrap();
+    let params = ConnectParams::new().initiator_depth(u8::MAX).responder_resources(u8::MAX);
+    client.cm.id.connect(&params).unwrap();
     let server = End::new(listener.next_request().0, create);
-    server.cm.id.accept(&ConnectParams::new()).unwrap();
+    server.cm.id.accept(&params).unwrap();
     for end in [&client, &server] {
         assert!(matches!(end.cm.next_event(), CmEvent::Established { .. }));
     }

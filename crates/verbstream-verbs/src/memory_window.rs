@@ -1,0 +1,88 @@
+//! Memory that one queue pair's peer may use.
+
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use crate::sys::{self, Handle};
+use crate::{Error, Memory, MemoryRegion, ProtectionDomain, RemoteAccess, RemoteAddress, Result};
+
+/// A type-2 memory window over the whole of a [`Memory`], made by [`ProtectionDomain::window`].
+///
+/// It admits nobody until it is [bound](crate::raw::SendRequest::bind), and then only the peer of
+/// the queue pair that bound it. [Invalidating](crate::raw::SendRequest::invalidate) or dropping it
+/// ends that. Do either before that queue pair is dropped, which a device may otherwise refuse.
+///
+/// Each window has a registration of its own, of exactly its bytes. Its bounds therefore hold even
+/// on a device that checks only those of the region beneath.
+#[derive(Debug)]
+pub struct MemoryWindow {
+    // Declared first, since a region cannot go while a window is bound to it.
+    window: OwnedWindow,
+    region: MemoryRegion,
+    key: u32,
+    access: RemoteAccess,
+}
+
+#[derive(Debug)]
+struct OwnedWindow {
+    handle: Handle<sys::ibv_mw>,
+    _domain: ProtectionDomain,
+}
+
+impl MemoryWindow {
+    pub(crate) fn new(
+        domain: &ProtectionDomain,
+        memory: Arc<Memory>,
+        access: RemoteAccess,
+    ) -> Result<Self> {
+        // SAFETY: the domain is alive.
+        let handle = unsafe { sys::ibv_alloc_mw(domain.as_ptr(), sys::IBV_MW_TYPE_2) }
+            .map_err(|errno| Error::os("allocate a memory window", errno))?;
+        // SAFETY: the window was just created.
+        let unbound = unsafe { (*handle.as_ptr()).rkey };
+        let window = OwnedWindow { handle, _domain: domain.clone() };
+        let region = MemoryRegion::new(domain, memory, sys::IBV_ACCESS_MW_BIND)?;
+        // The low byte is the binder's to choose, and must change.
+        let key = unbound & !0xff | unbound.wrapping_add(1) & 0xff;
+        Ok(Self { window, region, key, access })
+    }
+
+    /// How the peer names the first byte, once the window is bound.
+    pub fn remote_address(&self) -> RemoteAddress {
+        RemoteAddress { key: self.key, ..self.region.remote_address() }
+    }
+
+    /// Does what dropping does, but tells whether it worked. On success the device has finished with
+    /// the memory.
+    pub fn destroy(self) -> Result<()> {
+        let Self { window, region, .. } = self;
+        // If the window stays bound, the next step fails.
+        drop(window);
+        region.deregister()
+    }
+
+    pub(crate) fn binding(
+        &self,
+        domain: &ProtectionDomain,
+    ) -> Result<sys::ibv_send_wr__bindgen_ty_4__bindgen_ty_1> {
+        self.region.check_domain(domain)?;
+        Ok(sys::ibv_send_wr__bindgen_ty_4__bindgen_ty_1 {
+            mw: self.window.handle.as_ptr(),
+            rkey: self.key,
+            bind_info: sys::ibv_mw_bind_info {
+                mr: self.region.as_ptr(),
+                addr: self.remote_address().address,
+                length: self.region.memory().len() as u64,
+                mw_access_flags: self.access.0,
+            },
+        })
+    }
+}
+
+impl Drop for OwnedWindow {
+    fn drop(&mut self) {
+        // SAFETY: the window is ours and is freed once, and its domain is alive.
+        unsafe { sys::ibv_dealloc_mw(self.handle.as_ptr()) };
+    }
+}
