@@ -9,6 +9,7 @@ const CONTROL_SLOTS: u8 = 4;
 const CONTROL_RETURN: u8 = 2;
 /// Receives beyond the window, lent only to a sender that flushes. A guess.
 const RESERVE_SLOTS: usize = 4;
+const OVERSPENT: Violation = Violation("it sent without credit");
 
 /// Which end of the connection this is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +36,7 @@ pub struct Link {
     pub session: Session,
     may_send: bool,
     greeting_due: bool,
+    data_held: bool,
 
     data_credits: usize,
     control_credits: u8,
@@ -68,6 +70,7 @@ impl Link {
             session: Session::default(),
             may_send: role == Role::Active,
             greeting_due: role == Role::Active,
+            data_held: false,
             data_credits: peer_depth,
             control_credits: CONTROL_SLOTS,
             packets_sent: 0,
@@ -88,7 +91,6 @@ impl Link {
 
     /// Takes what a receive held.
     pub fn receive<'a>(&mut self, packet: &'a [u8]) -> Result<Arrival<'a>, Violation> {
-        const OVERSPENT: Violation = Violation("it sent without credit");
         let header = PacketHeader::decode(packet)?;
         self.may_send = true;
         self.data_credits = self.data_credits.saturating_add(header.data_credits as usize);
@@ -101,11 +103,7 @@ impl Link {
             (self.asked, self.ask_due) = (None, false);
         }
         if header.kind == DATA {
-            if self.session.peer_ended() {
-                return Err(Violation("it sent data after its end mark"));
-            }
-            self.peer_data_credits = self.peer_data_credits.checked_sub(1).ok_or(OVERSPENT)?;
-            self.packets_received = self.packets_received.wrapping_add(1);
+            self.count_data()?;
             return Ok(Arrival::Data(header.context.into(), Records(packet)));
         }
         self.peer_control_credits = self.peer_control_credits.checked_sub(1).ok_or(OVERSPENT)?;
@@ -117,6 +115,11 @@ impl Link {
         }
         self.session.receive(&control)?;
         Ok(Arrival::Control(control))
+    }
+
+    /// Takes a write with immediate data, which counts as a data packet with no header.
+    pub fn receive_immediate(&mut self) -> Result<(), Violation> {
+        self.count_data()
     }
 
     /// Reports that a data packet's slot is no longer read.
@@ -158,16 +161,19 @@ impl Link {
         self.peer_urgency
     }
 
+    /// Stops or resumes our own data packets. Control messages go on.
+    pub fn hold_data(&mut self, hold: bool) {
+        self.data_held = hold;
+    }
+
     /// Whether a data packet may be sent.
     pub fn can_send_data(&self) -> bool {
-        self.may_send && self.data_credits > 0 && !self.session.peer_gone()
+        self.may_send && self.data_credits > 0 && !self.data_held && !self.session.peer_gone()
     }
 
     /// Spends a credit, and gives the header of a data packet. Credit for the peer rides on it.
     pub fn send_data(&mut self, context: usize) -> Option<PacketHeader> {
-        self.can_send_data().then(|| {
-            self.data_credits -= 1;
-            self.packets_sent = self.packets_sent.wrapping_add(1);
+        self.spend_data_credit().then(|| {
             let (data_credits, control_credits) = self.grant();
             PacketHeader {
                 kind: DATA,
@@ -177,6 +183,11 @@ impl Link {
                 data_credits,
             }
         })
+    }
+
+    /// Spends a credit on a write with immediate data, if one may be sent. It carries none back.
+    pub fn send_immediate(&mut self) -> bool {
+        self.spend_data_credit()
     }
 
     /// Reports that data which somebody waits for is stuck for want of credit.
@@ -218,6 +229,24 @@ impl Link {
     /// The data packets received so far, wrapping.
     pub fn packets_received(&self) -> u32 {
         self.packets_received
+    }
+
+    fn spend_data_credit(&mut self) -> bool {
+        let can_send = self.can_send_data();
+        if can_send {
+            self.data_credits -= 1;
+            self.packets_sent = self.packets_sent.wrapping_add(1);
+        }
+        can_send
+    }
+
+    fn count_data(&mut self) -> Result<(), Violation> {
+        if self.session.peer_ended() {
+            return Err(Violation("it sent data after its end mark"));
+        }
+        self.peer_data_credits = self.peer_data_credits.checked_sub(1).ok_or(OVERSPENT)?;
+        self.packets_received = self.packets_received.wrapping_add(1);
+        Ok(())
     }
 
     /// Credit worth a control message of its own: a quarter of the window. A guess.

@@ -187,6 +187,27 @@ fn a_peer_that_overspends_or_overgrants_is_caught() {
 }
 
 #[test]
+fn immediate_data_spends_a_credit_at_both_ends() {
+    let (mut sender, mut receiver) =
+        (Link::new(Role::Active, 1, 1), Link::new(Role::Passive, 1, 1));
+    assert_eq!([sender.send_immediate(), sender.send_immediate()], [true, false]);
+    assert!(sender.send_data(0).is_none());
+    assert_eq!(receiver.receive_immediate(), Ok(()));
+    assert_eq!((sender.packets_sent(), receiver.packets_received()), (1, 1));
+    assert_eq!(receiver.receive_immediate(), Err(Violation("it sent without credit")));
+}
+
+#[test]
+fn held_data_waits_while_control_messages_go() {
+    let mut link = Link::new(Role::Active, 1, 1);
+    link.hold_data(true);
+    assert!(link.send_data(0).is_none() && !link.send_immediate());
+    assert!(link.send_control().is_some());
+    link.hold_data(false);
+    assert!(link.send_data(0).is_some());
+}
+
+#[test]
 fn a_silent_link_is_probed_and_then_given_up_within_the_timeout() {
     let mut keepalive = Keepalive::default();
     keepalive.heard();

@@ -42,6 +42,8 @@ pub enum ErrorKind {
     PeerLost,
     /// The peer dropped its receive queue.
     PeerClosed,
+    /// A device refused an operation on remote memory, which ends the connection.
+    RemoteAccess,
     /// This end was shut down or dropped, or its runtime was.
     Closed,
     /// The device failed or was removed.
@@ -226,7 +228,7 @@ impl From<Error> for io::Error {
             ErrorKind::LibraryMissing | ErrorKind::NoDevice => Io::NotFound,
             ErrorKind::AddrInUse => Io::AddrInUse,
             ErrorKind::ConnectionRefused => Io::ConnectionRefused,
-            ErrorKind::PermissionDenied => Io::PermissionDenied,
+            ErrorKind::PermissionDenied | ErrorKind::RemoteAccess => Io::PermissionDenied,
             ErrorKind::Incompatible | ErrorKind::Protocol => Io::InvalidData,
             ErrorKind::TimedOut => Io::TimedOut,
             ErrorKind::PeerLost => Io::ConnectionReset,

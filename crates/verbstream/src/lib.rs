@@ -40,6 +40,7 @@ mod error;
 mod listener;
 mod rdma;
 mod recv;
+pub mod remote;
 mod send;
 mod shm;
 

@@ -9,6 +9,7 @@ use verbstream_verbs::{Status, WorkCompletion};
 
 use super::feed::Feed;
 use super::hardware::Hardware;
+use super::one_sided::{OneSided, is_one_sided};
 use super::poster::Poster;
 use super::slots::{Slots, is_receive};
 use super::verbs_error;
@@ -88,6 +89,9 @@ impl Engine {
                 self.outbox.delivered();
             }
             self.outbox.fail(fault.clone());
+            if let Some(Hardware { one_sided: Some(one_sided), qp, .. }) = &mut self.hardware {
+                one_sided.fail(&qp.control);
+            }
         }
         let outcome = match fault {
             _ if self.link.session.peer_ended() => Ok(Drained::Ended),
@@ -100,13 +104,20 @@ impl Engine {
 
     fn take(&mut self, completion: &WorkCompletion, buffer: &mut Prefetch<Run>) {
         if !completion.status().is_success() {
-            return self.fail(completion_error(completion.status()));
+            let refusal = self.one_sided().and_then(|one_sided| one_sided.explain(completion));
+            return self.fail(refusal.unwrap_or_else(|| completion_error(completion.status())));
         }
         self.keepalive.heard();
         if !is_receive(completion) {
-            self.hardware
-                .iter_mut()
-                .for_each(|hardware| self.poster.complete(completion, hardware));
+            match &mut self.hardware {
+                Some(Hardware { one_sided: Some(one_sided), qp, .. })
+                    if is_one_sided(completion) =>
+                {
+                    one_sided.complete(completion, &mut qp.sends)
+                }
+                Some(hardware) => self.poster.complete(completion, hardware),
+                None => {}
+            }
         } else if !self.distrusted {
             match self.slots.take(completion, &mut self.link, &mut self.inbox, buffer) {
                 Ok(None) => self.poster.answered = true,
@@ -135,16 +146,24 @@ impl Engine {
         }
     }
 
-    /// Posts whatever is due: receives, data and control messages.
+    /// Posts whatever is due: receives, remote operations, data and control messages.
     pub(super) fn advance(&mut self) {
         let (None, Some(hardware)) = (&self.fault, &mut self.hardware) else { return };
         let reposted =
             if self.link.take_repost() { self.slots.post_free(hardware) } else { Ok(()) };
         self.link.withhold_credit(self.inbox.is_full(self.link.peer_urgency()));
-        match reposted.and_then(|()| self.poster.post(&mut self.link, hardware)) {
+        let posted = reposted.and_then(|()| match &mut hardware.one_sided {
+            Some(one_sided) => one_sided.post(&mut hardware.qp.sends, &mut self.link, &self.poster),
+            None => Ok(()),
+        });
+        match posted.and_then(|()| self.poster.post(&mut self.link, hardware)) {
             Ok(true) => {
                 self.outbox.wake_writers();
                 self.outbox.notify();
+                // Immediate data may have been waiting for those blocks.
+                if self.one_sided().is_some_and(OneSided::has_unposted) {
+                    return self.advance();
+                }
             }
             Ok(false) => {}
             Err(error) => self.fail(error),
@@ -152,6 +171,10 @@ impl Engine {
         if self.is_finished() {
             self.attention.notify_one();
         }
+    }
+
+    fn one_sided(&self) -> Option<&OneSided> {
+        self.hardware.as_ref()?.one_sided.as_deref()
     }
 
     /// Whether both directions are over, and our last word has left.

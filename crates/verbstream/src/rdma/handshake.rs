@@ -44,9 +44,14 @@ async fn blocking<T: Send + 'static>(
     tokio::task::spawn_blocking(work).await.unwrap_or_else(|_| Err(Error::runtime_gone()))
 }
 
-/// Credits make receiver-not-ready retries needless, so none is allowed.
+/// Credits make receiver-not-ready retries needless, so none is allowed. Reads and atomics go as
+/// deep as the two devices allow.
 fn params(hello: &[u8]) -> ConnectParams<'_> {
-    ConnectParams::new().rnr_retry_count(0).private_data(hello)
+    ConnectParams::new()
+        .initiator_depth(u8::MAX)
+        .responder_resources(u8::MAX)
+        .rnr_retry_count(0)
+        .private_data(hello)
 }
 
 pub(crate) async fn listen(endpoint: &Endpoint) -> Result<(Box<dyn Acceptor>, Addr)> {

@@ -9,6 +9,7 @@ use verbstream_verbs::{
 };
 
 use super::cm::notifier;
+use super::one_sided::{self, OneSided};
 use super::{poster, slots, verbs_error};
 use crate::{Error, Result};
 
@@ -18,6 +19,8 @@ const INLINE_SIZE: u32 = 256;
 /// The queue pair comes before the regions, so that it stops using them before they go.
 pub(super) struct Hardware {
     pub(super) notifier: Notifier,
+    /// Made on first use. Its windows must go before the queue pair.
+    pub(super) one_sided: Option<Box<OneSided>>,
     pub(super) qp: raw::QueuePair,
     pub(super) cq: CompletionQueue,
     pub(super) channel: CompletionChannel,
@@ -25,6 +28,8 @@ pub(super) struct Hardware {
     pub(super) control: MemoryRegion,
     pub(super) contexts: [Option<MemoryRegion>; MAX_CONTEXTS],
     pub(super) domain: ProtectionDomain,
+    /// Other peers' queue pairs are in `domain`, so only a window may expose memory.
+    pub(super) domain_is_shared: bool,
 }
 
 impl Hardware {
@@ -33,7 +38,8 @@ impl Hardware {
         let device = id.device().map_err(verbs_error)?;
         let domain = ProtectionDomain::new(&device).map_err(verbs_error)?;
         let channel = CompletionChannel::new(&device).map_err(verbs_error)?;
-        let (sends, receives) = (poster::DEPTH as u32, Link::slots(depth) as u32);
+        let (sends, receives) =
+            ((poster::DEPTH + one_sided::DEPTH) as u32, Link::slots(depth) as u32);
         // A device may round each queue up to a power of two, and all of it must have room.
         let entries = 2 * (sends + receives);
         let cq = CompletionQueue::with_channel(&channel, entries).map_err(verbs_error)?;
@@ -44,6 +50,8 @@ impl Hardware {
             control: register(&domain, poster::CONTROL_MEMORY)?,
             qp: raw::QueuePair::new(id, &domain, &cq, &cq, capacity).map_err(verbs_error)?,
             contexts: Default::default(),
+            one_sided: None,
+            domain_is_shared: false,
             cq,
             channel,
             domain,

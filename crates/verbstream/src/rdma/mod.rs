@@ -9,6 +9,7 @@ mod engine;
 mod feed;
 mod handshake;
 mod hardware;
+mod one_sided;
 mod poster;
 mod slots;
 mod source;
@@ -16,10 +17,11 @@ mod wire;
 
 pub(crate) use feed::MAX_SEND_MEMORY;
 pub(crate) use handshake::{connect, listen};
+pub(crate) use one_sided::{Granted, Port, Registration, Work};
 
 use crate::{Error, ErrorKind};
 
-fn verbs_error(error: verbstream_verbs::Error) -> Error {
+pub(crate) fn verbs_error(error: verbstream_verbs::Error) -> Error {
     use verbstream_verbs::ErrorKind as Verbs;
     let kind = match error.kind() {
         Verbs::LibraryMissing => ErrorKind::LibraryMissing,

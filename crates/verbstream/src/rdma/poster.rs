@@ -17,7 +17,7 @@ use super::verbs_error;
 use crate::Result;
 use crate::send::{Bell, FlushTicket};
 
-/// Requests in the send queue.
+/// Requests in the send queue, besides those for remote memory.
 pub(super) const DEPTH: usize = 64;
 /// Data leaves this many free, for control messages and probes.
 const CONTROL_ROOM: usize = 8;
@@ -220,7 +220,9 @@ impl Poster {
 
     /// Takes a successful send completion, which stands for every request before it too.
     pub(super) fn complete(&mut self, completion: &WorkCompletion, hardware: &mut Hardware) {
-        let done = hardware.qp.sends.complete(completion);
+        hardware.qp.sends.complete(completion);
+        // Counted by id, since the queue holds requests for remote memory too.
+        let done = self.requests.partition_point(|request| request.id <= completion.id());
         for request in self.requests.drain(..done) {
             self.gate.take_if(|gate| *gate == request.id);
             match request.body {

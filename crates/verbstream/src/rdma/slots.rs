@@ -4,14 +4,14 @@
 use std::sync::Arc;
 
 use verbstream_cq::Prefetch;
-use verbstream_proto::{Arrival, Control, Link, PACKET_LEN, Violation};
+use verbstream_proto::{Arrival, Control, Link, PACKET_LEN, Violation, lone_message_tag};
 use verbstream_verbs::raw::ReceiveRequest;
-use verbstream_verbs::{Memory, WorkCompletion};
+use verbstream_verbs::{Memory, Opcode, WorkCompletion};
 
 use super::hardware::Hardware;
 use super::verbs_error;
 use crate::Result;
-use crate::recv::{Inbox, Lease, Origin, Run};
+use crate::recv::{Details, Inbox, Lease, Origin, Run};
 
 /// Marks the ids of receives, since a failed completion has no opcode.
 const RECEIVE: u64 = 1 << 63;
@@ -68,6 +68,9 @@ impl Slots {
         if slot >= self.leases.len() || len > PACKET_LEN {
             return Err(Violation("a receive completed with more than its slot holds"));
         }
+        if completion.opcode() == Some(Opcode::ReceiveWriteImmediate) {
+            return self.take_immediate(slot, completion, link, inbox, buffer).map(|()| None);
+        }
         // SAFETY: the range is inside the slot, which the device has finished with.
         let packet =
             unsafe { std::slice::from_raw_parts(self.memory.as_ptr().add(slot * PACKET_LEN), len) };
@@ -89,6 +92,31 @@ impl Slots {
         }
         self.unlease(lease, link);
         Ok(None)
+    }
+
+    /// A write with immediate data is an empty message, which holds its slot like any other.
+    fn take_immediate(
+        &mut self,
+        slot: usize,
+        completion: &WorkCompletion,
+        link: &mut Link,
+        inbox: &mut Inbox,
+        buffer: &mut Prefetch<Run>,
+    ) -> Result<(), Violation> {
+        link.receive_immediate()?;
+        let lease = Lease { place: slot, mark: 0 };
+        let origin = Origin { context: 0, lease, start_mark: 0, copy: link.is_over_window() };
+        self.leases[slot] = 1;
+        // SAFETY: the body is empty and static.
+        unsafe {
+            inbox.unpack(buffer, origin, lone_message_tag(0), &[], || self.leases[slot] += 1)
+        }?;
+        if let Some(run) = buffer.iter_mut().next_back() {
+            let details = Details { immediate: completion.immediate(), ..Details::default() };
+            run.details = Some(Arc::new(details));
+        }
+        self.unlease(lease, link);
+        Ok(())
     }
 
     pub(super) fn unlease(&mut self, lease: Lease, link: &mut Link) {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use tokio::runtime::Handle;
 use verbstream_cq::Watcher;
 use verbstream_proto::HEADROOM;
 use verbstream_ring::{BLOCK, Context};
@@ -10,6 +11,7 @@ use verbstream_verbs::MemoryRegion;
 use super::engine::{Engine, SharedEngine};
 use super::feed::{CONTEXT_LEN, Feed};
 use super::hardware::register;
+use super::one_sided::Port;
 use crate::recv::AnySource;
 use crate::send::{FlushTicket, Geometry, Wire};
 use crate::{Error, ErrorKind, Result};
@@ -48,7 +50,7 @@ pub(super) fn add_context(
     Ok(context)
 }
 
-fn over(fault: &Option<Error>) -> Error {
+pub(super) fn over(fault: &Option<Error>) -> Error {
     fault.clone().unwrap_or_else(|| {
         Error::fatal(ErrorKind::Closed, "the connection is closed; connect again")
     })
@@ -106,6 +108,10 @@ impl Wire for RdmaWire {
             engine.poster.closing = true;
             engine.attention.notify_one();
         });
+    }
+
+    fn remote_memory(&self, runtime: &Handle) -> Result<Port> {
+        Port::open(&self.engine, runtime)
     }
 
     fn doorbells(&self) -> u64 {

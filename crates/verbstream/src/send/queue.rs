@@ -12,6 +12,7 @@ use verbstream_ring::Reservation;
 
 use super::writer::{Feed, Sending, Writer};
 use super::{Bell, Geometry, MessageSink, Outbox, Permit, Wire};
+use crate::remote::RemoteMemory;
 use crate::{Error, ErrorKind, Result, TrySendError};
 
 /// Sends messages. Clones share one send context, and each task's messages keep their order in it.
@@ -215,6 +216,16 @@ impl SendQueue {
     pub async fn shutdown(&self) -> Result<()> {
         self.0.close();
         self.0.outbox.wait_until(|| false).await
+    }
+
+    /// A handle that exposes memory to the peer, and reads and writes the peer's.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](ErrorKind::Unsupported) except over `rdma://`, or the connection's fault. The
+    /// first call registers one page, so it may give [`LockedMemory`](ErrorKind::LockedMemory).
+    pub fn remote_memory(&self) -> Result<RemoteMemory> {
+        Ok(RemoteMemory::new(self.0.wire.remote_memory(&self.0.runtime)?, self.clone()))
     }
 
     /// The running totals, of all contexts.

@@ -6,9 +6,11 @@ use std::ops::Deref;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use tokio::runtime::Handle;
 use verbstream_ring::{Context, Doorbell};
 
-use crate::Result;
+use crate::rdma::Port;
+use crate::{Error, ErrorKind, Result};
 
 /// The sizes that a transport gives its writers.
 #[derive(Clone, Copy, Debug)]
@@ -58,6 +60,12 @@ pub(crate) trait Wire: Send + Sync {
     /// Sends the end mark once every context is closed and its last claim finished. Called again
     /// when a context closes late.
     fn end(&self);
+
+    /// The way to the peer's memory. Slow work goes to `runtime`.
+    fn remote_memory(&self, _runtime: &Handle) -> Result<Port> {
+        let text = "only a connection over rdma:// has remote memory; use one, or send messages";
+        Err(Error::new(ErrorKind::Unsupported, text))
+    }
 
     /// The system calls or posts that told the other side of data.
     fn doorbells(&self) -> u64;

@@ -1,0 +1,77 @@
+//! What a connection's device can do, and the error for what it cannot.
+
+use verbstream_verbs::Transport;
+
+use super::Work;
+use crate::rdma::hardware::Hardware;
+use crate::rdma::verbs_error;
+use crate::remote::Access;
+use crate::{Error, ErrorKind, Result};
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Abilities {
+    pub(super) has_windows: bool,
+    pub(super) has_atomics: bool,
+    /// The two ends agreed on at least one read or atomic at a time.
+    pub(super) has_reads: bool,
+    /// It has no immediate data, and fills a read's buffer by a write from the peer.
+    pub(super) is_iwarp: bool,
+    pub(super) domain_is_shared: bool,
+}
+
+impl Abilities {
+    pub(super) fn of(hardware: &Hardware) -> Result<Self> {
+        let device = hardware.domain.device();
+        let limits = device.limits().map_err(verbs_error)?;
+        Ok(Self {
+            has_windows: limits.has_windows,
+            has_atomics: limits.has_atomics,
+            has_reads: hardware.qp.control.initiator_depth().map_err(verbs_error)? > 0,
+            is_iwarp: device.transport() == Transport::Iwarp,
+            domain_is_shared: hardware.domain_is_shared,
+        })
+    }
+
+    pub(super) fn check_exposure(self, access: Access) -> Result<()> {
+        if access.contains(Access::ATOMIC) && !self.has_atomics {
+            return unsupported("the device has no atomics; expose without `Access::ATOMIC`");
+        }
+        if !self.has_windows && self.domain_is_shared {
+            return unsupported(
+                "the device has no type-2 memory windows, so other peers of this queue could reach \
+                 the region; accept this peer as a connection of its own",
+            );
+        }
+        Ok(())
+    }
+
+    pub(super) fn check_landing(self) -> Result<()> {
+        if self.domain_is_shared {
+            return unsupported(
+                "on iWARP, other peers of this queue could write to a read's buffer; accept this \
+                 peer as a connection of its own",
+            );
+        }
+        Ok(())
+    }
+
+    pub(super) fn check_work(self, work: &Work) -> Result<()> {
+        match work {
+            Work::Write(_, Some(_)) if self.is_iwarp => {
+                unsupported("iWARP has no immediate data; `write`, and then `send` a message")
+            }
+            Work::Write(..) => Ok(()),
+            Work::CompareAndSwap { .. } | Work::FetchAdd(_) if !self.has_atomics => {
+                unsupported("the device has no atomics; ask the peer in a message instead")
+            }
+            _ if !self.has_reads => unsupported(
+                "this device or the peer's allows no reads or atomics; have the peer write instead",
+            ),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn unsupported(text: &str) -> Result<()> {
+    Err(Error::new(ErrorKind::Unsupported, text))
+}

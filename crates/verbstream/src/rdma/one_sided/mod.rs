@@ -1,0 +1,228 @@
+//! Remote memory on one connection: what is registered, what is exposed, and what is under way.
+//!
+//! The connection owns every verbs object, and a user's handles only name them. So all of them go
+//! when it does, and a future that is dropped or forgotten frees nothing that the device still has.
+//! Requests share the send queue with messages, in slots of their own, and each is signalled.
+#![allow(unsafe_code)]
+
+mod abilities;
+mod grants;
+mod operation;
+mod port;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use grants::Granted;
+pub(crate) use operation::Work;
+pub(crate) use port::{Port, Registration};
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+
+use tokio::runtime::Handle;
+use tokio::sync::Semaphore;
+use verbstream_proto::Link;
+use verbstream_verbs::raw::SendQueue;
+use verbstream_verbs::{MemoryRegion, QueuePairControl, Status, WorkCompletion};
+
+use super::hardware::{Hardware, register};
+use super::poster::Poster;
+use super::verbs_error;
+use crate::{Error, ErrorKind, Result};
+use abilities::Abilities;
+use grants::{Grants, Step};
+use operation::Operation;
+
+/// Slots in the send queue, and operations under way. A guess: 2 MiB of 64 KiB transfers is several
+/// round trips of a fast link, and each slot takes room in the completion queue.
+pub(super) const DEPTH: usize = 32;
+/// Marks the ids of these requests, since a failed completion has no opcode.
+const ONE_SIDED: u64 = 1 << 62;
+
+pub(super) fn is_one_sided(completion: &WorkCompletion) -> bool {
+    completion.id() & ONE_SIDED != 0
+}
+
+/// What a request in the send queue is for.
+#[derive(Clone, Copy)]
+enum Purpose {
+    Piece { operation: u64 },
+    Window(Step),
+}
+
+/// It must be dropped before its queue pair, which a bound window keeps busy.
+pub(super) struct OneSided {
+    abilities: Abilities,
+    grants: Grants,
+    /// The registrations beneath buffers.
+    regions: HashMap<u64, MemoryRegion>,
+    /// A word for each slot, which takes the result of an atomic.
+    results: MemoryRegion,
+    /// Oldest first. Each holds one of `turns`.
+    operations: VecDeque<Operation>,
+    turns: Arc<Semaphore>,
+    /// Oldest first, with consecutive ids.
+    in_flight: VecDeque<(u64, Purpose)>,
+    next_request: u64,
+}
+
+impl OneSided {
+    fn new(hardware: &Hardware, runtime: Handle) -> Result<Self> {
+        Ok(Self {
+            abilities: Abilities::of(hardware)?,
+            grants: Grants::new(runtime),
+            regions: HashMap::new(),
+            results: register(&hardware.domain, DEPTH * size_of::<u64>())?,
+            operations: VecDeque::with_capacity(DEPTH),
+            turns: Arc::new(Semaphore::new(DEPTH)),
+            in_flight: VecDeque::with_capacity(DEPTH),
+            next_request: ONE_SIDED,
+        })
+    }
+
+    /// Posts all that may go now. Windows come first, so that nothing can delay a revocation.
+    pub(super) fn post(
+        &mut self,
+        sends: &mut SendQueue,
+        link: &mut Link,
+        poster: &Poster,
+    ) -> Result<()> {
+        link.hold_data(self.grants.is_revoking());
+        while link.may_send() && self.in_flight.len() < DEPTH {
+            let id = self.next_request;
+            let (request, purpose) = if let Some((step, request)) = self.grants.next_request(id) {
+                (request, Purpose::Window(step))
+            } else if let Some(index) = self.operations.iter().position(Operation::has_unposted) {
+                let operation = &mut self.operations[index];
+                match operation.clear_next_piece(link, poster) {
+                    Ok(true) => {}
+                    Ok(false) => break,
+                    Err(refusal) => {
+                        operation.stop(Some(refusal));
+                        self.retire(index, 0);
+                        continue;
+                    }
+                }
+                let (region, offset) = match operation.registration() {
+                    Some(registration) => (&self.regions[&registration], 0),
+                    None => (&self.results, result_offset(id)),
+                };
+                (
+                    operation.take_piece(id, region, offset),
+                    Purpose::Piece { operation: operation.id },
+                )
+            } else {
+                break;
+            };
+            self.in_flight.push_back((id, purpose));
+            self.next_request += 1;
+            let request = request.signalled(true);
+            // SAFETY: an operation keeps its buffer, and so its region, until its pieces complete
+            // or that region is deregistered. A result's word is reused `DEPTH` requests later. A
+            // window stays until its invalidation completes, or `fail` has stopped the queue pair.
+            unsafe { sends.post([request]) }.map_err(|error| verbs_error(error.into()))?;
+        }
+        Ok(())
+    }
+
+    /// Whether an operation waits to be posted.
+    pub(super) fn has_unposted(&self) -> bool {
+        self.operations.iter().any(Operation::has_unposted)
+    }
+
+    /// Takes the successful completion of one of these requests.
+    pub(super) fn complete(&mut self, completion: &WorkCompletion, sends: &mut SendQueue) {
+        sends.complete(completion);
+        let position = self.in_flight.iter().position(|&(id, _)| id == completion.id());
+        match position.and_then(|position| self.in_flight.remove(position)) {
+            Some((_, Purpose::Window(step))) => self.grants.complete(step),
+            Some((id, Purpose::Piece { operation })) => {
+                let Some(index) = self.position(operation) else { return };
+                let word = self.results.memory().as_ptr().wrapping_add(result_offset(id));
+                // SAFETY: the word is aligned and inside the region, and its request has completed.
+                let result = unsafe { word.cast::<u64>().read_volatile() };
+                self.operations[index].complete_piece();
+                self.retire(index, result);
+            }
+            None => {}
+        }
+    }
+
+    /// The error for a failed completion, if remote memory is its cause.
+    pub(super) fn explain(&self, completion: &WorkCompletion) -> Option<Error> {
+        let status = completion.status();
+        let request = self.in_flight.iter().find(|&&(id, _)| id == completion.id());
+        let text = match (request, status) {
+            (
+                Some(&(_, Purpose::Piece { operation })),
+                Status::REMOTE_ACCESS | Status::REMOTE_INVALID_REQUEST | Status::REMOTE_OPERATION,
+            ) => {
+                let operation = &self.operations[self.position(operation)?];
+                format!(
+                    "the peer refused {operation}: {status}; {}, and connect again",
+                    operation.advice()
+                )
+            }
+            // Without a receive to fail, a device that refuses its peer only flushes.
+            (_, Status::FLUSHED | Status::LOCAL_ACCESS | Status::REMOTE_ACCESS)
+                if self.grants.was_used() && !self.abilities.is_iwarp =>
+            {
+                format!(
+                    "the device ended the connection, as it does when the peer reaches for memory \
+                     that is not exposed to it: {status}; see the peer's error, and connect again"
+                )
+            }
+            _ => return None,
+        };
+        Some(Error::fatal(ErrorKind::RemoteAccess, text))
+    }
+
+    /// Sends every waiter to look at the connection's fault. Buffers stay until this is dropped.
+    pub(super) fn fail(&mut self, queue_pair: &QueuePairControl) {
+        if self.turns.is_closed() {
+            return;
+        }
+        self.turns.close();
+        self.operations.iter_mut().for_each(Operation::abandon);
+        self.grants.abandon();
+        if self.in_flight.iter().any(|(_, purpose)| matches!(purpose, Purpose::Window(_))) {
+            // If this fails, the device is gone and runs nothing.
+            let _ = queue_pair.fail();
+        }
+    }
+
+    /// Posts no more of an operation whose caller has gone.
+    fn withdraw(&mut self, operation: u64) {
+        if let Some(index) = self.position(operation) {
+            self.operations[index].stop(None);
+            self.retire(index, 0);
+        }
+    }
+
+    /// Hands an operation back, if the device has finished with it.
+    fn retire(&mut self, index: usize, result: u64) {
+        if self.operations[index].is_over()
+            && let Some(operation) = self.operations.remove(index)
+        {
+            operation.finish(result);
+        }
+    }
+
+    fn position(&self, id: u64) -> Option<usize> {
+        self.operations.iter().position(|operation| operation.id == id)
+    }
+}
+
+impl Drop for OneSided {
+    /// A buffer returns to its pool, and so to the user, only once the device cannot write to it.
+    fn drop(&mut self) {
+        let failures = self.regions.drain().filter_map(|(_, region)| region.deregister().err());
+        if failures.count() > 0 {
+            self.operations.drain(..).for_each(std::mem::forget);
+        }
+    }
+}
+
+fn result_offset(request: u64) -> usize {
+    (request % DEPTH as u64) as usize * size_of::<u64>()
+}

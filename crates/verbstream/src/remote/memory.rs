@@ -1,0 +1,185 @@
+//! The handle: exposing, registering, and the operations.
+
+use std::fmt;
+
+use super::volatile::Volatile;
+use super::{Access, Buffer, BufferPool, Descriptor, Exposure, Region};
+use crate::rdma::{Port, Work};
+use crate::{Error, ErrorKind, Result, SendQueue};
+
+/// Bounds the list of free buffers, which is built on the caller's thread.
+const MAX_BUFFERS: usize = 1 << 16;
+
+/// The remote memory of one connection, from [`SendQueue::remote_memory`].
+///
+/// Like a clone of that queue, it keeps the sending direction open until it is dropped or
+/// [shut down](SendQueue::shutdown).
+///
+/// Up to 32 operations are under way at once, and more wait in turn. They start in the order in
+/// which they are first polled. Await a read or an atomic before changing the bytes that it covers.
+///
+/// # Cancel safety
+///
+/// If an operation is cancelled, any part of it may still be carried out. Its buffer goes back to
+/// its pool once the device has finished with it, as it does after an error.
+///
+/// # Errors
+///
+/// [`RemoteAccess`](ErrorKind::RemoteAccess) if the peer's device refuses an operation: for a wrong
+/// key, a range out of bounds, a missing right or a revoked region. That ends the connection, and
+/// every later call gives the same error, as after any other fault.
+///
+/// These change nothing: [`Unsupported`](ErrorKind::Unsupported) for what the device lacks,
+/// [`LockedMemory`](ErrorKind::LockedMemory) for a registration above the process's limit, and
+/// [`InvalidInput`](ErrorKind::InvalidInput) for a size out of range or another connection's buffer.
+#[derive(Clone)]
+pub struct RemoteMemory {
+    pub(crate) port: Port,
+    _keeps_open: SendQueue,
+}
+
+impl RemoteMemory {
+    pub(crate) fn new(port: Port, queue: SendQueue) -> Self {
+        Self { port, _keeps_open: queue }
+    }
+
+    /// Gives this connection's peer, and no other, `access` to `region`. The region is locked in
+    /// memory meanwhile; that takes time in proportion to its size, on a blocking thread.
+    ///
+    /// If it is cancelled or fails, the region is dropped.
+    pub async fn expose(&self, region: Region, access: Access) -> Result<Exposure> {
+        Exposure::new(&self.port, region, access).await
+    }
+
+    /// Registers `count` buffers, from 1 to 65,536, of `size` bytes each, at least 1. They are
+    /// locked in memory, on a blocking thread.
+    ///
+    /// If cancelled, nothing stays registered.
+    pub async fn pool(&self, count: usize, size: usize) -> Result<BufferPool> {
+        check_buffers(count, size)?;
+        self.shelve(Region::new(count.saturating_mul(size))?, size).await
+    }
+
+    /// Registers `region`, and cuts it into at most 65,536 buffers of `size` bytes, in order. The
+    /// last may be shorter. It stays registered until all are dropped, or the connection ends.
+    ///
+    /// If it is cancelled or fails, the region is dropped.
+    pub async fn register(&self, region: Region, size: usize) -> Result<Vec<Buffer>> {
+        check_buffers(region.len().div_ceil(size.max(1)), size)?;
+        let pool = self.shelve(region, size).await?;
+        Ok(std::iter::from_fn(|| pool.try_acquire()).collect())
+    }
+
+    /// Fills `buffer` from the peer's region, starting at `offset`, and gives it back.
+    pub async fn read(&self, from: Descriptor, offset: u64, buffer: Buffer) -> Result<Buffer> {
+        if self.port.reads_need_landing() {
+            return Box::pin(self.read_by_landing(from, offset, buffer)).await;
+        }
+        self.transfer(Work::Read(buffer), from, offset).await
+    }
+
+    /// Writes `buffer` to the peer's region, starting at `offset`, and gives it back. The peer is
+    /// not told, but has the bytes before it gets any message that is sent afterwards.
+    pub async fn write(&self, to: Descriptor, offset: u64, buffer: Buffer) -> Result<Buffer> {
+        self.transfer(Work::Write(buffer, None), to, offset).await
+    }
+
+    /// Like [`write`](Self::write), and once the bytes are in place the peer receives an empty
+    /// message with this [`immediate`](crate::Message::immediate), after those sent before.
+    ///
+    /// It takes a slot of the peer's receive window. So it waits for a peer that does not receive,
+    /// and later operations wait behind it.
+    ///
+    /// # Errors
+    ///
+    /// Also those of [`SendQueue::send`] after a shutdown, or once the peer's receiver is dropped.
+    pub async fn write_with_immediate(
+        &self,
+        to: Descriptor,
+        offset: u64,
+        buffer: Buffer,
+        immediate: u32,
+    ) -> Result<Buffer> {
+        self.transfer(Work::Write(buffer, Some(immediate)), to, offset).await
+    }
+
+    /// Replaces the `u64` at `offset` with `new` if it is `expected`, and gives its old value.
+    ///
+    /// It is atomic among the operations of the peer's device, but not with the peer's own copies.
+    ///
+    /// # Errors
+    ///
+    /// Also [`InvalidInput`](ErrorKind::InvalidInput) unless the word's address is a multiple of 8.
+    pub async fn compare_and_swap(
+        &self,
+        at: Descriptor,
+        offset: u64,
+        expected: u64,
+        new: u64,
+    ) -> Result<u64> {
+        self.atomic(Work::CompareAndSwap { expected, new }, at, offset).await
+    }
+
+    /// Adds to the `u64` at `offset`, wrapping, and gives its old value. It has the terms of
+    /// [`compare_and_swap`](Self::compare_and_swap).
+    pub async fn fetch_add(&self, at: Descriptor, offset: u64, addend: u64) -> Result<u64> {
+        self.atomic(Work::FetchAdd(addend), at, offset).await
+    }
+
+    async fn shelve(&self, region: Region, size: usize) -> Result<BufferPool> {
+        Ok(BufferPool::new(self.port.register(region.into_memory()).await?, size))
+    }
+
+    async fn transfer(&self, work: Work, target: Descriptor, offset: u64) -> Result<Buffer> {
+        match self.port.perform(work, target, offset).await?.0 {
+            Work::Read(buffer) | Work::Write(buffer, _) => Ok(buffer),
+            Work::CompareAndSwap { .. } | Work::FetchAdd(_) => {
+                unreachable!("the same work comes back")
+            }
+        }
+    }
+
+    async fn atomic(&self, work: Work, target: Descriptor, offset: u64) -> Result<u64> {
+        if !target.start.offset(offset).address.is_multiple_of(size_of::<u64>() as u64) {
+            let text = format!(
+                "the word at offset {offset} is not aligned for an atomic; use a multiple of 8, in a \
+                 region that starts at one"
+            );
+            return Err(Error::new(ErrorKind::InvalidInput, text));
+        }
+        Ok(self.port.perform(work, target, offset).await?.1)
+    }
+
+    /// The peer may write to the memory that such a read fills, so it is not the user's buffer.
+    async fn read_by_landing(
+        &self,
+        from: Descriptor,
+        offset: u64,
+        mut buffer: Buffer,
+    ) -> Result<Buffer> {
+        let size = buffer.len().max(1);
+        let landing = Volatile(Region::new(size)?.into_memory());
+        let registration = self.port.landing(landing.0.clone()).await?;
+        let mut sink = BufferPool::new(registration, size).acquire().await;
+        sink.set_len(buffer.len())?;
+        self.transfer(Work::Read(sink), from, offset).await?;
+        landing.read(0, &mut buffer)?;
+        Ok(buffer)
+    }
+}
+
+fn check_buffers(count: usize, size: usize) -> Result<()> {
+    if size == 0 || !(1..=MAX_BUFFERS).contains(&count) {
+        let text = format!(
+            "cannot make {count} buffers of {size} bytes; ask for 1 to {MAX_BUFFERS}, of at least 1 byte"
+        );
+        return Err(Error::new(ErrorKind::InvalidInput, text));
+    }
+    Ok(())
+}
+
+impl fmt::Debug for RemoteMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RemoteMemory").finish_non_exhaustive()
+    }
+}

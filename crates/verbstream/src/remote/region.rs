@@ -1,0 +1,93 @@
+//! Memory that no device can reach yet.
+#![allow(unsafe_code)]
+
+use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::{fmt, slice};
+
+use verbstream_verbs::Memory;
+
+use crate::Result;
+use crate::rdma::verbs_error;
+
+/// Bytes to [expose](super::RemoteMemory::expose) or to [register](super::RemoteMemory::register).
+///
+/// It derefs to them. Both calls take it by value, so no reference is left when a device gets them.
+pub struct Region(Arc<Memory>);
+
+impl Region {
+    /// `len` zeroed bytes, aligned to a page. They are not locked until they are registered.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) unless `len` is from 1 to `isize::MAX`, or
+    /// [`Io`](crate::ErrorKind::Io) if that much cannot be mapped.
+    pub fn new(len: usize) -> Result<Self> {
+        Ok(Self(Arc::new(Memory::new(len).map_err(verbs_error)?)))
+    }
+
+    /// Memory that you already have, such as a vector or a mapping, which `owner` keeps alive.
+    ///
+    /// `owner` is dropped, on any thread, once no handle and no device can reach the bytes. It is
+    /// leaked if a device refuses to let go of them.
+    ///
+    /// ```
+    /// # use std::ptr::NonNull;
+    /// # use verbstream::remote::Region;
+    /// let mut bytes = vec![7; 4096];
+    /// // SAFETY: a vector's bytes do not move with it, and nothing else has them.
+    /// let region = unsafe { Region::from_raw_parts(NonNull::from(&mut bytes[..]), bytes) }?;
+    /// assert_eq!(region[4095], 7);
+    /// # verbstream::Result::Ok(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if `bytes` is empty.
+    ///
+    /// # Safety
+    ///
+    /// Until `owner` is dropped, `bytes` must be initialised, valid for reads and writes, and used
+    /// only through the result and what is made of it. Moving `owner` must not move them or
+    /// invalidate the pointer, as moving a `Box` does.
+    pub unsafe fn from_raw_parts(
+        bytes: NonNull<[u8]>,
+        owner: impl Send + Sync + 'static,
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        let memory = unsafe { Memory::from_raw_parts(bytes, owner) };
+        Ok(Self(Arc::new(memory.map_err(verbs_error)?)))
+    }
+
+    /// `None` while anything else holds the memory, as every registration does.
+    pub(super) fn reclaim(memory: Arc<Memory>) -> Option<Self> {
+        Arc::into_inner(memory).map(|memory| Self(Arc::new(memory)))
+    }
+
+    pub(super) fn into_memory(self) -> Arc<Memory> {
+        self.0
+    }
+}
+
+impl Deref for Region {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the bytes are initialised, and this is the only handle to them.
+        unsafe { slice::from_raw_parts(self.0.as_ptr(), self.0.len()) }
+    }
+}
+
+impl DerefMut for Region {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`, and `self` is borrowed exclusively.
+        unsafe { slice::from_raw_parts_mut(self.0.as_ptr(), self.0.len()) }
+    }
+}
+
+impl fmt::Debug for Region {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Region").field("len", &self.len()).finish_non_exhaustive()
+    }
+}

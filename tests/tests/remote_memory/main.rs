@@ -1,0 +1,9 @@
+//! Remote memory. All but the descriptor's bytes and the refusal over `shm://` need the lab.
+
+mod cancellation;
+mod descriptors;
+mod faults;
+mod handles;
+mod immediates;
+mod operations;
+mod support;
