@@ -9,6 +9,7 @@ use clap::{Args, ValueEnum};
 use verbstream_workloads::{Job, Outcome, Role, announce, stamp_and_check};
 
 use crate::links;
+use crate::links::remote_memory::{self, Operation};
 use crate::machine::Cores;
 use crate::process::{Ready, Stage};
 
@@ -19,6 +20,10 @@ enum Link {
     Verbstream,
     /// That transport as a byte stream
     ByteStream,
+    /// RDMA reads of the server's memory; rate only
+    RemoteRead,
+    /// RDMA writes to it; rate only
+    RemoteWrite,
     /// Tokio's `UnixStream`, with no framing
     UnixStream,
     /// Tokio's `Framed<UnixStream>`
@@ -107,6 +112,12 @@ impl Worker {
                 Link::Verbstream => links::verbstream::run(&job, role, &address, tuning).await,
                 Link::ByteStream => {
                     links::byte_stream::run_verbstream(&job, role, &address, tuning).await
+                }
+                Link::RemoteRead => {
+                    remote_memory::run(Operation::Read, &job, role, &address, tuning).await
+                }
+                Link::RemoteWrite => {
+                    remote_memory::run(Operation::Write, &job, role, &address, tuning).await
                 }
                 Link::UnixStream => links::byte_stream::run_unix(&job, role, &address).await,
                 Link::Framed => links::framed::run(&job, role, &address).await,

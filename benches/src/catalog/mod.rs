@@ -124,8 +124,12 @@ impl Case {
 pub(crate) enum Program {
     Worker(String),
     Iceoryx2(&'static str),
-    Ucx { arguments: String, environment: &'static [(&'static str, &'static str)] },
-    SendBandwidth(&'static str),
+    Ucx {
+        arguments: String,
+        environment: &'static [(&'static str, &'static str)],
+    },
+    /// One of perftest's bandwidth programs, and its arguments.
+    Bandwidth(&'static str, &'static str),
     RcPingPong(&'static str),
 }
 
@@ -142,7 +146,7 @@ impl Case {
                     environment.iter().map(|(name, value)| format!("{name}={value} ")).collect();
                 format!("UCX_TLS=posix,self {settings}ucx_perftest {arguments} -n {count}")
             }
-            Program::SendBandwidth(arguments) => format!("ib_send_bw {arguments} -n {count}"),
+            Program::Bandwidth(name, arguments) => format!("{name} {arguments} -n {count}"),
             Program::RcPingPong(arguments) => format!("ibv_rc_pingpong {arguments} -n {count}"),
         }
     }

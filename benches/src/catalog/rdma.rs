@@ -10,6 +10,8 @@ pub(super) fn rows() -> Vec<Row> {
         single(),
         bandwidth(),
         round_trip(),
+        remote("rdma-read", "rdma, 64 KiB reads", "remote-read", "ib_read_bw"),
+        remote("rdma-write", "rdma, 64 KiB writes", "remote-write", "ib_write_bw"),
         Row {
             name: "rdma-costs",
             title: "rdma, 64 B, costs for each message",
@@ -28,7 +30,7 @@ fn row(name: &'static str, title: &'static str, note: &'static str, timed: Timed
 fn single() -> Row {
     let cases = vec![
         Case::worker(SUBJECT, 320_000, "rate"),
-        Case::new("ib_send_bw", 16_000, Program::SendBandwidth("-s 64 -l 16 -Q 16")),
+        Case::new("ib_send_bw", 16_000, Program::Bandwidth("ib_send_bw", "-s 64 -l 16 -Q 16")),
     ];
     row(
         "rdma-send",
@@ -42,7 +44,7 @@ fn single() -> Row {
 fn bandwidth() -> Row {
     let cases = vec![
         Case::worker(SUBJECT, 1_280, "rate --size 65536"),
-        Case::new("ib_send_bw", 1_280, Program::SendBandwidth("-s 65536")),
+        Case::new("ib_send_bw", 1_280, Program::Bandwidth("ib_send_bw", "-s 65536")),
     ];
     row(
         "rdma-64k",
@@ -50,6 +52,21 @@ fn bandwidth() -> Row {
         "perftest sends from one registered buffer, with no copy, and does not read the payload.",
         Timed::new(Metric::BytesPerSecond { size: 64 << 10 }, RUNS, cases)
             .target(AtLeast(0.9), "ib_send_bw"),
+    )
+}
+
+fn remote(name: &'static str, title: &'static str, link: &str, peer: &'static str) -> Row {
+    let cases = vec![
+        Case::worker(SUBJECT, 1_280, format!("rate --link {link} --size 65536")),
+        Case::new(peer, 1_280, Program::Bandwidth(peer, "-s 65536")),
+    ];
+    row(
+        name,
+        title,
+        "verbstream keeps 32 operations under way, on 32 buffers, and sleeps between completions. \
+         perftest posts up to 128, on one buffer, and polls. Neither reads the payload while timed.",
+        Timed::new(Metric::BytesPerSecond { size: 64 << 10 }, RUNS, cases)
+            .target(AtLeast(0.9), peer),
     )
 }
 

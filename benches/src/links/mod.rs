@@ -5,6 +5,7 @@ pub(crate) mod cache_line;
 pub(crate) mod eventfd;
 pub(crate) mod framed;
 mod mapping;
+pub(crate) mod remote_memory;
 mod rendezvous;
 pub(crate) mod ring;
 pub(crate) mod verbstream;

@@ -57,7 +57,7 @@ pub(crate) fn locate(program: &Program, options: &Options) -> Result<PathBuf, St
             options.ucx_perftest.clone(),
             "install `ucx` from conda-forge or `ucx-utils` from Debian, or give `--ucx-perftest`",
         ),
-        Program::SendBandwidth(_) => ("ib_send_bw".into(), "`apt-get install perftest`"),
+        Program::Bandwidth(name, _) => (name.into(), "`apt-get install perftest`"),
         Program::RcPingPong(_) => ("ibv_rc_pingpong".into(), "`apt-get install ibverbs-utils`"),
     };
     find(&file).ok_or_else(|| remedy.into())
@@ -82,9 +82,7 @@ pub(crate) fn run(case: &Case, count: u64, file: &Path, setting: &Setting<'_>) -
         Program::Ucx { arguments, environment } => {
             ucx::run(file, arguments, environment, count, setting)
         }
-        Program::SendBandwidth(arguments) => {
-            perftest::send_bandwidth(file, arguments, count, setting)
-        }
+        Program::Bandwidth(_, arguments) => perftest::bandwidth(file, arguments, count, setting),
         Program::RcPingPong(arguments) => perftest::ping_pong(file, arguments, count, setting),
     }
 }

@@ -1,4 +1,4 @@
-//! The verbs peers: perftest's `ib_send_bw` and rdma-core's `ibv_rc_pingpong`.
+//! The verbs peers: perftest's bandwidth programs and rdma-core's `ibv_rc_pingpong`.
 
 use std::path::Path;
 use std::process::Command;
@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use super::{Sample, Setting};
 use crate::process::{Finished, Ready, free_port};
 
-pub(super) fn send_bandwidth(
+pub(super) fn bandwidth(
     file: &Path,
     arguments: &str,
     count: u64,
@@ -18,7 +18,7 @@ pub(super) fn send_bandwidth(
     let arguments = format!("{arguments} -n {count} -F -N -x {}", setting.options.rdma.gid_index);
     let finished = run(file, &arguments, setting)?;
     let rate = parse_rate(&finished.client)
-        .with_context(|| format!("ib_send_bw printed no result: {}", finished.client))?;
+        .with_context(|| format!("{} printed no result: {}", file.display(), finished.client))?;
     Ok(Sample { messages_per_second: Some(rate), ..Sample::new(&finished, count) })
 }
 
