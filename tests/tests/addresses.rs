@@ -2,11 +2,11 @@
 
 use std::net::IpAddr;
 
-use verbstream::{Addr, Config, Connection, ErrorKind, Listener};
+use verbstream::{Addr, Config, Connection, ErrorKind, Listener, RecvQueue, SendQueue};
 use verbstream_tests::*;
 
 /// Each with the part of its error that says what to write.
-const MALFORMED: [(&str, &str); 10] = [
+const MALFORMED: [(&str, &str); 13] = [
     ("", "shm://NAME"),
     ("orders", "rdma://HOST:PORT"),
     ("tcp://192.0.2.1:7471", "rdma://HOST:PORT"),
@@ -17,6 +17,9 @@ const MALFORMED: [(&str, &str); 10] = [
     ("rdma://192.0.2.1:65536", "0 to 65535"),
     ("rdma://192.0.2.1:port", "0 to 65535"),
     ("rdma://fd00::1:7471", "brackets"),
+    ("ud://192.0.2.1:7471", "rdma-ud://HOST:PORT"),
+    ("rdma-ud://239.1.2.3", "HOST:PORT"),
+    ("rdma-ud://ff15::1:7471", "brackets"),
 ];
 
 #[test]
@@ -46,11 +49,42 @@ fn an_address_prints_as_it_was_written() {
         ("rdma://192.0.2.1:7471", Some(7471)),
         ("rdma://[fd00::1]:1", Some(1)),
         ("rdma://storage.example:65535", Some(65535)),
+        ("rdma-ud://239.1.2.3:7471", Some(7471)),
+        ("rdma-ud://[ff15::1]:2", Some(2)),
+        ("rdma-ud://feed.example:3", Some(3)),
     ];
     for (text, port) in forms {
         let addr: Addr = text.parse().unwrap();
         assert_eq!((addr.to_string().as_str(), addr.port()), (text, port));
     }
+}
+
+#[test]
+fn an_address_for_another_call_names_that_call() {
+    run(Flavor::CurrentThread, async {
+        let datagrams = " RDMA-UD://192.0.2.1:7471\n";
+        let mut errors = vec![
+            (Listener::bind(datagrams).await.unwrap_err(), "`RecvQueue::bind`"),
+            (Connection::connect(datagrams).await.unwrap_err(), "`SendQueue::connect`"),
+        ];
+        for addr in ["shm://orders", "rdma://192.0.2.1:7471"] {
+            errors.push((RecvQueue::bind(addr).await.unwrap_err(), "`Listener::bind`"));
+            errors.push((SendQueue::connect(addr).await.unwrap_err(), "`Connection::connect`"));
+        }
+        for (error, call) in errors {
+            assert_error(&error, ErrorKind::InvalidAddress, &[call]);
+        }
+    });
+}
+
+#[test]
+fn datagrams_cannot_be_sent_to_a_wildcard_or_to_port_zero() {
+    run(Flavor::CurrentThread, async {
+        for addr in ["rdma-ud://0.0.0.0:7471", "rdma-ud://[::]:7471", "rdma-ud://127.0.0.1:0"] {
+            let error = SendQueue::connect(addr).await.unwrap_err();
+            assert_error(&error, ErrorKind::InvalidAddress, &[addr, "local_addr()"]);
+        }
+    });
 }
 
 /// Listens on one host, connects to another name for it from rxe0, and passes a message.

@@ -73,6 +73,8 @@ fn connection_futures_are_send() {
         send(Connection::connect(listener.local_addr()));
         send(config.listen(""));
         send(config.connect(""));
+        send(RecvQueue::bind(""));
+        send(SendQueue::connect(""));
         send(listener.accept());
     });
 }

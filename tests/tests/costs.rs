@@ -187,6 +187,30 @@ fn rdma_allocates_nothing_in_steady_state() {
     run(Flavor::CurrentThread, allocates_nothing(Transport::Rdma));
 }
 
+#[test]
+#[ignore = "needs an RDMA device"]
+fn datagrams_allocate_nothing_in_steady_state_even_as_owned_messages() {
+    run(Flavor::CurrentThread, async {
+        let mut rx = Config::new().bind(format!("rdma-ud://{}:0", lab::SERVER)).await.unwrap();
+        let config = Config::new().local_addr(lab::CLIENT.into());
+        let tx = config.sender(rx.local_addr().unwrap()).await.unwrap();
+        let mut allocations = [0; 2];
+        // The first half warms up.
+        for half in &mut allocations {
+            let before = ALLOCATIONS.get();
+            for _ in 0..ROUNDS / 4 {
+                tx.send(&MESSAGE).await.unwrap();
+                tx.send_batch([&MESSAGE; 16]).await.unwrap();
+                let owned = rx.recv().await.unwrap().unwrap();
+                let batch = rx.next_batch_exact(16).await.unwrap().unwrap();
+                assert!(batch.iter().all(|message| message.source() == owned.source()));
+            }
+            *half = ALLOCATIONS.get() - before;
+        }
+        assert_eq!(allocations[1], 0);
+    });
+}
+
 /// The device's timing decides the exact counts, so these are bounds that do not grow with n.
 #[test]
 #[ignore = "needs an RDMA device"]

@@ -71,7 +71,7 @@ pub use shared::SharedStream;
 pub use signal::Signal;
 pub use source::{CompletionSource, Drained, Room};
 pub use spinner::{Spinner, Spun};
-pub use stats::{Discarded, Stats};
+pub use stats::{Discarded, Drops, Stats};
 pub use stream::CompletionStream;
 #[cfg(feature = "verbs")]
 pub use verbs::VerbsSource;

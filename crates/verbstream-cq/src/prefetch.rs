@@ -5,7 +5,7 @@ use std::{fmt, io};
 
 use tokio::time::Instant;
 
-use crate::{CompletionSource, Drained, Options, Stats};
+use crate::{CompletionSource, Drained, Drops, Options, Stats};
 
 /// Completions that have left their source and wait to be handed over. Counts are in messages.
 pub struct Prefetch<T> {
@@ -70,7 +70,7 @@ impl<T> Prefetch<T> {
     }
 
     /// For a source that wraps another: drains about `most` of its items through `staging`, and
-    /// appends them converted.
+    /// appends them converted. Its drops become this buffer's.
     pub fn drain_from<S: CompletionSource>(
         &mut self,
         source: &mut S,
@@ -80,6 +80,7 @@ impl<T> Prefetch<T> {
     ) -> io::Result<Drained> {
         staging.set_wanted(most.min(self.room()));
         let drained = source.drain(staging);
+        self.stats.drops = staging.stats.drops;
         staging.remove(staging.len());
         staging.items.drain(..).for_each(|item| self.push(convert(item)));
         drained
@@ -94,6 +95,11 @@ impl<T> Prefetch<T> {
     /// Adds to [`Stats::copied`].
     pub fn count_copied(&mut self, messages: usize) {
         self.stats.copied += messages as u64;
+    }
+
+    /// The totals of [`Stats::drops`], for a source to add to.
+    pub fn drops(&mut self) -> &mut Drops {
+        &mut self.stats.drops
     }
 
     pub(crate) fn set_wanted(&mut self, wanted: usize) {

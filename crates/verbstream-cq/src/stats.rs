@@ -22,6 +22,29 @@ pub struct Stats {
     pub copied: u64,
     /// Messages dropped by `discard`.
     pub discarded: u64,
+    /// Datagrams that were lost, as far as the source can know.
+    pub drops: Drops,
+}
+
+/// Lost datagrams, by cause. A connection loses none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Drops {
+    /// No slot was free. A device that drops these in silence leaves them uncounted.
+    pub no_room: u64,
+    /// The payload was longer than a slot, or than the largest message that the queue takes.
+    pub too_long: u64,
+    /// The headers made no sense.
+    pub malformed: u64,
+    /// It was a fragment of a packet that could not be put together.
+    pub fragment: u64,
+}
+
+impl Drops {
+    /// The sum of every cause.
+    pub fn total(&self) -> u64 {
+        self.no_room + self.too_long + self.malformed + self.fragment
+    }
 }
 
 /// What a `discard` threw away.

@@ -11,7 +11,7 @@ const MAX_NAME_LEN: usize = 96;
 /// The limit of DNS.
 const MAX_HOST_LEN: usize = 253;
 
-/// A parsed address: `shm://NAME` or `rdma://HOST:PORT`.
+/// A parsed address: `shm://NAME`, `rdma://HOST:PORT` or `rdma-ud://HOST:PORT`.
 ///
 /// A name has 1 to 96 bytes and no control characters. A host is a name, an IPv4 address, or an
 /// IPv6 address in brackets. White space around the address and the case of the scheme are ignored.
@@ -28,6 +28,7 @@ pub struct Addr(pub(crate) Place);
 pub(crate) enum Place {
     Shm(String),
     Rdma(Endpoint),
+    RdmaUd(Endpoint),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -39,19 +40,35 @@ pub(crate) enum Endpoint {
 impl Addr {
     /// The port, if the transport has ports.
     pub fn port(&self) -> Option<u16> {
-        match &self.0 {
-            Place::Shm(_) => None,
-            Place::Rdma(Endpoint::Ip(socket)) => Some(socket.port()),
-            Place::Rdma(Endpoint::Host(_, port)) => Some(*port),
+        match self.endpoint()? {
+            Endpoint::Ip(socket) => Some(socket.port()),
+            Endpoint::Host(_, port) => Some(*port),
         }
     }
 
     /// The IP address, if the host is given as one.
     pub fn ip(&self) -> Option<IpAddr> {
-        match &self.0 {
-            Place::Rdma(Endpoint::Ip(socket)) => Some(socket.ip()),
-            _ => None,
+        match self.endpoint()? {
+            Endpoint::Ip(socket) => Some(socket.ip()),
+            Endpoint::Host(..) => None,
         }
+    }
+
+    fn endpoint(&self) -> Option<&Endpoint> {
+        match &self.0 {
+            Place::Shm(_) => None,
+            Place::Rdma(endpoint) | Place::RdmaUd(endpoint) => Some(endpoint),
+        }
+    }
+
+    /// The address is for another `call`, which `Config` has as `method`.
+    pub(crate) fn wrong_call(&self, call: &str, method: &str) -> Error {
+        let kind = match self.0 {
+            Place::Shm(_) | Place::Rdma(_) => "connections, not datagrams",
+            Place::RdmaUd(_) => "datagrams, not connections",
+        };
+        let text = format!("{self} is for {kind}; open it with `{call}` or `Config::{method}`");
+        Error::new(ErrorKind::InvalidAddress, text)
     }
 }
 
@@ -123,8 +140,15 @@ impl FromStr for Addr {
             Some((scheme, rest)) if scheme.eq_ignore_ascii_case("rdma") => {
                 Endpoint::parse(rest).map(Place::Rdma)
             }
-            Some(_) => Err("its scheme is unknown; write shm://NAME or rdma://HOST:PORT"),
-            None => Err("it has no scheme; write shm://NAME or rdma://HOST:PORT"),
+            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("rdma-ud") => {
+                Endpoint::parse(rest).map(Place::RdmaUd)
+            }
+            Some(_) => Err(
+                "its scheme is unknown; write shm://NAME, rdma://HOST:PORT or rdma-ud://HOST:PORT",
+            ),
+            None => {
+                Err("it has no scheme; write shm://NAME, rdma://HOST:PORT or rdma-ud://HOST:PORT")
+            }
         };
         place.map(Self).map_err(|why| {
             Error::new(ErrorKind::InvalidAddress, format_args!("bad address {text:?}: {why}"))
@@ -136,8 +160,17 @@ impl fmt::Display for Addr {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
             Place::Shm(name) => write!(f, "shm://{name}"),
-            Place::Rdma(Endpoint::Ip(socket)) => write!(f, "rdma://{socket}"),
-            Place::Rdma(Endpoint::Host(host, port)) => write!(f, "rdma://{host}:{port}"),
+            Place::Rdma(endpoint) => write!(f, "rdma://{endpoint}"),
+            Place::RdmaUd(endpoint) => write!(f, "rdma-ud://{endpoint}"),
+        }
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ip(socket) => write!(f, "{socket}"),
+            Self::Host(host, port) => write!(f, "{host}:{port}"),
         }
     }
 }

@@ -9,7 +9,8 @@ use verbstream_cq::Options;
 use verbstream_proto::{Hello, MAX_DEPTH, MAX_MESSAGE_SIZE, PACKET_LEN, SLOT_PAYLOAD};
 
 use crate::{
-    Connection, Error, ErrorKind, Listener, Result, ToAddr, Wait, connection, listener, shm,
+    Connection, Error, ErrorKind, Listener, RecvQueue, Result, SendQueue, ToAddr, Wait, connection,
+    datagram, listener, shm,
 };
 
 const TIMEOUTS: RangeInclusive<Duration> =
@@ -33,6 +34,8 @@ const MAX_SPILL_LIMIT: usize = isize::MAX as usize / 2;
 pub struct Config {
     pub(crate) wait: Wait,
     pub(crate) queue_depth: usize,
+    /// `queue_depth` if it was set, since datagrams have defaults of their own.
+    pub(crate) datagram_slots: Option<usize>,
     prefetch: usize,
     pub(crate) max_message_size: usize,
     pub(crate) spill_limit: usize,
@@ -49,6 +52,7 @@ impl Config {
         Self {
             wait: Wait::default(),
             queue_depth: 64,
+            datagram_slots: None,
             prefetch: Options::DEFAULT_PREFETCH,
             max_message_size: 16 << 20,
             spill_limit: 64 << 20,
@@ -68,9 +72,10 @@ impl Config {
 
     /// The receive window, in slots of 16 KiB: 64 by default, from 1 to 4,096. Many small messages
     /// share a slot. Over verbs each slot is locked memory; over shared memory the window is
-    /// rounded up to a power of two.
+    /// rounded up to a power of two. Over `rdma-ud://` a slot is one datagram, and the default 512.
     pub fn queue_depth(mut self, slots: usize) -> Self {
         self.queue_depth = slots;
+        self.datagram_slots = Some(slots);
         self
     }
 
@@ -103,7 +108,8 @@ impl Config {
         self
     }
 
-    /// The address, and so the device, that `rdma://` connects from. By default the route decides.
+    /// The address, and so the device, that `rdma://` connects from, and that `rdma-ud://` sends
+    /// from or joins a group on. By default the route decides.
     pub fn local_addr(mut self, ip: IpAddr) -> Self {
         self.local_addr = Some(ip);
         self
@@ -144,6 +150,24 @@ impl Config {
     ) -> impl Future<Output = Result<Connection>> + Send + use<A> {
         let (config, addr) = (self.clone(), addr.to_addr());
         async move { connection::connect(config.checked()?, addr?).await }
+    }
+
+    /// [`RecvQueue::bind`] with these settings.
+    pub fn bind<A: ToAddr>(
+        &self,
+        addr: A,
+    ) -> impl Future<Output = Result<RecvQueue>> + Send + use<A> {
+        let (config, addr) = (self.clone(), addr.to_addr());
+        async move { datagram::bind(config.checked()?, addr?).await }
+    }
+
+    /// [`SendQueue::connect`] with these settings.
+    pub fn sender<A: ToAddr>(
+        &self,
+        addr: A,
+    ) -> impl Future<Output = Result<SendQueue>> + Send + use<A> {
+        let (config, addr) = (self.clone(), addr.to_addr());
+        async move { datagram::connect(config.checked()?, addr?).await }
     }
 
     /// [`Connection::pair`] with these settings at both ends.

@@ -36,6 +36,7 @@ mod addr;
 mod byte_stream;
 mod config;
 mod connection;
+mod datagram;
 mod error;
 mod listener;
 mod rdma;
@@ -43,6 +44,7 @@ mod recv;
 pub mod remote;
 mod send;
 mod shm;
+mod ud;
 
 pub use addr::{Addr, ToAddr};
 pub use byte_stream::ByteStream;
@@ -55,7 +57,7 @@ pub use recv::{
     Watcher,
 };
 pub use send::{MessageSink, Permit, PermitPart, SendQueue, SendStats};
-pub use verbstream_cq::{Discarded, Stats, Wait};
+pub use verbstream_cq::{Discarded, Drops, Stats, Wait};
 
 /// What it takes to write a source for [`RecvQueue::from_source`].
 pub mod source {

@@ -11,19 +11,24 @@ use super::verbs_error;
 use crate::{Error, Result};
 
 /// An id on a channel of its own.
-pub(super) struct Cm {
+pub(crate) struct Cm {
     notifier: Notifier,
     channel: CmChannel,
     /// An edge was taken, and the channel has not been found empty since.
     readable: bool,
-    pub(super) id: CmId,
+    pub(crate) id: CmId,
 }
 
 impl Cm {
-    /// A new id. The first call loads the libraries, which blocks.
+    /// A new id for a connection.
     pub(super) fn new() -> Result<Self> {
+        Self::with(CmId::new)
+    }
+
+    /// The first call loads the libraries, which blocks.
+    pub(crate) fn with(create: fn(&CmChannel) -> verbstream_verbs::Result<CmId>) -> Result<Self> {
         let channel = CmChannel::new().map_err(verbs_error)?;
-        let id = CmId::new(&channel).map_err(verbs_error)?;
+        let id = create(&channel).map_err(verbs_error)?;
         Ok(Self { notifier: notifier(&channel)?, channel, readable: true, id })
     }
 
@@ -35,7 +40,7 @@ impl Cm {
     }
 
     /// Makes no system call while the channel is quiet.
-    pub(super) fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<Result<CmEvent>> {
+    pub(crate) fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<Result<CmEvent>> {
         loop {
             if self.readable {
                 match self.channel.next_event().map_err(verbs_error)? {
@@ -49,12 +54,12 @@ impl Cm {
         }
     }
 
-    pub(super) async fn event(&mut self) -> Result<CmEvent> {
+    pub(crate) async fn event(&mut self) -> Result<CmEvent> {
         poll_fn(|cx| self.poll_event(cx)).await
     }
 }
 
-pub(super) fn notifier(channel: impl AsFd) -> Result<Notifier> {
+pub(crate) fn notifier(channel: impl AsFd) -> Result<Notifier> {
     let notifier = channel.as_fd().try_clone_to_owned().and_then(Notifier::new);
     notifier.map_err(|error| Error::io("cannot wait on an RDMA channel", error))
 }

@@ -15,6 +15,7 @@ mod slots;
 mod source;
 mod wire;
 
+pub(crate) use cm::{Cm, notifier};
 pub(crate) use feed::MAX_SEND_MEMORY;
 pub(crate) use handshake::{connect, listen};
 pub(crate) use one_sided::{Granted, Port, Registration, Work};
@@ -41,7 +42,7 @@ pub(crate) fn verbs_error(error: verbstream_verbs::Error) -> Error {
     Error::new(kind, error)
 }
 
-fn device_removed() -> Error {
+pub(crate) fn device_removed() -> Error {
     Error::fatal(
         ErrorKind::Device,
         "the RDMA device was removed; restore it, and then bind or connect again",

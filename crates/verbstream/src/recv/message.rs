@@ -8,6 +8,7 @@ use std::time::SystemTime;
 
 use bytes::Bytes;
 
+use super::loan::Loan;
 use super::{Details, Run};
 
 /// A message of a [`Batch`](crate::Batch), read in place. It derefs to its payload.
@@ -29,13 +30,14 @@ impl<'a> MessageRef<'a> {
         self.payload
     }
 
-    /// An owned message: a copy, unless the message is on the heap already.
+    /// An owned message: a copy, unless the message is on the heap already, or is a datagram whose
+    /// slot can be spared.
     pub fn to_message(&self) -> Message {
-        let shared = self.run.shareable().cloned();
-        Message(
-            shared.unwrap_or_else(|| Bytes::copy_from_slice(self.payload)),
-            self.run.details.clone(),
-        )
+        let bytes = || {
+            let shared = self.run.shareable().cloned();
+            Payload::Heap(shared.unwrap_or_else(|| Bytes::copy_from_slice(self.payload)))
+        };
+        Message(self.run.lend().map_or_else(bytes, Payload::Lent), self.run.details.clone())
     }
 
     #[inline]
@@ -46,17 +48,31 @@ impl<'a> MessageRef<'a> {
 
 /// An owned message. It may be kept for ever, and never stalls its queue. It derefs to its payload.
 #[derive(Clone)]
-pub struct Message(Bytes, Option<Arc<Details>>);
+pub struct Message(Payload, Option<Arc<Details>>);
+
+/// A loan could be a `Bytes` too, but only at the cost of an allocation.
+#[derive(Clone)]
+enum Payload {
+    Heap(Bytes),
+    Lent(Loan),
+}
 
 impl Message {
     /// The payload.
+    #[inline]
     pub fn payload(&self) -> &[u8] {
-        &self.0
+        match &self.0 {
+            Payload::Heap(bytes) => bytes,
+            Payload::Lent(loan) => loan.as_ref(),
+        }
     }
 
     /// The payload, without a copy.
     pub fn into_bytes(self) -> Bytes {
-        self.0
+        match self.0 {
+            Payload::Heap(bytes) => bytes,
+            Payload::Lent(loan) => Bytes::from_owner(loan),
+        }
     }
 
     fn details(&self) -> Option<&Details> {
@@ -70,13 +86,13 @@ impl Message {
 
 impl From<Message> for Bytes {
     fn from(message: Message) -> Self {
-        message.0
+        message.into_bytes()
     }
 }
 
 impl From<Message> for Vec<u8> {
     fn from(message: Message) -> Self {
-        message.0.into()
+        message.into_bytes().into()
     }
 }
 

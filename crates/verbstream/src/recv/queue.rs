@@ -9,7 +9,7 @@ use verbstream_cq::{CompletionSource, CompletionStream};
 
 use super::source::UserSource;
 use super::{AnySource, Batch, BatchStream, Message, MessageStream, Run, SharedRecvQueue, Watcher};
-use crate::{Config, Discarded, Error, Result, Stats, TryRecvError};
+use crate::{Addr, Config, Discarded, Error, Result, Stats, ToAddr, TryRecvError};
 
 /// Receives messages, a batch at a time. Dropping it fails the peer's sends.
 ///
@@ -33,11 +33,13 @@ use crate::{Config, Discarded, Error, Result, Stats, TryRecvError};
 /// An `n` of 0 is [`InvalidInput`](crate::ErrorKind::InvalidInput). A fault comes after every
 /// message that arrived before it, and then repeats. Only the peer's end mark gives `None`.
 #[derive(Debug)]
-pub struct RecvQueue(pub(crate) CompletionStream<AnySource>, #[allow(dead_code)] pub(crate) Extras);
+pub struct RecvQueue(pub(crate) CompletionStream<AnySource>, pub(crate) Extras);
 
 /// What only some queues have.
 #[derive(Debug, Default)]
-pub(crate) struct Extras {}
+pub(crate) struct Extras {
+    pub(crate) local_addr: Option<Addr>,
+}
 
 #[inline]
 fn batch(
@@ -47,6 +49,39 @@ fn batch(
 }
 
 impl RecvQueue {
+    /// A receiver of the datagrams that are [sent](crate::SendQueue::connect) to `addr`, which may be
+    /// a multicast group, with the default [`Config`]. Port 0 picks a free port.
+    ///
+    /// The queue never ends, and nothing slows its senders: what finds no free slot is lost.
+    ///
+    /// ```no_run
+    /// # async fn run() -> verbstream::Result<()> {
+    /// let mut rx = verbstream::RecvQueue::bind("rdma-ud://0.0.0.0:7471").await?;
+    /// while let Some(batch) = rx.next_batch(64).await? {
+    ///     for message in &batch {
+    ///         println!("{} bytes from {:?}", message.len(), message.source());
+    ///     }
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancelling it frees all that it took.
+    ///
+    /// # Errors
+    ///
+    /// A bad address, one in use or one for connections, a missing library or device, or too little
+    /// locked memory.
+    pub fn bind<A: ToAddr>(addr: A) -> impl Future<Output = Result<Self>> + Send + use<A> {
+        Config::new().bind(addr)
+    }
+
+    /// The address that the queue was [bound](Self::bind) to, with the port that was picked.
+    pub fn local_addr(&self) -> Option<Addr> {
+        self.1.local_addr.clone()
+    }
+
     /// A queue over a source of your own, with one message for each of its items.
     ///
     /// [`verbstream_cq`] has an example of a source. Draining stops while 64 MiB are waiting.

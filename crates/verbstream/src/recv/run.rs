@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::Details;
+use super::loan::Loan;
+use super::{Details, Lender};
 
 /// A run's claim on its transport's window, which the transport gets back when the run is read.
 #[derive(Clone, Copy, Debug)]
@@ -20,6 +21,8 @@ pub(crate) struct Lease {
 #[derive(Debug)]
 enum Backing {
     Window(Lease),
+    /// A window whose slots may be lent.
+    Slot(Lease, Arc<Lender>),
     Heap(Bytes),
 }
 
@@ -61,6 +64,22 @@ impl Run {
         Self { start, shape, backing: Backing::Window(lease), details: None }
     }
 
+    /// One message, in slot `lease.place` of the memory of `lender`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`in_window`](Self::in_window), and after that until `lender` has let go of the slot.
+    #[inline]
+    pub(crate) unsafe fn in_slot(
+        start: NonNull<u8>,
+        len: usize,
+        lease: Lease,
+        lender: Arc<Lender>,
+    ) -> Self {
+        let shape = Shape { len, stride: len as u32, count: 1 };
+        Self { start, shape, backing: Backing::Slot(lease, lender), details: None }
+    }
+
     pub(crate) fn on_heap(bytes: Bytes, shape: Shape) -> Self {
         assert!(shape.count > 0 && shape.extent() <= bytes.len());
         let start = NonNull::from(&bytes[..]).cast();
@@ -73,7 +92,6 @@ impl Run {
     }
 
     #[inline]
-    #[allow(dead_code)]
     pub(crate) fn with_details(self, details: Arc<Details>) -> Self {
         Self { details: Some(details), ..self }
     }
@@ -91,7 +109,7 @@ impl Run {
     #[inline]
     pub(crate) fn lease(&self) -> Option<Lease> {
         match self.backing {
-            Backing::Window(lease) => Some(lease),
+            Backing::Window(lease) | Backing::Slot(lease, _) => Some(lease),
             Backing::Heap(_) => None,
         }
     }
@@ -103,7 +121,7 @@ impl Run {
 
     #[inline]
     pub(crate) fn message(&self, index: usize) -> Option<&[u8]> {
-        // SAFETY: the message is inside the shape, which both constructors vouch for. A run in a
+        // SAFETY: the message is inside the shape, which the constructors vouch for. A run in a
         // window is reachable only through its queue, which keeps the source alive.
         (index < self.count()).then(|| unsafe {
             std::slice::from_raw_parts(
@@ -119,6 +137,14 @@ impl Run {
             Backing::Heap(bytes) if self.shape.count == 1 => Some(bytes),
             _ => None,
         }
+    }
+
+    /// The run's only message where it lies, if its slot can be spared.
+    #[inline]
+    pub(super) fn lend(&self) -> Option<Loan> {
+        let Backing::Slot(lease, lender) = &self.backing else { return None };
+        // SAFETY: the message is in that slot, and a run that can be borrowed is not released.
+        unsafe { lender.lend(lease.place, self.message(0)?) }
     }
 
     pub(crate) fn copied_to_heap(&self) -> Self {

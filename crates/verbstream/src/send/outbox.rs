@@ -121,7 +121,7 @@ impl Outbox {
 
     /// Why a context is closed.
     #[cold]
-    pub(super) fn refusal(&self) -> Error {
+    pub(crate) fn refusal(&self) -> Error {
         lock(&self.status).refusal()
     }
 

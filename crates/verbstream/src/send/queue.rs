@@ -13,7 +13,7 @@ use verbstream_ring::Reservation;
 use super::writer::{Feed, Sending, Writer};
 use super::{Bell, Geometry, MessageSink, Outbox, Permit, Wire};
 use crate::remote::RemoteMemory;
-use crate::{Error, ErrorKind, Result, TrySendError};
+use crate::{Config, Error, ErrorKind, Result, ToAddr, TrySendError};
 
 /// Sends messages. Clones share one send context, and each task's messages keep their order in it.
 ///
@@ -71,6 +71,24 @@ pub struct SendStats {
 }
 
 impl SendQueue {
+    /// A sender of datagrams to a [bound](crate::RecvQueue::bind) receiver or a multicast group, with
+    /// the default [`Config`].
+    ///
+    /// Each message is one datagram, of up to [`max_message_size`](Self::max_message_size), and may
+    /// be lost. [`flush`](Self::flush) and [`shutdown`](Self::shutdown) wait only until all have left.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancelling it frees all that it took.
+    ///
+    /// # Errors
+    ///
+    /// A bad address or one for connections, no receiver, a timeout, a missing library or device, or
+    /// too little locked memory.
+    pub fn connect<A: ToAddr>(addr: A) -> impl Future<Output = Result<Self>> + Send + use<A> {
+        Config::new().sender(addr)
+    }
+
     pub(crate) fn new(
         outbox: Arc<Outbox>,
         wire: Arc<dyn Wire>,
@@ -168,7 +186,7 @@ impl SendQueue {
         self.0.geometry.max_whole
     }
 
-    /// The largest message: the smaller of the two ends' limits.
+    /// The largest message: the smaller of the two ends' limits, and for datagrams, of their MTUs.
     pub fn max_message_size(&self) -> usize {
         self.0.geometry.max_message
     }
@@ -240,7 +258,10 @@ impl SendQueue {
 
     async fn reservation(&self, len: usize) -> Result<Reservation> {
         let limit = self.max_reserve();
-        if len > limit {
+        if limit == self.max_message_size() {
+            // Here `send` is no remedy.
+            self.0.check_size(len)?;
+        } else if len > limit {
             let text = format!(
                 "cannot reserve {len} bytes, since `max_reserve()` is {limit}; reserve less, or use `send`"
             );

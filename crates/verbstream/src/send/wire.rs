@@ -69,6 +69,14 @@ pub(crate) trait Wire: Send + Sync {
 
     /// The system calls or posts that told the other side of data.
     fn doorbells(&self) -> u64;
+
+    /// The cause and the remedy for a message of `len` bytes, which is above `limit`.
+    fn too_large(&self, len: usize, limit: usize) -> String {
+        format!(
+            "the message has {len} bytes, and this connection's limit is {limit}; split it, or raise \
+             `Config::max_message_size` at both ends"
+        )
+    }
 }
 
 /// A doorbell, wherever it lives.

@@ -269,11 +269,7 @@ impl Writer {
         if len <= limit {
             return Ok(());
         }
-        let text = format!(
-            "the message has {len} bytes, and this connection's limit is {limit}; split it, or raise \
-             `Config::max_message_size` at both ends"
-        );
-        Err(Error::new(ErrorKind::MessageTooLarge, text))
+        Err(Error::new(ErrorKind::MessageTooLarge, self.wire.too_large(len, limit)))
     }
 
     fn piece_blocks(&self) -> usize {

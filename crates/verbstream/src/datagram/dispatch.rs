@@ -1,0 +1,108 @@
+//! The state of one sender, which its writers and its driver both advance.
+//!
+//! A lone message is transmitted at once, by its writer. Those that pile up behind one in flight
+//! leave together when it completes, or when a writer stops by.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use tokio::sync::Notify;
+use verbstream_ring::{BLOCK, Context, Memory};
+
+use super::backlog::Backlog;
+use super::{CONTEXT_LEN, Transmitter};
+use crate::send::{Bell, Outbox};
+use crate::{Error, Result};
+
+/// Locked before the outbox.
+pub(super) struct Dispatch<T> {
+    /// Taken by the driver when the sender is over. Before `backlog`, whose memory it reads.
+    pub(super) transmitter: Option<T>,
+    pub(super) backlog: Backlog,
+    /// Armed while no notification is to come that would cause another look at the contexts.
+    pub(super) bell: Bell,
+    pub(super) outbox: Arc<Outbox>,
+    /// Wakes the driver, to look at its deadline and the end again.
+    pub(super) attention: Arc<Notify>,
+    pub(super) closing: bool,
+    /// Why nothing more is transmitted: a failure, or a shutdown that is complete.
+    pub(super) over: Option<Error>,
+    pub(super) doorbells: u64,
+}
+
+impl<T: Transmitter> Dispatch<T> {
+    pub(super) fn new(transmitter: T, outbox: Arc<Outbox>) -> Self {
+        let bell = Bell::on_heap();
+        bell.arm();
+        Self {
+            transmitter: Some(transmitter),
+            backlog: Backlog::default(),
+            bell,
+            outbox,
+            attention: Arc::default(),
+            closing: false,
+            over: None,
+            doorbells: 0,
+        }
+    }
+
+    pub(super) fn open_context(&mut self, index: usize) -> Result<Arc<Context>> {
+        let (None, Some(transmitter)) = (&self.over, &mut self.transmitter) else {
+            return Err(self.outbox.refusal());
+        };
+        let (start, owner) = transmitter.open_context(index)?;
+        // SAFETY: a transmitter promises such memory, and reads only records that are not released.
+        let memory = unsafe { Memory::private(start, CONTEXT_LEN / BLOCK, owner) };
+        let (context, reader) = Context::with_reader(memory);
+        self.backlog.add_context(index, reader);
+        Ok(Arc::new(context))
+    }
+
+    /// Frees what has left, and transmits what is committed.
+    pub(super) fn advance(&mut self) {
+        if self.over.is_some() {
+            return;
+        }
+        match self.exchange() {
+            Ok(_) if self.closing && self.backlog.is_finished() => {
+                self.outbox.delivered();
+                self.stop(self.outbox.refusal());
+            }
+            Ok(true) => {
+                self.outbox.wake_writers();
+                self.outbox.notify();
+            }
+            Ok(false) => {}
+            Err(error) => self.stop(error),
+        }
+    }
+
+    /// Returns whether blocks were freed.
+    fn exchange(&mut self) -> Result<bool> {
+        let Some(transmitter) = &mut self.transmitter else { return Ok(false) };
+        let mut freed = !self.backlog.is_idle() && self.backlog.completed(transmitter.completed()?);
+        // It goes round again only past skipped records, or for one committed during the arming.
+        loop {
+            self.backlog.gather();
+            if self.backlog.has_waiting() {
+                let accepted = transmitter.transmit(self.backlog.waiting())?;
+                self.doorbells += u64::from(accepted > 0);
+                self.backlog.accepted(accepted);
+            }
+            freed |= self.backlog.completed(0);
+            if !self.backlog.is_idle() {
+                return Ok(freed);
+            }
+            self.bell.arm();
+            if !self.backlog.has_unread() {
+                return Ok(freed);
+            }
+        }
+    }
+
+    /// Fails every call from now on, unless the shutdown was complete.
+    pub(super) fn stop(&mut self, error: Error) {
+        self.outbox.fail(self.over.get_or_insert_with(|| error.into_fatal()).clone());
+        self.attention.notify_one();
+    }
+}

@@ -1,0 +1,127 @@
+//! Fixed slots of one datagram each, which return in any order.
+//!
+//! A slot is free, with the transport to be filled, read by a run, or kept by owned messages.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use verbstream_cq::Prefetch;
+
+use crate::recv::{Details, Lease, Lender, Run};
+
+pub(crate) struct Pool {
+    /// Owns the memory, and knows which slots owned messages keep.
+    lender: Arc<Lender>,
+    start: NonNull<u8>,
+    slot_len: usize,
+    /// Tells this pool's leases from those of others in the same queue.
+    mark: u64,
+    /// One for each slot, so that a datagram allocates none.
+    details: Box<[Arc<Details>]>,
+    free: VecDeque<usize>,
+    /// Slots that the transport has taken, and not yet delivered or put back.
+    filling: usize,
+}
+
+// SAFETY: the pointer is into memory that `lender` owns, and that is tied to no thread.
+unsafe impl Send for Pool {}
+
+impl Pool {
+    /// A pool of `slots` free slots, `slot_len` bytes apart, whose leases carry `mark`.
+    ///
+    /// # Safety
+    ///
+    /// While `owner` lives, `start` must be valid for all the slots' bytes, which are initialised.
+    /// A slot may be written only after it is [taken](Self::take), and until it is handed back.
+    pub(crate) unsafe fn new(
+        (start, owner): (NonNull<u8>, Arc<dyn Any + Send + Sync>),
+        slots: usize,
+        slot_len: usize,
+        mark: u64,
+    ) -> Self {
+        Self {
+            lender: Arc::new(Lender::new(owner, slots)),
+            start,
+            slot_len,
+            mark,
+            details: (0..slots).map(|_| Arc::default()).collect(),
+            free: (0..slots).collect(),
+            filling: 0,
+        }
+    }
+
+    pub(crate) fn slots(&self) -> usize {
+        self.details.len()
+    }
+
+    /// How many more datagrams can arrive before a slot has to come back.
+    pub(crate) fn room(&self) -> usize {
+        self.filling + self.free.len()
+    }
+
+    /// Takes free slots to fill, one for each step of the iterator.
+    pub(crate) fn take(&mut self) -> impl Iterator<Item = usize> {
+        self.lender.collect(&mut self.free);
+        std::iter::from_fn(|| self.free.pop_front().inspect(|_| self.filling += 1))
+    }
+
+    /// Hands back a taken slot that holds nothing to deliver.
+    pub(crate) fn put_back(&mut self, slot: usize) {
+        self.filling -= 1;
+        self.free.push_back(slot);
+    }
+
+    /// The bytes of `slot`, which are safe to read once the transport has finished filling it.
+    pub(crate) fn bytes(&self, slot: usize) -> NonNull<[u8]> {
+        assert!(slot < self.slots());
+        // SAFETY: the slot is inside the memory.
+        NonNull::slice_from_raw_parts(
+            unsafe { self.start.add(slot * self.slot_len) },
+            self.slot_len,
+        )
+    }
+
+    /// Hands back `slot`, and adds the `payload` in it to `buffer` as one message.
+    ///
+    /// # Safety
+    ///
+    /// The slot was taken and not handed back since, and nothing writes it any more.
+    #[inline]
+    pub(crate) unsafe fn deliver(
+        &mut self,
+        buffer: &mut Prefetch<Run>,
+        slot: usize,
+        payload: Range<usize>,
+        details: Details,
+    ) {
+        assert!(payload.start <= payload.end && payload.end <= self.slot_len);
+        self.filling -= 1;
+        // This allocates only if an owned copy of the slot's last message still has the old ones.
+        *Arc::make_mut(&mut self.details[slot]) = details;
+        let lease = Lease { place: slot, mark: self.mark };
+        // SAFETY: the payload is inside the slot, which is not free again until the lease is back
+        // and the lender has let go of it.
+        let run = unsafe {
+            let start = self.bytes(slot).cast().add(payload.start);
+            Run::in_slot(start, payload.len(), lease, self.lender.clone())
+        };
+        buffer.push(run.with_details(self.details[slot].clone()));
+    }
+
+    /// Whether `lease` is for a slot of this pool.
+    pub(super) fn gave(&self, lease: Lease) -> bool {
+        lease.mark == self.mark
+    }
+
+    /// Takes back the slot of a run that is gone.
+    #[inline]
+    pub(crate) fn release(&mut self, lease: Lease) {
+        if self.lender.release(lease.place) {
+            self.free.push_back(lease.place);
+        }
+    }
+}

@@ -1,0 +1,47 @@
+//! What a transport does for a sender of datagrams.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use crate::Result;
+
+/// The bytes of a send context: 64 datagrams of the largest MTU. A guess.
+pub(crate) const CONTEXT_LEN: usize = 256 * 1024;
+
+/// One message, where its writer left it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Datagram<'a> {
+    pub(crate) context: usize,
+    /// From the start of that context's memory.
+    pub(crate) offset: usize,
+    pub(crate) bytes: &'a [u8],
+}
+
+/// Sends datagrams to one destination, in order. No method blocks, and every error is fatal.
+///
+/// # Safety
+///
+/// What `open_context` gives is aligned to 64, and valid for reads and writes of [`CONTEXT_LEN`]
+/// initialised bytes while its owner lives. The transmitter reads only datagrams that it has
+/// accepted and not yet reported as completed, and writes nothing.
+pub(crate) unsafe trait Transmitter: Send + 'static {
+    /// New memory for context `index`, and its owner. It succeeds at most once for each.
+    fn open_context(&mut self, index: usize) -> Result<(NonNull<u8>, Arc<dyn Any + Send + Sync>)>;
+
+    /// Accepts as many as fit, from the front, and says how many. There is at least one on offer.
+    ///
+    /// A notification must follow, once they are all completed or, if none fitted, once more do.
+    fn transmit<'a>(&mut self, datagrams: impl Iterator<Item = Datagram<'a>>) -> Result<usize>;
+
+    /// How many more of the accepted datagrams have left, oldest first.
+    fn completed(&mut self) -> Result<usize>;
+
+    /// Asks for one notification.
+    fn arm(&mut self) -> Result<()>;
+
+    /// Consumes a notification or reports a fault, or has `cx` woken by the next of either.
+    fn poll_notified(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>>;
+}
