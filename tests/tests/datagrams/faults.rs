@@ -5,7 +5,7 @@
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use verbstream::{Config, ErrorKind, RecvQueue};
+use verbstream::{Config, ErrorKind, RecvQueue, TryRecvError};
 use verbstream_tests::*;
 use verbstream_verbs::raw::{DatagramPair, DatagramRequest, SendRequest};
 use verbstream_verbs::{
@@ -96,7 +96,9 @@ fn a_lost_runtime_fails_both_ends() {
     let (tx, mut rx) = runtime.block_on(pair(Config::new()));
     drop(runtime);
     run(Flavor::CurrentThread, async move {
-        for error in [tx.send(b"late").await.unwrap_err(), rx.recv().await.unwrap_err()] {
+        // A call that waits would find the reactor gone by itself.
+        let Err(TryRecvError::Failed(tried)) = rx.try_recv() else { panic!("not failed") };
+        for error in [tried, tx.send(b"late").await.unwrap_err(), rx.recv().await.unwrap_err()] {
             assert_error(&error, ErrorKind::Closed, &["runtime"]);
         }
     });
