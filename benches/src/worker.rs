@@ -24,6 +24,8 @@ enum Link {
     RemoteRead,
     /// RDMA writes to it; rate only
     RemoteWrite,
+    /// That transport, with --peers in one queue
+    FanIn,
     /// Tokio's `UnixStream`, with no framing
     UnixStream,
     /// Tokio's `Framed<UnixStream>`
@@ -58,6 +60,9 @@ pub(crate) struct Tuning {
     /// Gives each writer a send context of its own
     #[arg(long)]
     pub(crate) own_contexts: bool,
+    /// The peers of a fan-in, of which one is busy
+    #[arg(long, default_value_t = 1)]
+    pub(crate) peers: u32,
     /// The address that the client connects from
     #[arg(long)]
     pub(crate) client_ip: Option<IpAddr>,
@@ -119,6 +124,7 @@ impl Worker {
                 Link::RemoteWrite => {
                     remote_memory::run(Operation::Write, &job, role, &address, tuning).await
                 }
+                Link::FanIn => links::fan_in::run(&job, role, &address, tuning).await,
                 Link::UnixStream => links::byte_stream::run_unix(&job, role, &address).await,
                 Link::Framed => links::framed::run(&job, role, &address).await,
                 Link::Ring => links::ring::run(&job, role, &address).await,

@@ -47,6 +47,13 @@ async fn http2_greets_each_name(addr: &str) {
     assert_eq!(output("http2", addr).await, expected);
 }
 
+async fn key_value_answers_all_but_the_stalled_client(addr: &str) {
+    let expected = "set colour teal: ok\nget colour: teal\nget colour: teal\nget size: (none)\n\
+                    help: say `set KEY VALUE` or `get KEY`\n\
+                    the client that never read was cut off: PeerClosed\n";
+    assert_eq!(output("key_value", addr).await, expected);
+}
+
 async fn pipeline_shouts_the_warnings(addr: &str) {
     assert_eq!(output("pipeline", addr).await, "WARN: DISK IS SLOW\nWARN: LINK FLAPPED\n");
 }
@@ -79,6 +86,7 @@ on_each_transport!(
     demo_shows_batches_backlog_and_rate,
     echo_server_answers_each_client,
     http2_greets_each_name,
+    key_value_answers_all_but_the_stalled_client,
     pipeline_shouts_the_warnings,
     give_way_pauses_for_requests,
 );

@@ -28,6 +28,9 @@ fn handles_batches_messages_and_permits_are_send_and_sync() {
     shared::<Config>();
     shared::<Error>();
     shared::<SendQueue>();
+    shared::<verbstream::Peers>();
+    shared::<verbstream::PeerEvent>();
+    handle::<verbstream::ByteStream>();
     shared::<Watcher>();
     compiles(|rx: RecvQueue| send_sync(rx.into_shared().clone()));
 }
@@ -47,6 +50,7 @@ fn receive_futures_are_send() {
         send(rx.recv());
         send(rx.wait_for(1));
         send(rx.watcher().wait_for(1));
+        send(rx.peers().unwrap().next_event());
         let shared = rx.into_shared();
         send(shared.recv());
         send(shared.recv_many(&mut Vec::new(), 1));

@@ -133,6 +133,35 @@ fn shm_allocates_nothing_in_steady_state() {
     run(Flavor::CurrentThread, allocates_nothing(Transport::Shm));
 }
 
+async fn a_queue_of_many_allocates_nothing(transport: Transport) {
+    let listener = Config::new().wait(Wait::Sleep).listen(transport.free_address()).await.unwrap();
+    let (addr, rx) = (listener.local_addr(), listener.into_recv_queue());
+    let mut clients = Vec::new();
+    for _ in 0..3 {
+        clients.push(End::from(transport.client(narrow()).connect(&addr).await.unwrap()));
+    }
+    let mut server = End { rx, tx: clients[0].tx.clone() };
+    let mut before = 0;
+    for round in 0..2 * ROUNDS as usize {
+        if round == ROUNDS as usize {
+            before = ALLOCATIONS.get();
+        }
+        Round::ReceiverAsleep.play(16, &clients[round % 3], &mut server).await;
+    }
+    assert_eq!(ALLOCATIONS.get(), before);
+}
+
+#[test]
+fn shm_fan_in_allocates_nothing_in_steady_state() {
+    run(Flavor::CurrentThread, a_queue_of_many_allocates_nothing(Transport::Shm));
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn rdma_fan_in_allocates_nothing_in_steady_state() {
+    run(Flavor::CurrentThread, a_queue_of_many_allocates_nothing(Transport::Rdma));
+}
+
 #[test]
 fn shm_polls_once_a_batch_and_makes_no_system_call_for_a_receiver_that_is_behind() {
     run(Flavor::CurrentThread, async {

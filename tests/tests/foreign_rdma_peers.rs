@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use verbstream::source::Notifier;
-use verbstream::{Config, Connection, ErrorKind, Listener, Result};
+use verbstream::{Addr, Config, Connection, ErrorKind, PeerEvent, Result};
 use verbstream_proto::{HELLO_LEN, HandshakeError, Hello, Refusal};
 use verbstream_tests::*;
 use verbstream_verbs::{
@@ -24,6 +24,12 @@ fn hello_of_version_99() -> [u8; HELLO_LEN] {
     let mut hello = HELLO.encode();
     hello[4..8].copy_from_slice(&[99, 0, 99, 0]);
     hello
+}
+
+/// A data packet of one block, whose record claims `blocks` and a message of `len` bytes.
+fn data(blocks: u64, len: usize) -> Vec<u8> {
+    let record = blocks << 48 | verbstream_proto::lone_message_tag(len);
+    [&[1, 0, 0, 0, 0, 0, 0, 0][..], &record.to_le_bytes(), &[0; 48]].concat()
 }
 
 async fn next_event(channel: &CmChannel) -> CmEvent {
@@ -52,8 +58,8 @@ impl Impostor {
     }
 
     /// Connects to `listener` with `hello`, and gives the event that answers it.
-    async fn connect(listener: &Listener, hello: &[u8]) -> (Self, CmEvent) {
-        let to = SocketAddr::from((lab::SERVER, listener.local_addr().port().unwrap()));
+    async fn connect(listener: &Addr, hello: &[u8]) -> (Self, CmEvent) {
+        let to = SocketAddr::from((lab::SERVER, listener.port().unwrap()));
         let channel = CmChannel::new().unwrap();
         let id = CmId::new(&channel).unwrap();
         id.resolve_addr(Some((lab::CLIENT, 0).into()), to, RESOLVE_TIMEOUT).unwrap();
@@ -116,7 +122,7 @@ fn a_listener_tells_foreign_clients_why_and_goes_on() {
     run(Flavor::CurrentThread, async {
         let listener = Transport::Rdma.listen().await;
         for hello in [&hello_of_version_99()[..], b"GET / HTTP/1.0", b""] {
-            let (_impostor, answer) = Impostor::connect(&listener, hello).await;
+            let (_impostor, answer) = Impostor::connect(&listener.local_addr(), hello).await;
             let CmEvent::Rejected { private_data, .. } = answer else { panic!("{answer:?}") };
             let refused = Err(HandshakeError::Refused(Refusal::Incompatible));
             assert_eq!(Hello::decode(&private_data), refused);
@@ -131,22 +137,47 @@ fn a_listener_tells_foreign_clients_why_and_goes_on() {
 #[test]
 #[ignore = "needs an RDMA device"]
 fn a_malformed_packet_fails_the_connection() {
-    /// A data packet of one block, whose record claims `blocks` and a message of `len` bytes.
-    fn data(blocks: u64, len: usize) -> Vec<u8> {
-        let record = blocks << 48 | verbstream_proto::lone_message_tag(len);
-        [&[1, 0, 0, 0, 0, 0, 0, 0][..], &record.to_le_bytes(), &[0; 48]].concat()
-    }
-
     run(Flavor::CurrentThread, async {
         let listener = Transport::Rdma.listen().await;
         for packet in [vec![1], vec![0xff; 64], data(0, 8), data(2, 8), data(1, 49)] {
-            let (mut impostor, answer) = Impostor::connect(&listener, &HELLO.encode()).await;
+            let (mut impostor, answer) =
+                Impostor::connect(&listener.local_addr(), &HELLO.encode()).await;
             assert!(matches!(answer, CmEvent::Established { .. }), "{answer:?}");
             impostor.send(&data(1, 48));
             let mut server = End::from(listener.accept().await.unwrap());
             assert_eq!(server.rx.recv().await.unwrap().unwrap().len(), 48);
             impostor.send(&packet);
             assert_error(&server.rx.recv().await.unwrap_err(), ErrorKind::Protocol, &[]);
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn a_peer_that_overspends_is_cut_off_and_its_queue_keeps_every_receive() {
+    run(Flavor::CurrentThread, async {
+        // Thirteen receives in all, of which a peer can have credit for two.
+        let config = Config::new().max_peers(2).queue_depth(1);
+        let listener = config.listen(Transport::Rdma.free_address()).await.unwrap();
+        let (addr, mut rx) = (listener.local_addr(), listener.into_recv_queue());
+        let peers = rx.peers().unwrap();
+        let honest = End::from(Transport::Rdma.client(narrow()).connect(&addr).await.unwrap());
+        assert!(matches!(peers.next_event().await, Some(PeerEvent::Joined { .. })));
+        for _ in 0..15 {
+            let (mut impostor, _) = Impostor::connect(&addr, &HELLO.encode()).await;
+            assert!(matches!(peers.next_event().await, Some(PeerEvent::Joined { .. })));
+            (0..16).for_each(|_| impostor.send(&data(1, 48)));
+            queue(&honest.tx, 0..1).await;
+            let error = loop {
+                tokio::select! {
+                    Some(PeerEvent::Failed { error, .. }) = peers.next_event() => break error,
+                    batch = rx.next_batch(64) => assert!(batch.unwrap().is_some()),
+                }
+            };
+            assert_error(&error, ErrorKind::Protocol, &["credit"]);
+            rx.discard().unwrap();
+            let send = honest.tx.send_batch(overfill().take(20));
+            tokio::join!(send, expect_numbers(&mut rx, 0..20)).0.unwrap();
         }
     });
 }

@@ -50,6 +50,18 @@ impl Timed {
         Self { metric, runs, axis: None, from_sleep: false, cases, targets: Vec::new() }
     }
 
+    /// One busy peer among `peers`, against that peer alone.
+    fn fan_in(runs: u32, peers: u32, count: u64) -> Self {
+        let work = "rate --send-batch 64";
+        let cases = vec![
+            Case::worker(SUBJECT, count, format!("{work} --link fan-in --peers {peers}")),
+            Case::worker("that peer alone", count, format!("{work} --link fan-in")),
+            Case::worker("a connection of its own", count, work),
+        ];
+        Self::new(Metric::MessagesPerSecond, runs, cases)
+            .target(Bound::AtLeast(0.8), "that peer alone")
+    }
+
     fn target(mut self, bound: Bound, against: &'static str) -> Self {
         self.targets.push(Target { bound, against });
         self

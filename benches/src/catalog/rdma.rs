@@ -12,6 +12,13 @@ pub(super) fn rows() -> Vec<Row> {
         round_trip(),
         remote("rdma-read", "rdma, 64 KiB reads", "remote-read", "ib_read_bw"),
         remote("rdma-write", "rdma, 64 KiB writes", "remote-write", "ib_write_bw"),
+        row(
+            "rdma-fan-in",
+            "rdma, 64 B, one busy peer of 200 in one queue",
+            "Batches of 64. Each idle peer has exchanged one message, and keeps probing its link. \
+             Packets are of 2 KiB in the queue, and of 16 KiB on a connection of its own.",
+            Timed::fan_in(5, 200, 320_000),
+        ),
         Row {
             name: "rdma-costs",
             title: "rdma, 64 B, costs for each message",

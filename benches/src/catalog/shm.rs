@@ -35,6 +35,12 @@ pub(super) fn rows() -> Vec<Row> {
             Metric::BytesPerSecond { size: 64 << 10 },
             AtLeast(3.0),
         ),
+        row(
+            "shm-fan-in",
+            "shm, 64 B, one busy peer of 1,000 in one queue",
+            "Batches of 64. Each idle peer has exchanged one message.",
+            Timed::fan_in(RUNS, 1_000, 32_000_000),
+        ),
         batch_sweep(),
         writer_sweep(),
         Row {

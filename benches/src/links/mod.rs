@@ -3,6 +3,7 @@
 pub(crate) mod byte_stream;
 pub(crate) mod cache_line;
 pub(crate) mod eventfd;
+pub(crate) mod fan_in;
 pub(crate) mod framed;
 mod mapping;
 pub(crate) mod remote_memory;

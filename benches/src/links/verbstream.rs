@@ -36,7 +36,7 @@ pub(super) async fn connect(role: Role, address: &str, tuning: Tuning) -> Result
     })
 }
 
-fn config(role: Role, tuning: Tuning) -> Config {
+pub(super) fn config(role: Role, tuning: Tuning) -> Config {
     let mut config = Config::new();
     if let Some(wait) = tuning.wait {
         config = config.wait(match wait {
@@ -54,10 +54,16 @@ fn config(role: Role, tuning: Tuning) -> Config {
     config
 }
 
-struct Sender {
-    queue: SendQueue,
+pub(super) struct Sender {
+    pub(super) queue: SendQueue,
     /// The handle of each writer's task.
     writers: Vec<SendQueue>,
+}
+
+impl Sender {
+    pub(super) fn new(queue: SendQueue) -> Self {
+        Self { queue, writers: Vec::new() }
+    }
 }
 
 impl Tx for Sender {
@@ -79,7 +85,7 @@ impl Tx for Sender {
     async fn send_from_writers(&mut self, job: &Job, numbers: Range<u64>) -> Result<()> {
         let mut tasks = tokio::task::JoinSet::new();
         for (writer, queue) in (0..job.writers).zip(&self.writers) {
-            let mut tx = Self { queue: queue.clone(), writers: Vec::new() };
+            let mut tx = Self::new(queue.clone());
             let (job, numbers) = (*job, numbers.clone());
             tasks.spawn(async move { write_stream(&mut tx, &job, writer, numbers).await });
         }
@@ -92,7 +98,7 @@ impl Tx for Sender {
     }
 }
 
-struct Receiver(RecvQueue);
+pub(super) struct Receiver(pub(super) RecvQueue);
 
 impl Rx for Receiver {
     #[inline]

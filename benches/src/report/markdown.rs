@@ -82,7 +82,19 @@ fn cases(comparison: &Comparison) -> String {
         ]
     };
     let header = ["", units::name(*metric), "Range", "CPU a message", "verbstream ÷ this"];
-    table(header.map(Into::into), cases.iter().map(line).collect())
+    let footprints: String = cases.iter().filter_map(footprint).collect();
+    table(header.map(Into::into), cases.iter().map(line).collect()) + &footprints
+}
+
+fn footprint(case: &CaseResult) -> Option<String> {
+    let footprints = || case.runs.iter().filter_map(|run| run.sample.server?.footprint);
+    let each = Spread::of(footprints().map(|footprint| footprint.resident_a_peer as f64))?.median;
+    let locked = footprints().map(|footprint| footprint.locked).max()? as f64;
+    Some(format!(
+        "\nEach peer adds {} KiB to the server's resident memory, and {} MiB is locked in all.\n",
+        digits(each / 1024.0),
+        digits(locked / (1024.0 * 1024.0))
+    ))
 }
 
 fn sweep(axis: &str, comparison: &Comparison) -> String {

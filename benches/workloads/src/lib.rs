@@ -15,7 +15,7 @@ pub mod statistics;
 pub use job::{Job, READY, Role, Workload, announce};
 pub use latency::RoundTrips;
 pub use link::{Rx, Tx};
-pub use outcome::{Counters, Latency, Outcome};
+pub use outcome::{Counters, Footprint, Latency, Outcome};
 pub use rate::{stamp_and_check, write_stream};
 
 /// Runs one end of `job` on a connected link.

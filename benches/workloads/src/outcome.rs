@@ -18,6 +18,17 @@ pub struct Outcome {
     pub latency: Option<Latency>,
     /// What they cost.
     pub counters: Counters,
+    /// Present on a server with several peers.
+    pub footprint: Option<Footprint>,
+}
+
+/// A server's memory, in bytes.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub struct Footprint {
+    /// What each peer after the first added to its resident memory.
+    pub resident_a_peer: u64,
+    /// All that it had locked for a device.
+    pub locked: u64,
 }
 
 impl Outcome {
@@ -98,6 +109,6 @@ impl Stopwatch {
     pub(crate) fn stop(&self, messages: u64, tx: &impl Tx, rx: &impl Rx) -> Outcome {
         let seconds = self.start.elapsed().as_secs_f64();
         let counters = Counters::read(tx, rx).since(self.counters);
-        Outcome { messages, seconds, latency: None, counters }
+        Outcome { messages, seconds, counters, ..Outcome::default() }
     }
 }

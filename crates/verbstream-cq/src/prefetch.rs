@@ -69,6 +69,12 @@ impl<T> Prefetch<T> {
         self.room() == 0
     }
 
+    /// Whether the caller of this drain has a use for more than is waiting.
+    #[inline]
+    pub fn is_short(&self) -> bool {
+        self.len() < self.wanted
+    }
+
     /// For a source that wraps another: drains about `most` of its items through `staging`, and
     /// appends them converted. Its drops become this buffer's.
     pub fn drain_from<S: CompletionSource>(
@@ -88,7 +94,7 @@ impl<T> Prefetch<T> {
 
     /// The items that no batch is reading, oldest first, so that a source can move their data.
     /// Their counts must not change.
-    pub fn iter_mut(&mut self) -> impl DoubleEndedIterator<Item = &mut T> {
+    pub fn iter_mut(&mut self) -> impl DoubleEndedIterator<Item = &mut T> + ExactSizeIterator {
         self.items.iter_mut()
     }
 

@@ -12,7 +12,7 @@ use tokio::time::{Instant, Sleep, sleep_until};
 
 use crate::queue::{Caller, Demand, Lent, Queue};
 use crate::{
-    Batch, Batches, CompletionSource, Discarded, Error, ErrorKind, Items, Options, Pump,
+    Batch, Batches, CompletionSource, Discarded, Error, ErrorKind, Items, Options, Pump, Relay,
     SharedStream, Stats, TryRecvError, Watcher,
 };
 
@@ -238,6 +238,12 @@ impl<S: CompletionSource> CompletionStream<S> {
         SharedStream::new(self)
     }
 
+    /// A source for another stream. An item that was partly read goes on whole.
+    pub fn into_relay(mut self) -> Relay<S> {
+        self.release();
+        Relay::new(self)
+    }
+
     /// The items of the last batch, until they go back. This is for an adapter that reads a batch
     /// over several polls, and so cannot keep the [`Batch`].
     pub fn lent(&self) -> &[S::Item] {
@@ -286,7 +292,7 @@ impl<S: CompletionSource> Drop for CompletionStream<S> {
     fn drop(&mut self) {
         let mut locked = self.queue.lock();
         locked.take_back(&mut self.lent);
-        locked.close();
+        locked.close(0);
     }
 }
 

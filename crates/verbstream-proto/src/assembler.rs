@@ -13,6 +13,7 @@ pub struct Assembler {
     partial: Option<Partial>,
     /// A mark that overtook its message.
     early_abort: Option<u32>,
+    first_allocation: Option<usize>,
 }
 
 #[derive(Debug)]
@@ -36,7 +37,8 @@ impl Assembler {
             }
             // A mark from the past is forgotten, or it would match again when the ids wrap.
             let mark = self.early_abort.take_if(|id| piece.id.wrapping_sub(*id) < 1 << 31);
-            let data = (mark != Some(piece.id)).then(|| Vec::with_capacity(piece.total));
+            let capacity = piece.total.min(self.first_allocation.unwrap_or(usize::MAX));
+            let data = (mark != Some(piece.id)).then(|| Vec::with_capacity(capacity));
             self.partial = Some(Partial { first: piece, data });
         }
         let partial = self
@@ -47,6 +49,9 @@ impl Assembler {
         let Some(message) = &mut partial.data else { return Ok(None) };
         if message.len() + data.len() > piece.total {
             return Err(Violation("a piece runs past the end of its message"));
+        }
+        if message.len() + data.len() > message.capacity() {
+            message.reserve_exact(piece.total - message.len());
         }
         message.extend_from_slice(data);
         if message.len() < piece.total {
@@ -61,6 +66,17 @@ impl Assembler {
             Some(partial) if partial.first.id == id => partial.data = None,
             _ => self.early_abort = Some(id),
         }
+    }
+
+    /// Allocates the whole of a message only once more than `bytes` of it have come.
+    pub fn allocate_at_first(&mut self, bytes: usize) {
+        self.first_allocation = Some(bytes);
+    }
+
+    /// The whole length of the unfinished message, or 0.
+    pub fn awaited(&self) -> usize {
+        let live = self.partial.as_ref().filter(|partial| partial.data.is_some());
+        live.map_or(0, |partial| partial.first.total)
     }
 
     /// The bytes held of an unfinished message.

@@ -4,7 +4,7 @@ use crate::packet::{CONTROL, PACKET_HEADER_LEN};
 use crate::{PacketHeader, Violation, read_u32};
 
 /// The bytes in a control message.
-pub const CONTROL_LEN: usize = 16;
+pub const CONTROL_LEN: usize = 24;
 
 const END: u8 = 1;
 const END_ACK: u8 = 1 << 1;
@@ -13,6 +13,7 @@ const READ_ALL: u8 = 1 << 3;
 const ABORT: u8 = 1 << 4;
 const FLUSHING: u8 = 1 << 5;
 const CLOSING: u8 = 1 << 6;
+const RECALL: u8 = 1 << 7;
 
 /// Why a sender wants credit although the receiver's window is full.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -46,6 +47,10 @@ pub struct Control {
     pub(crate) urgency: Option<Urgency>,
     pub(crate) control_credits: u8,
     pub(crate) data_credits: u32,
+    /// The sender wants its unused credit back.
+    pub(crate) recall: bool,
+    /// Credit that the sender gives up.
+    pub(crate) returned: u32,
 }
 
 impl Control {
@@ -61,7 +66,8 @@ impl Control {
                 | flag(self.gone.is_some_and(|gone| gone.read_all), READ_ALL)
                 | flag(self.abort.is_some(), ABORT)
                 | flag(self.urgency == Some(Urgency::Flush), FLUSHING)
-                | flag(self.urgency == Some(Urgency::Close), CLOSING),
+                | flag(self.urgency == Some(Urgency::Close), CLOSING)
+                | flag(self.recall, RECALL),
             context: context as u8,
             control_credits: self.control_credits,
             data_credits: self.data_credits,
@@ -69,15 +75,16 @@ impl Control {
         let mut bytes = [0; CONTROL_LEN];
         bytes[..PACKET_HEADER_LEN].copy_from_slice(&header.encode());
         bytes[8..12].copy_from_slice(&id.to_le_bytes());
-        bytes[12..].copy_from_slice(&self.gone.map_or(0, |gone| gone.packets).to_le_bytes());
+        bytes[12..16].copy_from_slice(&self.gone.map_or(0, |gone| gone.packets).to_le_bytes());
+        bytes[16..20].copy_from_slice(&self.returned.to_le_bytes());
         bytes
     }
 
     /// Reads a control message.
     pub fn decode(bytes: &[u8]) -> Result<Self, Violation> {
         let header = PacketHeader::decode(bytes)?;
-        let (CONTROL, Some(id), Some(packets)) =
-            (header.kind, read_u32(bytes, 8), read_u32(bytes, 12))
+        let (CONTROL, Some(id), Some(packets), Some(returned)) =
+            (header.kind, read_u32(bytes, 8), read_u32(bytes, 12), read_u32(bytes, 16))
         else {
             return Err(Violation("a control message is malformed"));
         };
@@ -92,6 +99,8 @@ impl Control {
                 .or(has(FLUSHING).then_some(Urgency::Flush)),
             control_credits: header.control_credits,
             data_credits: header.data_credits,
+            recall: has(RECALL),
+            returned,
         })
     }
 }

@@ -1,5 +1,7 @@
 //! Credits on a verbs link: no packet is sent unless a receive is known to be posted for it.
 
+mod loan;
+
 use crate::packet::DATA;
 use crate::{Control, MAX_DEPTH, PacketHeader, Records, Session, Urgency, Violation};
 
@@ -56,6 +58,8 @@ pub struct Link {
     packets_received: u32,
     peer_urgency: Option<Urgency>,
     withhold: bool,
+    reserve: usize,
+    loan: loan::Loan,
 }
 
 impl Link {
@@ -86,6 +90,8 @@ impl Link {
             packets_received: 0,
             peer_urgency: None,
             withhold: false,
+            reserve: RESERVE_SLOTS,
+            loan: loan::Loan::default(),
         }
     }
 
@@ -109,6 +115,7 @@ impl Link {
         self.peer_control_credits = self.peer_control_credits.checked_sub(1).ok_or(OVERSPENT)?;
         self.free_control += 1;
         let control = Control::decode(packet)?;
+        self.settle_loan(&control)?;
         // With credit on its way, the request is stale: the peer asks again if it must.
         if self.peer_data_credits == 0 {
             self.peer_urgency = self.peer_urgency.max(control.urgency);
@@ -143,7 +150,8 @@ impl Link {
             || self.free_data > 0
                 && (self.free_data * 2 >= self.threshold()
                     || self.peer_urgency.is_some()
-                    || self.free_data + self.posted_data >= RESERVE_SLOTS + self.threshold());
+                    || self.loan.is_shrinking()
+                    || self.free_data + self.posted_data >= self.reserve + self.threshold());
         if due {
             self.posted_data += std::mem::take(&mut self.free_data);
             self.posted_control += std::mem::take(&mut self.free_control);
@@ -205,6 +213,7 @@ impl Link {
             || self.grantable() >= enough_data
             || self.greeting_due
             || self.ask_due
+            || self.loan.has_news()
             || self.session.has_news();
         if !self.may_send || !due || self.control_credits < if returns_control { 1 } else { 2 } {
             return None;
@@ -213,7 +222,15 @@ impl Link {
         self.greeting_due = false;
         let urgency = self.asked.filter(|_| std::mem::take(&mut self.ask_due));
         let (data_credits, control_credits) = self.grant();
-        Some(Control { urgency, control_credits, data_credits, ..self.session.transmit() })
+        let (recall, returned) = self.loan.take_news();
+        Some(Control {
+            urgency,
+            control_credits,
+            data_credits,
+            recall,
+            returned,
+            ..self.session.transmit()
+        })
     }
 
     /// Whether anything at all may be posted yet.
@@ -246,6 +263,7 @@ impl Link {
         }
         self.peer_data_credits = self.peer_data_credits.checked_sub(1).ok_or(OVERSPENT)?;
         self.packets_received = self.packets_received.wrapping_add(1);
+        self.loan.ran_dry |= self.peer_data_credits == 0;
         Ok(())
     }
 
@@ -255,14 +273,14 @@ impl Link {
     }
 
     fn in_use(&self) -> usize {
-        self.depth + RESERVE_SLOTS - self.peer_data_credits - self.free_data - self.posted_data
+        self.depth + self.reserve - self.peer_data_credits - self.free_data - self.posted_data
     }
 
     fn grantable(&self) -> usize {
         match (self.withhold, self.peer_urgency) {
             (true, _) => 0,
             (false, Some(_)) => self.posted_data,
-            (false, None) => self.posted_data.saturating_sub(RESERVE_SLOTS),
+            (false, None) => self.posted_data.saturating_sub(self.reserve),
         }
     }
 

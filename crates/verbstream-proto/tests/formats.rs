@@ -59,7 +59,7 @@ fn a_control_message_has_these_bytes() {
     session.drop_receiver(Gone { read_all: true, packets: 9 });
     assert_eq!(
         session.transmit().encode(),
-        [2, 0b1_1101, 2, 0, 0, 0, 0, 0, 7, 0, 0, 0, 9, 0, 0, 0]
+        [2, 0b1_1101, 2, 0, 0, 0, 0, 0, 7, 0, 0, 0, 9, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0]
     );
     assert!(!session.has_news());
 }

@@ -22,23 +22,36 @@ struct End {
     controls_sent: usize,
 }
 
-struct Pair([End; 2]);
+/// The second field is the pool that the passive end borrows from, if it does.
+struct Pair([End; 2], Option<usize>);
 
 impl Pair {
     fn new(depths: [usize; 2]) -> Self {
-        Self([(Role::Active, 0), (Role::Passive, 1)].map(|(role, side)| End {
-            link: Link::new(role, depths[side], depths[1 - side]),
-            role,
-            posted: Link::slots(depths[side]),
-            free: 0,
-            unread: 0,
-            to_send: 0,
-            received: 0,
-            heard: false,
-            urgency: None,
-            incoming: VecDeque::new(),
-            controls_sent: 0,
-        }))
+        Self(
+            [(Role::Active, 0), (Role::Passive, 1)].map(|(role, side)| End {
+                link: Link::new(role, depths[side], depths[1 - side]),
+                role,
+                posted: Link::slots(depths[side]),
+                free: 0,
+                unread: 0,
+                to_send: 0,
+                received: 0,
+                heard: false,
+                urgency: None,
+                incoming: VecDeque::new(),
+                controls_sent: 0,
+            }),
+            None,
+        )
+    }
+
+    /// A slot counts as posted only while it is this link's.
+    fn pooled(depth: usize, pool: usize) -> Self {
+        let Self([active, passive], _) = Self::new([depth, Link::POOLED_DEPTH]);
+        Self(
+            [active, End { link: Link::pooled(depth), posted: Link::POOLED_SLOTS, ..passive }],
+            Some(pool),
+        )
     }
 
     /// Posts all that is due at one end, as the transport does. Returns whether anything left.
@@ -46,6 +59,13 @@ impl Pair {
         let end = &mut self.0[side];
         if end.link.take_repost() {
             end.posted += std::mem::take(&mut end.free);
+        }
+        if let (1, Some(pool)) = (side, &mut self.1) {
+            let spare = end.link.take_spare();
+            let lent = end.link.take_demand().min(*pool + spare);
+            end.link.lend(lent);
+            end.posted = (end.posted + lent).checked_sub(spare).expect("a used slot went back");
+            *pool = *pool + spare - lent;
         }
         let mut packets = Vec::new();
         while let Some(header) = (end.to_send > 0).then(|| end.link.send_data(0)).flatten() {
@@ -208,6 +228,19 @@ fn held_data_waits_while_control_messages_go() {
 }
 
 #[test]
+fn a_busy_peer_borrows_the_pool_and_gives_it_back_when_idle() {
+    let mut pair = Pair::pooled(8, 31);
+    pair.0[0].to_send = 500;
+    pair.settle(false);
+    assert_eq!((pair.0[1].received, pair.1), (32, Some(0)));
+    pair.settle(true);
+    pair.0[1].link.shrink_loan(0);
+    pair.settle(true);
+    assert_eq!((pair.0[1].received, pair.1), (500, Some(31)));
+    assert!(pair.0[0].link.can_send_data());
+}
+
+#[test]
 fn a_silent_link_is_probed_and_then_given_up_within_the_timeout() {
     let mut keepalive = Keepalive::default();
     keepalive.heard();
@@ -222,10 +255,12 @@ proptest! {
     #[test]
     fn any_schedule_delivers_everything_and_closes(
         depths in [1..20usize, 1..20],
-        steps in prop::collection::vec((0..2usize, 0..8u8), 0..600),
+        steps in prop::collection::vec((0..2usize, 0..9u8), 0..600),
         reading: bool,
+        pooled: bool,
     ) {
-        let (mut pair, mut sent) = (Pair::new(depths), [0, 0]);
+        let mut pair = if pooled { Pair::pooled(depths[0], depths[1]) } else { Pair::new(depths) };
+        let mut sent = [0, 0];
         for (side, action) in steps {
             match action {
                 0 => {
@@ -236,6 +271,7 @@ proptest! {
                 2 => pair.0[side].link.session.abort(0, 0),
                 3 => _ = pair.read(side),
                 4 | 5 => _ = pair.deliver(side),
+                6 if pooled => pair.0[1].link.shrink_loan(side * 3),
                 _ => _ = pair.transmit(side),
             }
         }

@@ -15,6 +15,7 @@ use crate::{
 
 const TIMEOUTS: RangeInclusive<Duration> =
     Duration::from_millis(1)..=Duration::from_secs(24 * 3600);
+const MAX_PEERS: usize = 1 << 16;
 const MAX_SPILL_LIMIT: usize = isize::MAX as usize / 2;
 
 /// The settings of one end. The two ends need not agree.
@@ -39,6 +40,7 @@ pub struct Config {
     prefetch: usize,
     pub(crate) max_message_size: usize,
     pub(crate) spill_limit: usize,
+    pub(crate) max_peers: Option<usize>,
     pub(crate) copy_payloads: bool,
     pub(crate) local_addr: Option<IpAddr>,
     pub(crate) handshake_timeout: Duration,
@@ -56,6 +58,7 @@ impl Config {
             prefetch: Options::DEFAULT_PREFETCH,
             max_message_size: 16 << 20,
             spill_limit: 64 << 20,
+            max_peers: None,
             copy_payloads: false,
             local_addr: None,
             handshake_timeout: Duration::from_secs(10),
@@ -95,9 +98,18 @@ impl Config {
     }
 
     /// How much heap waiting messages may fill while a call waits for more than the window holds:
-    /// 64 MiB by default, at most a quarter of the address space.
+    /// 64 MiB by default, at most a quarter of the address space. In a queue of many peers it also
+    /// bounds their large messages together, unless `max_message_size` is higher.
     pub fn spill_limit(mut self, bytes: usize) -> Self {
         self.spill_limit = bytes;
+        self
+    }
+
+    /// How many peers a [queue of many](Listener::into_recv_queue) takes at once: by default 4,096
+    /// over `shm://` and 256 over `rdma://`; from 1 to 65,536. Over verbs each has a reserve of
+    /// locked memory, and fewer peers get larger packets.
+    pub fn max_peers(mut self, peers: usize) -> Self {
+        self.max_peers = Some(peers);
         self
     }
 
@@ -180,6 +192,7 @@ impl Config {
         check("prefetch", self.prefetch, 0..=Options::MAX_PREFETCH)?;
         check("max_message_size", self.max_message_size, 0..=MAX_MESSAGE_SIZE)?;
         check("spill_limit", self.spill_limit, 0..=MAX_SPILL_LIMIT)?;
+        check("max_peers", self.max_peers.unwrap_or(1), 1..=MAX_PEERS)?;
         check("handshake_timeout", self.handshake_timeout, TIMEOUTS)?;
         check("close_timeout", self.close_timeout, TIMEOUTS)?;
         check("link_timeout", self.link_timeout, TIMEOUTS)?;

@@ -3,6 +3,7 @@
 use tracing::Instrument;
 
 use crate::addr::Place;
+use crate::fan_in::Fitting;
 use crate::{Addr, ByteStream, Config, Error, RecvQueue, Result, SendQueue, ToAddr, rdma, shm};
 
 /// A reliable connection: messages arrive once, whole and in order.
@@ -22,6 +23,7 @@ pub struct Connection {
     pub(crate) tx: SendQueue,
     pub(crate) device: Option<String>,
     pub(crate) peer_addr: Option<Addr>,
+    pub(crate) fitting: Fitting,
 }
 
 impl Connection {

@@ -90,6 +90,11 @@ impl Error {
         Self(Arc::new(Inner { fatal: true, text: self.0.text.clone(), ..*self.0 }))
     }
 
+    /// The error of one peer, for a handle that goes on without it.
+    pub(crate) fn into_passing(self) -> Self {
+        Self(Arc::new(Inner { fatal: false, text: self.0.text.clone(), ..*self.0 }))
+    }
+
     /// The same error, saying which `address` it is about.
     pub(crate) fn at(self, address: impl fmt::Display) -> Self {
         Self(Arc::new(Inner { text: format!("{address}: {}", self.0.text), ..*self.0 }))
@@ -160,7 +165,7 @@ impl Error {
             ),
             HandshakeError::Refused(Refusal::Resources) => (
                 ErrorKind::ConnectionRefused,
-                "it lacks memory or descriptors, and its `accept` says which",
+                "it lacks memory, descriptors or a place for another peer, and its own error says which",
             ),
         };
         Self::new(kind, format_args!("{error}; {remedy}"))

@@ -38,6 +38,7 @@ mod config;
 mod connection;
 mod datagram;
 mod error;
+mod fan_in;
 mod listener;
 mod rdma;
 mod recv;
@@ -51,6 +52,7 @@ pub use byte_stream::ByteStream;
 pub use config::Config;
 pub use connection::Connection;
 pub use error::{Error, ErrorKind, Result, TryRecvError, TrySendError};
+pub use fan_in::{PeerEvent, PeerId, Peers};
 pub use listener::Listener;
 pub use recv::{
     Batch, BatchStream, Message, MessageRef, MessageStream, Messages, RecvQueue, SharedRecvQueue,

@@ -7,13 +7,17 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, JoinSet};
 use tracing::Instrument;
 
 use crate::addr::Place;
 use crate::connection::within_handshake_timeout;
-use crate::{Addr, Config, Connection, Error, ErrorKind, Result, ToAddr, lock, rdma, shm};
+use crate::fan_in::{self, Admission};
+use crate::{
+    Addr, Config, Connection, Error, ErrorKind, RecvQueue, Result, ToAddr, lock, rdma, shm,
+};
 
 /// Connections in their handshake or waiting for `accept`; the usual backlog of a socket.
 pub(crate) const BACKLOG: usize = 128;
@@ -25,7 +29,12 @@ pub(crate) type Handshake = Pin<Box<dyn Future<Output = Result<Connection>> + Se
 /// A transport's listening socket.
 pub(crate) trait Acceptor: Send {
     /// The handshake with the next peer. A fatal error ends the listener.
-    fn poll_request(&mut self, cx: &mut Context<'_>, config: &Config) -> Poll<Result<Handshake>>;
+    fn poll_request(
+        &mut self,
+        cx: &mut Context<'_>,
+        config: &Config,
+        admission: &Arc<Admission>,
+    ) -> Poll<Result<Handshake>>;
 }
 
 /// Emptied when the listener is dropped, which frees the address at once.
@@ -37,9 +46,23 @@ type SharedAcceptor = Arc<Mutex<Result<Box<dyn Acceptor>>>>;
 /// peer holds up no other. A peer that fails its handshake is logged and never seen by `accept`.
 pub struct Listener {
     addr: Addr,
+    config: Config,
+    door: Door,
+    lobby: Lobby,
+}
+
+/// Keeps a listener open.
+pub(crate) struct Door {
+    pub(crate) admission: Arc<Admission>,
+    pub(crate) runtime: Handle,
+    acceptor: SharedAcceptor,
+    task: AbortHandle,
+}
+
+/// The connections whose handshakes are over.
+pub(crate) struct Lobby {
     acceptor: SharedAcceptor,
     accepted: tokio::sync::Mutex<mpsc::Receiver<Result<Connection>>>,
-    task: AbortHandle,
 }
 
 impl Listener {
@@ -63,10 +86,41 @@ impl Listener {
     /// This end could not take a peer, such as for want of descriptors or locked memory. Unless
     /// the error [is fatal](Error::is_fatal), the listener goes on.
     pub async fn accept(&self) -> Result<Connection> {
-        let accepted = self.accepted.lock().await.recv().await;
-        accepted.unwrap_or_else(|| {
-            Err(lock(&self.acceptor).as_ref().err().cloned().unwrap_or_else(Error::runtime_gone))
-        })
+        self.lobby.accept().await
+    }
+
+    /// One queue for the messages of every peer, up to [`Config::max_peers`] at once.
+    ///
+    /// Each message has its [`peer`](crate::MessageRef::peer) and a way to
+    /// [`reply_to`](crate::MessageRef::reply_to) it. Joins, leaves and faults are events of
+    /// [`RecvQueue::peers`]. The queue never ends, and fails only after the listener has.
+    ///
+    /// ```
+    /// # #[tokio::main]
+    /// # async fn main() -> verbstream::Result<()> {
+    /// let mut rx = verbstream::Listener::bind("shm://echo-all").await?.into_recv_queue();
+    /// # let (mut back, tx) = verbstream::Connection::connect("shm://echo-all").await?.into_split();
+    /// # tx.send(b"hello").await?;
+    /// while let Some(batch) = rx.next_batch(64).await? {
+    ///     for message in &batch {
+    ///         // Awaiting `send` would let one stalled peer hold up the rest.
+    ///         let _ = message.reply_to().unwrap().try_send(&message);
+    ///     }
+    /// #   assert_eq!(back.recv().await?.unwrap(), "hello");
+    /// #   break;
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// Call it straight after binding. Peers that have connected already join too, but keep
+    /// buffers of their own and do not count towards the limit.
+    pub fn into_recv_queue(self) -> RecvQueue {
+        let default = match self.addr.0 {
+            Place::Shm(_) => shm::MAX_PEERS,
+            _ => rdma::MAX_PEERS,
+        };
+        let max_peers = self.config.max_peers.unwrap_or(default);
+        fan_in::start(&self.config, max_peers, self.door, self.lobby)
     }
 
     /// The address that it listens at, with the port that was picked.
@@ -75,7 +129,16 @@ impl Listener {
     }
 }
 
-impl Drop for Listener {
+impl Lobby {
+    pub(crate) async fn accept(&self) -> Result<Connection> {
+        let accepted = self.accepted.lock().await.recv().await;
+        accepted.unwrap_or_else(|| {
+            Err(lock(&self.acceptor).as_ref().err().cloned().unwrap_or_else(Error::runtime_gone))
+        })
+    }
+}
+
+impl Drop for Door {
     fn drop(&mut self) {
         *lock(&self.acceptor) = Err(Error::fatal(ErrorKind::Closed, "the listener was dropped"));
         self.task.abort();
@@ -97,21 +160,30 @@ pub(crate) async fn bind(config: Config, addr: Addr) -> Result<Listener> {
     tracing::debug!(%addr, "listening");
     let acceptor = Arc::new(Mutex::new(Ok(acceptor)));
     let (results, accepted) = mpsc::channel(BACKLOG);
-    let task = tokio::spawn(run(config, addr.clone(), acceptor.clone(), results)).abort_handle();
-    Ok(Listener { addr, acceptor, accepted: accepted.into(), task })
+    let admission = Arc::<Admission>::default();
+    let task = run(config.clone(), addr.clone(), acceptor.clone(), admission.clone(), results);
+    let task = tokio::spawn(task).abort_handle();
+    let lobby = Lobby { acceptor: acceptor.clone(), accepted: accepted.into() };
+    Ok(Listener {
+        addr,
+        config,
+        door: Door { admission, runtime: Handle::current(), acceptor, task },
+        lobby,
+    })
 }
 
 async fn run(
     config: Config,
     addr: Addr,
     acceptor: SharedAcceptor,
+    admission: Arc<Admission>,
     results: mpsc::Sender<Result<Connection>>,
 ) {
     let mut handshakes = JoinSet::new();
     let mut failing = false;
     while let Ok(place) = results.clone().reserve_owned().await {
         let request = poll_fn(|cx| match &mut *lock(&acceptor) {
-            Ok(acceptor) => acceptor.poll_request(cx, &config),
+            Ok(acceptor) => acceptor.poll_request(cx, &config, &admission),
             Err(error) => Poll::Ready(Err(error.clone())),
         });
         match request.await {
@@ -122,7 +194,7 @@ async fn run(
                 let finish = async move {
                     let outcome = within_handshake_timeout(&config, handshake).await;
                     if !outcome.as_ref().is_err_and(is_the_peers_fault) {
-                        place.send(outcome);
+                        place.send(outcome.map_err(Error::into_passing));
                     }
                 };
                 handshakes.spawn(

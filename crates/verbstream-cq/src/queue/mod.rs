@@ -166,10 +166,18 @@ impl<S: CompletionSource> Locked<'_, S> {
         }
     }
 
-    /// Called when the last consumer goes.
-    pub(crate) fn close(&mut self) {
+    #[inline]
+    pub(crate) fn source(&mut self) -> &mut S {
+        &mut self.state.source
+    }
+
+    /// Called when the last consumer goes, which may have taken messages that it left `unread`.
+    pub(crate) fn close(&mut self, unread: usize) {
+        if self.state.consumers_gone {
+            return;
+        }
         self.fill(1);
-        let unread = self.clear().messages as usize;
+        let unread = unread + self.clear().messages as usize;
         self.state.consumers_gone = true;
         self.state.source.close(unread);
         self.finish(Err(Error(Cause::Closed)));

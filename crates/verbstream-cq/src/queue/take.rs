@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Locked, MAX_PASSES};
-use crate::{CompletionSource, Discarded, Drained, Options};
+use crate::{CompletionSource, Discarded, Drained, Options, Prefetch};
 
 /// The items behind a batch. They are out of the buffer, so no other task can move their data.
 #[derive(Debug)]
@@ -128,6 +128,28 @@ impl<S: CompletionSource> Locked<'_, S> {
         let prefix = self.prefix(messages - buffer.skip, |_, _| {});
         self.hand_over(&prefix);
         self.state.buffer.items.drain(..prefix.whole)
+    }
+
+    /// Drains the source, and moves whole items to `next` while that has room.
+    #[inline]
+    pub(crate) fn pass_on(
+        &mut self,
+        next: &mut Prefetch<S::Item>,
+    ) -> Result<Drained, crate::Error> {
+        let room = next.room();
+        let seen_empty = self.fill(room);
+        let prefix = self.prefix(room, |_, _| {});
+        if prefix.messages > 0 {
+            self.move_out(prefix.whole + usize::from(prefix.skip > 0))
+                .for_each(|item| next.push(item));
+            next.stats.copied += std::mem::take(&mut self.state.buffer.stats.copied);
+        }
+        match &self.state.outcome {
+            _ if self.len() > 0 => Ok(Drained::More),
+            Some(outcome) => outcome.clone().map(|()| Drained::Ended),
+            None if seen_empty => Ok(Drained::Empty),
+            None => Ok(Drained::More),
+        }
     }
 
     pub(super) fn clear(&mut self) -> Discarded {

@@ -184,6 +184,16 @@ impl<S: CompletionSource> Locked<'_, S> {
         Ok(room)
     }
 
+    /// Waits for a message or the outcome, and never spins.
+    pub(crate) fn poll_any(&mut self, cx: &mut Context<'_>, seat: &mut Seat) -> Poll<()> {
+        let slept = self.poll_sleep(cx, seat, |locked| match locked.fill(1) {
+            _ if locked.can_serve(Demand::up_to(1)) => Look::Done(Ok(())),
+            true => Look::Empty,
+            false => Look::More,
+        });
+        slept.map(drop)
+    }
+
     /// Sleeps only when the source is armed and a look made after the arming found it empty.
     fn poll_sleep(
         &mut self,

@@ -1,11 +1,12 @@
-//! Connection-manager events, through epoll.
+//! Connection-manager and completion events, through epoll.
 
 use std::future::poll_fn;
+use std::io;
 use std::os::fd::AsFd;
 use std::task::{Context, Poll, ready};
 
 use verbstream_cq::Notifier;
-use verbstream_verbs::{CmChannel, CmEvent, CmId};
+use verbstream_verbs::{CmChannel, CmEvent, CmId, CompletionChannel};
 
 use super::verbs_error;
 use crate::{Error, Result};
@@ -56,6 +57,24 @@ impl Cm {
 
     pub(crate) async fn event(&mut self) -> Result<CmEvent> {
         poll_fn(|cx| self.poll_event(cx)).await
+    }
+}
+
+/// A completion channel that can be awaited.
+pub(super) struct Channel {
+    notifier: Notifier,
+    channel: CompletionChannel,
+}
+
+impl Channel {
+    pub(super) fn new(channel: CompletionChannel) -> Result<Self> {
+        Ok(Self { notifier: notifier(&channel)?, channel })
+    }
+
+    pub(super) fn poll_notified(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let taken = ready!(self.notifier.poll_notified(cx, || Ok(self.channel.take_events())));
+        let taken = taken.map_err(|_| Error::runtime_gone())?;
+        Poll::Ready(Ok(taken.map(drop).map_err(|error| verbs_error(error).into_fatal())?))
     }
 }
 

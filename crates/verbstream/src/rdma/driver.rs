@@ -3,7 +3,8 @@
 
 use std::future::poll_fn;
 use std::pin::pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use tokio::time::{Instant, MissedTickBehavior, interval_at};
 use tracing::Instrument;
@@ -19,10 +20,16 @@ use crate::recv::AnySource;
 use crate::send::CloseDeadline;
 use crate::{Config, Error, ErrorKind, Result};
 
+/// How long a failed queue pair may take to let go of a shared receive queue. Some drivers never
+/// say that it has. A guess.
+const RETIREMENT_LIMIT: Duration = Duration::from_millis(100);
+
 /// What the connection manager and the device say about one connection.
 pub(super) struct Events {
     pub(super) device: DeviceEvents,
     pub(super) cm: Cm,
+    /// The queue pair takes no more receives from its shared queue.
+    pub(super) retired: bool,
 }
 
 impl Events {
@@ -33,6 +40,7 @@ impl Events {
                 DeviceEvent::CommunicationEstablished => {
                     self.cm.id.notify_established().map_err(verbs_error)?
                 }
+                DeviceEvent::LastReceiveReached => self.retired = true,
                 event if event.is_fatal() => {
                     return Poll::Ready(Err(Error::fatal(ErrorKind::Device, event)));
                 }
@@ -42,9 +50,20 @@ impl Events {
         self.cm.poll_event(cx)
     }
 
+    /// Waits until every receive that a queue pair in a hub has taken is in the completion queue.
+    async fn retire(&mut self, hardware: &Hardware) {
+        if hardware.qp.control.fail().is_ok() && !self.retired {
+            let last = poll_fn(|cx| {
+                while ready!(self.device.poll_next(cx)) != DeviceEvent::LastReceiveReached {}
+                Poll::Ready(())
+            });
+            let _ = tokio::time::timeout(RETIREMENT_LIMIT, last).await;
+        }
+    }
+
     fn poll_fault(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
         loop {
-            return Poll::Ready(match std::task::ready!(self.poll_next(cx)) {
+            return Poll::Ready(match ready!(self.poll_next(cx)) {
                 Ok(CmEvent::Disconnected) => {
                     Error::peer_lost("it disconnected, or its process died")
                 }
@@ -69,7 +88,10 @@ impl Stopper {
     fn stop(&self, error: Error) -> Option<Hardware> {
         self.engine.lock().fail(error);
         self.queue.drain();
-        self.engine.lock().hardware.take()
+        let mut engine = self.engine.lock();
+        let hardware = engine.hardware.take();
+        engine.advance();
+        hardware
     }
 }
 
@@ -94,6 +116,9 @@ pub(super) fn spawn(
             tracing::debug!("closed");
         } else {
             tracing::warn!(%error, "failed");
+        }
+        if let Some(hardware) = hardware.as_ref().filter(|hardware| hardware.seat().is_some()) {
+            events.retire(hardware).await;
         }
         // Destroying a queue pair and its regions can take milliseconds.
         tokio::task::spawn_blocking(move || drop((hardware, events)));
@@ -135,6 +160,9 @@ async fn drive(
         }
         if engine.is_finished() {
             return Error::fatal(ErrorKind::Closed, "the connection is closed; connect again");
+        }
+        if ticked {
+            engine.recall_idle_loan();
         }
         // An end that may not send yet is waiting for the peer's first packet.
         let awaiting = engine.poster.awaits_completion() || !engine.link.may_send();

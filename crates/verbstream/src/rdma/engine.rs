@@ -11,8 +11,7 @@ use super::feed::Feed;
 use super::hardware::Hardware;
 use super::one_sided::{OneSided, is_one_sided};
 use super::poster::Poster;
-use super::slots::{Slots, is_receive};
-use super::verbs_error;
+use super::slots::{Slots, slot_of};
 use crate::recv::{Inbox, Run};
 use crate::send::Outbox;
 use crate::{Error, ErrorKind, Result, lock};
@@ -59,14 +58,14 @@ impl Engine {
     /// Empties the completion queue, which is bounded since nothing is posted meanwhile.
     pub(super) fn drain(&mut self, buffer: &mut Prefetch<Run>) -> Result<Drained> {
         let (mut polled, mut any, mut sends_completed) = (POLL_LEN, false, false);
-        while let (POLL_LEN, Some(hardware)) = (polled, &self.hardware) {
-            polled = hardware.cq.poll(&mut self.completions).unwrap_or_else(|error| {
-                self.fail(verbs_error(error));
+        while let (POLL_LEN, Some(hardware)) = (polled, &mut self.hardware) {
+            polled = hardware.queues.poll(&mut self.completions).unwrap_or_else(|error| {
+                self.fail(error);
                 0
             });
             for index in 0..polled {
                 let completion = self.completions[index];
-                sends_completed |= !is_receive(&completion);
+                sends_completed |= slot_of(&completion).is_none();
                 self.take(&completion, buffer);
             }
             any |= polled > 0;
@@ -77,7 +76,8 @@ impl Engine {
             self.outbox.wake_writers();
             self.outbox.notify();
         }
-        if any {
+        // In a queue of many peers, the others change what this one may have.
+        if any || self.inbox.tie.peer().is_some() {
             self.advance();
         }
         if let Some(fault) = &fault {
@@ -103,12 +103,16 @@ impl Engine {
     }
 
     fn take(&mut self, completion: &WorkCompletion, buffer: &mut Prefetch<Run>) {
-        if !completion.status().is_success() {
+        let (slot, succeeded) = (slot_of(completion), completion.status().is_success());
+        if let Some(slot) = slot.filter(|_| !succeeded || self.distrusted) {
+            self.slots.discard(slot);
+        }
+        if !succeeded {
             let refusal = self.one_sided().and_then(|one_sided| one_sided.explain(completion));
             return self.fail(refusal.unwrap_or_else(|| completion_error(completion.status())));
         }
         self.keepalive.heard();
-        if !is_receive(completion) {
+        if slot.is_none() {
             match &mut self.hardware {
                 Some(Hardware { one_sided: Some(one_sided), qp, .. })
                     if is_one_sided(completion) =>
@@ -118,8 +122,8 @@ impl Engine {
                 Some(hardware) => self.poster.complete(completion, hardware),
                 None => {}
             }
-        } else if !self.distrusted {
-            match self.slots.take(completion, &mut self.link, &mut self.inbox, buffer) {
+        } else if let (Some(slot), false) = (slot, self.distrusted) {
+            match self.slots.take(slot, completion, &mut self.link, &mut self.inbox, buffer) {
                 Ok(None) => self.poster.answered = true,
                 Ok(Some(control)) => self.obey(&control),
                 Err(violation) => {
@@ -148,10 +152,15 @@ impl Engine {
 
     /// Posts whatever is due: receives, remote operations, data and control messages.
     pub(super) fn advance(&mut self) {
-        let (None, Some(hardware)) = (&self.fault, &mut self.hardware) else { return };
+        let (None, Some(hardware)) = (&self.fault, &mut self.hardware) else {
+            return self.slots.wind_up(self.hardware.is_some());
+        };
         let reposted =
             if self.link.take_repost() { self.slots.post_free(hardware) } else { Ok(()) };
         self.link.withhold_credit(self.inbox.is_full(self.link.peer_urgency()));
+        if let Some(seat) = hardware.seat_mut() {
+            seat.balance(&mut self.link);
+        }
         let posted = reposted.and_then(|()| match &mut hardware.one_sided {
             Some(one_sided) => one_sided.post(&mut hardware.qp.sends, &mut self.link, &self.poster),
             None => Ok(()),
@@ -170,6 +179,14 @@ impl Engine {
         }
         if self.is_finished() {
             self.attention.notify_one();
+        }
+    }
+
+    /// Called a few times in each `link_timeout`.
+    pub(super) fn recall_idle_loan(&mut self) {
+        if let Some(seat) = self.hardware.as_mut().and_then(Hardware::seat_mut) {
+            seat.recall_if_idle(&mut self.link);
+            self.advance();
         }
     }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use verbstream_proto::{MAX_CONTEXTS, PacketHeader, write_record_header};
 use verbstream_ring::{BLOCK, Context, Reader};
-use verbstream_verbs::MemoryRegion;
+use verbstream_verbs::Memory;
 
 /// The bytes of a send context: 15 full packets in flight. A guess, which leaves room for five
 /// connections in 8 MiB of locked memory.
@@ -16,7 +16,7 @@ pub(crate) const MAX_SEND_MEMORY: usize = MAX_CONTEXTS * CONTEXT_LEN;
 
 pub(super) struct Feed {
     reader: Reader,
-    memory: Arc<verbstream_verbs::Memory>,
+    memory: Arc<Memory>,
     /// Gathered and not yet posted. It ends at the reader's position.
     packet: Range<u64>,
     packet_blocks: u64,
@@ -28,16 +28,13 @@ pub(super) struct Feed {
 }
 
 impl Feed {
-    /// `region` must be new, and of `CONTEXT_LEN`. The peer takes packets of `packet_len`.
-    pub(super) fn new(region: &MemoryRegion, packet_len: usize) -> (Self, Arc<Context>) {
-        let memory = region.memory().clone();
-        let start = NonNull::new(memory.as_ptr())
-            .filter(|_| memory.len() >= CONTEXT_LEN)
-            .expect("a whole context");
+    /// `memory` must be new, and `len` a power of two. The peer takes packets of `packet_len`.
+    pub(super) fn new(memory: Arc<Memory>, len: usize, packet_len: usize) -> (Self, Arc<Context>) {
+        let start =
+            NonNull::new(memory.as_ptr()).filter(|_| memory.len() >= len).expect("a whole context");
         // SAFETY: the mapping is zeroed and long enough. Besides the context, only the device uses
         // it, and only to read records that are not yet released.
-        let ring =
-            unsafe { verbstream_ring::Memory::private(start, CONTEXT_LEN / BLOCK, memory.clone()) };
+        let ring = unsafe { verbstream_ring::Memory::private(start, len / BLOCK, memory.clone()) };
         let (context, reader) = Context::with_reader(ring);
         (
             Self {
@@ -104,6 +101,13 @@ impl Feed {
         (self.packet, self.sealed) = (end..end, false);
         self.in_flight += 1;
         (offset..offset + (end - start) as usize * BLOCK, end)
+    }
+
+    /// The bytes of the packet that was just taken.
+    pub(super) fn packet_bytes(&self, bytes: Range<usize>) -> &[u8] {
+        assert!(bytes.end <= self.memory.len());
+        // SAFETY: they are in the mapping, and committed records are the reader's until released.
+        unsafe { std::slice::from_raw_parts(self.memory.as_ptr().add(bytes.start), bytes.len()) }
     }
 
     /// The oldest packet in flight, which ends at `end`, has completed.

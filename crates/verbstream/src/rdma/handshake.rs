@@ -14,27 +14,34 @@ use super::driver::{self, Events};
 use super::engine::{Engine, POLL_LEN, SharedEngine};
 use super::feed::CONTEXT_LEN;
 use super::hardware::{Hardware, register};
+use super::hub::Seat;
 use super::poster::Poster;
 use super::slots::Slots;
 use super::source::RdmaSource;
 use super::wire::{self, RdmaWire};
 use super::{device_removed, verbs_error};
 use crate::addr::{Endpoint, Place};
+use crate::fan_in::{Admission, Fitting, Ticket, Watch};
 use crate::listener::{Acceptor, BACKLOG, Handshake};
 use crate::recv::Inbox;
 use crate::send::Outbox;
-use crate::{Addr, Config, Connection, Error, ErrorKind, RecvQueue, Result, SendQueue};
+use crate::{Addr, Config, Connection, Error, ErrorKind, RecvQueue, Result, SendQueue, Wait};
 
 /// For a new neighbour, the kernel may report success only as this ends. A timeout is retried.
 const RESOLVE_TIMEOUT: Duration = Duration::from_millis(500);
 /// Seven tries, each rounded up to a power of two, must fit the link timeout with a probe's delay.
 const ACK_TIMEOUTS_PER_LINK_TIMEOUT: u32 = 24;
 
+/// A peer that overspends takes the receives of others in its hub. They then repeat their sends
+/// after this time, for as long as it takes.
+const HUB_RNR_TIMER: Duration = Duration::from_millis(1);
+const RETRY_FOR_EVER: u8 = 7;
+
 /// One end, with its receives posted, before the peer can send.
 struct Prepared {
     hardware: Hardware,
     slots: Slots,
-    first_context: MemoryRegion,
+    first_context: Option<MemoryRegion>,
     events: Events,
 }
 
@@ -99,10 +106,10 @@ async fn connect_to(config: &Config, peer: SocketAddr) -> Result<Connection> {
     // The handshake's deadline bounds these loops.
     while !resolved(&mut cm, |id| id.resolve_addr(source, peer, RESOLVE_TIMEOUT)).await? {}
     while !resolved(&mut cm, |id| id.resolve_route(RESOLVE_TIMEOUT)).await? {}
-    let mut end = prepare(config, cm, Role::Active).await?;
+    let mut end = prepare(config, cm, Role::Active, None).await?;
     end.events.cm.id.connect(&params(&config.hello().encode())).map_err(verbs_error)?;
     let hello = Hello::decode(&established(&mut end.events).await?).map_err(Error::handshake)?;
-    assemble(config, end, Role::Active, hello)
+    assemble(config, end, Role::Active, hello, None)
 }
 
 /// Runs one step of resolving. Gives `false` if it timed out.
@@ -127,12 +134,19 @@ async fn resolved(
 }
 
 impl Acceptor for Cm {
-    fn poll_request(&mut self, cx: &mut Context<'_>, config: &Config) -> Poll<Result<Handshake>> {
+    fn poll_request(
+        &mut self,
+        cx: &mut Context<'_>,
+        config: &Config,
+        admission: &Arc<Admission>,
+    ) -> Poll<Result<Handshake>> {
         loop {
             return Poll::Ready(match ready!(self.poll_event(cx))? {
                 // Moved at once, so that it keeps nothing of the listener alive.
-                CmEvent::ConnectRequest { id, private_data } => Cm::adopt(id)
-                    .map(|cm| Box::pin(accept(config.clone(), cm, private_data)) as Handshake),
+                CmEvent::ConnectRequest { id, private_data } => Cm::adopt(id).map(|cm| {
+                    Box::pin(accept(config.clone(), admission.clone(), cm, private_data))
+                        as Handshake
+                }),
                 CmEvent::DeviceRemoved => Err(device_removed()),
                 _ => continue,
             });
@@ -140,14 +154,32 @@ impl Acceptor for Cm {
     }
 }
 
-async fn accept(config: Config, cm: Cm, private_data: Vec<u8>) -> Result<Connection> {
+async fn accept(
+    mut config: Config,
+    admission: Arc<Admission>,
+    cm: Cm,
+    private_data: Vec<u8>,
+) -> Result<Connection> {
     let hello = Hello::decode(&private_data)
         .map_err(Error::handshake)
         .inspect_err(|error| refuse(&cm.id, error))?;
-    let mut end = prepare(&config, cm, Role::Passive).await?;
-    end.events.cm.id.accept(&params(&config.hello().encode())).map_err(verbs_error)?;
+    let ticket = admission.admit(&config).await.inspect_err(|error| refuse(&cm.id, error))?;
+    let hub = ticket.clone().map(|ticket| (admission, ticket));
+    let mut end = prepare(&config, cm, Role::Passive, hub).await?;
+    let id = &end.events.cm.id;
+    if let Some(seat) = end.hardware.seat() {
+        let ours =
+            Hello { depth: Link::POOLED_DEPTH, packet_len: seat.packet_len(), ..config.hello() };
+        id.accept(&params(&ours.encode()).rnr_retry_count(RETRY_FOR_EVER)).map_err(verbs_error)?;
+        // iWARP has no such timer.
+        let _ = end.hardware.qp.control.set_min_rnr_timer(HUB_RNR_TIMER);
+        // The queue spins as its user asked. A task for each peer must not.
+        config.wait = Wait::Sleep;
+    } else {
+        id.accept(&params(&config.hello().encode())).map_err(verbs_error)?;
+    }
     established(&mut end.events).await?;
-    assemble(&config, end, Role::Passive, hello)
+    assemble(&config, end, Role::Passive, hello, ticket)
 }
 
 fn refuse(id: &CmId, error: &Error) {
@@ -155,20 +187,29 @@ fn refuse(id: &CmId, error: &Error) {
     let _ = id.reject(&error.refusal().encode());
 }
 
-async fn prepare(config: &Config, cm: Cm, role: Role) -> Result<Prepared> {
-    let (depth, ack_timeout) =
-        (config.queue_depth, config.link_timeout / ACK_TIMEOUTS_PER_LINK_TIMEOUT);
+async fn prepare(
+    config: &Config,
+    cm: Cm,
+    role: Role,
+    hub: Option<(Arc<Admission>, Ticket)>,
+) -> Result<Prepared> {
+    let (config, ack_timeout) =
+        (config.clone(), config.link_timeout / ACK_TIMEOUTS_PER_LINK_TIMEOUT);
     blocking(move || {
         let build = || {
             cm.id.set_ack_timeout(ack_timeout).map_err(verbs_error)?;
-            let mut hardware = Hardware::new(&cm.id, depth)?;
+            let (first_context, mut hardware) = match hub {
+                Some((admission, ticket)) => {
+                    let hub = admission.hubs.on(&cm.id.device().map_err(verbs_error)?, &config)?;
+                    (None, Hardware::in_hub(&cm.id, hub, ticket)?)
+                }
+                None => {
+                    let hardware = Hardware::new(&cm.id, config.queue_depth)?;
+                    (Some(register(&hardware.domain, CONTEXT_LEN)?), hardware)
+                }
+            };
             let device = hardware.qp.control.events().map_err(verbs_error)?;
-            Ok((
-                register(&hardware.domain, CONTEXT_LEN)?,
-                Slots::new(&mut hardware, depth)?,
-                hardware,
-                device,
-            ))
+            Ok((first_context, Slots::new(&mut hardware)?, hardware, device))
         };
         let built = build().inspect_err(|error| {
             if role == Role::Passive {
@@ -179,7 +220,7 @@ async fn prepare(config: &Config, cm: Cm, role: Role) -> Result<Prepared> {
             hardware,
             slots,
             first_context,
-            events: Events { device, cm },
+            events: Events { device, cm, retired: false },
         })
     })
     .await
@@ -202,16 +243,30 @@ async fn established(events: &mut Events) -> Result<Vec<u8>> {
     }
 }
 
-fn assemble(config: &Config, end: Prepared, role: Role, peer: Hello) -> Result<Connection> {
+fn assemble(
+    config: &Config,
+    end: Prepared,
+    role: Role,
+    mut peer: Hello,
+    ticket: Option<Ticket>,
+) -> Result<Connection> {
     let Prepared { hardware, slots, first_context, events } = end;
     let device = hardware.domain.device().clone();
     let outbox = Outbox::new(config.wait);
+    let (link, watch) = match hardware.seat().map(Seat::packet_len) {
+        Some(buffer_len) => {
+            peer.packet_len = peer.packet_len.min(buffer_len);
+            (Link::pooled(peer.depth), Watch::Hub)
+        }
+        None => (Link::new(role, config.queue_depth, peer.depth), Watch::Itself),
+    };
     let mut engine = Engine {
+        poster: Poster::new(hardware.depths().messages),
         hardware: Some(hardware),
-        link: Link::new(role, config.queue_depth, peer.depth),
+        link,
         peer_packet_len: peer.packet_len,
         keepalive: Default::default(),
-        poster: Poster::new(),
+
         slots,
         inbox: Inbox::new(config),
         outbox: outbox.clone(),
@@ -224,6 +279,7 @@ fn assemble(config: &Config, end: Prepared, role: Role, peer: Hello) -> Result<C
     let first_context = wire::add_context(&mut engine, 0, first_context)?;
     engine.advance();
     let bell = engine.poster.bell.clone();
+    let fitting = Fitting { tie: engine.inbox.tie.clone(), watch, ticket };
     let engine = SharedEngine::new(engine);
 
     let rx =
@@ -237,7 +293,7 @@ fn assemble(config: &Config, end: Prepared, role: Role, peer: Hello) -> Result<C
     )?;
     let peer_addr = events.cm.id.peer_addr().map(rdma_addr);
     driver::spawn(config.clone(), engine, rx.0.watcher(), rx.0.pump(), events);
-    Ok(Connection { rx, tx, device: Some(device.name().to_owned()), peer_addr })
+    Ok(Connection { rx, tx, device: Some(device.name().to_owned()), peer_addr, fitting })
 }
 
 fn rdma_addr(socket: SocketAddr) -> Addr {

@@ -9,6 +9,7 @@ mod engine;
 mod feed;
 mod handshake;
 mod hardware;
+mod hub;
 mod one_sided;
 mod poster;
 mod slots;
@@ -18,6 +19,7 @@ mod wire;
 pub(crate) use cm::{Cm, notifier};
 pub(crate) use feed::MAX_SEND_MEMORY;
 pub(crate) use handshake::{connect, listen};
+pub(crate) use hub::{Hubs, MAX_PEERS};
 pub(crate) use one_sided::{Granted, Port, Registration, Work};
 
 use crate::{Error, ErrorKind};

@@ -8,21 +8,18 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use verbstream_proto::{CONTROL_LEN, Link, MAX_CONTEXTS, Urgency};
-use verbstream_verbs::WorkCompletion;
 use verbstream_verbs::raw::SendRequest;
+use verbstream_verbs::{MemoryRegion, WorkCompletion};
 
 use super::feed::Feed;
-use super::hardware::Hardware;
+use super::hardware::{Hardware, Queues};
+use super::hub::Seat;
 use super::verbs_error;
 use crate::Result;
 use crate::send::{Bell, FlushTicket};
 
-/// Requests in the send queue, besides those for remote memory.
-pub(super) const DEPTH: usize = 64;
-/// Data leaves this many free, for control messages and probes.
+/// Data leaves this many requests free, for control messages and probes.
 const CONTROL_ROOM: usize = 8;
-/// Each request has a place for a control message.
-pub(super) const CONTROL_MEMORY: usize = DEPTH * CONTROL_LEN;
 /// In a request-and-reply exchange, small packets go unsignalled, which spares a wake-up each.
 /// These bounds keep the blocks and slots that they hold far below what a writer could wait for.
 const MAX_UNSIGNALLED: usize = 16;
@@ -48,6 +45,8 @@ pub(super) struct Poster {
     /// Oldest first. The last `planned` are not posted yet.
     requests: VecDeque<Request>,
     planned: usize,
+    /// The most `requests`. Each has a place for a control message.
+    depth: usize,
     next_id: u64,
     /// The signalled request that partial packets wait behind.
     gate: Option<u64>,
@@ -61,12 +60,13 @@ pub(super) struct Poster {
 }
 
 impl Poster {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(depth: usize) -> Self {
         Self {
             feeds: Default::default(),
             bell: Bell::on_heap(),
-            requests: VecDeque::with_capacity(DEPTH),
+            requests: VecDeque::with_capacity(depth),
             planned: 0,
+            depth,
             next_id: 0,
             gate: None,
             next_feed: 0,
@@ -98,7 +98,7 @@ impl Poster {
     }
 
     fn post_chain(&mut self, link: &mut Link, hardware: &mut Hardware) -> Result<()> {
-        let skipped = self.plan_data(link);
+        let skipped = self.plan_data(link, hardware.seat_mut());
         let has_data = self.planned > 0;
         let feeds = || self.feeds.iter().flatten();
         let flushing = feeds().any(Feed::is_flushing);
@@ -115,14 +115,16 @@ impl Poster {
         let unsignalled =
             self.requests.iter().rev().take_while(|request| !request.signalled).count();
         let probe = self.probe_due || (awaited && unsignalled > 0);
-        if probe && self.planned == 0 && link.may_send() && self.requests.len() < DEPTH {
+        if probe && self.planned == 0 && link.may_send() && self.requests.len() < self.depth {
             self.plan(Body::Probe);
         }
         // A packet that was gathered and left behind needs a completion to send it.
         let left_behind = self.feeds.iter().flatten().any(Feed::has_packet);
         let (planned, answered) = (self.planned, self.answered);
         let Some(last) = self.requests.back_mut().filter(|_| planned > 0) else { return Ok(()) };
+        // Only a completion returns a send buffer to its hub.
         let is_reply = planned == 1
+            && hardware.seat().is_none()
             && answered
             && matches!(&last.body, Body::Data { bytes, .. } if bytes.len() <= MAX_UNSIGNALLED_LEN);
         last.signalled =
@@ -136,7 +138,7 @@ impl Poster {
     }
 
     /// Takes a packet from each context in turn. Returns whether skipped blocks were passed.
-    fn plan_data(&mut self, link: &mut Link) -> bool {
+    fn plan_data(&mut self, link: &mut Link, mut seat: Option<&mut Seat>) -> bool {
         let (mut skipped, mut idle_feeds) = (false, 0);
         // One partial packet each, or a writer on another thread would have its trickle posted.
         let mut may_be_partial = [self.gate.is_none(); MAX_CONTEXTS];
@@ -148,9 +150,13 @@ impl Poster {
             let Some(feed) = &mut self.feeds[context] else { continue };
             skipped |= feed.gather();
             let is_due = feed.has_full_packet() || (feed.has_packet() && may_be_partial[context]);
-            if let Some(header) = (is_due && has_room).then(|| link.send_data(context)).flatten() {
+            let may_go = is_due && has_room && seat.as_deref_mut().is_none_or(Seat::claim_buffer);
+            if let Some(header) = may_go.then(|| link.send_data(context)).flatten() {
                 may_be_partial[context] &= feed.has_full_packet();
-                let (bytes, end) = feed.take_packet(header);
+                let (mut bytes, end) = feed.take_packet(header);
+                if let Some(seat) = &mut seat {
+                    bytes = seat.stage(feed.packet_bytes(bytes));
+                }
                 self.plan(Body::Data { context, bytes, end });
                 (self.next_feed, idle_feeds) = (context + 1, 0);
             }
@@ -160,17 +166,16 @@ impl Poster {
 
     fn plan_control(&mut self, link: &mut Link, hardware: &Hardware) {
         while let Some(control) =
-            (self.requests.len() < DEPTH).then(|| link.send_control()).flatten()
+            (self.requests.len() < self.depth).then(|| link.send_control()).flatten()
         {
-            let offset = control_bytes(self.next_id).start;
-            // SAFETY: the place is inside the region, and the request that used it `DEPTH` ids ago
+            let (region, bytes) = self.control_place(&hardware.queues, self.next_id);
+            // SAFETY: the place is inside the region, and the request that used it `depth` ids ago
             // has completed.
             unsafe {
-                hardware
-                    .control
+                region
                     .memory()
                     .as_ptr()
-                    .add(offset)
+                    .add(bytes.start)
                     .cast::<[u8; CONTROL_LEN]>()
                     .write(control.encode())
             };
@@ -186,33 +191,31 @@ impl Poster {
 
     fn ring_device(&mut self, hardware: &mut Hardware) -> Result<()> {
         let inline_size = hardware.qp.control.capacity().inline_size as usize;
-        let chain = self
-            .requests
-            .range(self.requests.len() - std::mem::take(&mut self.planned)..)
-            .map(|request| {
-                let source = match &request.body {
-                    Body::Data { context, bytes, .. } => {
-                        hardware.contexts[*context].as_ref().zip(Some(bytes.clone()))
-                    }
-                    Body::Control { .. } => Some((&hardware.control, control_bytes(request.id))),
-                    Body::Probe => None,
-                };
-                let send = match source {
-                    Some((region, bytes)) if bytes.len() <= inline_size => {
-                        let start = region.memory().as_ptr().wrapping_add(bytes.start);
-                        // SAFETY: they are inside the region, and not written until they complete.
-                        let inline = unsafe { std::slice::from_raw_parts(start, bytes.len()) };
-                        SendRequest::inline(request.id, inline)
-                    }
-                    Some((region, bytes)) => {
-                        SendRequest::new(request.id, region, bytes.start, bytes.len())
-                    }
-                    None => SendRequest::empty_write(request.id),
-                };
-                send.signalled(request.signalled)
-            });
+        let planned = std::mem::take(&mut self.planned);
         self.doorbells += 1;
-        // SAFETY: blocks and control places are reused only after `complete`, and the regions
+        let chain = self.requests.range(self.requests.len() - planned..).map(|request| {
+            let source = match &request.body {
+                Body::Data { context, bytes, .. } => {
+                    hardware.queues.data_region(*context).zip(Some(bytes.clone()))
+                }
+                Body::Control { .. } => Some(self.control_place(&hardware.queues, request.id)),
+                Body::Probe => None,
+            };
+            let send = match source {
+                Some((region, bytes)) if bytes.len() <= inline_size => {
+                    let start = region.memory().as_ptr().wrapping_add(bytes.start);
+                    // SAFETY: they are inside the region, and not written until they complete.
+                    let inline = unsafe { std::slice::from_raw_parts(start, bytes.len()) };
+                    SendRequest::inline(request.id, inline)
+                }
+                Some((region, bytes)) => {
+                    SendRequest::new(request.id, region, bytes.start, bytes.len())
+                }
+                None => SendRequest::empty_write(request.id),
+            };
+            send.signalled(request.signalled)
+        });
+        // SAFETY: blocks, send buffers and control places are reused only after `complete`, and the regions
         // outlive the queue pair.
         let posted = unsafe { hardware.qp.sends.post(chain) };
         posted.map(drop).map_err(|error| verbs_error(error.into()))
@@ -227,7 +230,8 @@ impl Poster {
             self.gate.take_if(|gate| *gate == request.id);
             match request.body {
                 Body::Data { context, end, .. } => {
-                    self.feeds[context].iter_mut().for_each(|feed| feed.complete(end))
+                    self.feeds[context].iter_mut().for_each(|feed| feed.complete(end));
+                    hardware.seat_mut().into_iter().for_each(Seat::unstage);
                 }
                 Body::Control { is_end } => self.end_completed |= is_end,
                 Body::Probe => {}
@@ -253,11 +257,12 @@ impl Poster {
     }
 
     fn has_room_for_data(&self, link: &Link) -> bool {
-        link.can_send_data() && self.requests.len() < DEPTH - CONTROL_ROOM
+        link.can_send_data() && self.requests.len() < self.depth - CONTROL_ROOM
     }
-}
 
-fn control_bytes(id: u64) -> Range<usize> {
-    let start = (id % DEPTH as u64) as usize * CONTROL_LEN;
-    start..start + CONTROL_LEN
+    fn control_place<'a>(&self, queues: &'a Queues, id: u64) -> (&'a MemoryRegion, Range<usize>) {
+        let (region, first) = queues.control_region();
+        let start = first + (id % self.depth as u64) as usize * CONTROL_LEN;
+        (region, start..start + CONTROL_LEN)
+    }
 }

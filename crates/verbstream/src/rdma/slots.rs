@@ -6,9 +6,10 @@ use std::sync::Arc;
 use verbstream_cq::Prefetch;
 use verbstream_proto::{Arrival, Control, Link, PACKET_LEN, Violation, lone_message_tag};
 use verbstream_verbs::raw::ReceiveRequest;
-use verbstream_verbs::{Memory, Opcode, WorkCompletion};
+use verbstream_verbs::{Memory, MemoryRegion, Opcode, WorkCompletion};
 
-use super::hardware::Hardware;
+use super::hardware::{Hardware, Queues};
+use super::hub::Place;
 use super::verbs_error;
 use crate::Result;
 use crate::recv::{Details, Inbox, Lease, Origin, Run};
@@ -20,110 +21,162 @@ pub(super) fn memory_len(depth: usize) -> usize {
     Link::slots(depth) * PACKET_LEN
 }
 
-pub(super) fn is_receive(completion: &WorkCompletion) -> bool {
-    completion.id() & RECEIVE != 0
+/// `None` unless it is a receive's.
+#[inline]
+pub(super) fn slot_of(completion: &WorkCompletion) -> Option<usize> {
+    (completion.id() & RECEIVE != 0).then_some((completion.id() & !RECEIVE) as usize)
+}
+
+#[inline]
+pub(super) fn receive_request(
+    region: &MemoryRegion,
+    slot: usize,
+    len: usize,
+) -> ReceiveRequest<'_> {
+    ReceiveRequest::new(RECEIVE | slot as u64, region, slot * len, len)
 }
 
 pub(super) struct Slots {
     /// Keeps runs readable after the device has gone.
     memory: Arc<Memory>,
+    slot_len: usize,
     /// For each slot, the runs that point into it.
-    leases: Vec<u32>,
+    leases: Vec<u16>,
+    leased_slots: usize,
     free: Vec<usize>,
+    /// In a hub, until the connection is over and every slot is back.
+    place: Option<Arc<Place>>,
 }
 
 impl Slots {
-    /// Posts every slot.
-    pub(super) fn new(hardware: &mut Hardware, depth: usize) -> Result<Self> {
-        let count = Link::slots(depth);
-        let mut slots = Self {
-            memory: hardware.slots.memory().clone(),
-            leases: vec![0; count],
-            free: (0..count).collect(),
+    /// Posts every slot, unless they are a hub's.
+    pub(super) fn new(hardware: &mut Hardware) -> Result<Self> {
+        let (memory, slot_len, place) = match &hardware.queues {
+            Queues::Own(own) => (own.slots.memory().clone(), PACKET_LEN, None),
+            Queues::Shared(seat) => {
+                (seat.slot_memory(), seat.packet_len(), Some(seat.place.clone()))
+            }
         };
+        let count = memory.len() / slot_len;
+        let free = if place.is_some() { Vec::new() } else { (0..count).collect() };
+        let mut slots =
+            Self { memory, slot_len, leases: vec![0; count], leased_slots: 0, free, place };
         slots.post_free(hardware)?;
         Ok(slots)
     }
 
     pub(super) fn post_free(&mut self, hardware: &mut Hardware) -> Result<()> {
-        let region = &hardware.slots;
-        let request = |slot: usize| {
-            ReceiveRequest::new(RECEIVE | slot as u64, region, slot * PACKET_LEN, PACKET_LEN)
+        let Queues::Own(own) = &hardware.queues else {
+            self.post_to_hub();
+            return Ok(());
         };
+        let requests =
+            self.free.drain(..).map(|slot| receive_request(&own.slots, slot, PACKET_LEN));
         // SAFETY: no run points into a free slot, and it is next read after its completion. The
         // region outlives the queue pair.
-        let posted = unsafe { hardware.qp.receives.post(self.free.drain(..).map(request)) };
+        let posted = unsafe { hardware.qp.receives.post(requests) };
         posted.map(drop).map_err(|error| verbs_error(error.into()))
+    }
+
+    fn post_to_hub(&mut self) {
+        if let Some(place) = self.place.as_ref().filter(|_| !self.free.is_empty()) {
+            // SAFETY: a free slot has completed, and no run points into it.
+            unsafe { place.post(self.free.drain(..)) };
+        }
+    }
+
+    /// After a fault, gives a hub its slots as they come free, and at last the seat.
+    pub(super) fn wind_up(&mut self, more_may_come: bool) {
+        self.post_to_hub();
+        self.place.take_if(|_| !more_may_come && self.leased_slots == 0);
+    }
+
+    /// Takes a receive that failed or is not to be believed.
+    pub(super) fn discard(&mut self, slot: usize) {
+        self.free.push(slot);
     }
 
     /// Takes a successful receive: its messages go to `buffer`, or its control message is returned.
     pub(super) fn take(
-        &mut self,
-        completion: &WorkCompletion,
-        link: &mut Link,
-        inbox: &mut Inbox,
-        buffer: &mut Prefetch<Run>,
-    ) -> Result<Option<Control>, Violation> {
-        let (slot, len) = ((completion.id() & !RECEIVE) as usize, completion.byte_len());
-        if slot >= self.leases.len() || len > PACKET_LEN {
-            return Err(Violation("a receive completed with more than its slot holds"));
-        }
-        if completion.opcode() == Some(Opcode::ReceiveWriteImmediate) {
-            return self.take_immediate(slot, completion, link, inbox, buffer).map(|()| None);
-        }
-        // SAFETY: the range is inside the slot, which the device has finished with.
-        let packet =
-            unsafe { std::slice::from_raw_parts(self.memory.as_ptr().add(slot * PACKET_LEN), len) };
-        let (context, records) = match link.receive(packet)? {
-            Arrival::Data(context, records) => (context, records),
-            Arrival::Control(control) => {
-                self.free.push(slot);
-                return Ok(Some(control));
-            }
-        };
-        let lease = Lease { place: slot, mark: 0 };
-        let origin = Origin { context, lease, start_mark: 0, copy: link.is_over_window() };
-        // Held while unpacking, so that a packet which leaves no run is freed like any other.
-        self.leases[slot] = 1;
-        for record in records {
-            let (tag, body) = record?;
-            // SAFETY: the slot is not posted again while it has leases, and we hold its memory.
-            unsafe { inbox.unpack(buffer, origin, tag, body, || self.leases[slot] += 1) }?;
-        }
-        self.unlease(lease, link);
-        Ok(None)
-    }
-
-    /// A write with immediate data is an empty message, which holds its slot like any other.
-    fn take_immediate(
         &mut self,
         slot: usize,
         completion: &WorkCompletion,
         link: &mut Link,
         inbox: &mut Inbox,
         buffer: &mut Prefetch<Run>,
-    ) -> Result<(), Violation> {
-        link.receive_immediate()?;
-        let lease = Lease { place: slot, mark: 0 };
-        let origin = Origin { context: 0, lease, start_mark: 0, copy: link.is_over_window() };
+    ) -> Result<Option<Control>, Violation> {
+        // Held while unpacking, so that a packet which leaves no run is freed like any other.
         self.leases[slot] = 1;
-        // SAFETY: the body is empty and static.
-        unsafe {
-            inbox.unpack(buffer, origin, lone_message_tag(0), &[], || self.leases[slot] += 1)
-        }?;
-        if let Some(run) = buffer.iter_mut().next_back() {
-            let details = Details { immediate: completion.immediate(), ..Details::default() };
-            run.details = Some(Arc::new(details));
+        self.leased_slots += 1;
+        let taken = self.unpack(slot, completion, link, inbox, buffer);
+        if self.drop_lease(slot) && taken == Ok(None) {
+            link.free_slot();
         }
-        self.unlease(lease, link);
-        Ok(())
+        taken
+    }
+
+    fn unpack(
+        &mut self,
+        slot: usize,
+        completion: &WorkCompletion,
+        link: &mut Link,
+        inbox: &mut Inbox,
+        buffer: &mut Prefetch<Run>,
+    ) -> Result<Option<Control>, Violation> {
+        let lease = Lease { place: slot, mark: 0 };
+        let origin = |context, link: &Link| Origin {
+            context,
+            lease,
+            start_mark: 0,
+            copy: link.is_over_window(),
+        };
+        let mut leased = || self.leases[slot] += 1;
+        // A write with immediate data is an empty message, which holds its slot like any other.
+        if completion.opcode() == Some(Opcode::ReceiveWriteImmediate) {
+            link.receive_immediate()?;
+            // SAFETY: the body is empty and static.
+            unsafe { inbox.unpack(buffer, origin(0, link), lone_message_tag(0), &[], leased) }?;
+            if let Some(run) = buffer.iter_mut().next_back() {
+                let details = Details { immediate: completion.immediate(), ..Details::default() };
+                run.details = Some(Arc::new(details));
+            }
+            return Ok(None);
+        }
+        let len = completion.byte_len();
+        if len > self.slot_len {
+            return Err(Violation("a receive completed with more than its slot holds"));
+        }
+        // SAFETY: the range is inside the slot, which the device has finished with.
+        let packet = unsafe {
+            std::slice::from_raw_parts(self.memory.as_ptr().add(slot * self.slot_len), len)
+        };
+        let (origin, records) = match link.receive(packet)? {
+            Arrival::Data(context, records) => (origin(context, link), records),
+            Arrival::Control(control) => return Ok(Some(control)),
+        };
+        for record in records {
+            let (tag, body) = record?;
+            // SAFETY: the slot is not posted again while it has leases, and we hold its memory.
+            unsafe { inbox.unpack(buffer, origin, tag, body, &mut leased) }?;
+        }
+        Ok(None)
     }
 
     pub(super) fn unlease(&mut self, lease: Lease, link: &mut Link) {
-        self.leases[lease.place] -= 1;
-        if self.leases[lease.place] == 0 {
-            self.free.push(lease.place);
+        if self.drop_lease(lease.place) {
             link.free_slot();
         }
+    }
+
+    /// Returns whether that freed the slot.
+    #[inline]
+    fn drop_lease(&mut self, slot: usize) -> bool {
+        self.leases[slot] -= 1;
+        let is_free = self.leases[slot] == 0;
+        if is_free {
+            self.leased_slots -= 1;
+            self.free.push(slot);
+        }
+        is_free
     }
 }

@@ -7,8 +7,6 @@ use verbstream_cq::{CompletionSource, Drained, Prefetch, Room};
 use verbstream_proto::Gone;
 
 use super::engine::SharedEngine;
-use super::verbs_error;
-use crate::Error;
 use crate::recv::Run;
 
 pub(super) struct RdmaSource {
@@ -26,21 +24,13 @@ impl CompletionSource for RdmaSource {
     }
 
     fn arm(&mut self) -> io::Result<()> {
-        let armed =
-            self.engine.lock().hardware.as_ref().map_or(Ok(()), |hardware| hardware.cq.arm());
-        Ok(armed.map_err(|error| verbs_error(error).into_fatal())?)
+        Ok(self.engine.lock().hardware.as_ref().map_or(Ok(()), |hardware| hardware.queues.arm())?)
     }
 
     fn poll_notified(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         // The hardware goes only after a drain has given the outcome, which wakes every reader.
         let Some(hardware) = &self.engine.lock().hardware else { return Poll::Pending };
-        hardware.notifier.poll_notified(cx, || Ok(hardware.channel.take_events())).map(|notified| {
-            match notified {
-                Ok(Ok(_)) => Ok(()),
-                Ok(Err(error)) => Err(verbs_error(error).into_fatal().into()),
-                Err(_) => Err(Error::runtime_gone().into()),
-            }
-        })
+        hardware.queues.poll_notified(cx)
     }
 
     fn release(&mut self, runs: &mut dyn Iterator<Item = Run>) {

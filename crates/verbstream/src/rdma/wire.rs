@@ -6,12 +6,14 @@ use tokio::runtime::Handle;
 use verbstream_cq::Watcher;
 use verbstream_proto::HEADROOM;
 use verbstream_ring::{BLOCK, Context};
-use verbstream_verbs::MemoryRegion;
+use verbstream_verbs::{Memory, MemoryRegion};
 
 use super::engine::{Engine, SharedEngine};
 use super::feed::{CONTEXT_LEN, Feed};
-use super::hardware::register;
+use super::hardware::{Queues, register};
+use super::hub::Seat;
 use super::one_sided::Port;
+use super::verbs_error;
 use crate::recv::AnySource;
 use crate::send::{FlushTicket, Geometry, Wire};
 use crate::{Error, ErrorKind, Result};
@@ -36,14 +38,23 @@ pub(super) fn geometry(max_message: usize, packet_len: usize) -> Geometry {
     }
 }
 
+/// In a hub a context is plain memory, and `region` is `None`.
 pub(super) fn add_context(
     engine: &mut Engine,
     index: usize,
-    region: MemoryRegion,
+    region: Option<MemoryRegion>,
 ) -> Result<Arc<Context>> {
     let hardware = engine.hardware.as_mut().ok_or_else(|| over(&engine.fault))?;
-    let (feed, context) =
-        Feed::new(hardware.contexts[index].insert(region), engine.peer_packet_len);
+    let (memory, len) = match (&mut hardware.queues, region) {
+        (Queues::Own(own), Some(region)) => {
+            (own.contexts[index].insert(region).memory().clone(), CONTEXT_LEN)
+        }
+        _ => {
+            let len = hardware.seat().map_or(CONTEXT_LEN, Seat::context_len);
+            (Arc::new(Memory::new(len).map_err(verbs_error)?), len)
+        }
+    };
+    let (feed, context) = Feed::new(memory, len, engine.peer_packet_len);
     let feeds = &mut engine.poster.feeds;
     feeds.resize_with(feeds.len().max(index + 1), || None);
     feeds[index] = Some(feed);
@@ -71,9 +82,10 @@ impl Wire for RdmaWire {
             return Ok(self.first_context.clone());
         }
         let engine = self.engine.lock();
-        let domain = engine.hardware.as_ref().ok_or_else(|| over(&engine.fault))?.domain.clone();
+        let hardware = engine.hardware.as_ref().ok_or_else(|| over(&engine.fault))?;
+        let domain = hardware.seat().is_none().then(|| hardware.domain.clone());
         drop(engine);
-        let region = register(&domain, CONTEXT_LEN)?;
+        let region = domain.map(|domain| register(&domain, CONTEXT_LEN)).transpose()?;
         add_context(&mut self.engine.lock(), index, region)
     }
 

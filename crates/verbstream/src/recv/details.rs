@@ -3,9 +3,12 @@
 use std::net::SocketAddr;
 use std::time::SystemTime;
 
+use crate::fan_in::Peer;
+
 /// Shared by the messages of a run, and by the owned messages made from them.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Details {
+    pub(crate) peer: Option<Peer>,
     pub(crate) source: Option<SocketAddr>,
     pub(crate) destination: Option<SocketAddr>,
     pub(crate) timestamp: Option<SystemTime>,

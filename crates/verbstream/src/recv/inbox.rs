@@ -2,13 +2,15 @@
 #![allow(unsafe_code)]
 
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use verbstream_cq::{Prefetch, Room};
-use verbstream_proto::{Assembler, Frame, Frames, MAX_CONTEXTS, Urgency, Violation};
+use verbstream_proto::{Assembler, Frame, Frames, MAX_CONTEXTS, Piece, Urgency, Violation};
 
 use super::run::Shape;
 use super::{Lease, Run};
 use crate::Config;
+use crate::fan_in::Tie;
 
 /// Where a record lies in its transport's window.
 #[derive(Clone, Copy, Debug)]
@@ -33,6 +35,10 @@ pub(crate) struct Inbox {
     spill_limit: usize,
     max_message_size: usize,
     copy_payloads: bool,
+    pub(crate) tie: Arc<Tie>,
+    /// The bytes of the large messages that are whole and unread.
+    assembled: usize,
+    ended: bool,
 }
 
 impl Inbox {
@@ -45,6 +51,9 @@ impl Inbox {
             spill_limit: config.spill_limit,
             max_message_size: config.max_message_size,
             copy_payloads: config.copy_payloads,
+            tie: Arc::default(),
+            assembled: 0,
+            ended: false,
         }
     }
 
@@ -77,19 +86,41 @@ impl Inbox {
                     }
                 }
                 Frame::Piece(piece, data) => {
-                    let whole = self.assemblers[origin.context].push(
-                        piece,
-                        &body[data],
-                        self.max_message_size,
-                    )?;
-                    if let Some(message) = whole {
-                        buffer.count_copied(1);
-                        self.push_heap(buffer, Run::lone(message));
-                    }
+                    self.assemble(buffer, origin.context, piece, &body[data])?
                 }
             }
         }
         Ok(())
+    }
+
+    fn assemble(
+        &mut self,
+        buffer: &mut Prefetch<Run>,
+        context: usize,
+        piece: Piece,
+        data: &[u8],
+    ) -> Result<(), Violation> {
+        let assembler = &mut self.assemblers[context];
+        if self.tie.peer().is_some() {
+            // The rest is allocated once the queue's budget lets it come.
+            assembler.allocate_at_first(self.window_bytes);
+            self.tie.count_piece();
+        }
+        let whole = assembler.push(piece, data, self.max_message_size)?;
+        let changed = piece.first || whole.is_some();
+        if let Some(message) = whole {
+            self.assembled += message.len();
+            buffer.count_copied(1);
+            self.push_heap(buffer, Run::lone(message));
+        }
+        if changed {
+            self.charge();
+        }
+        Ok(())
+    }
+
+    fn charge(&self) {
+        self.tie.charge(self.assembled, self.assemblers.iter().map(Assembler::awaited).sum());
     }
 
     /// Adds `count` records that each hold one message of `len` bytes, `stride` apart, as one run.
@@ -137,11 +168,16 @@ impl Inbox {
 
     pub(crate) fn abort(&mut self, context: usize, id: u32) {
         self.assemblers[context].abort(id);
+        self.charge();
     }
 
     /// Frees the unfinished messages, which can now never be finished.
     pub(crate) fn end(&mut self) {
         self.assemblers = Default::default();
+        if !std::mem::replace(&mut self.ended, true) {
+            self.charge();
+            self.tie.alert();
+        }
     }
 
     /// Takes back a run that was read, and gives its lease if it had one.
@@ -150,6 +186,10 @@ impl Inbox {
         self.gathering = false;
         if run.lease().is_none() {
             self.heap -= run.heap_cost();
+            if run.assembled_len() > 0 {
+                self.assembled -= run.assembled_len();
+                self.charge();
+            }
         }
         run.lease()
     }
@@ -158,11 +198,6 @@ impl Inbox {
     /// holds about a window, so a slow receiver slows its sender.
     #[inline]
     pub(crate) fn is_full(&self, urgency: Option<Urgency>) -> bool {
-        let limit = if self.gathering {
-            self.spill_limit.max(self.window_bytes)
-        } else {
-            self.window_bytes
-        };
         // A peer that flushes or closes may empty its send memory, which has a bound of its own.
         let extra = match urgency {
             None => 0,
@@ -171,7 +206,12 @@ impl Inbox {
                 self.spill_limit + 2 * self.max_message_size + crate::rdma::MAX_SEND_MEMORY
             }
         };
-        self.heap >= limit.saturating_add(extra)
+        self.heap >= self.heap_limit().saturating_add(extra) || self.tie.is_blocked()
+    }
+
+    #[inline]
+    fn heap_limit(&self) -> usize {
+        if self.gathering { self.spill_limit.max(self.window_bytes) } else { self.window_bytes }
     }
 
     /// A caller wants more than is waiting. If the window is `crowded`, waiting runs move to the
@@ -182,23 +222,23 @@ impl Inbox {
         crowded: bool,
         mut unlease: impl FnMut(Lease),
     ) -> Room {
-        let was_full = self.is_full(None);
+        let was_full = self.heap >= self.heap_limit();
         self.gathering = true;
-        if self.is_full(None) {
+        if self.heap >= self.heap_limit() {
             return Room::Full;
         }
         let mut copied = 0;
         if crowded {
-            let cost: usize = buffer
-                .iter_mut()
-                .filter(|run| run.lease().is_some())
-                .map(|run| run.heap_cost())
-                .sum();
+            // In a queue of many peers, the buffer has the runs of others too.
+            let peer = self.tie.peer();
+            let is_ours = |run: &&mut Run| run.peer().map(|peer| peer.id) == peer;
+            let leased = buffer.iter_mut().filter(is_ours).filter(|run| run.lease().is_some());
+            let cost: usize = leased.map(|run| run.heap_cost()).sum();
             if cost > 0 && self.heap + cost > self.spill_limit {
                 return Room::Full;
             }
             self.heap += cost;
-            for run in buffer.iter_mut() {
+            for run in buffer.iter_mut().filter(is_ours) {
                 if let Some(lease) = run.lease() {
                     *run = run.copied_to_heap();
                     copied += run.count();

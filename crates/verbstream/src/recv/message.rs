@@ -10,6 +10,7 @@ use bytes::Bytes;
 
 use super::loan::Loan;
 use super::{Details, Run};
+use crate::{PeerId, SendQueue};
 
 /// A message of a [`Batch`](crate::Batch), read in place. It derefs to its payload.
 #[derive(Clone, Copy)]
@@ -28,6 +29,12 @@ impl<'a> MessageRef<'a> {
     #[inline]
     pub fn payload(&self) -> &'a [u8] {
         self.payload
+    }
+
+    /// The way back to the sender, in a queue of many peers.
+    #[inline]
+    pub fn reply_to(&self) -> Option<&'a SendQueue> {
+        self.run.peer().map(|peer| &peer.reply_to)
     }
 
     /// An owned message: a copy, unless the message is on the heap already, or is a datagram whose
@@ -67,6 +74,12 @@ impl Message {
         }
     }
 
+    /// The way back to the sender, in a queue of many peers. It stays open while this message is
+    /// kept, so keep [`into_bytes`](Self::into_bytes) if the peer waits for the end mark.
+    pub fn reply_to(&self) -> Option<&SendQueue> {
+        self.details()?.peer.as_ref().map(|peer| &peer.reply_to)
+    }
+
     /// The payload, without a copy.
     pub fn into_bytes(self) -> Bytes {
         match self.0 {
@@ -99,6 +112,12 @@ impl From<Message> for Vec<u8> {
 macro_rules! impl_message {
     ($type:ty, $name:literal) => {
         impl $type {
+            /// Who sent it, in a queue of many peers.
+            #[inline]
+            pub fn peer(&self) -> Option<PeerId> {
+                self.details()?.peer.as_ref().map(|peer| peer.id)
+            }
+
             /// The sender's address, for a datagram.
             #[inline]
             pub fn source(&self) -> Option<SocketAddr> {

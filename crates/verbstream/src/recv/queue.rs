@@ -9,7 +9,7 @@ use verbstream_cq::{CompletionSource, CompletionStream};
 
 use super::source::UserSource;
 use super::{AnySource, Batch, BatchStream, Message, MessageStream, Run, SharedRecvQueue, Watcher};
-use crate::{Addr, Config, Discarded, Error, Result, Stats, ToAddr, TryRecvError};
+use crate::{Addr, Config, Discarded, Error, Peers, Result, Stats, ToAddr, TryRecvError};
 
 /// Receives messages, a batch at a time. Dropping it fails the peer's sends.
 ///
@@ -39,6 +39,7 @@ pub struct RecvQueue(pub(crate) CompletionStream<AnySource>, pub(crate) Extras);
 #[derive(Debug, Default)]
 pub(crate) struct Extras {
     pub(crate) local_addr: Option<Addr>,
+    pub(crate) peers: Option<Peers>,
 }
 
 #[inline]
@@ -220,6 +221,12 @@ impl RecvQueue {
     /// A handle that counts waiting messages from any task.
     pub fn watcher(&self) -> Watcher {
         Watcher(self.0.watcher())
+    }
+
+    /// The peers and their events, if [`into_recv_queue`](crate::Listener::into_recv_queue) made
+    /// this queue.
+    pub fn peers(&self) -> Option<Peers> {
+        self.1.peers.clone()
     }
 
     /// A `Stream` of owned messages.

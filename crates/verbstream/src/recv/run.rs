@@ -8,6 +8,7 @@ use bytes::Bytes;
 
 use super::loan::Loan;
 use super::{Details, Lender};
+use crate::fan_in::Peer;
 
 /// A run's claim on its transport's window, which the transport gets back when the run is read.
 #[derive(Clone, Copy, Debug)]
@@ -112,6 +113,17 @@ impl Run {
             Backing::Window(lease) | Backing::Slot(lease, _) => Some(lease),
             Backing::Heap(_) => None,
         }
+    }
+
+    #[inline]
+    pub(crate) fn peer(&self) -> Option<&Peer> {
+        self.details.as_ref()?.peer.as_ref()
+    }
+
+    /// The length of a message that was put together from pieces; 0 for any other run.
+    #[inline]
+    pub(crate) fn assembled_len(&self) -> usize {
+        if self.shape.stride == 0 { self.shape.len } else { 0 }
     }
 
     /// What the run costs on the heap, itself included, so that empty messages have a bound too.

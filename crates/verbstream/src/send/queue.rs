@@ -109,6 +109,11 @@ impl SendQueue {
         }))))
     }
 
+    /// Ends this direction for all clones, in the background.
+    pub(crate) fn close(&self) {
+        self.0.close();
+    }
+
     /// Waits for room, and queues `message`. It leaves with no further call while the runtime runs.
     ///
     /// A message above [`max_reserve`](Self::max_reserve) goes in pieces, between which other

@@ -12,6 +12,7 @@ use tokio::sync::Notify;
 use verbstream_proto::{CONTROL_LEN, Control, MAX_CONTEXTS, Session};
 use verbstream_ring::Context;
 
+use crate::fan_in::Tie;
 use crate::send::Outbox;
 use crate::{Error, Result, lock};
 
@@ -45,11 +46,17 @@ pub(super) struct Channel {
     /// Spares the receiver the lock. Relaxed: the lock orders the news, and the eventfd the flag.
     has_news: AtomicBool,
     /// The eventfd that our own receiver sleeps on.
-    wake_receiver: OwnedFd,
+    wake_receiver: Arc<OwnedFd>,
+    tie: Arc<Tie>,
 }
 
 impl Channel {
-    pub(super) fn new(socket: UnixStream, outbox: Arc<Outbox>, wake_receiver: OwnedFd) -> Self {
+    pub(super) fn new(
+        socket: UnixStream,
+        outbox: Arc<Outbox>,
+        wake_receiver: Arc<OwnedFd>,
+        tie: Arc<Tie>,
+    ) -> Self {
         Self {
             socket,
             outbox,
@@ -57,6 +64,7 @@ impl Channel {
             state: Mutex::default(),
             has_news: AtomicBool::new(false),
             wake_receiver,
+            tie,
         }
     }
 
@@ -176,6 +184,7 @@ impl Channel {
     fn tell_receiver(&self) {
         self.has_news.store(true, Relaxed);
         signal(&self.wake_receiver);
+        self.tie.alert();
     }
 }
 

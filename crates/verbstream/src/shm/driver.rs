@@ -9,6 +9,7 @@ use tracing::Instrument;
 use verbstream_proto::CONTROL_LEN;
 
 use super::channel::Channel;
+use crate::fan_in::Ticket;
 use crate::send::CloseDeadline;
 use crate::{Error, Result};
 
@@ -21,9 +22,10 @@ impl Drop for Driver {
     }
 }
 
-pub(super) fn spawn(channel: Arc<Channel>, close_timeout: Duration) {
+pub(super) fn spawn(channel: Arc<Channel>, close_timeout: Duration, ticket: Option<Ticket>) {
     let driver = Driver(channel);
     let task = async move {
+        let _ticket = ticket;
         match drive(&driver.0, close_timeout).await {
             Ok(()) => tracing::debug!("closed"),
             Err(error) => {

@@ -21,7 +21,9 @@ use super::channel::Channel;
 use super::segment::Segment;
 use super::source::ShmSource;
 use super::{driver, wire};
+use crate::fan_in::{Admission, Fitting, Ticket, Watch};
 use crate::listener::{Acceptor, Handshake};
+use crate::recv::Inbox;
 use crate::send::Outbox;
 use crate::{Config, Connection, Error, ErrorKind, RecvQueue, Result};
 
@@ -62,10 +64,15 @@ pub(crate) fn listen(name: &str) -> Result<Box<dyn Acceptor>> {
 }
 
 impl Acceptor for UnixListener {
-    fn poll_request(&mut self, cx: &mut Context<'_>, config: &Config) -> Poll<Result<Handshake>> {
+    fn poll_request(
+        &mut self,
+        cx: &mut Context<'_>,
+        config: &Config,
+        admission: &Arc<Admission>,
+    ) -> Poll<Result<Handshake>> {
         let (socket, _) = ready!(self.poll_accept(cx))
             .map_err(|error| Error::io("cannot accept a peer", error))?;
-        Poll::Ready(Ok(Box::pin(accept(config.clone(), socket))))
+        Poll::Ready(Ok(Box::pin(accept(config.clone(), admission.clone(), socket))))
     }
 }
 
@@ -82,19 +89,24 @@ pub(crate) async fn connect(config: &Config, name: &str) -> Result<Connection> {
         Err(error) if error.kind() != ErrorKind::PeerLost => return Err(error),
         _ => receive_hello(&socket).await?,
     };
-    assemble(config, socket, inbound, outbound)
+    assemble(config, socket, inbound, outbound, None)
 }
 
-async fn accept(config: Config, socket: UnixStream) -> Result<Connection> {
+async fn accept(
+    config: Config,
+    admission: Arc<Admission>,
+    socket: UnixStream,
+) -> Result<Connection> {
     let prepared = async {
         check_user(&socket)?;
-        Ok::<_, Error>((receive_hello(&socket).await?, Direction::create(&config)?))
+        let outbound = receive_hello(&socket).await?;
+        Ok::<_, Error>((outbound, admission.admit(&config).await?, Direction::create(&config)?))
     };
     match prepared.await {
-        Ok((outbound, (inbound, file))) => {
+        Ok((outbound, ticket, (inbound, file))) => {
             send_hello(&socket, inbound.hello.encode(), &[file.as_fd(), inbound.eventfd.as_fd()])
                 .await?;
-            assemble(&config, socket, inbound, outbound)
+            assemble(&config, socket, inbound, outbound, ticket)
         }
         Err(error) => {
             let _ = send_hello(&socket, error.refusal().encode(), &[]).await;
@@ -113,7 +125,10 @@ pub(crate) fn pair(config: &Config) -> Result<(Connection, Connection)> {
     };
     let (near, far) = UnixStream::pair().map_err(failed)?;
     let ((near_in, far_out), (far_in, near_out)) = (direction()?, direction()?);
-    Ok((assemble(config, near, near_in, near_out)?, assemble(config, far, far_in, far_out)?))
+    Ok((
+        assemble(config, near, near_in, near_out, None)?,
+        assemble(config, far, far_in, far_out, None)?,
+    ))
 }
 
 fn assemble(
@@ -121,16 +136,23 @@ fn assemble(
     socket: UnixStream,
     inbound: Direction,
     outbound: Direction,
+    ticket: Option<Ticket>,
 ) -> Result<Connection> {
     let notifier = inbound.eventfd.try_clone().and_then(Notifier::new);
     let notifier = notifier.map_err(|error| Error::io("cannot wait on an eventfd", error))?;
-    let channel = Arc::new(Channel::new(socket, Outbox::new(config.wait), inbound.eventfd));
+    let (inbox, eventfd) = (Inbox::new(config), Arc::new(inbound.eventfd));
+    let tie = inbox.tie.clone();
+    let channel =
+        Arc::new(Channel::new(socket, Outbox::new(config.wait), eventfd.clone(), tie.clone()));
     let max_message = config.max_message_size.min(outbound.hello.max_message_size);
     let tx = wire::send_queue(channel.clone(), outbound.segment, outbound.eventfd, max_message)?;
-    let rx =
-        RecvQueue::new(ShmSource::new(config, channel.clone(), inbound.segment, notifier), config);
-    driver::spawn(channel, config.close_timeout);
-    Ok(Connection { rx, tx, device: None, peer_addr: None })
+    let rx = RecvQueue::new(
+        ShmSource::new(config, channel.clone(), inbound.segment, notifier, inbox),
+        config,
+    );
+    driver::spawn(channel, config.close_timeout, ticket.clone());
+    let fitting = Fitting { tie, watch: Watch::Descriptor(eventfd), ticket };
+    Ok(Connection { rx, tx, device: None, peer_addr: None, fitting })
 }
 
 fn check_user(socket: &UnixStream) -> Result<()> {

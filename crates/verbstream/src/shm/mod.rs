@@ -12,3 +12,6 @@ mod source;
 mod wire;
 
 pub(crate) use handshake::{connect, listen, pair};
+
+/// The default of `Config::max_peers`. Each peer takes four descriptors.
+pub(crate) const MAX_PEERS: usize = 4096;

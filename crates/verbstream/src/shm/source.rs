@@ -53,6 +53,7 @@ impl ShmSource {
         channel: Arc<Channel>,
         segment: Arc<Segment>,
         notifier: Notifier,
+        inbox: Inbox,
     ) -> Self {
         // SAFETY: each index once, and this side makes no other use of the segment.
         let reader = |index| Reader::new(unsafe { segment.context(index) });
@@ -61,7 +62,7 @@ impl ShmSource {
                 .map(|index| Ring { reader: reader(index), leases: 0, needed_from: 0 })
                 .collect(),
             first_ring: 0,
-            inbox: Inbox::new(config),
+            inbox,
             data_bell: segment.data_bell(),
             credit_bell: segment.credit_bell(),
             segment,

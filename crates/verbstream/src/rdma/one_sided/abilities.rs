@@ -28,7 +28,7 @@ impl Abilities {
             has_atomics: limits.has_atomics,
             has_reads: hardware.qp.control.initiator_depth().map_err(verbs_error)? > 0,
             is_iwarp: device.transport() == Transport::Iwarp,
-            domain_is_shared: hardware.domain_is_shared,
+            domain_is_shared: hardware.seat().is_some(),
         })
     }
 

@@ -25,7 +25,7 @@ use verbstream_proto::Link;
 use verbstream_verbs::raw::SendQueue;
 use verbstream_verbs::{MemoryRegion, QueuePairControl, Status, WorkCompletion};
 
-use super::hardware::{Hardware, register};
+use super::hardware::{Depths, Hardware, register};
 use super::poster::Poster;
 use super::verbs_error;
 use crate::{Error, ErrorKind, Result};
@@ -33,9 +33,6 @@ use abilities::Abilities;
 use grants::{Grants, Step};
 use operation::Operation;
 
-/// Slots in the send queue, and operations under way. A guess: 2 MiB of 64 KiB transfers is several
-/// round trips of a fast link, and each slot takes room in the completion queue.
-pub(super) const DEPTH: usize = 32;
 /// Marks the ids of these requests, since a failed completion has no opcode.
 const ONE_SIDED: u64 = 1 << 62;
 
@@ -53,6 +50,8 @@ enum Purpose {
 /// It must be dropped before its queue pair, which a bound window keeps busy.
 pub(super) struct OneSided {
     abilities: Abilities,
+    /// Slots in the send queue, and operations under way.
+    depth: usize,
     grants: Grants,
     /// The registrations beneath buffers.
     regions: HashMap<u64, MemoryRegion>,
@@ -68,14 +67,16 @@ pub(super) struct OneSided {
 
 impl OneSided {
     fn new(hardware: &Hardware, runtime: Handle) -> Result<Self> {
+        let depth = hardware.depths().remote;
         Ok(Self {
+            depth,
             abilities: Abilities::of(hardware)?,
             grants: Grants::new(runtime),
             regions: HashMap::new(),
-            results: register(&hardware.domain, DEPTH * size_of::<u64>())?,
-            operations: VecDeque::with_capacity(DEPTH),
-            turns: Arc::new(Semaphore::new(DEPTH)),
-            in_flight: VecDeque::with_capacity(DEPTH),
+            results: register(&hardware.domain, Depths::OWN.remote * size_of::<u64>())?,
+            operations: VecDeque::with_capacity(depth),
+            turns: Arc::new(Semaphore::new(depth)),
+            in_flight: VecDeque::with_capacity(depth),
             next_request: ONE_SIDED,
         })
     }
@@ -88,7 +89,7 @@ impl OneSided {
         poster: &Poster,
     ) -> Result<()> {
         link.hold_data(self.grants.is_revoking());
-        while link.may_send() && self.in_flight.len() < DEPTH {
+        while link.may_send() && self.in_flight.len() < self.depth {
             let id = self.next_request;
             let (request, purpose) = if let Some((step, request)) = self.grants.next_request(id) {
                 (request, Purpose::Window(step))
@@ -118,7 +119,7 @@ impl OneSided {
             self.next_request += 1;
             let request = request.signalled(true);
             // SAFETY: an operation keeps its buffer, and so its region, until its pieces complete
-            // or that region is deregistered. A result's word is reused `DEPTH` requests later. A
+            // or that region is deregistered. A result's word is reused `depth` requests later. A
             // window stays until its invalidation completes, or `fail` has stopped the queue pair.
             unsafe { sends.post([request]) }.map_err(|error| verbs_error(error.into()))?;
         }
@@ -224,5 +225,5 @@ impl Drop for OneSided {
 }
 
 fn result_offset(request: u64) -> usize {
-    (request % DEPTH as u64) as usize * size_of::<u64>()
+    (request % Depths::OWN.remote as u64) as usize * size_of::<u64>()
 }

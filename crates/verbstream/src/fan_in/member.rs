@@ -1,0 +1,107 @@
+//! One peer, as the queue's source holds it.
+
+use std::sync::Arc;
+use std::task::{Context, Waker};
+
+use verbstream_cq::{CompletionSource, Drained, Prefetch, Relay};
+
+use super::{Fitting, PeerId};
+use crate::recv::{AnySource, Details, Run};
+use crate::{Connection, Error, Result, SendQueue};
+
+/// Who sent a run.
+#[derive(Clone, Debug)]
+pub(crate) struct Peer {
+    pub(crate) id: PeerId,
+    pub(crate) reply_to: SendQueue,
+    /// Its place among the members, which it keeps while the queue holds any run of its.
+    pub(super) index: usize,
+}
+
+pub(super) struct Member {
+    pub(super) id: PeerId,
+    pub(super) relay: Relay<AnySource>,
+    pub(super) fitting: Fitting,
+    details: Arc<Details>,
+    waker: Waker,
+    /// It is in the round that each drain makes. Otherwise it is armed, or has stopped.
+    pub(super) active: bool,
+    /// Drains in a row that found nothing.
+    pub(super) quiet: u32,
+    /// Its runs that the queue has not given back.
+    pub(super) runs_out: usize,
+    runs_passed: u64,
+    /// The number of the last release that had runs of its.
+    pub(super) last_release: u64,
+    /// How it stopped. It leaves once its runs are back.
+    pub(super) outcome: Option<Result<()>>,
+    /// Its progress at the last audit, if it was holding others up then.
+    audited: Option<u64>,
+}
+
+impl Member {
+    pub(super) fn new(id: PeerId, index: usize, connection: Connection) -> Self {
+        let Connection { rx, tx, fitting, .. } = connection;
+        let peer = Some(Peer { id, reply_to: tx, index });
+        Self {
+            id,
+            relay: rx.0.into_relay(),
+            details: Arc::new(Details { peer, ..Details::default() }),
+            waker: Waker::from(fitting.tie.clone()),
+            fitting,
+            active: false,
+            quiet: 0,
+            runs_out: 0,
+            runs_passed: 0,
+            last_release: 0,
+            outcome: None,
+            audited: None,
+        }
+    }
+
+    /// Moves its runs to `buffer`, marked as its own. Gives their cost, and whether more may wait.
+    #[inline]
+    pub(super) fn drain(&mut self, buffer: &mut Prefetch<Run>) -> (usize, bool) {
+        let before = buffer.iter_mut().len();
+        let drained = self.relay.drain(buffer);
+        let runs = buffer.iter_mut().len() - before;
+        let mut cost = 0;
+        for run in buffer.iter_mut().rev().take(runs) {
+            match &mut run.details {
+                None => run.details = Some(self.details.clone()),
+                Some(own) => Arc::make_mut(own).peer.clone_from(&self.details.peer),
+            }
+            cost += run.heap_cost();
+        }
+        self.runs_out += runs;
+        self.runs_passed += runs as u64;
+        self.quiet = if runs == 0 { self.quiet.saturating_add(1) } else { 0 };
+        match drained {
+            Ok(Drained::Ended) => self.outcome = Some(Ok(())),
+            Ok(drained) => return (cost, drained == Drained::More),
+            Err(error) => {
+                let unwrapped = error.downcast().map(Error::from_queue);
+                self.outcome = Some(Err(unwrapped.unwrap_or_else(Error::peer_lost)));
+            }
+        }
+        (cost, false)
+    }
+
+    /// Arms it, and returns whether it then had nothing, so that its waker will report what comes.
+    pub(super) fn rest(&mut self) -> bool {
+        self.outcome.is_some()
+            || self.relay.poll_notified(&mut Context::from_waker(&self.waker)).is_pending()
+    }
+
+    /// Returns whether it has sent nothing since the last audit, with nothing to stop it.
+    pub(super) fn fails_audit(&mut self, holds_others_up: bool) -> bool {
+        let progress = self.runs_passed + self.fitting.tie.pieces();
+        let now = (holds_others_up && self.runs_out == 0).then_some(progress);
+        std::mem::replace(&mut self.audited, now) == now && now.is_some()
+    }
+
+    pub(super) fn stop(&mut self, outcome: Result<()>) {
+        self.outcome.get_or_insert(outcome);
+        self.details.peer.iter().for_each(|peer| peer.reply_to.close());
+    }
+}

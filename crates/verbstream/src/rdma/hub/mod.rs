@@ -1,0 +1,112 @@
+//! What the peers of one queue share on one device: a protection domain, a receive queue, a
+//! completion queue, and the registered memory for both directions.
+//!
+//! The first peer makes it and the last takes it away, so it never keeps a removed device open.
+
+mod layout;
+mod loans;
+mod pool;
+mod router;
+mod seat;
+
+pub(super) use seat::{Place, Seat};
+
+use std::future::poll_fn;
+use std::sync::{Arc, Mutex, Weak};
+
+use tokio::task::AbortHandle;
+use verbstream_cq::{CompletionStream, Options, Watcher};
+use verbstream_verbs::raw::SharedReceiveQueue;
+use verbstream_verbs::{
+    CompletionChannel, CompletionQueue, Device, MemoryRegion, ProtectionDomain,
+};
+
+use super::hardware::register;
+use super::verbs_error;
+use crate::{Config, Error, ErrorKind, Result, Wait, lock};
+use layout::Layout;
+use pool::Pool;
+use router::Router;
+
+/// The default of `Config::max_peers`: as many as fit in 8 MiB of locked memory, with a card's queues.
+pub(crate) const MAX_PEERS: usize = 256;
+
+/// A listener's hubs, one for each device that has peers.
+#[derive(Default)]
+pub(crate) struct Hubs {
+    open: Mutex<Vec<Weak<Hub>>>,
+    /// Held while a hub is made, which takes milliseconds.
+    making: Mutex<()>,
+}
+
+impl Hubs {
+    /// Hands each peer the completions that have come for it.
+    pub(crate) fn refresh(&self) {
+        lock(&self.open).iter().filter_map(Weak::upgrade).for_each(|hub| hub.refresh());
+    }
+
+    /// It may register memory, so it blocks.
+    pub(super) fn on(&self, device: &Device, config: &Config) -> Result<Arc<Hub>> {
+        let _making = lock(&self.making);
+        let mut open = lock(&self.open);
+        open.retain(|hub| hub.strong_count() > 0);
+        if let Some(hub) =
+            open.iter().filter_map(Weak::upgrade).find(|hub| hub.domain.device() == device)
+        {
+            return Ok(hub);
+        }
+        drop(open);
+        let hub = Arc::new(Hub::new(device, config).map_err(|error| match error.kind() {
+            kind @ (ErrorKind::LockedMemory | ErrorKind::InvalidInput) => {
+                Error::new(kind, format_args!("{error}; or lower `Config::max_peers`"))
+            }
+            _ => error,
+        })?);
+        lock(&self.open).push(Arc::downgrade(&hub));
+        Ok(hub)
+    }
+}
+
+pub(crate) struct Hub {
+    layout: Layout,
+    pool: Arc<Mutex<Pool>>,
+    router: Watcher<Router>,
+    /// Routes completions whenever the device signals.
+    task: AbortHandle,
+    completions: Arc<CompletionQueue>,
+    /// The send buffers, and then each seat's places for control messages.
+    sends: MemoryRegion,
+    domain: ProtectionDomain,
+}
+
+impl Hub {
+    fn new(device: &Device, config: &Config) -> Result<Self> {
+        let layout = Layout::new(config.max_peers.unwrap_or(MAX_PEERS), config.window_bytes());
+        let domain = ProtectionDomain::new(device).map_err(verbs_error)?;
+        let channel = CompletionChannel::new(device).map_err(verbs_error)?;
+        let completions = CompletionQueue::with_channel(&channel, layout.completions() as u32);
+        let completions = Arc::new(completions.map_err(verbs_error)?);
+        let receives = SharedReceiveQueue::new(&domain, &completions, layout.slots() as u32);
+        let slots = register(&domain, layout.slots() * layout.packet_len)?;
+        let sends = register(&domain, layout.send_memory())?;
+        let pool = Arc::new(Mutex::new(Pool::new(layout, receives.map_err(verbs_error)?, slots)));
+        let router = Router::new(channel, completions.clone(), pool.clone())?;
+        let stream = CompletionStream::with_options(router, Options::new().wait(Wait::Sleep));
+        let (router, mut pump, routed) = (stream.watcher(), stream.pump(), pool.clone());
+        let task = tokio::spawn(async move {
+            let error = poll_fn(|cx| pump.poll_drain(cx)).await;
+            lock(&routed).fail(Error::from_queue(error));
+        });
+        Ok(Self { layout, pool, router, task: task.abort_handle(), completions, sends, domain })
+    }
+
+    fn refresh(&self) {
+        self.router.drain();
+    }
+}
+
+impl Drop for Hub {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}

@@ -1,0 +1,67 @@
+//! A hub's completion queue, as a source that hands every completion to its seat and yields none.
+
+use std::convert::Infallible;
+use std::io;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll};
+
+use verbstream_cq::{CompletionSource, Drained, Prefetch};
+use verbstream_verbs::{CompletionChannel, CompletionQueue, WorkCompletion};
+
+use super::pool::Pool;
+use crate::rdma::cm::Channel;
+use crate::rdma::engine::POLL_LEN;
+use crate::rdma::verbs_error;
+use crate::{Result, lock};
+
+pub(super) struct Router {
+    channel: Channel,
+    queue: Arc<CompletionQueue>,
+    pool: Arc<Mutex<Pool>>,
+    polled: [WorkCompletion; POLL_LEN],
+}
+
+impl Router {
+    pub(super) fn new(
+        channel: CompletionChannel,
+        queue: Arc<CompletionQueue>,
+        pool: Arc<Mutex<Pool>>,
+    ) -> Result<Self> {
+        let polled = [WorkCompletion::default(); POLL_LEN];
+        Ok(Self { channel: Channel::new(channel)?, queue, pool, polled })
+    }
+}
+
+impl CompletionSource for Router {
+    type Item = Infallible;
+
+    fn drain(&mut self, _: &mut Prefetch<Infallible>) -> io::Result<Drained> {
+        // Other seats post meanwhile, so the queue may never be empty.
+        for _ in 0..(self.queue.depth() as usize).div_ceil(POLL_LEN) {
+            let count = self.queue.poll(&mut self.polled).unwrap_or_else(|error| {
+                lock(&self.pool).fail(verbs_error(error));
+                0
+            });
+            if count > 0 {
+                let mut pool = lock(&self.pool);
+                self.polled[..count].iter().for_each(|completion| pool.route(completion));
+            }
+            if count < POLL_LEN {
+                return Ok(Drained::Empty);
+            }
+        }
+        Ok(Drained::More)
+    }
+
+    fn arm(&mut self) -> io::Result<()> {
+        Ok(self.queue.arm().map_err(|error| verbs_error(error).into_fatal())?)
+    }
+
+    fn poll_notified(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.channel.poll_notified(cx)
+    }
+
+    fn capacity(&self) -> usize {
+        0
+    }
+}

@@ -1,0 +1,8 @@
+//! Many peers in one queue, over each transport and runtime.
+
+mod hub;
+mod large_messages;
+mod membership;
+mod receiving;
+mod server;
+mod sharing;
