@@ -103,6 +103,30 @@ impl Endpoint {
         Ok(Self::Host(host.to_owned(), port))
     }
 
+    /// Tries each of the host's addresses that `local` can reach, and gives the first error if all
+    /// fail. `place` says which transport that error names.
+    pub(crate) async fn first_success<T, F: Future<Output = Result<T>>>(
+        &self,
+        local: Option<IpAddr>,
+        place: fn(Self) -> Place,
+        attempt: impl Fn(SocketAddr) -> F,
+    ) -> Result<T> {
+        let mut first_error = None;
+        for address in self.resolve().await? {
+            if local.is_some_and(|local| local.is_ipv4() != address.is_ipv4()) {
+                continue;
+            }
+            match attempt(address).await {
+                Ok(done) => return Ok(done),
+                Err(error) => {
+                    first_error.get_or_insert_with(|| error.at(Addr(place(Self::Ip(address)))))
+                }
+            };
+        }
+        let text = "the host has no address of the same IP version as `Config::local_addr`; change one of them";
+        Err(first_error.unwrap_or_else(|| Error::new(ErrorKind::InvalidAddress, text)))
+    }
+
     /// The lookup of a name runs on a blocking thread. The list is never empty.
     pub(crate) async fn resolve(&self) -> Result<Vec<SocketAddr>> {
         let (host, port) = match self {

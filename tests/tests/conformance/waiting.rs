@@ -110,14 +110,14 @@ async fn ready_calls_give_other_tasks_their_turn(transport: Transport) {
     let (tx, mut rx) = transport.one_way().await;
     // These fit the window, so neither side has to wait.
     let sends = async {
-        for n in 0..3_000 {
+        for n in 0..9_000 {
             tx.send(&numbered(n)).await.unwrap();
         }
     };
     assert!(gives_way(sends).await);
-    rx.wait_for(3_000).await.unwrap();
+    rx.wait_for(9_000).await.unwrap();
     let receives = async {
-        for _ in 0..3_000 {
+        for _ in 0..9_000 {
             rx.next_batch(1).await.unwrap();
         }
     };

@@ -1,15 +1,20 @@
 //! Connection-manager and completion events, through epoll.
 
 use std::future::poll_fn;
-use std::io;
+
+use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use verbstream_cq::Notifier;
 use verbstream_verbs::{CmChannel, CmEvent, CmId, CompletionChannel};
 
-use super::verbs_error;
+use super::{device_removed, verbs_error};
 use crate::{Error, Result};
+
+/// For a new neighbour, the kernel may report success only as this ends. A timeout is retried.
+const RESOLVE_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// An id on a channel of its own.
 pub(crate) struct Cm {
@@ -58,27 +63,64 @@ impl Cm {
     pub(crate) async fn event(&mut self) -> Result<CmEvent> {
         poll_fn(|cx| self.poll_event(cx)).await
     }
+
+    /// Finds the device that reaches `peer`. The caller's deadline bounds the wait.
+    pub(crate) async fn resolve_addr(
+        &mut self,
+        source: Option<SocketAddr>,
+        peer: SocketAddr,
+    ) -> Result<()> {
+        self.step(|id| id.resolve_addr(source, peer, RESOLVE_TIMEOUT)).await
+    }
+
+    pub(crate) async fn resolve_route(&mut self) -> Result<()> {
+        self.step(|id| id.resolve_route(RESOLVE_TIMEOUT)).await
+    }
+
+    /// Starts a step of resolving, again each time that it times out.
+    async fn step(&mut self, start: impl Fn(&CmId) -> verbstream_verbs::Result<()>) -> Result<()> {
+        let timed_out = Some(rustix::io::Errno::TIMEDOUT.raw_os_error());
+        loop {
+            start(&self.id).map_err(verbs_error)?;
+            match self.outcome().await? {
+                Err(error) if error.raw_os_error() == timed_out => {}
+                outcome => return outcome.map(drop).map_err(verbs_error),
+            }
+        }
+    }
+
+    /// The event that ends the step under way, or that step's failure.
+    pub(crate) async fn outcome(&mut self) -> Result<verbstream_verbs::Result<CmEvent>> {
+        loop {
+            return match self.event().await? {
+                CmEvent::Other(_) => continue,
+                CmEvent::DeviceRemoved => Err(device_removed()),
+                CmEvent::Failed(error) | CmEvent::Rejected { error, .. } => Ok(Err(error)),
+                event => Ok(Ok(event)),
+            };
+        }
+    }
 }
 
 /// A completion channel that can be awaited.
-pub(super) struct Channel {
+pub(crate) struct Channel {
     notifier: Notifier,
     channel: CompletionChannel,
 }
 
 impl Channel {
-    pub(super) fn new(channel: CompletionChannel) -> Result<Self> {
+    pub(crate) fn new(channel: CompletionChannel) -> Result<Self> {
         Ok(Self { notifier: notifier(&channel)?, channel })
     }
 
-    pub(super) fn poll_notified(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+    pub(crate) fn poll_notified(&self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         let taken = ready!(self.notifier.poll_notified(cx, || Ok(self.channel.take_events())));
         let taken = taken.map_err(|_| Error::runtime_gone())?;
-        Poll::Ready(Ok(taken.map(drop).map_err(|error| verbs_error(error).into_fatal())?))
+        Poll::Ready(taken.map(drop).map_err(|error| verbs_error(error).into_fatal()))
     }
 }
 
-pub(crate) fn notifier(channel: impl AsFd) -> Result<Notifier> {
+fn notifier(channel: impl AsFd) -> Result<Notifier> {
     let notifier = channel.as_fd().try_clone_to_owned().and_then(Notifier::new);
     notifier.map_err(|error| Error::io("cannot wait on an RDMA channel", error))
 }

@@ -25,10 +25,8 @@ use crate::fan_in::{Admission, Fitting, Ticket, Watch};
 use crate::listener::{Acceptor, BACKLOG, Handshake};
 use crate::recv::Inbox;
 use crate::send::Outbox;
-use crate::{Addr, Config, Connection, Error, ErrorKind, RecvQueue, Result, SendQueue, Wait};
+use crate::{Addr, Config, Connection, Error, RecvQueue, Result, SendQueue, Wait, blocking};
 
-/// For a new neighbour, the kernel may report success only as this ends. A timeout is retried.
-const RESOLVE_TIMEOUT: Duration = Duration::from_millis(500);
 /// Seven tries, each rounded up to a power of two, must fit the link timeout with a probe's delay.
 const ACK_TIMEOUTS_PER_LINK_TIMEOUT: u32 = 24;
 
@@ -45,12 +43,6 @@ struct Prepared {
     events: Events,
 }
 
-async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.unwrap_or_else(|_| Err(Error::runtime_gone()))
-}
-
 /// Credits make receiver-not-ready retries needless, so none is allowed. Reads and atomics go as
 /// deep as the two devices allow.
 fn params(hello: &[u8]) -> ConnectParams<'_> {
@@ -62,75 +54,36 @@ fn params(hello: &[u8]) -> ConnectParams<'_> {
 }
 
 pub(crate) async fn listen(endpoint: &Endpoint) -> Result<(Box<dyn Acceptor>, Addr)> {
-    first_success(endpoint.resolve().await?, |address| {
-        blocking(move || {
-            let cm = Cm::new()?;
-            cm.id.bind(address).and_then(|()| cm.id.listen(BACKLOG as u32)).map_err(verbs_error)?;
-            let addr = rdma_addr(cm.id.local_addr().unwrap_or(address));
-            Ok((Box::new(cm) as Box<dyn Acceptor>, addr))
+    endpoint
+        .first_success(None, Place::Rdma, |address| {
+            blocking(move || {
+                let cm = Cm::new()?;
+                cm.id
+                    .bind(address)
+                    .and_then(|()| cm.id.listen(BACKLOG as u32))
+                    .map_err(verbs_error)?;
+                let addr = rdma_addr(cm.id.local_addr().unwrap_or(address));
+                Ok((Box::new(cm) as Box<dyn Acceptor>, addr))
+            })
         })
-    })
-    .await
+        .await
 }
 
 pub(crate) async fn connect(config: &Config, endpoint: &Endpoint) -> Result<Connection> {
-    let mut addresses = endpoint.resolve().await?;
-    addresses.retain(|address| {
-        config.local_addr.is_none_or(|local| local.is_ipv4() == address.is_ipv4())
-    });
-    first_success(addresses, |address| connect_to(config, address)).await
-}
-
-/// Tries each address of a host in turn, and gives the first error if all fail.
-async fn first_success<T, F>(
-    addresses: Vec<SocketAddr>,
-    attempt: impl Fn(SocketAddr) -> F,
-) -> Result<T>
-where
-    F: Future<Output = Result<T>>,
-{
-    let mut first_error = None;
-    for address in addresses {
-        match attempt(address).await {
-            Ok(done) => return Ok(done),
-            Err(error) => first_error.get_or_insert_with(|| error.at(rdma_addr(address))),
-        };
-    }
-    let text = "the host has no address of the same IP version as `Config::local_addr`; change one of them";
-    Err(first_error.unwrap_or_else(|| Error::new(ErrorKind::InvalidAddress, text)))
+    endpoint
+        .first_success(config.local_addr, Place::Rdma, |address| connect_to(config, address))
+        .await
 }
 
 async fn connect_to(config: &Config, peer: SocketAddr) -> Result<Connection> {
     let mut cm = blocking(Cm::new).await?;
     let source = config.local_addr.map(|ip| SocketAddr::new(ip, 0));
-    // The handshake's deadline bounds these loops.
-    while !resolved(&mut cm, |id| id.resolve_addr(source, peer, RESOLVE_TIMEOUT)).await? {}
-    while !resolved(&mut cm, |id| id.resolve_route(RESOLVE_TIMEOUT)).await? {}
+    cm.resolve_addr(source, peer).await?;
+    cm.resolve_route().await?;
     let mut end = prepare(config, cm, Role::Active, None).await?;
     end.events.cm.id.connect(&params(&config.hello().encode())).map_err(verbs_error)?;
     let hello = Hello::decode(&established(&mut end.events).await?).map_err(Error::handshake)?;
     assemble(config, end, Role::Active, hello, None)
-}
-
-/// Runs one step of resolving. Gives `false` if it timed out.
-async fn resolved(
-    cm: &mut Cm,
-    start: impl FnOnce(&CmId) -> verbstream_verbs::Result<()>,
-) -> Result<bool> {
-    start(&cm.id).map_err(verbs_error)?;
-    loop {
-        return match cm.event().await? {
-            CmEvent::AddressResolved | CmEvent::RouteResolved => Ok(true),
-            CmEvent::Failed(error)
-                if error.raw_os_error() == Some(rustix::io::Errno::TIMEDOUT.raw_os_error()) =>
-            {
-                Ok(false)
-            }
-            CmEvent::Failed(error) => Err(verbs_error(error)),
-            CmEvent::DeviceRemoved => Err(device_removed()),
-            _ => continue,
-        };
-    }
 }
 
 impl Acceptor for Cm {

@@ -147,7 +147,7 @@ impl Queues {
 
     pub(super) fn poll_notified(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         match self {
-            Self::Own(own) => own.channel.poll_notified(cx),
+            Self::Own(own) => own.channel.poll_notified(cx).map_err(Into::into),
             Self::Shared(seat) => seat.poll_notified(cx).map(Ok),
         }
     }

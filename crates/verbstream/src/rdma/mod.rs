@@ -16,7 +16,7 @@ mod slots;
 mod source;
 mod wire;
 
-pub(crate) use cm::{Cm, notifier};
+pub(crate) use cm::{Channel, Cm};
 pub(crate) use feed::MAX_SEND_MEMORY;
 pub(crate) use handshake::{connect, listen};
 pub(crate) use hub::{Hubs, MAX_PEERS};

@@ -4,26 +4,23 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use verbstream_cq::Notifier;
 use verbstream_verbs::raw::DatagramPair;
 use verbstream_verbs::{
     Capacity, CmEvent, CompletionChannel, CompletionQueue, Destination, DeviceEvents, Membership,
     Memory, MemoryRegion, Participation, ProtectionDomain, Status, WorkCompletion,
 };
 
-use super::setup::outcome;
-use crate::rdma::{Cm, device_removed, notifier, verbs_error};
+use crate::rdma::{Channel, Cm, device_removed, verbs_error};
 use crate::{Error, ErrorKind, Result};
 
 /// Completions taken in one call to the device.
 pub(super) const POLL_LEN: usize = 32;
 
 pub(super) struct Adapter {
-    notifier: Notifier,
     membership: Option<Membership>,
     pub(super) qp: DatagramPair,
     cq: CompletionQueue,
-    channel: CompletionChannel,
+    channel: Channel,
     pub(super) domain: ProtectionDomain,
     events: DeviceEvents,
     pub(super) cm: Cm,
@@ -41,8 +38,8 @@ impl Adapter {
             Ok((qp.control.events()?, qp, cq, channel, domain))
         };
         let (events, qp, cq, channel, domain) = make().map_err(verbs_error)?;
-        let notifier = notifier(&channel)?;
-        Ok(Self { notifier, membership: None, qp, cq, channel, domain, events, cm })
+        let channel = Channel::new(channel)?;
+        Ok(Self { membership: None, qp, cq, channel, domain, events, cm })
     }
 
     pub(super) fn register(&self, len: usize) -> Result<MemoryRegion> {
@@ -62,7 +59,7 @@ impl Adapter {
             return Ok(destination);
         }
         loop {
-            let event = outcome(&mut self.cm).await?.map_err(verbs_error)?;
+            let event = self.cm.outcome().await?.map_err(verbs_error)?;
             if let CmEvent::Joined { destination } = event {
                 return Ok(destination);
             }
@@ -84,8 +81,7 @@ impl Adapter {
 
     /// Consumes a notification of the completion queue.
     pub(super) fn poll_notified(&self, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        let taken = self.notifier.poll_notified(cx, || Ok(self.channel.take_events()));
-        taken.map(|taken| taken.map_err(|_| Error::runtime_gone())?.map(drop).map_err(verbs_error))
+        self.channel.poll_notified(cx)
     }
 
     /// The faults that no completion reports. It makes no system call while there are no events.

@@ -13,10 +13,11 @@ use tracing::Instrument;
 use verbstream_cq::Watcher;
 use verbstream_verbs::{CmEvent, CmId, Participation};
 
-use super::setup::{blocking, bound, open, towards, ud_addr};
+use super::setup::{bound, open, towards, ud_addr};
 use super::source::{Receiver, UdSource};
 use super::station::{self, Station};
 use crate::addr::Endpoint;
+use crate::blocking;
 use crate::datagram::Spill;
 use crate::listener::BACKLOG;
 use crate::rdma::{device_removed, verbs_error};

@@ -15,8 +15,9 @@ use verbstream_verbs::{
 
 use super::adapter::{Adapter, POLL_LEN, completion_error};
 use super::format::{Ports, decode_answer};
-use super::setup::{blocking, open, outcome, towards};
+use super::setup::{open, towards};
 use crate::addr::Endpoint;
+use crate::blocking;
 use crate::datagram::{self, CONTEXT_LEN, Datagram, Transmitter};
 use crate::rdma::verbs_error;
 use crate::{Config, Error, ErrorKind, Result, SendQueue};
@@ -66,7 +67,7 @@ async fn connect_to(config: &Config, peer: SocketAddr) -> Result<SendQueue> {
 async fn look_up(adapter: &mut Adapter) -> Result<(Destination, Option<usize>)> {
     adapter.cm.id.look_up().map_err(verbs_error)?;
     loop {
-        let event = outcome(&mut adapter.cm).await?.map_err(verbs_error)?;
+        let event = adapter.cm.outcome().await?.map_err(verbs_error)?;
         if let CmEvent::Found { destination, private_data } = event {
             return Ok((destination, decode_answer(&private_data)));
         }

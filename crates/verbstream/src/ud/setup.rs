@@ -1,25 +1,15 @@
 //! The steps that binding and connecting share.
 
 use std::net::SocketAddr;
-use std::time::Duration;
 
-use verbstream_verbs::{CmEvent, CmId};
+use verbstream_verbs::CmId;
 
 use crate::addr::{Endpoint, Place};
-use crate::rdma::{Cm, device_removed, verbs_error};
-use crate::{Addr, Config, Error, ErrorKind, Result};
-
-/// For a new neighbour, the kernel may report success only as this ends. A timeout is retried.
-const RESOLVE_TIMEOUT: Duration = Duration::from_millis(500);
+use crate::rdma::{Cm, verbs_error};
+use crate::{Addr, Config, Error, ErrorKind, Result, blocking};
 
 pub(super) fn ud_addr(socket: SocketAddr) -> Addr {
     Addr(Place::RdmaUd(Endpoint::Ip(socket)))
-}
-
-pub(super) async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.unwrap_or_else(|_| Err(Error::runtime_gone()))
 }
 
 /// Tries each address of `endpoint` in turn, all within the handshake timeout, and gives the first
@@ -29,16 +19,7 @@ pub(super) async fn open<T, F: Future<Output = Result<T>>>(
     endpoint: &Endpoint,
     attempt: impl Fn(SocketAddr) -> F,
 ) -> Result<T> {
-    let attempts = async {
-        let mut first_error = None;
-        for address in endpoint.resolve().await? {
-            match attempt(address).await {
-                Ok(opened) => return Ok(opened),
-                Err(error) => first_error.get_or_insert_with(|| error.at(ud_addr(address))),
-            };
-        }
-        Err(first_error.expect("a host has at least one address"))
-    };
+    let attempts = endpoint.first_success(None, Place::RdmaUd, attempt);
     let limit = config.handshake_timeout;
     tokio::time::timeout(limit, attempts).await.unwrap_or_else(|_| {
         let error = Error::timed_out("no answer came", limit, "handshake_timeout");
@@ -65,9 +46,9 @@ pub(super) async fn towards(config: &Config, peer: SocketAddr) -> Result<Cm> {
         return blocking(move || bound(source)).await;
     }
     let mut cm = blocking(|| Cm::with(CmId::for_datagrams)).await?;
-    match step(&mut cm, |id| id.resolve_addr(source, peer, RESOLVE_TIMEOUT)).await {
+    match cm.resolve_addr(source, peer).await {
         Ok(_) if is_group => Ok(cm),
-        Ok(_) => step(&mut cm, |id| id.resolve_route(RESOLVE_TIMEOUT)).await.map(|_| cm),
+        Ok(_) => cm.resolve_route().await.map(|_| cm),
         Err(error) if is_group => {
             let text = format!(
                 "no route leads to the group through an RDMA device ({error}); name the device's \
@@ -76,29 +57,5 @@ pub(super) async fn towards(config: &Config, peer: SocketAddr) -> Result<Cm> {
             Err(Error::new(ErrorKind::NoDevice, text))
         }
         Err(error) => Err(error),
-    }
-}
-
-/// Starts a step of resolving, again each time that it times out.
-async fn step(cm: &mut Cm, start: impl Fn(&CmId) -> verbstream_verbs::Result<()>) -> Result<()> {
-    let timed_out = Some(rustix::io::Errno::TIMEDOUT.raw_os_error());
-    loop {
-        start(&cm.id).map_err(verbs_error)?;
-        match outcome(cm).await? {
-            Err(error) if error.raw_os_error() == timed_out => {}
-            outcome => return outcome.map(drop).map_err(verbs_error),
-        }
-    }
-}
-
-/// The event that ends the step under way, or that step's failure.
-pub(super) async fn outcome(cm: &mut Cm) -> Result<verbstream_verbs::Result<CmEvent>> {
-    loop {
-        return match cm.event().await? {
-            CmEvent::Other(_) => continue,
-            CmEvent::DeviceRemoved => Err(device_removed()),
-            CmEvent::Failed(error) | CmEvent::Rejected { error, .. } => Ok(Err(error)),
-            event => Ok(Ok(event)),
-        };
     }
 }

@@ -58,7 +58,7 @@ impl CompletionSource for Router {
     }
 
     fn poll_notified(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.channel.poll_notified(cx)
+        self.channel.poll_notified(cx).map_err(Into::into)
     }
 
     fn capacity(&self) -> usize {
