@@ -39,7 +39,7 @@ impl Region {
     /// // SAFETY: a vector's bytes do not move with it, and nothing else has them.
     /// let region = unsafe { Region::from_raw_parts(NonNull::from(&mut bytes[..]), bytes) }?;
     /// assert_eq!(region[4095], 7);
-    /// # verbstream::Result::Ok(())
+    /// # Ok::<(), verbstream::Error>(())
     /// ```
     ///
     /// # Errors
