@@ -14,7 +14,7 @@ use crate::{Error, Memory, MemoryRegion, ProtectionDomain, RemoteAccess, RemoteA
 /// ends that. Do either before that queue pair is dropped, which a device may otherwise refuse.
 ///
 /// Each window has a registration of its own, of exactly its bytes. Its bounds therefore hold even
-/// on a device that checks only those of the region beneath.
+/// on Soft-RoCE, which checks only those of the region beneath.
 #[derive(Debug)]
 pub struct MemoryWindow {
     // Declared first, since a region cannot go while a window is bound to it.

@@ -1,5 +1,9 @@
 //! Devices that the lab lacks, imitated by taking abilities away from Soft-RoCE.
 
+use std::sync::mpsc;
+
+use tokio::runtime::Builder;
+
 use super::Abilities;
 use crate::remote::{Access, Region, RemoteMemory};
 use crate::{Config, ErrorKind, Listener, RecvQueue, SendQueue};
@@ -29,7 +33,7 @@ fn region() -> Region {
 
 #[tokio::test]
 #[ignore = "needs an RDMA device"]
-async fn without_windows_a_region_is_exposed_and_revoked_before_the_next_message() {
+async fn without_windows_a_region_is_exposed_and_revoked() {
     let [mut client, server] = pair(|abilities| abilities.has_windows = false).await;
     let pool = client.memory.pool(1, 8).await.unwrap();
     let exposure = server.memory.expose(region(), Access::WRITE).await.unwrap();
@@ -47,6 +51,29 @@ async fn without_windows_a_region_is_exposed_and_revoked_before_the_next_message
     client.rx.recv().await.unwrap();
     let error = client.memory.read(descriptor, 0, buffer).await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::RemoteAccess);
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn a_message_waits_for_a_revocation_that_is_slow() {
+    let runtime = Builder::new_current_thread().max_blocking_threads(1).enable_all().build();
+    runtime.unwrap().block_on(async {
+        let [mut client, server] = pair(|abilities| abilities.has_windows = false).await;
+        let revoked = server.memory.expose(region(), Access::READ).await.unwrap();
+        let witness = client.memory.expose(region(), Access::WRITE).await.unwrap();
+        let buffer = server.memory.pool(1, 8).await.unwrap().acquire().await;
+        // Deregistering needs the one blocking thread, which this takes.
+        let (gate, opened) = mpsc::channel::<()>();
+        tokio::task::spawn_blocking(move || opened.recv());
+
+        drop(revoked);
+        server.tx.send(b"revoked").await.unwrap();
+        // Had the message been posted, it would arrive before this write.
+        server.memory.write(witness.descriptor(), 0, buffer).await.unwrap();
+        assert_eq!(client.rx.waiting().unwrap(), 0);
+        drop(gate);
+        assert_eq!(client.rx.recv().await.unwrap().unwrap(), b"revoked");
+    });
 }
 
 #[tokio::test]
