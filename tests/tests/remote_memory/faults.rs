@@ -60,7 +60,8 @@ async fn a_range_out_of_bounds_ends_the_connection() {
         let ends = pair().await;
         let exposure = ends.1.expose(64, Access::WRITE).await;
         let error = write(&ends.0, exposure.descriptor(), offset).await.unwrap_err();
-        assert!(error.to_string().contains(&format!("write of 8 bytes at offset {offset}")));
+        let operation = format!("write of 8 bytes at offset {offset}");
+        assert_error(&error, ErrorKind::RemoteAccess, &[&operation]);
         expect_refused(error, "region's 64 bytes", ends, exposure).await;
     }
 }
