@@ -1,6 +1,9 @@
 //! Operations that the peer's device refuses, and connections that end under an operation.
 
+use std::thread;
+
 use futures::future::join_all;
+use tokio::runtime::Builder;
 use verbstream::remote::{Access, Descriptor, Exposure, Region};
 use verbstream::{Error, ErrorKind};
 use verbstream_tests::*;
@@ -16,6 +19,7 @@ in_the_lab!(
     a_descriptor_is_useless_on_another_connection,
     a_refusal_fails_every_operation_behind_it_and_returns_the_buffers,
     a_killed_peer_fails_an_operation_that_waits,
+    an_operation_that_gets_no_answer_fails,
     a_close_leaves_regions_and_buffers_readable,
 );
 
@@ -153,6 +157,19 @@ async fn a_killed_peer_fails_an_operation_that_waits() {
     peer.kill().await;
     assert_eq!(write.woken().await.unwrap_err().kind(), ErrorKind::PeerLost);
     assert_eq!(*exposure.revoke().await.unwrap(), *patterned(0, 8));
+}
+
+async fn an_operation_that_gets_no_answer_fails() {
+    let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+    let listener = runtime.spawn(Transport::Rdma.listen()).await.unwrap();
+    let client = Transport::Rdma.client(narrow()).connect(listener.local_addr()).await.unwrap();
+    let client = Side::from(End::from(client));
+    let server = Side::from(End::from(listener.accept().await.unwrap()));
+    let (exposure, buffer) = (server.expose(8, Access::READ).await, client.buffer(&[0]).await);
+    // This blocks, so on one thread the read is posted before the disconnect is noticed.
+    thread::spawn(move || drop(runtime)).join().unwrap();
+    let error = client.memory.read(exposure.descriptor(), 0, buffer).await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::PeerLost, "{error}");
 }
 
 async fn a_close_leaves_regions_and_buffers_readable() {

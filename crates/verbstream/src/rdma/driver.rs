@@ -15,6 +15,7 @@ use verbstream_verbs::{CmEvent, DeviceEvent, DeviceEvents};
 use super::cm::Cm;
 use super::engine::SharedEngine;
 use super::hardware::Hardware;
+use super::one_sided::await_answers;
 use super::{device_removed, verbs_error};
 use crate::recv::AnySource;
 use crate::send::CloseDeadline;
@@ -105,12 +106,16 @@ pub(super) fn spawn(
     config: Config,
     engine: SharedEngine,
     queue: Watcher<AnySource>,
-    pump: Pump<AnySource>,
+    mut pump: Pump<AnySource>,
     mut events: Events,
 ) {
     let stopper = Stopper { engine, queue };
     let task = async move {
-        let error = drive(&config, &stopper.engine, pump, &mut events).await;
+        let error = drive(&config, &stopper.engine, &mut pump, &mut events).await;
+        if error.kind() == ErrorKind::PeerLost {
+            await_answers(&stopper.engine, &mut pump).await;
+        }
+        drop(pump);
         let hardware = stopper.stop(error.clone());
         if stopper.engine.lock().link.session.is_finished() {
             tracing::debug!("closed");
@@ -130,7 +135,7 @@ pub(super) fn spawn(
 async fn drive(
     config: &Config,
     engine: &SharedEngine,
-    mut pump: Pump<AnySource>,
+    pump: &mut Pump<AnySource>,
     events: &mut Events,
 ) -> Error {
     let (attention, outbox) = {

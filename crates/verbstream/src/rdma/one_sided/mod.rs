@@ -6,12 +6,14 @@
 #![allow(unsafe_code)]
 
 mod abilities;
+mod answers;
 mod grants;
 mod operation;
 mod port;
 #[cfg(test)]
 mod tests;
 
+pub(super) use answers::await_answers;
 pub(crate) use grants::Granted;
 pub(crate) use operation::Work;
 pub(crate) use port::{Port, Registration};
