@@ -1,0 +1,222 @@
+//! Finds the UDP packet in a frame, in place and with no allocation.
+//!
+//! Checksums are not verified: a card has checked them already, and a capture made on the sending
+//! host holds packets whose checksums the card had yet to fill in.
+
+use std::net::{IpAddr, SocketAddr};
+
+pub(crate) const ETHER_TYPE_IPV4: u16 = 0x0800;
+pub(crate) const ETHER_TYPE_IPV6: u16 = 0x86dd;
+/// 802.1Q, 802.1ad, and the outer tag that switches used before 802.1ad.
+const ETHER_TYPES_VLAN: [u16; 3] = [0x8100, 0x88a8, 0x9100];
+
+pub(crate) const UDP: u8 = 17;
+const HOP_BY_HOP: u8 = 0;
+const ROUTING: u8 = 43;
+const FRAGMENT: u8 = 44;
+const AUTHENTICATION: u8 = 51;
+const DESTINATION_OPTIONS: u8 = 60;
+
+pub(crate) const IPV4_HEADER: usize = 20;
+pub(crate) const IPV6_HEADER: usize = 40;
+pub(crate) const UDP_HEADER: usize = 8;
+
+/// What a frame holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Frame<'a> {
+    /// A whole UDP packet.
+    Udp(Packet<'a>),
+    /// A piece of an IP packet that carries UDP.
+    Fragment(Fragment<'a>),
+    /// Headers that contradict each other, or promise more bytes than the frame has.
+    Malformed {
+        /// The destination port, if the frame is sound as far as that.
+        port: Option<u16>,
+    },
+    /// Another protocol.
+    NotUdp,
+}
+
+/// A UDP packet, borrowed from its frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Packet<'a> {
+    /// Who sent it.
+    pub source: SocketAddr,
+    /// Where it was sent.
+    pub destination: SocketAddr,
+    /// The bytes after the UDP header, without the frame's padding or trailer.
+    pub payload: &'a [u8],
+    /// Where `payload` starts in the bytes that were parsed.
+    pub offset: usize,
+}
+
+/// A piece of a fragmented IP packet, borrowed from its frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Fragment<'a> {
+    /// Who sent it.
+    pub source: IpAddr,
+    /// Where it was sent.
+    pub destination: IpAddr,
+    /// The same in all pieces of one packet.
+    pub id: u32,
+    /// The IP protocol number of the first header in the fragmented bytes: UDP, or for IPv6 an
+    /// extension header that UDP may follow.
+    pub protocol: u8,
+    /// Where `data` belongs among the fragmented bytes.
+    pub position: usize,
+    /// Whether the packet ends with this piece.
+    pub last: bool,
+    /// The piece.
+    pub data: &'a [u8],
+}
+
+const MALFORMED: Frame<'static> = Frame::Malformed { port: None };
+
+impl<'a> Frame<'a> {
+    /// Parses an Ethernet frame, with any number of VLAN tags.
+    #[inline]
+    pub fn from_ethernet(frame: &'a [u8]) -> Self {
+        Self::from_link(frame, 12, 14)
+    }
+
+    /// Parses an IPv4 or IPv6 packet that has no link header.
+    pub fn from_ip(packet: &'a [u8]) -> Self {
+        let parsed = match packet.first().map(|first| first >> 4) {
+            Some(4) => ipv4(packet, 0),
+            Some(6) => ipv6(packet, 0),
+            _ => None,
+        };
+        parsed.unwrap_or(MALFORMED)
+    }
+
+    /// Parses a frame whose link header is `header` bytes long and has an EtherType at `type_at`.
+    pub(crate) fn from_link(frame: &'a [u8], mut type_at: usize, mut header: usize) -> Self {
+        let parsed = loop {
+            match be16(frame, type_at) {
+                Some(ETHER_TYPE_IPV4) => break ipv4(frame, header),
+                Some(ETHER_TYPE_IPV6) => break ipv6(frame, header),
+                Some(tag) if ETHER_TYPES_VLAN.contains(&tag) => {
+                    (type_at, header) = (header + 2, header + 4);
+                }
+                Some(_) => return Self::NotUdp,
+                None => break None,
+            }
+        };
+        parsed.unwrap_or(MALFORMED)
+    }
+}
+
+fn array<const N: usize>(bytes: &[u8], at: usize) -> Option<&[u8; N]> {
+    bytes.get(at..)?.first_chunk()
+}
+
+fn be16(bytes: &[u8], at: usize) -> Option<u16> {
+    array(bytes, at).copied().map(u16::from_be_bytes)
+}
+
+/// An IP packet's addresses, and the part of the frame that is still to be parsed.
+struct Body<'a> {
+    source: IpAddr,
+    destination: IpAddr,
+    frame: &'a [u8],
+    at: usize,
+    /// Where the IP header says that the packet ends, which may be past the frame's end.
+    end: usize,
+}
+
+fn ipv4(frame: &[u8], at: usize) -> Option<Frame<'_>> {
+    let header = array::<IPV4_HEADER>(frame, at)?;
+    let header_len = usize::from(header[0] & 0xf) * 4;
+    if header[0] >> 4 != 4 || header_len < IPV4_HEADER {
+        return None;
+    }
+    if header[9] != UDP {
+        return Some(Frame::NotUdp);
+    }
+    let body = Body {
+        source: IpAddr::from(*array::<4>(header, 12)?),
+        destination: IpAddr::from(*array::<4>(header, 16)?),
+        frame,
+        at: at + header_len,
+        end: at + usize::from(be16(header, 2)?),
+    };
+    let fragmentation = be16(header, 6)?;
+    match (usize::from(fragmentation & 0x1fff) * 8, fragmentation & 0x2000 == 0) {
+        (0, true) => body.udp(),
+        (position, last) => body.fragment(be16(header, 4)?.into(), UDP, position, last),
+    }
+}
+
+fn ipv6(frame: &[u8], at: usize) -> Option<Frame<'_>> {
+    let header = array::<IPV6_HEADER>(frame, at)?;
+    if header[0] >> 4 != 6 {
+        return None;
+    }
+    let body = Body {
+        source: IpAddr::from(*array::<16>(header, 8)?),
+        destination: IpAddr::from(*array::<16>(header, 24)?),
+        frame,
+        at: at + IPV6_HEADER,
+        end: at + IPV6_HEADER + usize::from(be16(header, 4)?),
+    };
+    body.after_extensions(header[6])
+}
+
+impl<'a> Body<'a> {
+    /// Each turn moves on by at least 8 bytes, so the frame's length bounds the walk.
+    fn after_extensions(mut self, mut protocol: u8) -> Option<Frame<'a>> {
+        loop {
+            let header = array::<8>(self.frame, self.at);
+            self.at += match protocol {
+                UDP => return self.udp(),
+                HOP_BY_HOP | ROUTING | DESTINATION_OPTIONS => (usize::from(header?[1]) + 1) * 8,
+                AUTHENTICATION => (usize::from(header?[1]) + 2) * 4,
+                FRAGMENT => 8,
+                _ => return Some(Frame::NotUdp),
+            };
+            let header = header?;
+            if protocol == FRAGMENT {
+                let fragmentation = be16(header, 2)?;
+                let (position, last) = (usize::from(fragmentation & !7), fragmentation & 1 == 0);
+                // A packet in one piece needs no reassembly (RFC 6946).
+                if position != 0 || !last {
+                    let id = u32::from_be_bytes(*array(header, 4)?);
+                    return match header[0] {
+                        UDP | ROUTING | AUTHENTICATION | DESTINATION_OPTIONS => {
+                            self.fragment(id, header[0], position, last)
+                        }
+                        _ => Some(Frame::NotUdp),
+                    };
+                }
+            }
+            protocol = header[0];
+        }
+    }
+
+    fn fragment(self, id: u32, protocol: u8, position: usize, last: bool) -> Option<Frame<'a>> {
+        let Self { source, destination, frame, at, end } = self;
+        let data = frame.get(at..end)?;
+        let aligned = last || data.len() % 8 == 0;
+        let sound = aligned && !data.is_empty() && position + data.len() <= usize::from(u16::MAX);
+        let fragment = Fragment { source, destination, id, protocol, position, last, data };
+        sound.then_some(Frame::Fragment(fragment))
+    }
+
+    #[inline]
+    fn udp(self) -> Option<Frame<'a>> {
+        let port = be16(self.frame, self.at + 2)?;
+        Some(self.packet(port).map_or(Frame::Malformed { port: Some(port) }, Frame::Udp))
+    }
+
+    fn packet(self, port: u16) -> Option<Packet<'a>> {
+        let udp = self.frame.get(self.at..self.end)?;
+        Some(Packet {
+            source: SocketAddr::new(self.source, be16(udp, 0)?),
+            destination: SocketAddr::new(self.destination, port),
+            payload: udp.get(UDP_HEADER..usize::from(be16(udp, 4)?))?,
+            offset: self.at + UDP_HEADER,
+        })
+    }
+}
