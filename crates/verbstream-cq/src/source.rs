@@ -3,7 +3,7 @@
 use std::io;
 use std::task::{Context, Poll};
 
-use crate::Prefetch;
+use crate::{Discarded, Prefetch};
 
 /// How a [`CompletionSource::drain`] stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,6 +42,15 @@ pub trait CompletionSource: Send {
     /// Stop at [`Prefetch::is_full`] where that is possible. Items pushed before an error are
     /// delivered before it.
     fn drain(&mut self, buffer: &mut Prefetch<Self::Item>) -> io::Result<Drained>;
+
+    /// Throws away what is ready, in a bounded amount of work, and says how much that was.
+    ///
+    /// With `None`, the default, the stream drains the source and drops the items, up to
+    /// [`capacity`](Self::capacity) times. That does not suit a source with a queue behind its own.
+    fn discard(&mut self, buffer: &mut Prefetch<Self::Item>) -> io::Result<Option<Discarded>> {
+        let _ = buffer;
+        Ok(None)
+    }
 
     /// Called before each drain of a spinning caller. A source that can watch for work more cheaply
     /// than it can drain may do so here, for a fraction of a microsecond.

@@ -56,3 +56,10 @@ pub struct Discarded {
     /// Their payload bytes.
     pub bytes: u64,
 }
+
+impl Discarded {
+    pub(crate) fn add(&mut self, more: Self) {
+        self.messages += more.messages;
+        self.bytes += more.bytes;
+    }
+}

@@ -2,3 +2,4 @@
 //! not need Tokio.
 
 pub mod frame;
+pub mod socket;

@@ -4,6 +4,7 @@ use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
+use crate::udp::Targets;
 use crate::{Error, ErrorKind, Result};
 
 /// With our prefix, a name this long fits a Unix socket's address.
@@ -11,10 +12,13 @@ const MAX_NAME_LEN: usize = 96;
 /// The limit of DNS.
 const MAX_HOST_LEN: usize = 253;
 
-/// A parsed address: `shm://NAME`, `rdma://HOST:PORT` or `rdma-ud://HOST:PORT`.
+/// A parsed address: `shm://NAME`, `rdma://HOST:PORT`, `rdma-ud://HOST:PORT` or `udp://HOST:PORT`.
 ///
 /// A name has 1 to 96 bytes and no control characters. A host is a name, an IPv4 address, or an
 /// IPv6 address in brackets. White space around the address and the case of the scheme are ignored.
+///
+/// To receive, `udp://` takes up to 256 destinations with commas between them, and a multicast
+/// group may name its only sender: `udp://0.0.0.0:7000,192.0.2.1@232.1.1.1:7001`.
 ///
 /// ```
 /// let addr: verbstream::Addr = "rdma://[fd00::1]:7471".parse()?;
@@ -29,6 +33,13 @@ pub(crate) enum Place {
     Shm(String),
     Rdma(Endpoint),
     RdmaUd(Endpoint),
+    Udp(Targets),
+}
+
+impl Place {
+    pub(crate) fn udp(endpoint: Endpoint) -> Self {
+        Self::Udp(endpoint.into())
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -38,7 +49,7 @@ pub(crate) enum Endpoint {
 }
 
 impl Addr {
-    /// The port, if the transport has ports.
+    /// The port, if the transport has ports. Of several, the first.
     pub fn port(&self) -> Option<u16> {
         match self.endpoint()? {
             Endpoint::Ip(socket) => Some(socket.port()),
@@ -46,7 +57,7 @@ impl Addr {
         }
     }
 
-    /// The IP address, if the host is given as one.
+    /// The IP address, if the host is given as one. Of several, the first.
     pub fn ip(&self) -> Option<IpAddr> {
         match self.endpoint()? {
             Endpoint::Ip(socket) => Some(socket.ip()),
@@ -58,6 +69,7 @@ impl Addr {
         match &self.0 {
             Place::Shm(_) => None,
             Place::Rdma(endpoint) | Place::RdmaUd(endpoint) => Some(endpoint),
+            Place::Udp(targets) => targets.0.first().map(|target| &target.endpoint),
         }
     }
 
@@ -65,7 +77,7 @@ impl Addr {
     pub(crate) fn wrong_call(&self, call: &str, method: &str) -> Error {
         let kind = match self.0 {
             Place::Shm(_) | Place::Rdma(_) => "connections, not datagrams",
-            Place::RdmaUd(_) => "datagrams, not connections",
+            Place::RdmaUd(_) | Place::Udp(_) => "datagrams, not connections",
         };
         let text = format!("{self} is for {kind}; open it with `{call}` or `Config::{method}`");
         Error::new(ErrorKind::InvalidAddress, text)
@@ -73,7 +85,7 @@ impl Addr {
 }
 
 impl Endpoint {
-    fn parse(text: &str) -> Result<Self, &'static str> {
+    pub(crate) fn parse(text: &str) -> Result<Self, &'static str> {
         if let Ok(socket) = text.parse() {
             return Ok(Self::Ip(socket));
         }
@@ -167,12 +179,15 @@ impl FromStr for Addr {
             Some((scheme, rest)) if scheme.eq_ignore_ascii_case("rdma-ud") => {
                 Endpoint::parse(rest).map(Place::RdmaUd)
             }
-            Some(_) => Err(
-                "its scheme is unknown; write shm://NAME, rdma://HOST:PORT or rdma-ud://HOST:PORT",
-            ),
-            None => {
-                Err("it has no scheme; write shm://NAME, rdma://HOST:PORT or rdma-ud://HOST:PORT")
+            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("udp") => {
+                Targets::parse(rest).map(Place::Udp)
             }
+            Some(_) => Err(
+                "its scheme is unknown; write shm://NAME, rdma://HOST:PORT, rdma-ud://HOST:PORT or udp://HOST:PORT",
+            ),
+            None => Err(
+                "it has no scheme; write shm://NAME, rdma://HOST:PORT, rdma-ud://HOST:PORT or udp://HOST:PORT",
+            ),
         };
         place.map(Self).map_err(|why| {
             Error::new(ErrorKind::InvalidAddress, format_args!("bad address {text:?}: {why}"))
@@ -186,6 +201,7 @@ impl fmt::Display for Addr {
             Place::Shm(name) => write!(f, "shm://{name}"),
             Place::Rdma(endpoint) => write!(f, "rdma://{endpoint}"),
             Place::RdmaUd(endpoint) => write!(f, "rdma-ud://{endpoint}"),
+            Place::Udp(targets) => write!(f, "udp://{targets}"),
         }
     }
 }

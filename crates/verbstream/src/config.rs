@@ -10,7 +10,7 @@ use verbstream_proto::{Hello, MAX_DEPTH, MAX_MESSAGE_SIZE, PACKET_LEN, SLOT_PAYL
 
 use crate::{
     Connection, Error, ErrorKind, Listener, RecvQueue, Result, SendQueue, ToAddr, Wait, connection,
-    datagram, listener, shm,
+    datagram, listener, shm, udp,
 };
 
 const TIMEOUTS: RangeInclusive<Duration> =
@@ -46,6 +46,7 @@ pub struct Config {
     pub(crate) handshake_timeout: Duration,
     pub(crate) close_timeout: Duration,
     pub(crate) link_timeout: Duration,
+    pub(crate) udp: udp::Settings,
 }
 
 impl Config {
@@ -64,6 +65,7 @@ impl Config {
             handshake_timeout: Duration::from_secs(10),
             close_timeout: Duration::from_secs(10),
             link_timeout: Duration::from_secs(10),
+            udp: udp::Settings::new(),
         }
     }
 
@@ -76,6 +78,7 @@ impl Config {
     /// The receive window, in slots of 16 KiB: 64 by default, from 1 to 4,096. Many small messages
     /// share a slot. Over verbs each slot is locked memory; over shared memory the window is
     /// rounded up to a power of two. Over `rdma-ud://` a slot is one datagram, and the default 512.
+    /// `udp://` has [`slots`](Self::slots) in its place.
     pub fn queue_depth(mut self, slots: usize) -> Self {
         self.queue_depth = slots;
         self.datagram_slots = Some(slots);
@@ -120,8 +123,8 @@ impl Config {
         self
     }
 
-    /// The address, and so the device, that `rdma://` connects from, and that `rdma-ud://` sends
-    /// from or joins a group on. By default the route decides.
+    /// The address, and so the device, that `rdma://` connects from, and that `rdma-ud://` and
+    /// `udp://` send from or join a group on. By default the route decides.
     pub fn local_addr(mut self, ip: IpAddr) -> Self {
         self.local_addr = Some(ip);
         self
@@ -196,6 +199,7 @@ impl Config {
         check("handshake_timeout", self.handshake_timeout, TIMEOUTS)?;
         check("close_timeout", self.close_timeout, TIMEOUTS)?;
         check("link_timeout", self.link_timeout, TIMEOUTS)?;
+        self.udp.check()?;
         if tokio::runtime::Handle::try_current().is_err() {
             let text = "no Tokio runtime is running here; make this call inside one";
             return Err(Error::new(ErrorKind::InvalidInput, text));
@@ -226,7 +230,11 @@ impl Default for Config {
     }
 }
 
-fn check<T: PartialOrd + Debug>(setting: &str, value: T, range: RangeInclusive<T>) -> Result<()> {
+pub(crate) fn check<T: PartialOrd + Debug>(
+    setting: &str,
+    value: T,
+    range: RangeInclusive<T>,
+) -> Result<()> {
     if range.contains(&value) {
         return Ok(());
     }

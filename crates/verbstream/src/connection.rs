@@ -77,7 +77,9 @@ pub(crate) async fn connect(config: Config, addr: Addr) -> Result<Connection> {
         match &addr.0 {
             Place::Shm(name) => shm::connect(&config, name).await,
             Place::Rdma(endpoint) => rdma::connect(&config, endpoint).await,
-            Place::RdmaUd(_) => Err(addr.wrong_call("SendQueue::connect", "sender")),
+            Place::RdmaUd(_) | Place::Udp(_) => {
+                Err(addr.wrong_call("SendQueue::connect", "sender"))
+            }
         }
     };
     let span = tracing::info_span!("connection", %addr, role = "connect");

@@ -46,6 +46,7 @@ pub mod remote;
 mod send;
 mod shm;
 mod ud;
+mod udp;
 
 pub use addr::{Addr, ToAddr};
 pub use byte_stream::ByteStream;
@@ -59,6 +60,7 @@ pub use recv::{
     Watcher,
 };
 pub use send::{MessageSink, Permit, PermitPart, SendQueue, SendStats};
+pub use udp::{UdpBinding, UdpPath};
 pub use verbstream_cq::{Discarded, Drops, Stats, Wait};
 
 /// What it takes to write a source for [`RecvQueue::from_source`].

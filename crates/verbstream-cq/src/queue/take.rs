@@ -160,25 +160,36 @@ impl<S: CompletionSource> Locked<'_, S> {
         Discarded { messages: prefix.messages as u64, bytes: prefix.bytes }
     }
 
-    /// Empties the buffer and the source. Each drain takes at least one of the completions that
-    /// were in the source at the start, which bounds the passes under continuing traffic.
+    /// Empties the buffer and the source.
     pub(crate) fn discard(&mut self) -> Result<Discarded, crate::Error> {
         let mut total = self.clear();
-        for _ in 0..self.queue.capacity.max(MAX_PASSES) {
-            let more =
-                self.state.outcome.is_none() && self.drain(Options::MAX_PREFETCH) == Drained::More;
-            let cleared = self.clear();
-            total.messages += cleared.messages;
-            total.bytes += cleared.bytes;
-            // A source that had stopped for want of room has room now.
-            if !more && cleared.messages == 0 {
-                break;
+        let state = &mut *self.state;
+        if state.outcome.is_none() {
+            match state.source.discard(&mut state.buffer) {
+                Ok(Some(discarded)) => total.add(discarded),
+                Ok(None) => self.drain_away(&mut total),
+                Err(error) => drop(self.fail(error)),
             }
         }
         self.state.buffer.stats.discarded += total.messages;
         match &self.state.outcome {
             Some(Err(error)) if total.messages == 0 => Err(error.clone()),
             _ => Ok(total),
+        }
+    }
+
+    /// Each drain takes at least one of the completions that were in the source at the start, which
+    /// bounds the passes under continuing traffic.
+    fn drain_away(&mut self, total: &mut Discarded) {
+        for _ in 0..self.queue.capacity.max(MAX_PASSES) {
+            let more =
+                self.state.outcome.is_none() && self.drain(Options::MAX_PREFETCH) == Drained::More;
+            let cleared = self.clear();
+            total.add(cleared);
+            // A source that had stopped for want of room has room now.
+            if !more && cleared.messages == 0 {
+                break;
+            }
         }
     }
 }

@@ -81,7 +81,7 @@ impl Backlog {
     }
 
     /// What was gathered and not yet accepted, oldest first.
-    pub(super) fn waiting(&self) -> impl Iterator<Item = Datagram<'_>> {
+    pub(super) fn waiting(&self) -> impl Iterator<Item = Datagram<'_>> + Clone {
         self.waiting.iter().flat_map(|burst| {
             (0..burst.count).map(|index| {
                 let skip = index * burst.len;

@@ -13,7 +13,7 @@ mod spill;
 mod tests;
 mod transmitter;
 
-pub(crate) use open::{bind, connect};
+pub(crate) use open::{bind, connect, wildcard_peer};
 pub(crate) use pool::Pool;
 pub(crate) use sender::send_queue;
 pub(crate) use spill::Spill;

@@ -1,4 +1,4 @@
-//! Fixed slots of one datagram each, which return in any order.
+//! Fixed slots, each of one datagram or of several alike, which return in any order.
 //!
 //! A slot is free, with the transport to be filled, read by a run, or kept by owned messages.
 #![allow(unsafe_code)]
@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use verbstream_cq::Prefetch;
 
-use crate::recv::{Details, Lease, Lender, Run};
+use crate::recv::{Details, Lease, Lender, Run, Shape};
 
 pub(crate) struct Pool {
     /// Owns the memory, and knows which slots owned messages keep.
@@ -49,7 +49,7 @@ impl Pool {
             slot_len,
             mark,
             details: (0..slots).map(|_| Arc::default()).collect(),
-            free: (0..slots).collect(),
+            free: (0..slots).rev().collect(),
             filling: 0,
         }
     }
@@ -63,10 +63,11 @@ impl Pool {
         self.filling + self.free.len()
     }
 
-    /// Takes free slots to fill, one for each step of the iterator.
+    /// Takes free slots to fill, one for each step of the iterator. The last to come back goes
+    /// first, since it is the likeliest to be in the cache.
     pub(crate) fn take(&mut self) -> impl Iterator<Item = usize> {
         self.lender.collect(&mut self.free);
-        std::iter::from_fn(|| self.free.pop_front().inspect(|_| self.filling += 1))
+        std::iter::from_fn(|| self.free.pop_back().inspect(|_| self.filling += 1))
     }
 
     /// Hands back a taken slot that holds nothing to deliver.
@@ -98,16 +99,35 @@ impl Pool {
         payload: Range<usize>,
         details: Details,
     ) {
-        assert!(payload.start <= payload.end && payload.end <= self.slot_len);
+        // SAFETY: the caller's promise.
+        unsafe { self.deliver_alike(buffer, slot, payload, 1, details) }
+    }
+
+    /// Like [`deliver`](Self::deliver), for `count` messages end to end, of which `first` is one.
+    ///
+    /// # Safety
+    ///
+    /// As for `deliver`.
+    #[inline]
+    pub(crate) unsafe fn deliver_alike(
+        &mut self,
+        buffer: &mut Prefetch<Run>,
+        slot: usize,
+        first: Range<usize>,
+        count: usize,
+        details: Details,
+    ) {
+        assert!(count > 0 && first.start + first.len() * count <= self.slot_len);
+        let shape = Shape { len: first.len(), stride: first.len() as u32, count: count as u32 };
         self.filling -= 1;
         // This allocates only if an owned copy of the slot's last message still has the old ones.
         *Arc::make_mut(&mut self.details[slot]) = details;
         let lease = Lease { place: slot, mark: self.mark };
-        // SAFETY: the payload is inside the slot, which is not free again until the lease is back
+        // SAFETY: the shape is inside the slot, which is not free again until the lease is back
         // and the lender has let go of it.
         let run = unsafe {
-            let start = self.bytes(slot).cast().add(payload.start);
-            Run::in_slot(start, payload.len(), lease, self.lender.clone())
+            let start = self.bytes(slot).cast().add(first.start);
+            Run::in_slot(start, shape, lease, self.lender.clone())
         };
         buffer.push(run.with_details(self.details[slot].clone()));
     }

@@ -46,7 +46,7 @@ impl Spill {
             self.used += cost(run);
             *run = run.copied_to_heap();
             pool.release(lease);
-            copied += 1;
+            copied += run.count();
         }
         buffer.count_copied(copied);
         match copied {

@@ -34,7 +34,10 @@ pub(crate) unsafe trait Transmitter: Send + 'static {
     /// Accepts as many as fit, from the front, and says how many. There is at least one on offer.
     ///
     /// A notification must follow, once they are all completed or, if none fitted, once more do.
-    fn transmit<'a>(&mut self, datagrams: impl Iterator<Item = Datagram<'a>>) -> Result<usize>;
+    fn transmit<'a>(
+        &mut self,
+        datagrams: impl Iterator<Item = Datagram<'a>> + Clone,
+    ) -> Result<usize>;
 
     /// How many more of the accepted datagrams have left, oldest first.
     fn completed(&mut self) -> Result<usize>;

@@ -44,7 +44,10 @@ impl<'a> MessageRef<'a> {
             let shared = self.run.shareable().cloned();
             Payload::Heap(shared.unwrap_or_else(|| Bytes::copy_from_slice(self.payload)))
         };
-        Message(self.run.lend().map_or_else(bytes, Payload::Lent), self.run.details.clone())
+        Message(
+            self.run.lend(self.payload).map_or_else(bytes, Payload::Lent),
+            self.run.details.clone(),
+        )
     }
 
     #[inline]

@@ -20,7 +20,7 @@ pub(crate) use inbox::{Inbox, Origin};
 pub(crate) use loan::Lender;
 pub use message::{Message, MessageRef};
 pub use queue::RecvQueue;
-pub(crate) use run::{Lease, Run};
+pub(crate) use run::{Lease, Run, Shape};
 pub use shared::SharedRecvQueue;
 pub(crate) use source::AnySource;
 pub use streams::{BatchStream, MessageStream};

@@ -9,7 +9,9 @@ use verbstream_cq::{CompletionSource, CompletionStream};
 
 use super::source::UserSource;
 use super::{AnySource, Batch, BatchStream, Message, MessageStream, Run, SharedRecvQueue, Watcher};
-use crate::{Addr, Config, Discarded, Error, Peers, Result, Stats, ToAddr, TryRecvError};
+use crate::{
+    Addr, Config, Discarded, Error, Peers, Result, Stats, ToAddr, TryRecvError, UdpBinding,
+};
 
 /// Receives messages, a batch at a time. Dropping it fails the peer's sends.
 ///
@@ -40,6 +42,7 @@ pub struct RecvQueue(pub(crate) CompletionStream<AnySource>, pub(crate) Extras);
 pub(crate) struct Extras {
     pub(crate) local_addr: Option<Addr>,
     pub(crate) peers: Option<Peers>,
+    pub(crate) udp: Option<UdpBinding>,
 }
 
 #[inline]
@@ -81,6 +84,11 @@ impl RecvQueue {
     /// The address that the queue was [bound](Self::bind) to, with the port that was picked.
     pub fn local_addr(&self) -> Option<Addr> {
         self.1.local_addr.clone()
+    }
+
+    /// The path that a `udp://` queue uses and why, and its destinations.
+    pub fn udp(&self) -> Option<&UdpBinding> {
+        self.1.udp.as_ref()
     }
 
     /// A queue over a source of your own, with one message for each of its items.
@@ -213,7 +221,7 @@ impl RecvQueue {
         self.0.stats()
     }
 
-    /// The receive window in slots; see [`Config::queue_depth`].
+    /// The receive window in slots; see [`Config::queue_depth`] and [`Config::slots`].
     pub fn capacity(&self) -> usize {
         self.0.capacity()
     }

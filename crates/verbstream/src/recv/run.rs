@@ -65,7 +65,7 @@ impl Run {
         Self { start, shape, backing: Backing::Window(lease), details: None }
     }
 
-    /// One message, in slot `lease.place` of the memory of `lender`.
+    /// Messages in slot `lease.place` of the memory of `lender`.
     ///
     /// # Safety
     ///
@@ -73,11 +73,10 @@ impl Run {
     #[inline]
     pub(crate) unsafe fn in_slot(
         start: NonNull<u8>,
-        len: usize,
+        shape: Shape,
         lease: Lease,
         lender: Arc<Lender>,
     ) -> Self {
-        let shape = Shape { len, stride: len as u32, count: 1 };
         Self { start, shape, backing: Backing::Slot(lease, lender), details: None }
     }
 
@@ -151,12 +150,14 @@ impl Run {
         }
     }
 
-    /// The run's only message where it lies, if its slot can be spared.
+    /// One of the run's messages where it lies, if its slot can be spared.
     #[inline]
-    pub(super) fn lend(&self) -> Option<Loan> {
+    pub(super) fn lend(&self, message: &[u8]) -> Option<Loan> {
         let Backing::Slot(lease, lender) = &self.backing else { return None };
+        let offset = message.as_ptr().addr().checked_sub(self.start.addr().get())?;
+        assert!(offset + message.len() <= self.shape.extent());
         // SAFETY: the message is in that slot, and a run that can be borrowed is not released.
-        unsafe { lender.lend(lease.place, self.message(0)?) }
+        unsafe { lender.lend(lease.place, message) }
     }
 
     pub(crate) fn copied_to_heap(&self) -> Self {

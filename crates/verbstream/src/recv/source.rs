@@ -4,7 +4,7 @@ use std::io;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use verbstream_cq::{CompletionSource, Drained, Prefetch, Room};
+use verbstream_cq::{CompletionSource, Discarded, Drained, Prefetch, Room};
 
 use super::Run;
 
@@ -17,6 +17,10 @@ impl CompletionSource for AnySource {
     #[inline]
     fn drain(&mut self, buffer: &mut Prefetch<Run>) -> io::Result<Drained> {
         self.0.drain(buffer)
+    }
+
+    fn discard(&mut self, buffer: &mut Prefetch<Run>) -> io::Result<Option<Discarded>> {
+        self.0.discard(buffer)
     }
 
     #[inline]

@@ -20,7 +20,7 @@ use crate::addr::Endpoint;
 use crate::blocking;
 use crate::datagram::{self, CONTEXT_LEN, Datagram, Transmitter};
 use crate::rdma::verbs_error;
-use crate::{Config, Error, ErrorKind, Result, SendQueue};
+use crate::{Config, Result, SendQueue};
 
 /// Datagrams in flight. A guess: enough that a completion's delay leaves a card with work.
 const DEPTH: u32 = 128;
@@ -33,9 +33,7 @@ pub(crate) async fn connect(config: &Config, endpoint: &Endpoint) -> Result<Send
 
 async fn connect_to(config: &Config, peer: SocketAddr) -> Result<SendQueue> {
     if peer.port() == 0 || peer.ip().is_unspecified() {
-        let text = "a wildcard address or port 0 cannot be sent to; give one of the receiver's \
-                    addresses, and the port of its `local_addr()`";
-        return Err(Error::new(ErrorKind::InvalidAddress, text));
+        return Err(datagram::wildcard_peer());
     }
     let cm = towards(config, peer).await?;
     let source = cm.id.local_addr().map_or(0, |local| local.port());

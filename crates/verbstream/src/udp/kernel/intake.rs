@@ -1,0 +1,219 @@
+//! Reads a socket into slots.
+//!
+//! An arrival may be 64 KiB of joined packets, so each has a siding behind its slots. What lands
+//! there, or across two slots, is copied to slots of its own, and waits while none is free.
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::io::{self, IoSliceMut};
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use verbstream_cq::{Discarded, Prefetch};
+use verbstream_udp::socket::{MAX_ARRIVAL_LEN, Reader};
+use verbstream_verbs::Memory;
+
+use super::sockets::Socket;
+use super::train::{Layout, MAX_SPAN, Train};
+use crate::datagram::Pool;
+use crate::recv::{Details, Run};
+use crate::udp::settings::DEFAULT_SLOTS;
+use crate::{Config, Error, ErrorKind, Result};
+
+/// The most arrivals of one read, by when the system call is a small part of their cost.
+const MAX_WIDTH: usize = 32;
+/// The fewest. Each costs a slot and a header to offer, whether or not it comes.
+const MIN_WIDTH: usize = 4;
+/// The most slots and sidings of one read.
+const MAX_BUFFERS: usize = 2 * (MAX_SPAN + 1);
+
+pub(super) struct Intake {
+    reader: Reader,
+    /// The slots of the read under way, `span` for each arrival.
+    offered: Vec<usize>,
+    /// How many arrivals the next read has room for.
+    width: usize,
+    pub(super) store: Store,
+}
+
+/// Where packets are until they are read.
+pub(super) struct Store {
+    pub(super) pool: Pool,
+    slot_size: usize,
+    max_len: usize,
+    /// [`MAX_ARRIVAL_LEN`] bytes for each arrival of a read. A byte has the same offset in its
+    /// siding as in its arrival.
+    sidings: Box<[u8]>,
+    /// Trains by their siding, oldest first. They hold no slot, and nothing is read while any wait.
+    parked: VecDeque<(usize, Train, Details)>,
+}
+
+impl Intake {
+    pub(super) fn new(config: &Config) -> Result<Self> {
+        let (slots, slot_size) = (config.udp.slots.unwrap_or(DEFAULT_SLOTS), config.udp.slot_size);
+        // Each slot starts on a cache line.
+        let stride = slot_size.next_multiple_of(64);
+        let memory = Memory::new(slots.saturating_mul(stride)).map_err(|error| {
+            let text = format!("{error}; lower `Config::slots` or `Config::slot_size`");
+            Error::new(ErrorKind::Io, text)
+        })?;
+        let start = NonNull::new(memory.as_ptr()).expect("a mapping is not null");
+        let store = Store {
+            // SAFETY: the mapping is zeroed and that long, and this module writes only taken slots.
+            pool: unsafe { Pool::new((start, Arc::new(memory)), slots, stride, 0) },
+            slot_size,
+            max_len: slot_size.min(config.max_message_size),
+            sidings: vec![0; MAX_WIDTH * MAX_ARRIVAL_LEN].into(),
+            parked: VecDeque::with_capacity(MAX_WIDTH),
+        };
+        let (reader, offered) = (Reader::new(MAX_WIDTH), Vec::with_capacity(MAX_BUFFERS));
+        Ok(Self { reader, offered, width: MIN_WIDTH, store })
+    }
+
+    /// Reads `socket` once, unless no slot is free. Returns how many arrivals came, and whether it
+    /// may have more.
+    pub(super) fn read(
+        &mut self,
+        socket: &mut Socket,
+        buffer: &mut Prefetch<Run>,
+    ) -> io::Result<Option<(usize, bool)>> {
+        let Self { reader, offered, store, .. } = self;
+        if !store.unpark(buffer) {
+            return Ok(None);
+        }
+        let mut layout = socket.layout;
+        let width = self.width.min(buffer.room().max(1)).min(MAX_BUFFERS / (layout.span + 1));
+        offered.clear();
+        offered.extend(store.pool.take().take(width * layout.span));
+        if offered.is_empty() {
+            return Ok(None);
+        }
+        layout.span = layout.span.min(offered.len());
+        let width = offered.len() / layout.span;
+
+        let mut buffers: [_; MAX_BUFFERS] = std::array::from_fn(|_| IoSliceMut::new(&mut []));
+        let parts = layout.span + 1;
+        let sidings = store.sidings.chunks_exact_mut(MAX_ARRIVAL_LEN);
+        let places = offered.chunks_exact(layout.span).zip(sidings);
+        for (buffers, (slots, siding)) in buffers.chunks_exact_mut(parts).zip(places) {
+            for (buffer, &slot) in buffers.iter_mut().zip(slots) {
+                // SAFETY: the slot is taken, so nothing else points into it.
+                let bytes = unsafe { store.pool.bytes(slot).as_mut() };
+                *buffer = IoSliceMut::new(&mut bytes[..layout.piece]);
+            }
+            let in_slots = (layout.span * layout.piece).min(MAX_ARRIVAL_LEN);
+            buffers[layout.span] = IoSliceMut::new(&mut siding[in_slots..]);
+        }
+        let arrivals = reader.read(&socket.inner, &mut buffers[..width * parts], parts);
+
+        let count = arrivals.as_ref().map_or(0, ExactSizeIterator::len);
+        offered.drain(count * layout.span..).rev().for_each(|slot| store.pool.put_back(slot));
+        let mut widest = Layout::one_slot(store.slot_size);
+        for (siding, (arrival, slots)) in arrivals?.zip(offered.chunks(layout.span)).enumerate() {
+            let fitting = Layout::fitting(&arrival, store.slot_size);
+            widest = if fitting.span > widest.span { fitting } else { widest };
+            socket.took(arrival.len);
+            let details = Details {
+                source: arrival.source,
+                destination: Some(arrival.destination),
+                timestamp: arrival.timestamp,
+                ..Details::default()
+            };
+            store.place(buffer, (siding, Train::new(&arrival), details), slots, layout.piece);
+        }
+        if count > 0 {
+            socket.layout = widest;
+        }
+        self.width = (2 * count).clamp(MIN_WIDTH, MAX_WIDTH);
+        Ok(Some((count, count == width)))
+    }
+
+    /// Drops what is parked.
+    pub(super) fn discard_parked(&mut self, total: &mut Discarded) {
+        self.store.parked.drain(..).for_each(|(_, train, _)| add(total, train));
+    }
+
+    /// Drops what `socket` holds, and under continuing traffic no more than its buffer could.
+    pub(super) fn discard(&mut self, socket: &mut Socket, total: &mut Discarded) -> io::Result<()> {
+        let mut buffers: [_; MAX_WIDTH] = std::array::from_fn(|_| IoSliceMut::new(&mut []));
+        let mut allowance = socket.most_held();
+        while allowance > 0 {
+            let arrivals = self.reader.read(&socket.inner, &mut buffers, 1)?;
+            if arrivals.len() < MAX_WIDTH {
+                allowance = 0;
+            }
+            for arrival in arrivals {
+                allowance = allowance.saturating_sub(Socket::least_charge(arrival.len));
+                add(total, Train::new(&arrival));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn add(total: &mut Discarded, train: Train) {
+    total.messages += train.left as u64;
+    total.bytes += (train.end - train.at) as u64;
+}
+
+impl Store {
+    /// Hands back `slots`, each of which was offered for `piece` bytes of the train.
+    #[inline]
+    fn place(
+        &mut self,
+        buffer: &mut Prefetch<Run>,
+        (siding, mut train, details): (usize, Train, Details),
+        slots: &[usize],
+        piece: usize,
+    ) {
+        buffer.drops().too_long += train.drop_too_long(self.max_len) as u64;
+        for (index, &slot) in slots.iter().enumerate() {
+            let start = index * piece;
+            let is_next = train.at == start && self.parked.is_empty();
+            let run = train.next_run(piece).filter(|_| is_next);
+            run.inspect(|&run| train.advance(run));
+            let stray = train.at.max(start)..train.end.min(start + piece);
+            if train.left > 0 && !stray.is_empty() {
+                // SAFETY: the slot is taken, and the read that filled it is over.
+                let bytes = unsafe { self.pool.bytes(slot).as_ref() };
+                self.sidings[siding * MAX_ARRIVAL_LEN..][stray.clone()]
+                    .copy_from_slice(&bytes[stray.start - start..stray.end - start]);
+            }
+            match run {
+                // SAFETY: as above.
+                Some((len, count)) => unsafe {
+                    self.pool.deliver_alike(buffer, slot, 0..len, count, details.clone());
+                },
+                None => self.pool.put_back(slot),
+            }
+        }
+        if train.left > 0 {
+            self.parked.push_back((siding, train, details));
+            self.unpark(buffer);
+        }
+    }
+
+    /// Copies parked packets into free slots. Returns whether none is left.
+    #[inline]
+    fn unpark(&mut self, buffer: &mut Prefetch<Run>) -> bool {
+        while let Some((siding, train, details)) = self.parked.front_mut() {
+            while let Some((len, count)) = train.next_run(self.slot_size) {
+                let Some(slot) = self.pool.take().next() else { return false };
+                let packets = &self.sidings[*siding * MAX_ARRIVAL_LEN + train.at..][..len * count];
+                // SAFETY: the slot is taken, so nothing else points into it.
+                unsafe {
+                    self.pool.bytes(slot).as_mut()[..packets.len()].copy_from_slice(packets);
+                    self.pool.deliver_alike(buffer, slot, 0..len, count, details.clone());
+                }
+                buffer.count_copied(count);
+                train.advance((len, count));
+            }
+            self.parked.pop_front();
+        }
+        true
+    }
+
+    pub(super) fn has_parked(&self) -> bool {
+        !self.parked.is_empty()
+    }
+}

@@ -1,0 +1,117 @@
+//! The receive queue's view of its sockets.
+
+use std::collections::VecDeque;
+use std::io;
+use std::task::{Context, Poll};
+
+use verbstream_cq::{CompletionSource, Discarded, Drained, Prefetch, Room};
+use verbstream_udp::socket::RecvSocket;
+
+use super::intake::Intake;
+use super::sockets::Sockets;
+use crate::datagram::Spill;
+use crate::recv::Run;
+use crate::{Config, Error, RecvQueue, Result};
+
+/// A queue over `sockets`, and the buffer that each was granted. This blocks.
+pub(in crate::udp) fn open(
+    config: &Config,
+    sockets: Vec<RecvSocket>,
+) -> Result<(RecvQueue, usize)> {
+    let ready = VecDeque::with_capacity(sockets.len());
+    let sockets = Sockets::new(config, sockets)
+        .map_err(|error| Error::io("cannot wait on a UDP socket", error))?;
+    let granted = sockets.all[0].buffer;
+    if let Some(asked) = config.udp.socket_buffer.filter(|&asked| granted < asked) {
+        tracing::warn!(asked, granted, "the socket buffer was cut; raise net.core.rmem_max");
+    }
+    let (intake, spill) = (Intake::new(config)?, Spill::new(config));
+    let source = KernelSource { sockets: Some(sockets), ready, next: 0, intake, spill };
+    Ok((RecvQueue::new(source, config), granted))
+}
+
+struct KernelSource {
+    /// Closed with the queue, although watchers keep the source.
+    sockets: Option<Sockets>,
+    /// The sockets that this drain has yet to see empty, in their turn.
+    ready: VecDeque<usize>,
+    /// The socket whose turn is first, so that none starves another of slots.
+    next: usize,
+    intake: Intake,
+    spill: Spill,
+}
+
+impl KernelSource {
+    fn read(&mut self, buffer: &mut Prefetch<Run>) -> io::Result<Drained> {
+        let Some(sockets) = &mut self.sockets else { return Ok(Drained::Empty) };
+        self.ready.clear();
+        sockets.find_ready(&mut self.ready)?;
+        if self.ready.is_empty() && self.intake.store.has_parked() {
+            self.ready.push_back(0);
+        }
+        self.ready.make_contiguous().sort_unstable_by_key(|&index| index.wrapping_sub(self.next));
+        // Packets that are dropped take no slot, so the slots alone would not end a drain.
+        let mut allowance = self.intake.store.pool.slots();
+        while let Some(index) = self.ready.pop_front() {
+            let socket = &mut sockets.all[index];
+            let Some((count, more)) = self.intake.read(socket, buffer)? else {
+                // A slot that comes back, or `make_room`, leads to another drain.
+                socket.count_drops(buffer.drops());
+                self.ready.drain(..).for_each(|rest| sockets.all[rest].count_drops(buffer.drops()));
+                break;
+            };
+            socket.count_drops_if_due(buffer.drops());
+            self.next = index + 1;
+            self.ready.extend(more.then_some(index));
+            allowance = allowance.saturating_sub(count);
+            if (allowance == 0 || buffer.is_full()) && !self.ready.is_empty() {
+                return Ok(Drained::More);
+            }
+        }
+        Ok(Drained::Empty)
+    }
+}
+
+impl CompletionSource for KernelSource {
+    type Item = Run;
+
+    fn drain(&mut self, buffer: &mut Prefetch<Run>) -> io::Result<Drained> {
+        self.read(buffer).map_err(read_error)
+    }
+
+    fn discard(&mut self, buffer: &mut Prefetch<Run>) -> io::Result<Option<Discarded>> {
+        let mut total = Discarded::default();
+        self.intake.discard_parked(&mut total);
+        for socket in self.sockets.iter_mut().flat_map(|sockets| &mut sockets.all) {
+            self.intake.discard(socket, &mut total).map_err(read_error)?;
+            socket.count_drops(buffer.drops());
+        }
+        Ok(Some(total))
+    }
+
+    fn poll_notified(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.sockets.as_ref().map_or(Poll::Pending, |sockets| sockets.poll_notified(cx))
+    }
+
+    fn release(&mut self, runs: &mut dyn Iterator<Item = Run>) {
+        for lease in runs.filter_map(|run| self.spill.release(run)) {
+            self.intake.store.pool.release(lease);
+        }
+    }
+
+    fn make_room(&mut self, buffer: &mut Prefetch<Run>) -> Room {
+        self.spill.make_room(&mut self.intake.store.pool, buffer)
+    }
+
+    fn capacity(&self) -> usize {
+        self.intake.store.pool.slots()
+    }
+
+    fn close(&mut self, _: usize) {
+        self.sockets = None;
+    }
+}
+
+fn read_error(error: io::Error) -> io::Error {
+    Error::io("cannot read a UDP socket", error).into_fatal().into()
+}
