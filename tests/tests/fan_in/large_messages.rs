@@ -12,6 +12,7 @@ conformance!(
     large_messages_take_turns_within_one_budget,
     several_contexts_of_several_peers_all_finish,
     a_peer_that_stalls_in_a_large_message_loses_its_turn,
+    a_shutdown_does_not_wait_for_the_budget,
 );
 
 const LEN: usize = 600 * KIB;
@@ -65,8 +66,22 @@ async fn a_peer_that_stalls_in_a_large_message_loses_its_turn(transport: Transpo
         slow.tx.flush().await.unwrap();
         side.send(&numbered(0)).await.unwrap();
     };
-    tokio::join!(small, expect_numbers(&mut server.rx, 0..1));
+    tokio::join!(small, server.rx.wait_for(1)).1.unwrap();
 
-    tokio::join!(other.tx.send(&message), expect_numbers(&mut server.rx, 9..10)).0.unwrap();
+    // The small message stays unread meanwhile, which must not excuse its peer.
+    let (sent, batch) = tokio::join!(other.tx.send(&message), server.rx.next_batch_exact(2));
+    assert_eq!(numbers(&batch.unwrap().unwrap()), [0, 9]);
+    sent.unwrap();
+    server.rx.waiting().unwrap();
     assert_eq!(server.went().await, (staller, Some(ErrorKind::TimedOut)));
+}
+
+async fn a_shutdown_does_not_wait_for_the_budget(transport: Transport) {
+    let mut server = Server::start(transport, tight()).await;
+    let ((_, first), (_, second)) = (server.join().await, server.join().await);
+    let filling = patterned(0, MIB);
+    tokio::join!(first.tx.send(&filling), server.rx.wait_for(1)).0.unwrap();
+    second.tx.send(&patterned(1, 60 * KIB)).await.unwrap();
+    second.tx.shutdown().await.unwrap();
+    expect_numbers(&mut server.rx, 0..2).await;
 }

@@ -18,7 +18,7 @@ use crate::{CompletionQueue, DeviceEvents, Error, ErrorKind, ProtectionDomain, R
 /// queue pair that it came through. When a queue pair fails, only a receive that it had begun to
 /// fill completes with an error; the others stay posted.
 ///
-/// The queue is destroyed once this handle and all its queue pairs have been dropped.
+/// The queue is destroyed once its handles and all its queue pairs have been dropped.
 #[derive(Debug)]
 pub struct SharedReceiveQueue {
     chain: Chain<sys::ibv_recv_wr>,
@@ -115,6 +115,13 @@ impl SharedReceiveQueue {
         // SAFETY: the queue is alive and the chain well formed; the caller answers for the bytes.
         let post = |head, bad| unsafe { sys::ibv_post_srq_recv(queue.handle.as_ptr(), head, bad) };
         self.chain.post(queue, links, post)
+    }
+}
+
+/// Another handle to the same queue. Each may post from a thread of its own.
+impl Clone for SharedReceiveQueue {
+    fn clone(&self) -> Self {
+        Self { chain: Chain::new(self.queue.depth), queue: Arc::clone(&self.queue) }
     }
 }
 

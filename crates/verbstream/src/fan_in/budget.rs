@@ -39,6 +39,10 @@ impl Account {
     fn is_under_way(&self) -> bool {
         self.granted > self.need.unread
     }
+
+    fn is_free_to_send(&self) -> bool {
+        self.is_under_way() && self.lack() == 0
+    }
 }
 
 #[derive(Debug, Default)]
@@ -48,6 +52,7 @@ struct Ledger {
     accounts: HashMap<PeerId, Account>,
     /// Every account that lacks something, oldest first.
     line: VecDeque<PeerId>,
+    /// While the limit is exceeded, the one peer whose part does not count against the others.
     overdrawn_by: Option<PeerId>,
 }
 
@@ -66,6 +71,7 @@ impl Budget {
     pub(super) fn close(&self, peer: PeerId) {
         let mut ledger = lock(&self.0);
         ledger.settle(peer, Need::default());
+        ledger.overdrawn_by.take_if(|by| *by == peer);
         ledger.accounts.remove(&peer);
     }
 
@@ -82,15 +88,16 @@ impl Budget {
         let ledger = lock(&self.0);
         ledger.line.front().is_some_and(|next| {
             let unread: usize = ledger.accounts.values().map(|account| account.need.unread).sum();
-            unread > 0 && unread + ledger.accounts[next].need.unfinished > ledger.limit
+            let never_fits = unread + ledger.accounts[next].need.unfinished > ledger.limit;
+            unread > 0 && (never_fits || !ledger.accounts.values().any(Account::is_free_to_send))
         })
     }
 
     /// Whether others wait while `peer` is free to send the rest of a message.
     pub(super) fn is_held_up_by(&self, peer: PeerId) -> bool {
         let ledger = lock(&self.0);
-        let is_free_to_send = |account: &Account| account.is_under_way() && account.lack() == 0;
-        !ledger.line.is_empty() && ledger.accounts.get(&peer).is_some_and(is_free_to_send)
+
+        !ledger.line.is_empty() && ledger.accounts.get(&peer).is_some_and(Account::is_free_to_send)
     }
 }
 
@@ -98,11 +105,11 @@ impl Ledger {
     fn settle(&mut self, peer: PeerId, need: Need) {
         let Some(account) = self.accounts.get_mut(&peer) else { return };
         let was_in_line = account.lack() > 0;
-        // What is freed goes back, so that a peer's next message does not pass the line.
-        let freed = account.need.total().saturating_sub(need.total()).min(account.granted);
-        account.need = need;
-        account.granted -= freed;
-        self.granted -= freed;
+        // What was read goes back, so that a peer's next message does not pass the line.
+        let read = account.need.unread.saturating_sub(need.unread);
+        let kept = account.granted.saturating_sub(read).min(need.total());
+        self.granted -= account.granted - kept;
+        (account.need, account.granted) = (need, kept);
         match (was_in_line, account.lack() > 0) {
             (false, true) => self.line.push_back(peer),
             (true, false) => self.line.retain(|waiting| *waiting != peer),
@@ -117,8 +124,10 @@ impl Ledger {
 
     fn next_to_serve(&mut self) -> Option<usize> {
         self.overdrawn_by.take_if(|_| self.granted <= self.limit);
-        let first = &self.accounts[self.line.front()?];
-        if self.granted + first.lack() <= self.limit || self.granted == 0 {
+        let first = self.line.front()?;
+        let other = self.overdrawn_by.filter(|peer| peer != first);
+        let counted = self.granted - other.map_or(0, |peer| self.accounts[&peer].granted);
+        if counted + self.accounts[first].lack() <= self.limit || self.granted == 0 {
             return Some(0);
         }
         self.line.iter().position(|peer| {
@@ -132,7 +141,7 @@ impl Ledger {
         account.granted = account.need.total();
         account.tie.set_blocked(false);
         if self.granted > self.limit {
-            self.overdrawn_by = Some(peer);
+            self.overdrawn_by.get_or_insert(peer);
         }
     }
 }
@@ -176,9 +185,39 @@ mod tests {
         bank.need(0, 0, 5);
         bank.need(1, 0, 5);
         assert_eq!(bank.need(0, 0, 10), [false, false]);
-        assert_eq!(bank.need(1, 0, 10), [false, true]);
+        assert_eq!(bank.need(1, 0, 15), [false, true]);
         assert_eq!(bank.need(0, 10, 0), [false, true]);
         assert_eq!(bank.need(0, 5, 0), [false, false]);
+    }
+
+    #[test]
+    fn a_peer_that_keeps_overdrawing_does_not_starve_the_line() {
+        let bank = Bank::new(10);
+        bank.need(0, 0, 10);
+        assert_eq!(bank.need(1, 0, 10), [false, true]);
+        assert_eq!(bank.need(0, 0, 20), [false, false]);
+    }
+
+    #[test]
+    fn cancelling_a_waiting_message_frees_nothing_that_is_unread() {
+        let bank = Bank::new(10);
+        bank.need(0, 10, 0);
+        bank.need(0, 10, 10);
+        bank.need(1, 0, 10);
+        assert_eq!(bank.need(0, 10, 0), [false, true]);
+    }
+
+    #[test]
+    fn a_line_in_which_nobody_can_send_awaits_reading() {
+        let bank = Bank::<4>::new(10);
+        (0..4).for_each(|who| _ = bank.need(who, 0, 2));
+        bank.need(0, 0, 5);
+        (1..4).for_each(|who| _ = bank.need(who, 0, 5));
+        assert!(!bank.0.awaits_reading());
+        let blocked = bank.need(0, 5, 0);
+        assert_eq!(blocked, [false, false, true, true]);
+        assert_eq!(bank.need(1, 5, 0), blocked);
+        assert!(bank.0.awaits_reading());
     }
 
     #[test]

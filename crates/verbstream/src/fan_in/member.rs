@@ -30,12 +30,13 @@ pub(super) struct Member {
     pub(super) quiet: u32,
     /// Its runs that the queue has not given back.
     pub(super) runs_out: usize,
-    runs_passed: u64,
     /// The number of the last release that had runs of its.
     pub(super) last_release: u64,
     /// How it stopped. It leaves once its runs are back.
     pub(super) outcome: Option<Result<()>>,
-    /// Its progress at the last audit, if it was holding others up then.
+    /// Its count of pieces when the receiver last left it room to send.
+    had_room_at: Option<u64>,
+    /// Its count of pieces at the last audit, if it had room and was holding others up.
     audited: Option<u64>,
 }
 
@@ -52,10 +53,11 @@ impl Member {
             active: false,
             quiet: 0,
             runs_out: 0,
-            runs_passed: 0,
+
             last_release: 0,
             outcome: None,
             audited: None,
+            had_room_at: None,
         }
     }
 
@@ -74,7 +76,7 @@ impl Member {
             cost += run.heap_cost();
         }
         self.runs_out += runs;
-        self.runs_passed += runs as u64;
+
         self.quiet = if runs == 0 { self.quiet.saturating_add(1) } else { 0 };
         match drained {
             Ok(Drained::Ended) => self.outcome = Some(Ok(())),
@@ -93,10 +95,17 @@ impl Member {
             || self.relay.poll_notified(&mut Context::from_waker(&self.waker)).is_pending()
     }
 
-    /// Returns whether it has sent nothing since the last audit, with nothing to stop it.
+    /// The receiver holds none of its window, or frees that as it fills.
+    #[inline]
+    pub(super) fn note_room(&mut self) {
+        self.had_room_at = Some(self.fitting.tie.pieces());
+    }
+
+    /// Returns whether it has sent no piece since the last audit, with nothing to stop it.
     pub(super) fn fails_audit(&mut self, holds_others_up: bool) -> bool {
-        let progress = self.runs_passed + self.fitting.tie.pieces();
-        let now = (holds_others_up && self.runs_out == 0).then_some(progress);
+        let pieces = self.fitting.tie.pieces();
+        let had_room = self.runs_out == 0 || self.had_room_at == Some(pieces);
+        let now = (holds_others_up && had_room).then_some(pieces);
         std::mem::replace(&mut self.audited, now) == now && now.is_some()
     }
 

@@ -108,7 +108,11 @@ impl FanIn {
         let stopped = self.members.iter_mut().filter_map(|(index, member)| {
             verdict(member).map(|outcome| member.stop(outcome)).map(|()| index)
         });
-        stopped.collect::<Vec<_>>().into_iter().for_each(|index| self.leave_if_done(index));
+        for index in stopped.collect::<Vec<_>>() {
+            // Its runs may be held by a caller who waits for the messages of others.
+            self.common.budget.close(self.members[index].id);
+            self.leave_if_done(index);
+        }
     }
 
     #[inline]
@@ -239,6 +243,9 @@ impl CompletionSource for FanIn {
                 Some(run)
             }));
             member.last_release = self.releases;
+            if member.runs_out == 0 {
+                member.note_room();
+            }
             // It may have stopped for want of this room.
             activate(&mut self.members, &mut self.round, index);
             self.leave_if_done(index);
@@ -251,6 +258,7 @@ impl CompletionSource for FanIn {
         }
         let mut room = Room::Enough;
         for (index, member) in self.members.iter_mut().filter(|(_, member)| member.runs_out > 0) {
+            member.note_room();
             match member.relay.make_room(buffer) {
                 Room::Enough => {}
                 Room::Made => {

@@ -11,6 +11,7 @@ use super::run::Shape;
 use super::{Lease, Run};
 use crate::Config;
 use crate::fan_in::Tie;
+use crate::rdma::MAX_SEND_MEMORY;
 
 /// Where a record lies in its transport's window.
 #[derive(Clone, Copy, Debug)]
@@ -29,8 +30,8 @@ pub(crate) struct Inbox {
     assemblers: [Assembler; MAX_CONTEXTS],
     /// The cost of the runs on the heap that were not read yet.
     heap: usize,
-    /// A caller waits for more than is here, so the heap may grow to `spill_limit`.
-    gathering: bool,
+    /// A window, or more while a caller waits for more than is here.
+    heap_limit: usize,
     window_bytes: usize,
     spill_limit: usize,
     max_message_size: usize,
@@ -38,6 +39,10 @@ pub(crate) struct Inbox {
     pub(crate) tie: Arc<Tie>,
     /// The bytes of the large messages that are whole and unread.
     assembled: usize,
+    /// The queue that it joined knows of its large messages.
+    charged: bool,
+    /// The bytes of the pieces that have come while it waits for that queue's budget.
+    overshoot: usize,
     ended: bool,
 }
 
@@ -46,7 +51,7 @@ impl Inbox {
         Self {
             assemblers: Default::default(),
             heap: 0,
-            gathering: false,
+            heap_limit: config.window_bytes(),
             window_bytes: config.window_bytes(),
             spill_limit: config.spill_limit,
             max_message_size: config.max_message_size,
@@ -54,6 +59,8 @@ impl Inbox {
             tie: Arc::default(),
             assembled: 0,
             ended: false,
+            charged: false,
+            overshoot: 0,
         }
     }
 
@@ -101,13 +108,17 @@ impl Inbox {
         data: &[u8],
     ) -> Result<(), Violation> {
         let assembler = &mut self.assemblers[context];
-        if self.tie.peer().is_some() {
+        let joined = self.tie.peer().is_some();
+        if joined {
             // The rest is allocated once the queue's budget lets it come.
             assembler.allocate_at_first(self.window_bytes);
             self.tie.count_piece();
+            self.overshoot = if self.tie.is_blocked() { self.overshoot + data.len() } else { 0 };
         }
         let whole = assembler.push(piece, data, self.max_message_size)?;
-        let changed = piece.first || whole.is_some();
+        let changed = std::mem::replace(&mut self.charged, joined) != joined
+            || piece.first
+            || whole.is_some();
         if let Some(message) = whole {
             self.assembled += message.len();
             buffer.count_copied(1);
@@ -183,7 +194,7 @@ impl Inbox {
     /// Takes back a run that was read, and gives its lease if it had one.
     #[inline]
     pub(crate) fn release(&mut self, run: Run) -> Option<Lease> {
-        self.gathering = false;
+        self.heap_limit = self.window_bytes;
         if run.lease().is_none() {
             self.heap -= run.heap_cost();
             if run.assembled_len() > 0 {
@@ -202,16 +213,13 @@ impl Inbox {
         let extra = match urgency {
             None => 0,
             Some(Urgency::Flush) => self.window_bytes,
-            Some(Urgency::Close) => {
-                self.spill_limit + 2 * self.max_message_size + crate::rdma::MAX_SEND_MEMORY
-            }
+            Some(Urgency::Close) if self.tie.peer().is_some() => MAX_SEND_MEMORY,
+            Some(Urgency::Close) => self.spill_limit + 2 * self.max_message_size + MAX_SEND_MEMORY,
         };
-        self.heap >= self.heap_limit().saturating_add(extra) || self.tie.is_blocked()
-    }
-
-    #[inline]
-    fn heap_limit(&self) -> usize {
-        if self.gathering { self.spill_limit.max(self.window_bytes) } else { self.window_bytes }
+        // A close has a deadline, so it cannot wait for what other peers do with the budget.
+        let may_overshoot = || urgency == Some(Urgency::Close) && self.overshoot < MAX_SEND_MEMORY;
+        self.heap >= self.heap_limit.saturating_add(extra)
+            || (self.tie.is_blocked() && !may_overshoot())
     }
 
     /// A caller wants more than is waiting. If the window is `crowded`, waiting runs move to the
@@ -222,9 +230,12 @@ impl Inbox {
         crowded: bool,
         mut unlease: impl FnMut(Lease),
     ) -> Room {
-        let was_full = self.heap >= self.heap_limit();
-        self.gathering = true;
-        if self.heap >= self.heap_limit() {
+        let was_full = self.heap >= self.heap_limit;
+        // A queue of many peers has one limit for all, and checks it before each step.
+        let step =
+            if self.tie.peer().is_some() { self.heap + self.window_bytes } else { usize::MAX };
+        self.heap_limit = self.spill_limit.min(step).max(self.window_bytes);
+        if self.heap >= self.heap_limit {
             return Room::Full;
         }
         let mut copied = 0;

@@ -12,7 +12,7 @@ mod seat;
 pub(super) use seat::{Place, Seat};
 
 use std::future::poll_fn;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, Weak, mpsc};
 
 use tokio::task::AbortHandle;
 use verbstream_cq::{CompletionStream, Options, Watcher};
@@ -35,8 +35,9 @@ pub(crate) const MAX_PEERS: usize = 256;
 #[derive(Default)]
 pub(crate) struct Hubs {
     open: Mutex<Vec<Weak<Hub>>>,
-    /// Held while a hub is made, which takes milliseconds.
-    making: Mutex<()>,
+    /// Held while a hub is made, which takes milliseconds. Each channel closes once its hub's
+    /// memory is unlocked.
+    making: Mutex<Vec<(Weak<Hub>, mpsc::Receiver<()>)>>,
 }
 
 impl Hubs {
@@ -47,7 +48,7 @@ impl Hubs {
 
     /// It may register memory, so it blocks.
     pub(super) fn on(&self, device: &Device, config: &Config) -> Result<Arc<Hub>> {
-        let _making = lock(&self.making);
+        let mut made = lock(&self.making);
         let mut open = lock(&self.open);
         open.retain(|hub| hub.strong_count() > 0);
         if let Some(hub) =
@@ -56,19 +57,26 @@ impl Hubs {
             return Ok(hub);
         }
         drop(open);
-        let hub = Arc::new(Hub::new(device, config).map_err(|error| match error.kind() {
-            kind @ (ErrorKind::LockedMemory | ErrorKind::InvalidInput) => {
-                Error::new(kind, format_args!("{error}; or lower `Config::max_peers`"))
-            }
-            _ => error,
-        })?);
+        // Two hubs may not fit the limit on locked memory, so one that is going is waited for.
+        made.retain(|(hub, unlocked)| hub.strong_count() > 0 || unlocked.recv().is_ok());
+        let (locked, unlocked) = mpsc::channel();
+        let hub =
+            Arc::new(Hub::new(device, config, locked).map_err(|error| match error.kind() {
+                kind @ (ErrorKind::LockedMemory | ErrorKind::InvalidInput) => {
+                    Error::new(kind, format_args!("{error}; or lower `Config::max_peers`"))
+                }
+                _ => error,
+            })?);
         lock(&self.open).push(Arc::downgrade(&hub));
+        made.push((Arc::downgrade(&hub), unlocked));
         Ok(hub)
     }
 }
 
 pub(crate) struct Hub {
     layout: Layout,
+    /// For making queue pairs without the lock of `pool`, which has the slots and so goes later.
+    receives: SharedReceiveQueue,
     pool: Arc<Mutex<Pool>>,
     router: Watcher<Router>,
     /// Routes completions whenever the device signals.
@@ -77,27 +85,41 @@ pub(crate) struct Hub {
     /// The send buffers, and then each seat's places for control messages.
     sends: MemoryRegion,
     domain: ProtectionDomain,
+    _locked: mpsc::Sender<()>,
 }
 
 impl Hub {
-    fn new(device: &Device, config: &Config) -> Result<Self> {
+    fn new(device: &Device, config: &Config, locked: mpsc::Sender<()>) -> Result<Self> {
         let layout = Layout::new(config.max_peers.unwrap_or(MAX_PEERS), config.window_bytes());
         let domain = ProtectionDomain::new(device).map_err(verbs_error)?;
         let channel = CompletionChannel::new(device).map_err(verbs_error)?;
         let completions = CompletionQueue::with_channel(&channel, layout.completions() as u32);
         let completions = Arc::new(completions.map_err(verbs_error)?);
         let receives = SharedReceiveQueue::new(&domain, &completions, layout.slots() as u32);
+        let receives = receives.map_err(verbs_error)?;
         let slots = register(&domain, layout.slots() * layout.packet_len)?;
         let sends = register(&domain, layout.send_memory())?;
-        let pool = Arc::new(Mutex::new(Pool::new(layout, receives.map_err(verbs_error)?, slots)));
-        let router = Router::new(channel, completions.clone(), pool.clone())?;
+        let pool = Arc::new(Mutex::new(Pool::new(layout, receives.clone(), slots)));
+        let router = Router::new(channel, completions.clone(), Arc::downgrade(&pool))?;
         let stream = CompletionStream::with_options(router, Options::new().wait(Wait::Sleep));
-        let (router, mut pump, routed) = (stream.watcher(), stream.pump(), pool.clone());
+        let (router, mut pump, routed) = (stream.watcher(), stream.pump(), Arc::downgrade(&pool));
         let task = tokio::spawn(async move {
             let error = poll_fn(|cx| pump.poll_drain(cx)).await;
-            lock(&routed).fail(Error::from_queue(error));
+            if let Some(pool) = routed.upgrade() {
+                lock(&pool).fail(Error::from_queue(error));
+            }
         });
-        Ok(Self { layout, pool, router, task: task.abort_handle(), completions, sends, domain })
+        Ok(Self {
+            layout,
+            receives,
+            _locked: locked,
+            pool,
+            router,
+            task: task.abort_handle(),
+            completions,
+            sends,
+            domain,
+        })
     }
 
     fn refresh(&self) {

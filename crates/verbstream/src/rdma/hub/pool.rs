@@ -25,7 +25,7 @@ pub(super) struct Mail {
 
 pub(super) struct Pool {
     /// Before `slots`, so that it stops using them before they go.
-    pub(super) receives: SharedReceiveQueue,
+    receives: SharedReceiveQueue,
     slots: MemoryRegion,
     packet_len: usize,
     pub(super) mail: Vec<Mail>,

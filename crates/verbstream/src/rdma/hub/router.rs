@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::io;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::task::{Context, Poll};
 
 use verbstream_cq::{CompletionSource, Drained, Prefetch};
@@ -17,7 +17,7 @@ use crate::{Result, lock};
 pub(super) struct Router {
     channel: Channel,
     queue: Arc<CompletionQueue>,
-    pool: Arc<Mutex<Pool>>,
+    pool: Weak<Mutex<Pool>>,
     polled: [WorkCompletion; POLL_LEN],
 }
 
@@ -25,7 +25,7 @@ impl Router {
     pub(super) fn new(
         channel: CompletionChannel,
         queue: Arc<CompletionQueue>,
-        pool: Arc<Mutex<Pool>>,
+        pool: Weak<Mutex<Pool>>,
     ) -> Result<Self> {
         let polled = [WorkCompletion::default(); POLL_LEN];
         Ok(Self { channel: Channel::new(channel)?, queue, pool, polled })
@@ -36,14 +36,15 @@ impl CompletionSource for Router {
     type Item = Infallible;
 
     fn drain(&mut self, _: &mut Prefetch<Infallible>) -> io::Result<Drained> {
+        let Some(pool) = self.pool.upgrade() else { return Ok(Drained::Empty) };
         // Other seats post meanwhile, so the queue may never be empty.
         for _ in 0..(self.queue.depth() as usize).div_ceil(POLL_LEN) {
             let count = self.queue.poll(&mut self.polled).unwrap_or_else(|error| {
-                lock(&self.pool).fail(verbs_error(error));
+                lock(&pool).fail(verbs_error(error));
                 0
             });
             if count > 0 {
-                let mut pool = lock(&self.pool);
+                let mut pool = lock(&pool);
                 self.polled[..count].iter().for_each(|completion| pool.route(completion));
             }
             if count < POLL_LEN {

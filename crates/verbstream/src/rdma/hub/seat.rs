@@ -69,15 +69,14 @@ impl Seat {
     ) -> Result<(raw::QueuePair, Self)> {
         // An empty poll frees the room that earlier queue pairs had in the completion queue.
         hub.refresh();
+        let qp =
+            raw::QueuePair::with_shared_receives(id, &hub.receives, &hub.completions, capacity);
+        let qp = qp.map_err(verbs_error)?;
         let mut pool = lock(&hub.pool);
         // There are as many seats as tickets.
         let full =
             || Error::new(ErrorKind::Overflow, "every place is taken; raise `Config::max_peers`");
-        let index = pool.free_seats.last().copied().ok_or_else(full)?;
-        let qp =
-            raw::QueuePair::with_shared_receives(id, &pool.receives, &hub.completions, capacity);
-        let qp = qp.map_err(verbs_error)?;
-        pool.free_seats.pop();
+        let index = pool.free_seats.pop().ok_or_else(full)?;
         pool.routes.insert(qp.control.number(), index);
         let signal = pool.mail[index].signal.clone();
         drop(pool);
