@@ -52,6 +52,10 @@ pub struct DeviceLimits {
     pub has_windows: bool,
     /// Whether it has compare-and-swap and fetch-add.
     pub has_atomics: bool,
+    /// Whether it takes [flow rules](crate::FlowRule).
+    pub has_flow_steering: bool,
+    /// How many ports it has.
+    pub ports: u8,
     /// Requests in one send or receive queue.
     pub max_queue_depth: u32,
     /// Entries in one completion queue.
@@ -150,6 +154,9 @@ impl Device {
                     & (sys::IBV_DEVICE_MEM_WINDOW_TYPE_2A | sys::IBV_DEVICE_MEM_WINDOW_TYPE_2B)
                     != 0,
                 has_atomics: attr.atomic_cap != sys::IBV_ATOMIC_NONE,
+                has_flow_steering: attr.device_cap_flags & sys::IBV_DEVICE_MANAGED_FLOW_STEERING
+                    != 0,
+                ports: attr.phys_port_cnt,
                 max_queue_depth: attr.max_qp_wr.try_into().unwrap_or(0),
                 max_completion_queue_depth: attr.max_cqe.try_into().unwrap_or(0),
                 max_shared_queues: attr.max_srq.try_into().unwrap_or(0),
@@ -177,6 +184,21 @@ impl Device {
     /// Subscribes to the events about the device and its ports.
     pub fn events(&self) -> Result<DeviceEvents> {
         DeviceEvents::subscribe(self, Interest::default())
+    }
+
+    /// The first 256 entries of a port's GID table, which are all that a path can name. Before
+    /// rdma-core 32 there are none.
+    pub(crate) fn gids(&self, port: u8) -> impl Iterator<Item = sys::ibv_gid_entry> {
+        let query = self.verbs().query_gid();
+        // The table has holes, which fail like the end does.
+        (0..=u8::MAX).filter_map(move |index| {
+            let mut entry = sys::ibv_gid_entry::default();
+            let size = size_of_val(&entry);
+            // SAFETY: the context is open, and `entry` is valid for writes of that size.
+            let result =
+                unsafe { query?(self.as_ptr(), port.into(), index.into(), &mut entry, 0, size) };
+            (result == 0).then_some(entry)
+        })
     }
 
     pub(crate) fn verbs(&self) -> &'static Verbs {

@@ -107,7 +107,12 @@ impl Error {
         }
     }
 
-    fn explained(kind: ErrorKind, action: impl fmt::Display, errno: i32, remedy: &str) -> Self {
+    pub(crate) fn explained(
+        kind: ErrorKind,
+        action: impl fmt::Display,
+        errno: i32,
+        remedy: &str,
+    ) -> Self {
         let cause = io::Error::from_raw_os_error(errno);
         Self {
             errno: Some(errno),

@@ -91,6 +91,13 @@ impl WorkCompletion {
         present.then_some(u32::from_be(unsafe { self.0.__bindgen_anon_1.imm_data }))
     }
 
+    /// Whether the device found a raw packet's IP and UDP checksums right. If not, it may not have
+    /// looked: a ConnectX vouches only for IPv4.
+    #[inline]
+    pub fn has_good_checksums(&self) -> bool {
+        self.status().is_success() && self.0.wc_flags & sys::IBV_WC_IP_CSUM_OK != 0
+    }
+
     /// The device's own code for a failure.
     pub fn vendor_error(&self) -> u32 {
         self.0.vendor_err

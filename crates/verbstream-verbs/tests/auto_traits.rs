@@ -9,4 +9,5 @@ fn handles_are_send_and_sync() {
     check::<(CompletionChannel, CompletionQueue, WorkCompletion, Error)>();
     check::<(CmChannel, CmId, CmEvent, QueuePair, raw::QueuePair, raw::PostError)>();
     check::<(MemoryWindow, RemoteAccess, RemoteAddress)>();
+    check::<(EthernetPort, FlowRule, raw::PacketPair, raw::Flow)>();
 }

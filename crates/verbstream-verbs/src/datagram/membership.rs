@@ -129,21 +129,12 @@ fn own_gid(queue_pair: &OwnedQueuePair) -> Result<sys::ibv_gid_entry> {
     let Some(SocketAddr::V6(local)) = id.local_addr() else {
         return Err(Error::invalid("cannot join an IPv6 group over IPv4; bind to an IPv6 address"));
     };
-    let query = device.verbs().query_gid().ok_or_else(|| {
+    if device.verbs().query_gid().is_none() {
         let text =
             "this libibverbs cannot join an IPv6 group on RoCE v2; install rdma-core 32 or later";
-        Error::new(ErrorKind::Unsupported, text)
-    })?;
-    // A path names its source in one byte. The table has holes, which fail like the end does.
-    let entries = (0..=u8::MAX).filter_map(|index| {
-        let mut entry = sys::ibv_gid_entry::default();
-        let size = size_of_val(&entry);
-        // SAFETY: the context is open, and `entry` is valid for writes of that size.
-        let result =
-            unsafe { query(device.as_ptr(), port.into(), index.into(), &mut entry, 0, size) };
-        (result == 0).then_some(entry)
-    });
-    let mut own = entries.filter(|entry| {
+        return Err(Error::new(ErrorKind::Unsupported, text));
+    }
+    let mut own = device.gids(port).filter(|entry| {
         // SAFETY: any bytes are a valid array.
         entry.gid_type == sys::IBV_GID_TYPE_ROCE_V2
             && unsafe { entry.gid.raw } == local.ip().octets()

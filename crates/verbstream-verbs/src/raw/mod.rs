@@ -12,6 +12,7 @@
 mod chain;
 pub(crate) mod control;
 mod datagram_pair;
+mod packet_pair;
 mod queue_pair;
 mod receive_queue;
 mod rnr_timer;
@@ -22,6 +23,7 @@ mod shared_receive_queue;
 
 pub use chain::PostError;
 pub use datagram_pair::{DatagramPair, DatagramRequest, DatagramSendQueue};
+pub use packet_pair::{Flow, PacketPair};
 pub use queue_pair::QueuePair;
 pub use receive_queue::{ReceiveQueue, ReceiveRequest};
 pub use send_queue::SendQueue;

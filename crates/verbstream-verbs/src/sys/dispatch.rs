@@ -3,8 +3,10 @@
 //! Each requires a live object and arguments that are valid for the C function of the same name.
 
 use std::ffi::c_int;
+use std::mem::offset_of;
 
 use super::{Handle, ibv_mw, ibv_mw_type, ibv_pd};
+use super::{ibv_context, ibv_flow, ibv_flow_attr, verbs_context};
 use super::{ibv_cq, ibv_qp, ibv_recv_wr, ibv_send_wr, ibv_srq, ibv_wc};
 
 #[inline]
@@ -95,5 +97,50 @@ pub(crate) unsafe fn ibv_dealloc_mw(mw: *mut ibv_mw) -> c_int {
             Some(dealloc_mw) => dealloc_mw(mw),
             None => libc::EOPNOTSUPP,
         }
+    }
+}
+
+/// Gives the rule, or an `errno`. The specifications follow `attr` in memory.
+pub(crate) unsafe fn ibv_create_flow(
+    qp: *mut ibv_qp,
+    attr: *mut ibv_flow_attr,
+) -> Result<Handle<ibv_flow>, c_int> {
+    // SAFETY: as in `ibv_poll_cq`, and the type is the field's.
+    unsafe {
+        type Create = unsafe extern "C" fn(*mut ibv_qp, *mut ibv_flow_attr) -> *mut ibv_flow;
+        match extended::<Create>((*qp).context, offset_of!(verbs_context, ibv_create_flow)) {
+            Some(create_flow) => Handle::created(create_flow(qp, attr)),
+            None => Err(libc::EOPNOTSUPP),
+        }
+    }
+}
+
+pub(crate) unsafe fn ibv_destroy_flow(flow: *mut ibv_flow) -> c_int {
+    // SAFETY: as in `ibv_create_flow`.
+    unsafe {
+        type Destroy = unsafe extern "C" fn(*mut ibv_flow) -> c_int;
+        match extended::<Destroy>((*flow).context, offset_of!(verbs_context, ibv_destroy_flow)) {
+            Some(destroy_flow) => destroy_flow(flow),
+            None => libc::EOPNOTSUPP,
+        }
+    }
+}
+
+/// The function of type `F` at `offset` in the `verbs_context` that ends with `context`.
+///
+/// That structure grows at its front, so an older library's may start after ours would.
+unsafe fn extended<F>(context: *mut ibv_context, offset: usize) -> Option<F> {
+    let before = |offset| context.wrapping_byte_sub(offset_of!(verbs_context, context) - offset);
+    // SAFETY: the context is open. The mark says that the size precedes it, and the size says how
+    // much else does.
+    unsafe {
+        if (*context).abi_compat.addr() != usize::MAX {
+            return None;
+        }
+        let size = before(offset_of!(verbs_context, sz)).cast::<usize>().read();
+        if size < size_of::<verbs_context>() - offset {
+            return None;
+        }
+        before(offset).cast::<Option<F>>().read()
     }
 }

@@ -28,7 +28,7 @@ macro_rules! layouts {
 #[ignore = "needs a C compiler and the rdma-core headers"]
 fn layout_matches_the_c_headers() {
     let mut facts = layouts! {
-        struct ibv_device { transport_type, name }
+        struct ibv_device { transport_type, name, ibdev_path }
         struct ibv_device_attr { max_qp_wr, device_cap_flags, max_cqe, max_srq, phys_port_cnt }
         struct ibv_port_attr { state, active_mtu, max_msg_sz, lid, link_layer }
         struct ibv_context { device, ops, async_fd, num_comp_vectors, mutex, abi_compat }
@@ -57,6 +57,7 @@ fn layout_matches_the_c_headers() {
         struct ibv_grh { sgid, dgid }
         union ibv_gid {}
         struct ibv_gid_entry { gid_index, gid_type, ndev_ifindex }
+        struct ibv_flow { context }
         struct ibv_flow_attr { type_, size, num_of_specs, port, flags }
         struct ibv_flow_spec_eth { size, val, mask }
         struct ibv_flow_spec_ipv4 { val, mask }
@@ -79,11 +80,16 @@ fn layout_matches_the_c_headers() {
     ];
     facts.extend(anonymous.map(|(member, at)| (format!("offsetof(struct {member})"), at)));
     // verbs_context grows at its front, so only the distance from its end is fixed.
-    facts.push((
-        "offsetof(struct verbs_context, context) - offsetof(struct verbs_context, ibv_create_flow)"
-            .to_owned(),
-        offset_of!(verbs_context, context) - offset_of!(verbs_context, ibv_create_flow),
-    ));
+    let extended = [
+        ("ibv_create_flow", offset_of!(verbs_context, ibv_create_flow)),
+        ("ibv_destroy_flow", offset_of!(verbs_context, ibv_destroy_flow)),
+        ("sz", offset_of!(verbs_context, sz)),
+    ];
+    facts.extend(extended.map(|(member, at)| {
+        let context = "offsetof(struct verbs_context, context)";
+        let distance = format!("{context} - offsetof(struct verbs_context, {member})");
+        (distance, offset_of!(verbs_context, context) - at)
+    }));
 
     let mut source = String::from("#include <stddef.h>\n#include <rdma/rdma_cma.h>\n");
     for (fact, value) in facts {

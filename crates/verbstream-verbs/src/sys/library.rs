@@ -67,6 +67,7 @@ symbol_table!(Verbs {
     fn ibv_detach_mcast(*mut ibv_qp, *const ibv_gid, u16) -> c_int;
     fn ibv_create_srq(*mut ibv_pd, *mut ibv_srq_init_attr) -> *mut ibv_srq;
     fn ibv_destroy_srq(*mut ibv_srq) -> c_int;
+    fn ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
     fn ibv_query_qp(*mut ibv_qp, *mut ibv_qp_attr, c_uint, *mut ibv_qp_init_attr) -> c_int;
     fn ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_uint) -> c_int;
     fn ibv_destroy_qp(*mut ibv_qp) -> c_int;

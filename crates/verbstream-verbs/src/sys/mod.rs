@@ -27,7 +27,7 @@ mod library;
 
 pub(crate) use bindings::*;
 pub(crate) use descriptor::{set_nonblocking, take_event};
-pub(crate) use dispatch::{ibv_alloc_mw, ibv_dealloc_mw};
+pub(crate) use dispatch::{ibv_alloc_mw, ibv_create_flow, ibv_dealloc_mw, ibv_destroy_flow};
 pub(crate) use dispatch::{
     ibv_poll_cq, ibv_post_recv, ibv_post_send, ibv_post_srq_recv, ibv_req_notify_cq,
 };
