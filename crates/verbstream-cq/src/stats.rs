@@ -38,12 +38,14 @@ pub struct Drops {
     pub malformed: u64,
     /// It was a fragment of a packet that could not be put together.
     pub fragment: u64,
+    /// A capture kept only its first bytes.
+    pub truncated: u64,
 }
 
 impl Drops {
     /// The sum of every cause.
     pub fn total(&self) -> u64 {
-        self.no_room + self.too_long + self.malformed + self.fragment
+        self.no_room + self.too_long + self.malformed + self.fragment + self.truncated
     }
 }
 

@@ -5,8 +5,8 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-pub(crate) const ETHER_TYPE_IPV4: u16 = 0x0800;
-pub(crate) const ETHER_TYPE_IPV6: u16 = 0x86dd;
+const ETHER_TYPE_IPV4: u16 = 0x0800;
+const ETHER_TYPE_IPV6: u16 = 0x86dd;
 /// 802.1Q, 802.1ad, and the outer tag that switches used before 802.1ad.
 const ETHER_TYPES_VLAN: [u16; 3] = [0x8100, 0x88a8, 0x9100];
 
@@ -105,6 +105,18 @@ impl<'a> Frame<'a> {
             }
         };
         parsed.unwrap_or(MALFORMED)
+    }
+
+    /// Parses what the fragments of one packet make up, which starts with a header of `protocol`.
+    #[cfg(feature = "pcap")]
+    pub(crate) fn from_reassembled(
+        source: IpAddr,
+        destination: IpAddr,
+        protocol: u8,
+        frame: &'a [u8],
+    ) -> Self {
+        let body = Body { source, destination, frame, at: 0, end: frame.len() };
+        body.after_extensions(protocol).unwrap_or(MALFORMED)
     }
 }
 

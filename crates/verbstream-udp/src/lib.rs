@@ -1,5 +1,7 @@
 //! UDP packets in bulk, with no runtime: the parts of verbstream's `udp://` and `pcap://` that do
 //! not need Tokio.
 
+#[cfg(feature = "pcap")]
+pub mod capture;
 pub mod frame;
 pub mod socket;

@@ -12,10 +12,14 @@ const MAX_NAME_LEN: usize = 96;
 /// The limit of DNS.
 const MAX_HOST_LEN: usize = 253;
 
-/// A parsed address: `shm://NAME`, `rdma://HOST:PORT`, `rdma-ud://HOST:PORT` or `udp://HOST:PORT`.
+/// A parsed address: `shm://NAME`, `rdma://HOST:PORT`, `rdma-ud://HOST:PORT`, `udp://HOST:PORT` or
+/// `pcap://PATH`.
 ///
 /// A name has 1 to 96 bytes and no control characters. A host is a name, an IPv4 address, or an
 /// IPv6 address in brackets. White space around the address and the case of the scheme are ignored.
+///
+/// A path is taken as written, with no escapes: `pcap://run.pcap` is relative,
+/// `pcap:///data/run.pcap` absolute, and `pcap://-` the standard input.
 ///
 /// To receive, `udp://` takes up to 256 destinations with commas between them, and a multicast
 /// group may name its only sender: `udp://0.0.0.0:7000,192.0.2.1@232.1.1.1:7001`.
@@ -34,6 +38,7 @@ pub(crate) enum Place {
     Rdma(Endpoint),
     RdmaUd(Endpoint),
     Udp(Targets),
+    Pcap(String),
 }
 
 impl Place {
@@ -67,7 +72,7 @@ impl Addr {
 
     fn endpoint(&self) -> Option<&Endpoint> {
         match &self.0 {
-            Place::Shm(_) => None,
+            Place::Shm(_) | Place::Pcap(_) => None,
             Place::Rdma(endpoint) | Place::RdmaUd(endpoint) => Some(endpoint),
             Place::Udp(targets) => targets.0.first().map(|target| &target.endpoint),
         }
@@ -75,9 +80,10 @@ impl Addr {
 
     /// The address is for another `call`, which `Config` has as `method`.
     pub(crate) fn wrong_call(&self, call: &str, method: &str) -> Error {
-        let kind = match self.0 {
-            Place::Shm(_) | Place::Rdma(_) => "connections, not datagrams",
-            Place::RdmaUd(_) | Place::Udp(_) => "datagrams, not connections",
+        let (kind, call, method) = match self.0 {
+            Place::Shm(_) | Place::Rdma(_) => ("connections, not datagrams", call, method),
+            Place::RdmaUd(_) | Place::Udp(_) => ("datagrams, not connections", call, method),
+            Place::Pcap(_) => ("reading a capture", "RecvQueue::bind", "bind"),
         };
         let text = format!("{self} is for {kind}; open it with `{call}` or `Config::{method}`");
         Error::new(ErrorKind::InvalidAddress, text)
@@ -166,6 +172,13 @@ fn parse_name(name: &str) -> Result<Place, &'static str> {
     Ok(Place::Shm(name.to_owned()))
 }
 
+fn parse_path(path: &str) -> Result<Place, &'static str> {
+    if path.is_empty() || path.contains(char::is_control) {
+        return Err("it must have a path, with no control characters; write pcap://run.pcap");
+    }
+    Ok(Place::Pcap(path.to_owned()))
+}
+
 impl FromStr for Addr {
     type Err = Error;
 
@@ -182,11 +195,12 @@ impl FromStr for Addr {
             Some((scheme, rest)) if scheme.eq_ignore_ascii_case("udp") => {
                 Targets::parse(rest).map(Place::Udp)
             }
+            Some((scheme, path)) if scheme.eq_ignore_ascii_case("pcap") => parse_path(path),
             Some(_) => Err(
-                "its scheme is unknown; write shm://NAME, rdma://HOST:PORT, rdma-ud://HOST:PORT or udp://HOST:PORT",
+                "its scheme is unknown; write shm://NAME, rdma://HOST:PORT, rdma-ud://HOST:PORT, udp://HOST:PORT or pcap://PATH",
             ),
             None => Err(
-                "it has no scheme; write shm://NAME, rdma://HOST:PORT, rdma-ud://HOST:PORT or udp://HOST:PORT",
+                "it has no scheme; write shm://NAME, rdma://HOST:PORT, rdma-ud://HOST:PORT, udp://HOST:PORT or pcap://PATH",
             ),
         };
         place.map(Self).map_err(|why| {
@@ -202,6 +216,7 @@ impl fmt::Display for Addr {
             Place::Rdma(endpoint) => write!(f, "rdma://{endpoint}"),
             Place::RdmaUd(endpoint) => write!(f, "rdma-ud://{endpoint}"),
             Place::Udp(targets) => write!(f, "udp://{targets}"),
+            Place::Pcap(path) => write!(f, "pcap://{path}"),
         }
     }
 }

@@ -47,6 +47,7 @@ pub struct Config {
     pub(crate) close_timeout: Duration,
     pub(crate) link_timeout: Duration,
     pub(crate) udp: udp::Settings,
+    pub(crate) port_filter: Option<Vec<u16>>,
 }
 
 impl Config {
@@ -66,6 +67,7 @@ impl Config {
             close_timeout: Duration::from_secs(10),
             link_timeout: Duration::from_secs(10),
             udp: udp::Settings::new(),
+            port_filter: None,
         }
     }
 
@@ -127,6 +129,13 @@ impl Config {
     /// `udp://` send from or join a group on. By default the route decides.
     pub fn local_addr(mut self, ip: IpAddr) -> Self {
         self.local_addr = Some(ip);
+        self
+    }
+
+    /// The destination ports whose packets `pcap://` gives: at least one, and by default all.
+    /// Packets to other ports do not count as drops.
+    pub fn port_filter(mut self, ports: impl IntoIterator<Item = u16>) -> Self {
+        self.port_filter = Some(ports.into_iter().collect());
         self
     }
 
@@ -200,6 +209,10 @@ impl Config {
         check("close_timeout", self.close_timeout, TIMEOUTS)?;
         check("link_timeout", self.link_timeout, TIMEOUTS)?;
         self.udp.check()?;
+        if self.port_filter.as_ref().is_some_and(Vec::is_empty) {
+            let text = "`port_filter` is empty; give it a port, or leave it unset for all ports";
+            return Err(Error::new(ErrorKind::InvalidInput, text));
+        }
         if tokio::runtime::Handle::try_current().is_err() {
             let text = "no Tokio runtime is running here; make this call inside one";
             return Err(Error::new(ErrorKind::InvalidInput, text));

@@ -77,7 +77,7 @@ pub(crate) async fn connect(config: Config, addr: Addr) -> Result<Connection> {
         match &addr.0 {
             Place::Shm(name) => shm::connect(&config, name).await,
             Place::Rdma(endpoint) => rdma::connect(&config, endpoint).await,
-            Place::RdmaUd(_) | Place::Udp(_) => {
+            Place::RdmaUd(_) | Place::Udp(_) | Place::Pcap(_) => {
                 Err(addr.wrong_call("SendQueue::connect", "sender"))
             }
         }

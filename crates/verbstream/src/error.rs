@@ -50,6 +50,10 @@ pub enum ErrorKind {
     Device,
     /// The device or the transport cannot do this.
     Unsupported,
+    /// The file is not a capture, or is damaged.
+    BadCapture,
+    /// The capture ends in the middle of a packet, as when its writer was interrupted.
+    CutOff,
     /// Any other error of the system, or of a user's source.
     Io,
 }
@@ -234,7 +238,10 @@ impl From<Error> for io::Error {
             ErrorKind::AddrInUse => Io::AddrInUse,
             ErrorKind::ConnectionRefused => Io::ConnectionRefused,
             ErrorKind::PermissionDenied | ErrorKind::RemoteAccess => Io::PermissionDenied,
-            ErrorKind::Incompatible | ErrorKind::Protocol => Io::InvalidData,
+            ErrorKind::Incompatible | ErrorKind::Protocol | ErrorKind::BadCapture => {
+                Io::InvalidData
+            }
+            ErrorKind::CutOff => Io::UnexpectedEof,
             ErrorKind::TimedOut => Io::TimedOut,
             ErrorKind::PeerLost => Io::ConnectionReset,
             ErrorKind::PeerClosed | ErrorKind::Closed => Io::BrokenPipe,

@@ -40,6 +40,8 @@ mod datagram;
 mod error;
 mod fan_in;
 mod listener;
+#[cfg(feature = "pcap")]
+mod pcap;
 mod rdma;
 mod recv;
 pub mod remote;

@@ -155,7 +155,9 @@ pub(crate) async fn bind(config: Config, addr: Addr) -> Result<Listener> {
     let (acceptor, addr) = match &addr.0 {
         Place::Shm(name) => (shm::listen(name)?, addr),
         Place::Rdma(endpoint) => rdma::listen(endpoint).await?,
-        Place::RdmaUd(_) | Place::Udp(_) => return Err(addr.wrong_call("RecvQueue::bind", "bind")),
+        Place::RdmaUd(_) | Place::Udp(_) | Place::Pcap(_) => {
+            return Err(addr.wrong_call("RecvQueue::bind", "bind"));
+        }
     };
     tracing::debug!(%addr, "listening");
     let acceptor = Arc::new(Mutex::new(Ok(acceptor)));

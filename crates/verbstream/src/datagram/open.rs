@@ -10,6 +10,14 @@ pub(crate) async fn bind(config: Config, addr: Addr) -> Result<RecvQueue> {
     match &addr.0 {
         Place::RdmaUd(endpoint) => ud::bind(&config, endpoint).instrument(span).await,
         Place::Udp(targets) => udp::bind(&config, targets).instrument(span).await,
+        #[cfg(feature = "pcap")]
+        Place::Pcap(path) => crate::pcap::bind(&config, path).instrument(span).await,
+        #[cfg(not(feature = "pcap"))]
+        Place::Pcap(_) => {
+            let text =
+                "this program was built without capture files; turn on verbstream's `pcap` feature";
+            Err(Error::new(ErrorKind::Unsupported, text).at(&addr))
+        }
         Place::Shm(_) | Place::Rdma(_) => Err(addr.wrong_call("Listener::bind", "listen")),
     }
 }
@@ -19,7 +27,9 @@ pub(crate) async fn connect(config: Config, addr: Addr) -> Result<SendQueue> {
     match &addr.0 {
         Place::RdmaUd(endpoint) => ud::connect(&config, endpoint).instrument(span).await,
         Place::Udp(targets) => udp::connect(&config, targets).instrument(span).await,
-        Place::Shm(_) | Place::Rdma(_) => Err(addr.wrong_call("Connection::connect", "connect")),
+        Place::Shm(_) | Place::Rdma(_) | Place::Pcap(_) => {
+            Err(addr.wrong_call("Connection::connect", "connect"))
+        }
     }
 }
 

@@ -179,3 +179,11 @@ async fn a_failed_datagram_fails_every_call_from_then_on() {
     })
     .await;
 }
+
+#[cfg(not(feature = "pcap"))]
+#[tokio::test]
+async fn a_capture_names_the_feature_that_it_needs() {
+    let error = crate::RecvQueue::bind("pcap://run.pcap").await.unwrap_err();
+    assert_eq!(error.kind(), crate::ErrorKind::Unsupported);
+    assert!(error.to_string().contains("`pcap` feature"), "{error}");
+}

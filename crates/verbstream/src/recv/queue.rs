@@ -57,6 +57,8 @@ impl RecvQueue {
     /// a multicast group, with the default [`Config`]. Port 0 picks a free port.
     ///
     /// The queue never ends, and nothing slows its senders: what finds no free slot is lost.
+    /// `pcap://PATH` differs: it gives the UDP packets of a capture file at the pace of the receive
+    /// calls, and then ends.
     ///
     /// ```no_run
     /// # async fn run() -> verbstream::Result<()> {
@@ -76,7 +78,7 @@ impl RecvQueue {
     /// # Errors
     ///
     /// A bad address, one in use or one for connections, a missing library or device, or too little
-    /// locked memory.
+    /// locked memory. A file that cannot be opened, or is not a capture.
     pub fn bind<A: ToAddr>(addr: A) -> impl Future<Output = Result<Self>> + Send + use<A> {
         Config::new().bind(addr)
     }

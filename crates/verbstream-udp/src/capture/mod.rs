@@ -1,0 +1,40 @@
+//! Capture files: the UDP packets of pcap and pcapng in, and pcapng out.
+//!
+//! ```
+//! use std::time::SystemTime;
+//! use verbstream_udp::capture::{Reader, Writer};
+//!
+//! let (from, to) = ("192.0.2.1:5000".parse()?, "239.1.1.1:7148".parse()?);
+//! let mut writer = Writer::new(Vec::new())?;
+//! writer.write(b"hello", from, to, SystemTime::now())?;
+//! let file = writer.finish()?;
+//!
+//! let mut reader = Reader::new(&file[..])?;
+//! while let Some(packet) = reader.next_packet()? {
+//!     assert_eq!((packet.payload, packet.destination), (&b"hello"[..], to));
+//! }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod error;
+mod input;
+mod link;
+mod pcap;
+mod pcapng;
+mod reader;
+mod reassembly;
+mod writer;
+
+pub use error::Error;
+pub use reader::{Drops, Packet, Reader};
+pub use writer::Writer;
+
+use std::time::SystemTime;
+
+/// What a file says about one frame, whose bytes are in the input's `kept`.
+struct Record {
+    link_type: u16,
+    timestamp: Option<SystemTime>,
+    /// The capture kept fewer bytes than were on the wire.
+    snapped: bool,
+}

@@ -1,0 +1,8 @@
+//! Reading and writing captures.
+
+mod bad_files;
+mod formats;
+mod fragments;
+mod properties;
+mod support;
+mod writing;
