@@ -8,6 +8,7 @@ mod receiver;
 mod sender;
 mod settings;
 mod target;
+mod verbs;
 
 pub use binding::{UdpBinding, UdpPath};
 pub(crate) use receiver::bind;

@@ -5,9 +5,9 @@ use std::net::{IpAddr, SocketAddr};
 use verbstream_udp::socket::{Interface, RecvSocket};
 
 use super::errors::socket_error;
-use super::{Target, Targets, UdpBinding, UdpPath, kernel, settings};
+use super::{Target, Targets, UdpBinding, UdpPath, kernel, settings, verbs};
 use crate::addr::{Endpoint, Place};
-use crate::{Addr, Config, Error, ErrorKind, RecvQueue, Result, blocking};
+use crate::{Addr, Config, RecvQueue, Result, blocking};
 
 /// One address or group of a queue. Either path keeps its socket, which holds the port and the
 /// membership.
@@ -38,7 +38,7 @@ fn open(config: &Config, mut destinations: Vec<Destination>) -> Result<RecvQueue
     let addresses = destinations.iter().map(|each| each.socket.local_addr()).collect();
     let verbs = match config.udp.path {
         Some(UdpPath::Kernel) => Err("`Config::udp_path` asks for it".to_owned()),
-        insisted => match try_verbs(config, &mut destinations) {
+        insisted => match verbs::open(config, &mut destinations) {
             Err(error) if insisted.is_some() => return Err(error.at(local)),
             tried => tried.map_err(|error| format!("the verbs path cannot be had: {error}")),
         },
@@ -57,17 +57,6 @@ fn open(config: &Config, mut destinations: Vec<Destination>) -> Result<RecvQueue
     queue.1.local_addr = Some(local);
     queue.1.udp = Some(binding);
     Ok(queue)
-}
-
-/// A queue on the verbs path, and a phrase that names its device; or why there can be none.
-///
-/// It has `config.udp.slots` slots for payloads of `config.udp.slot_size`. It takes the
-/// destinations only if it succeeds. This blocks.
-#[expect(clippy::ptr_arg, reason = "success empties it")]
-fn try_verbs(_: &Config, destinations: &mut Vec<Destination>) -> Result<(RecvQueue, String)> {
-    let chosen = destinations.iter().find_map(|each| each.interface.clone());
-    let name = chosen.as_ref().map_or("the interface", Interface::name);
-    Err(Error::new(ErrorKind::Unsupported, format_args!("{name} has no raw-packet queue pair")))
 }
 
 impl Destination {
