@@ -57,6 +57,9 @@ pub(crate) struct Tuning {
     /// Messages to pre-fetch; 0 turns it off
     #[arg(long)]
     pub(crate) prefetch: Option<usize>,
+    /// Plain mode, with receives of this size
+    #[arg(long)]
+    pub(crate) plain: Option<usize>,
     /// Gives each writer a send context of its own
     #[arg(long)]
     pub(crate) own_contexts: bool,

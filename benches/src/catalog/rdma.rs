@@ -8,6 +8,7 @@ const RUNS: u32 = 9;
 pub(super) fn rows() -> Vec<Row> {
     vec![
         single(),
+        plain(),
         bandwidth(),
         round_trip(),
         remote("rdma-read", "rdma, 64 KiB reads", "remote-read", "ib_read_bw"),
@@ -45,6 +46,21 @@ fn single() -> Row {
         "The gain comes from packing many messages into one work request, which perftest does not \
          do. perftest does not read the payload.",
         Timed::new(Metric::MessagesPerSecond, RUNS, cases).target(AtLeast(10.0), "ib_send_bw"),
+    )
+}
+
+fn plain() -> Row {
+    let cases = vec![
+        Case::worker(SUBJECT, 16_000, "rate --plain 64"),
+        Case::new("ib_send_bw", 16_000, Program::Bandwidth("ib_send_bw", "-s 64 -l 16 -Q 16")),
+        Case::worker("the default mode", 320_000, "rate"),
+    ];
+    row(
+        "rdma-plain",
+        "rdma, 64 B, plain mode",
+        "One `send().await` and one work request for each message, with receives of the message's \
+         size, as perftest has. The default mode packs messages.",
+        Timed::new(Metric::MessagesPerSecond, RUNS, cases).target(AtLeast(0.95), "ib_send_bw"),
     )
 }
 

@@ -20,7 +20,9 @@ pub(crate) async fn run(job: &Job, role: Role, address: &str, tuning: Tuning) ->
     let (mut tx, mut rx) = (Sender { queue: tx, writers }, Receiver(rx));
     let outcome = verbstream_workloads::run(job, role, &mut tx, &mut rx).await?;
     tx.queue.shutdown().await?;
-    ensure!(rx.0.next_batch(1).await?.is_none(), "a message came after the last");
+    // A plain end has no end mark, so the client disconnects.
+    let ends_first = tuning.plain.is_some() && role == Role::Client;
+    ensure!(ends_first || rx.0.next_batch(1).await?.is_none(), "a message came after the last");
     Ok(outcome)
 }
 
@@ -44,6 +46,9 @@ pub(super) fn config(role: Role, tuning: Tuning) -> Config {
             Wait::Adaptive => verbstream::Wait::Adaptive,
             Wait::Busy => verbstream::Wait::Busy,
         });
+    }
+    if let Some(size) = tuning.plain {
+        config = config.plain().max_message_size(size);
     }
     if let Some(messages) = tuning.prefetch {
         config = config.prefetch(messages);

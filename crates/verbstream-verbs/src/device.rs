@@ -72,6 +72,8 @@ pub struct DeviceLimits {
 pub struct Port {
     /// Its number on the device, from 1.
     pub number: u8,
+    /// Its local identifier on InfiniBand; otherwise 0.
+    pub lid: u16,
     /// Whether the link is up and can carry traffic.
     pub is_active: bool,
     /// The most payload in one packet, in bytes: a power of two from 256 to 4096.
@@ -173,6 +175,7 @@ impl Device {
         match unsafe { (self.verbs().ibv_query_port)(self.as_ptr(), number, &mut attr) } {
             0 => Ok(Port {
                 number,
+                lid: attr.lid,
                 is_active: attr.state == sys::IBV_PORT_ACTIVE,
                 mtu: 128 << attr.active_mtu.clamp(sys::IBV_MTU_256, sys::IBV_MTU_4096),
                 max_message_size: attr.max_msg_sz,

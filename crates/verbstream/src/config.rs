@@ -10,7 +10,7 @@ use verbstream_proto::{Hello, MAX_DEPTH, MAX_MESSAGE_SIZE, PACKET_LEN, SLOT_PAYL
 
 use crate::{
     Connection, Error, ErrorKind, Listener, RecvQueue, Result, SendQueue, ToAddr, Wait, connection,
-    datagram, listener, shm, udp,
+    datagram, listener, plain, shm, udp,
 };
 
 const TIMEOUTS: RangeInclusive<Duration> =
@@ -46,6 +46,7 @@ pub struct Config {
     pub(crate) handshake_timeout: Duration,
     pub(crate) close_timeout: Duration,
     pub(crate) link_timeout: Duration,
+    pub(crate) plain: plain::Settings,
     pub(crate) udp: udp::Settings,
     pub(crate) port_filter: Option<Vec<u16>>,
 }
@@ -66,6 +67,7 @@ impl Config {
             handshake_timeout: Duration::from_secs(10),
             close_timeout: Duration::from_secs(10),
             link_timeout: Duration::from_secs(10),
+            plain: plain::Settings::default(),
             udp: udp::Settings::new(),
             port_filter: None,
         }
@@ -99,6 +101,7 @@ impl Config {
     /// keeps to the smaller of its own limit and its peer's.
     pub fn max_message_size(mut self, bytes: usize) -> Self {
         self.max_message_size = bytes;
+        self.plain.message_size = Some(bytes);
         self
     }
 
@@ -196,10 +199,11 @@ impl Config {
 
     /// [`Connection::pair`] with these settings at both ends.
     pub fn pair(&self) -> Result<(Connection, Connection)> {
+        self.plain.refuse()?;
         shm::pair(&self.clone().checked()?)
     }
 
-    fn checked(self) -> Result<Self> {
+    pub(crate) fn checked(self) -> Result<Self> {
         check("queue_depth", self.queue_depth, 1..=MAX_DEPTH)?;
         check("prefetch", self.prefetch, 0..=Options::MAX_PREFETCH)?;
         check("max_message_size", self.max_message_size, 0..=MAX_MESSAGE_SIZE)?;
@@ -208,6 +212,7 @@ impl Config {
         check("handshake_timeout", self.handshake_timeout, TIMEOUTS)?;
         check("close_timeout", self.close_timeout, TIMEOUTS)?;
         check("link_timeout", self.link_timeout, TIMEOUTS)?;
+        self.plain.check()?;
         self.udp.check()?;
         if self.port_filter.as_ref().is_some_and(Vec::is_empty) {
             let text = "`port_filter` is empty; give it a port, or leave it unset for all ports";

@@ -23,6 +23,7 @@ pub struct Connection {
     pub(crate) tx: SendQueue,
     pub(crate) device: Option<String>,
     pub(crate) peer_addr: Option<Addr>,
+    pub(crate) private_data: Vec<u8>,
     pub(crate) fitting: Fitting,
 }
 
@@ -66,6 +67,12 @@ impl Connection {
         self.device.as_deref()
     }
 
+    /// What a [plain](Config::plain) peer sent through rdma_cm while connecting. Devices pad it
+    /// with zeros, so its length says nothing.
+    pub fn private_data(&self) -> &[u8] {
+        &self.private_data
+    }
+
     /// The peer's address, over `rdma://`.
     pub fn peer_addr(&self) -> Option<&Addr> {
         self.peer_addr.as_ref()
@@ -75,7 +82,10 @@ impl Connection {
 pub(crate) async fn connect(config: Config, addr: Addr) -> Result<Connection> {
     let attempt = async {
         match &addr.0 {
-            Place::Shm(name) => shm::connect(&config, name).await,
+            Place::Shm(name) => {
+                config.plain.refuse()?;
+                shm::connect(&config, name).await
+            }
             Place::Rdma(endpoint) => rdma::connect(&config, endpoint).await,
             Place::RdmaUd(_) | Place::Udp(_) | Place::Pcap(_) => {
                 Err(addr.wrong_call("SendQueue::connect", "sender"))

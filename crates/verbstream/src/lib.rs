@@ -42,6 +42,7 @@ mod fan_in;
 mod listener;
 #[cfg(feature = "pcap")]
 mod pcap;
+pub mod plain;
 mod rdma;
 mod recv;
 pub mod remote;

@@ -153,7 +153,7 @@ impl fmt::Debug for Listener {
 
 pub(crate) async fn bind(config: Config, addr: Addr) -> Result<Listener> {
     let (acceptor, addr) = match &addr.0 {
-        Place::Shm(name) => (shm::listen(name)?, addr),
+        Place::Shm(name) => (config.plain.refuse().and_then(|()| shm::listen(name))?, addr),
         Place::Rdma(endpoint) => rdma::listen(endpoint).await?,
         Place::RdmaUd(_) | Place::Udp(_) | Place::Pcap(_) => {
             return Err(addr.wrong_call("RecvQueue::bind", "bind"));

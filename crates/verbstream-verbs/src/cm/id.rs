@@ -240,7 +240,7 @@ fn milliseconds(timeout: Duration) -> c_int {
 }
 
 /// Never 0, which would mean no timeout.
-fn ack_timeout_exponent(timeout: Duration) -> u8 {
+pub(crate) fn ack_timeout_exponent(timeout: Duration) -> u8 {
     (1..31).find(|exponent| 4096 << exponent >= timeout.as_nanos()).unwrap_or(31)
 }
 

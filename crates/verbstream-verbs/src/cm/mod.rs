@@ -11,8 +11,10 @@ mod socket_address;
 
 pub use channel::CmChannel;
 pub use event::CmEvent;
+pub(crate) use id::ack_timeout_exponent;
 pub use id::{CmId, CmIdKey};
 pub(crate) use owned_id::OwnedId;
 pub use params::ConnectParams;
+pub(crate) use params::{MAX_RETRY_COUNT, MAX_RNR_RETRY_COUNT};
 pub use removal::release_removed_devices;
 pub(crate) use socket_address::SocketAddress;

@@ -3,9 +3,9 @@
 use crate::{Error, Result, sys};
 
 /// Soft-RoCE takes 7 to mean for ever, which would turn a dead peer into a hang.
-const MAX_RETRY_COUNT: u8 = 6;
+pub(crate) const MAX_RETRY_COUNT: u8 = 6;
 /// The field has three bits.
-const MAX_RNR_RETRY_COUNT: u8 = 7;
+pub(crate) const MAX_RNR_RETRY_COUNT: u8 = 7;
 
 /// Settings for [`CmId::connect`](crate::CmId::connect) and [`CmId::accept`](crate::CmId::accept),
 /// which refuse values that are out of range.

@@ -54,7 +54,7 @@ impl Membership {
                 "{group} is not a multicast group; use an address in 224.0.0.0/4 or ff00::/8"
             )));
         }
-        let way = match (ask_to_join(&queue_pair.id, group, participation), group) {
+        let way = match (ask_to_join(queue_pair.id()?, group, participation), group) {
             (Ok(()), _) => Way::ConnectionManager,
             (Err(KERNEL_NOT_SUPPORTED), IpAddr::V6(group)) => {
                 join_by_hand(queue_pair, group, participation)?
@@ -124,7 +124,7 @@ fn join_by_hand(
 
 /// The RoCE v2 entry for the IPv6 address that the queue pair's id is bound to.
 fn own_gid(queue_pair: &OwnedQueuePair) -> Result<sys::ibv_gid_entry> {
-    let id = CmId(Arc::clone(&queue_pair.id));
+    let id = CmId(Arc::clone(queue_pair.id()?));
     let (device, port) = (queue_pair.domain.device(), id.port()?.number);
     let Some(SocketAddr::V6(local)) = id.local_addr() else {
         return Err(Error::invalid("cannot join an IPv6 group over IPv4; bind to an IPv6 address"));
@@ -148,8 +148,9 @@ impl Drop for Membership {
         match &self.way {
             Way::ConnectionManager => {
                 let mut group = SocketAddress::new(SocketAddr::new(self.group, 0));
+                let Ok(id) = self.queue_pair.id() else { return };
                 // SAFETY: the id is alive and locked, and the address outlives the call.
-                let _ = self.queue_pair.id.call(|library, id| unsafe {
+                let _ = id.call(|library, id| unsafe {
                     (library.rdma_leave_multicast)(id, group.as_mut_ptr())
                 });
             }

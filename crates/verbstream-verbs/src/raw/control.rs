@@ -15,7 +15,9 @@ use crate::completion_queue::Reservation;
 use crate::error::errno;
 use crate::key::Key;
 use crate::sys::{self, Handle};
-use crate::{CmId, CompletionQueue, DeviceEvents, Error, ErrorKind, ProtectionDomain, Result};
+use crate::{
+    CmId, CompletionQueue, DeviceEvents, Error, ErrorKind, Port, ProtectionDomain, Result,
+};
 
 /// How much a queue pair can hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,7 +69,7 @@ impl QueuePairControl {
         let (query, qp) = (self.0.domain.device().verbs().ibv_query_qp, self.0.handle.as_ptr());
         // SAFETY: the queue pair is alive, and both structures are valid for writes.
         let mut ask = || unsafe { query(qp, &mut attr, sys::IBV_QP_MAX_QP_RD_ATOMIC, &mut init) };
-        match self.0.id.with(|_, _| ask()) {
+        match self.0.exclusively(&mut ask) {
             0 => Ok(attr.max_rd_atomic),
             errno => Err(Error::os("query a queue pair", errno)),
         }
@@ -105,6 +107,14 @@ impl QueuePairControl {
     }
 }
 
+/// What a new queue pair is connected through.
+#[derive(Clone, Copy)]
+pub(super) enum Via<'a> {
+    Id(&'a CmId),
+    /// Its owner, on this port of the domain's device.
+    Hand(&'a Port),
+}
+
 /// Where a new queue pair's receives are posted.
 #[derive(Clone, Copy)]
 pub(super) enum Receives<'a> {
@@ -126,7 +136,7 @@ pub(crate) struct OwnedQueuePair {
     pub(super) number: u32,
     pub(super) capacity: Capacity,
     pub(super) max_message_size: u32,
-    pub(crate) id: Arc<OwnedId>,
+    id: Option<Arc<OwnedId>>,
     reservations: [Reservation; 2],
     _shared_receives: Option<Arc<OwnedSharedQueue>>,
     pub(crate) domain: ProtectionDomain,
@@ -134,19 +144,24 @@ pub(crate) struct OwnedQueuePair {
 
 impl OwnedQueuePair {
     pub(super) fn create(
-        id: &CmId,
+        via: Via<'_>,
         domain: &ProtectionDomain,
         send_completions: &CompletionQueue,
         receives: Receives<'_>,
         capacity: Capacity,
     ) -> Result<Self> {
         let datagrams = matches!(receives, Receives::Datagrams(_));
-        id.require_kind(datagrams)?;
+        let (id, device, port) = match via {
+            Via::Id(id) => {
+                id.require_kind(datagrams)?;
+                (Some(Arc::clone(&id.0)), id.device()?, id.port()?)
+            }
+            Via::Hand(port) => (None, domain.device().clone(), *port),
+        };
         let (receive_completions, shared) = match receives {
             Receives::Own(completions) | Receives::Datagrams(completions) => (completions, None),
             Receives::Shared(queue) => (&queue.reservation.queue(), Some(queue)),
         };
-        let device = id.device()?;
         if [domain.device(), send_completions.device(), receive_completions.device()]
             != [&device; 3]
         {
@@ -164,7 +179,7 @@ impl OwnedQueuePair {
                 device.name()
             )));
         }
-        let max_message_size = id.port()?.max_message_size;
+
         let mut reservations =
             [send_completions.reserve(sends)?, receive_completions.reserve(receives)?];
 
@@ -185,7 +200,7 @@ impl OwnedQueuePair {
             ..Default::default()
         };
         // SAFETY: the queues are alive, and all is on the id's context.
-        let (handle, inline_size) = unsafe { create_with_most_inline(&id.0, domain, attr) }
+        let (handle, inline_size) = unsafe { create_with_most_inline(id.as_deref(), domain, attr) }
             .map_err(|errno| {
                 let action =
                     format!("create a queue pair for {sends} sends and {receives} receives");
@@ -201,8 +216,8 @@ impl OwnedQueuePair {
             key,
             // The device may have rounded the depths up, but only these have completion room.
             capacity: Capacity { sends, receives, inline_size },
-            max_message_size,
-            id: Arc::clone(&id.0),
+            max_message_size: port.max_message_size,
+            id,
             reservations,
             _shared_receives: shared.cloned(),
             domain: domain.clone(),
@@ -231,7 +246,22 @@ impl OwnedQueuePair {
         self.modify(attr, sys::IBV_QP_STATE, "move a queue pair to the error state")
     }
 
-    fn modify(
+    /// The id that it was made on.
+    pub(crate) fn id(&self) -> Result<&Arc<OwnedId>> {
+        self.id
+            .as_ref()
+            .ok_or_else(|| Error::invalid("this queue pair has no rdma_cm id; make it on one"))
+    }
+
+    /// Runs `call` while librdmacm cannot modify the queue pair.
+    fn exclusively<R>(&self, call: impl FnOnce() -> R) -> R {
+        match &self.id {
+            Some(id) => id.with(|_, _| call()),
+            None => call(),
+        }
+    }
+
+    pub(super) fn modify(
         &self,
         mut attr: sys::ibv_qp_attr,
         mask: sys::ibv_qp_attr_mask,
@@ -240,7 +270,7 @@ impl OwnedQueuePair {
         let modify = self.domain.device().verbs().ibv_modify_qp;
         let qp = self.handle.as_ptr();
         // SAFETY: the queue pair is alive, and the id's lock keeps librdmacm from modifying it too.
-        match self.id.with(|_, _| unsafe { modify(qp, &mut attr, mask) }) {
+        match self.exclusively(|| unsafe { modify(qp, &mut attr, mask) }) {
             0 => Ok(()),
             errno => Err(Error::os(action, errno)),
         }
@@ -252,16 +282,22 @@ impl OwnedQueuePair {
         }
         // The id may outlive us, so tell the peer now. Both steps fail harmlessly if there is no
         // connection or no device.
-        // SAFETY: the id is alive and locked.
-        let _ = self.id.call(|library, id| unsafe { (library.rdma_disconnect)(id) });
+        if let Some(id) = &self.id {
+            // SAFETY: the id is alive and locked.
+            let _ = id.call(|library, id| unsafe { (library.rdma_disconnect)(id) });
+        }
         let _ = self.fail();
         let destroy = self.domain.device().verbs().ibv_destroy_qp;
         // `rdma_destroy_qp` does the same, but hides the result.
-        // SAFETY: the id is alive and locked, and neither it nor we use the queue pair again.
-        let result = self.id.with(|_, id| unsafe {
-            (*id).qp = ptr::null_mut();
-            destroy(self.handle.as_ptr())
-        });
+        let result = match &self.id {
+            // SAFETY: the id is alive and locked, and neither it nor we use the queue pair again.
+            Some(id) => id.with(|_, id| unsafe {
+                (*id).qp = ptr::null_mut();
+                destroy(self.handle.as_ptr())
+            }),
+            // SAFETY: we do not use the queue pair again.
+            None => unsafe { destroy(self.handle.as_ptr()) },
+        };
         match result {
             0 => Ok(()),
             errno => Err(Error::os("destroy a queue pair", errno)),
@@ -294,20 +330,26 @@ impl Drop for OwnedQueuePair {
 ///
 /// The queues in `wanted` are alive, and they and `domain` are on the id's context.
 unsafe fn create_with_most_inline(
-    id: &OwnedId,
+    id: Option<&OwnedId>,
     domain: &ProtectionDomain,
     mut wanted: sys::ibv_qp_init_attr,
 ) -> Result<(Handle<sys::ibv_qp>, u32), i32> {
     loop {
         // A copy, since even a failed call may write to it.
         let mut attr = sys::ibv_qp_init_attr { ..wanted };
-        // SAFETY: the id is alive and locked; the rest is the caller's promise.
-        let created = id.with(|library, id| unsafe {
-            match (library.rdma_create_qp)(id, domain.as_ptr(), &mut attr) {
-                0 => Handle::created((*id).qp),
-                _ => Err(errno()),
-            }
-        });
+        let created = match id {
+            // SAFETY: the id is alive and locked; the rest is the caller's promise.
+            Some(id) => id.with(|library, id| unsafe {
+                match (library.rdma_create_qp)(id, domain.as_ptr(), &mut attr) {
+                    0 => Handle::created((*id).qp),
+                    _ => Err(errno()),
+                }
+            }),
+            // SAFETY: the caller's promise.
+            None => Handle::created(unsafe {
+                (domain.device().verbs().ibv_create_qp)(domain.as_ptr(), &mut attr)
+            }),
+        };
         match created {
             Ok(handle) => return Ok((handle, attr.cap.max_inline_data)),
             Err(errno) if wanted.cap.max_inline_data == 0 => return Err(errno),

@@ -5,7 +5,7 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use super::control::{OwnedQueuePair, QueuePairControl, Receives};
+use super::control::{OwnedQueuePair, QueuePairControl, Receives, Via};
 use super::{PostError, ReceiveQueue, SendQueue, SendRequest};
 use crate::{
     AddressHandle, Capacity, CmId, CompletionQueue, Error, ErrorKind, Membership, Participation,
@@ -49,7 +49,8 @@ impl DatagramPair {
             return Err(Error::new(ErrorKind::Unsupported, text));
         }
         let (mtu, receives) = (id.port()?.mtu, Receives::Datagrams(receive_completions));
-        let owned = OwnedQueuePair::create(id, domain, send_completions, receives, capacity)?;
+        let owned =
+            OwnedQueuePair::create(Via::Id(id), domain, send_completions, receives, capacity)?;
         let owned = Arc::new(owned);
         Ok(Self {
             sends: DatagramSendQueue { queue: SendQueue::new(Arc::clone(&owned)), mtu },

@@ -16,6 +16,7 @@ mod packet_pair;
 mod queue_pair;
 mod receive_queue;
 mod rnr_timer;
+pub(crate) mod route;
 mod send_queue;
 mod send_request;
 mod send_slots;

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::control::{OwnedQueuePair, QueuePairControl, Receives};
+use super::control::{OwnedQueuePair, QueuePairControl, Receives, Via};
 use super::{ReceiveQueue, SendQueue, SharedReceiveQueue};
-use crate::{Capacity, CmId, CompletionQueue, Error, ProtectionDomain, Result};
+use crate::{Capacity, CmId, CompletionQueue, Error, Port, ProtectionDomain, Result};
 
 /// A reliable-connection queue pair. Take it apart to post sends and receives from different
 /// threads; it is disconnected and destroyed when the last part is dropped.
@@ -34,7 +34,24 @@ impl QueuePair {
         capacity: Capacity,
     ) -> Result<Self> {
         let receives = Receives::Own(receive_completions);
-        OwnedQueuePair::create(id, domain, send_completions, receives, capacity).map(Self::split)
+        OwnedQueuePair::create(Via::Id(id), domain, send_completions, receives, capacity)
+            .map(Self::split)
+    }
+
+    /// Like [`new`](Self::new), but with no connection manager: post receives, and then
+    /// [`connect`](QueuePairControl::connect) it. `port` is one of the domain's device.
+    pub fn unconnected(
+        domain: &ProtectionDomain,
+        port: &Port,
+        send_completions: &CompletionQueue,
+        receive_completions: &CompletionQueue,
+        capacity: Capacity,
+    ) -> Result<Self> {
+        let receives = Receives::Own(receive_completions);
+        let owned =
+            OwnedQueuePair::create(Via::Hand(port), domain, send_completions, receives, capacity)?;
+        owned.initialise(port)?;
+        Ok(Self::split(owned))
     }
 
     /// Like [`new`](Self::new), but the queue pair is in the domain of `shared`, and takes its
@@ -50,7 +67,8 @@ impl QueuePair {
         capacity: Capacity,
     ) -> Result<Self> {
         let (domain, receives) = (&shared.queue.domain, Receives::Shared(&shared.queue));
-        OwnedQueuePair::create(id, domain, send_completions, receives, capacity).map(Self::split)
+        OwnedQueuePair::create(Via::Id(id), domain, send_completions, receives, capacity)
+            .map(Self::split)
     }
 
     fn split(owned: OwnedQueuePair) -> Self {

@@ -15,7 +15,7 @@ pub struct SendRequest<'a> {
 
 #[derive(Clone, Copy, Debug)]
 enum Action<'a> {
-    Send,
+    Send { immediate: Option<u32> },
     Write { to: RemoteAddress, immediate: Option<u32> },
     Read { from: RemoteAddress },
     CompareAndSwap { at: RemoteAddress, expected: u64, new: u64 },
@@ -37,7 +37,7 @@ impl<'a> SendRequest<'a> {
     pub fn new(id: u64, region: &'a MemoryRegion, offset: usize, len: usize) -> Self {
         Self {
             id,
-            action: Action::Send,
+            action: Action::Send { immediate: None },
             payload: Payload::Registered { region, offset, len },
             signalled: false,
         }
@@ -47,7 +47,12 @@ impl<'a> SendRequest<'a> {
     /// are copied while posting, and need not be registered.
     #[inline]
     pub fn inline(id: u64, bytes: &'a [u8]) -> Self {
-        Self { id, action: Action::Send, payload: Payload::Inline(bytes), signalled: false }
+        Self {
+            id,
+            action: Action::Send { immediate: None },
+            payload: Payload::Inline(bytes),
+            signalled: false,
+        }
     }
 
     /// An RDMA write of no bytes. The peer's device answers it without a receive, a key or help from
@@ -55,6 +60,13 @@ impl<'a> SendRequest<'a> {
     #[inline]
     pub fn empty_write(id: u64) -> Self {
         Self::inline(id, &[]).write_to(RemoteAddress { address: 0, key: 0 }, None)
+    }
+
+    /// Makes it a send with this immediate data, if any. iWARP has none.
+    #[inline]
+    #[must_use]
+    pub fn with_immediate(self, immediate: Option<u32>) -> Self {
+        Self { action: Action::Send { immediate }, ..self }
     }
 
     /// Writes the bytes to the peer's memory, instead of sending them. With `immediate` data, which
@@ -135,7 +147,7 @@ impl<'a> SendRequest<'a> {
     ) -> Result<(sys::ibv_send_wr, sys::ibv_sge)> {
         let mut request =
             sys::ibv_send_wr { wr_id: self.id, opcode: sys::IBV_WR_SEND, ..Default::default() };
-        if !matches!(self.action, Action::Send) {
+        if !matches!(self.action, Action::Send { immediate: None }) {
             self.action.describe(&mut request, queue_pair)?;
         }
         if self.signalled || must_signal {
@@ -178,7 +190,10 @@ impl Action<'_> {
                 swap,
             };
         request.opcode = match self {
-            Self::Send => sys::IBV_WR_SEND,
+            Self::Send { immediate } => {
+                request.__bindgen_anon_1.imm_data = immediate.unwrap_or(0).to_be();
+                immediate.map_or(sys::IBV_WR_SEND, |_| sys::IBV_WR_SEND_WITH_IMM)
+            }
             Self::Write { to, immediate } => {
                 request.wr.rdma = range(to);
                 request.__bindgen_anon_1.imm_data = immediate.unwrap_or(0).to_be();

@@ -21,6 +21,7 @@ struct Burst {
     offset: usize,
     len: usize,
     count: usize,
+    immediate: Option<u32>,
     /// The position below which nothing is needed once these have left.
     release: u64,
 }
@@ -59,7 +60,15 @@ impl Backlog {
         let Ok(Some(record)) = reader.peek() else { return false };
         reader.advance(&record);
         let (start, offset) = (record.bytes.cast::<u8>(), reader.offset(record.start));
-        let whole = Burst { context, start, offset, len: 0, count: 0, release: record.end };
+        let whole = Burst {
+            context,
+            start,
+            offset,
+            len: 0,
+            count: 0,
+            immediate: None,
+            release: record.end,
+        };
         // A voided permit may still be writing to skipped blocks.
         let Some(tag) = record.tag else {
             self.waiting.push_back(whole);
@@ -67,11 +76,23 @@ impl Backlog {
         };
         // SAFETY: a committed record is the reader's until it is released.
         let mut frames = Frames::new(tag, unsafe { record.bytes.as_ref() });
-        while let Some(Ok(Frame::Messages { offset: within, len, count })) = frames.next() {
+        while let Some(Ok(frame)) = frames.next() {
+            let (within, len, count, immediate) = match frame {
+                Frame::Messages { offset, len, count } => (offset, len, count, None),
+                Frame::Piece(piece, data) => (data.start, data.len(), 1, Some(piece.id)),
+            };
             let release = if frames.is_done() { record.end } else { record.start };
             // SAFETY: the frame lies inside the record.
             let (start, offset) = (unsafe { start.add(within) }, offset + within);
-            self.waiting.push_back(Burst { context, start, offset, len, count, release });
+            self.waiting.push_back(Burst {
+                context,
+                start,
+                offset,
+                len,
+                count,
+                immediate,
+                release,
+            });
         }
         true
     }
@@ -89,7 +110,12 @@ impl Backlog {
                 let bytes = unsafe {
                     std::slice::from_raw_parts(burst.start.as_ptr().add(skip), burst.len)
                 };
-                Datagram { context: burst.context, offset: burst.offset + skip, bytes }
+                Datagram {
+                    context: burst.context,
+                    offset: burst.offset + skip,
+                    bytes,
+                    immediate: burst.immediate,
+                }
             })
         })
     }

@@ -9,10 +9,10 @@ use std::sync::Arc;
 use tokio::sync::Notify;
 use verbstream_ring::{BLOCK, Context, Memory};
 
+use super::Transmitter;
 use super::backlog::Backlog;
-use super::{CONTEXT_LEN, Transmitter};
 use crate::send::{Bell, Outbox};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// Locked before the outbox.
 pub(super) struct Dispatch<T> {
@@ -52,7 +52,7 @@ impl<T: Transmitter> Dispatch<T> {
         };
         let (start, owner) = transmitter.open_context(index)?;
         // SAFETY: a transmitter promises such memory, and reads only records that are not released.
-        let memory = unsafe { Memory::private(start, CONTEXT_LEN / BLOCK, owner) };
+        let memory = unsafe { Memory::private(start, transmitter.context_len() / BLOCK, owner) };
         let (context, reader) = Context::with_reader(memory);
         self.backlog.add_context(index, reader);
         Ok(Arc::new(context))
@@ -102,6 +102,14 @@ impl<T: Transmitter> Dispatch<T> {
 
     /// Fails every call from now on, unless the shutdown was complete.
     pub(super) fn stop(&mut self, error: Error) {
+        // A peer that leaves once it has everything does not fail the shutdown.
+        if error.kind() == ErrorKind::PeerClosed
+            && self.backlog.is_idle()
+            && !self.backlog.has_unread()
+        {
+            self.outbox.fail(error.clone());
+            self.outbox.peer_closed(true);
+        }
         self.outbox.fail(self.over.get_or_insert_with(|| error.into_fatal()).clone());
         self.attention.notify_one();
     }

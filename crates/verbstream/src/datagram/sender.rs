@@ -20,7 +20,7 @@ use super::dispatch::Dispatch;
 use crate::send::{CloseDeadline, FlushTicket, Geometry, Outbox, Wire};
 use crate::{Config, Error, ErrorKind, Result, SendQueue, Wait, lock};
 
-/// A queue whose messages, of up to `max_len` bytes and at most 64 KiB, are one datagram each.
+/// A queue whose messages, of up to `max_len` bytes, are one datagram each.
 pub(crate) fn send_queue(
     transmitter: impl Transmitter,
     max_len: usize,
@@ -34,6 +34,7 @@ pub(crate) fn send_queue(
         // With these equal, no message is ever sent in pieces.
         max_whole: max_len,
         max_message: max_len,
+        immediates: transmitter.carries_immediates(),
         // About once for each full claim.
         reap_mask: !((SLOT_PAYLOAD / BLOCK) as u64 - 1),
     };
@@ -90,10 +91,7 @@ impl<T: Transmitter> Wire for Sender<T> {
     }
 
     fn too_large(&self, len: usize, limit: usize) -> String {
-        format!(
-            "the message has {len} bytes, and a datagram here holds {limit}; split it, or raise the \
-             MTU or `Config::max_message_size`, whichever is lowest at either end"
-        )
+        T::too_large(len, limit)
     }
 }
 
@@ -154,7 +152,9 @@ async fn drive<T: Transmitter>(completions: Completions<T>, close_timeout: Durat
     }
     let mut dispatch = lock(&sender.0);
     match &dispatch.over {
-        Some(error) if error.kind() != ErrorKind::Closed => tracing::warn!(%error, "failed"),
+        Some(error) if !matches!(error.kind(), ErrorKind::Closed | ErrorKind::PeerClosed) => {
+            tracing::warn!(%error, "failed")
+        }
         _ => tracing::debug!("closed"),
     }
     // Destroying a queue pair and its regions can take milliseconds.

@@ -18,16 +18,35 @@ pub(crate) struct Datagram<'a> {
     /// From the start of that context's memory.
     pub(crate) offset: usize,
     pub(crate) bytes: &'a [u8],
+    pub(crate) immediate: Option<u32>,
 }
 
 /// Sends datagrams to one destination, in order. No method blocks, and every error is fatal.
 ///
 /// # Safety
 ///
-/// What `open_context` gives is aligned to 64, and valid for reads and writes of [`CONTEXT_LEN`]
+/// What `open_context` gives is aligned to 64, and valid for reads and writes of `context_len`
 /// initialised bytes while its owner lives. The transmitter reads only datagrams that it has
 /// accepted and not yet reported as completed, and writes nothing.
 pub(crate) unsafe trait Transmitter: Send + 'static {
+    /// A power of two that holds at least two of the largest message, and never changes.
+    fn context_len(&self) -> usize {
+        CONTEXT_LEN
+    }
+
+    /// Whether it sends [`Datagram::immediate`].
+    fn carries_immediates(&self) -> bool {
+        false
+    }
+
+    /// The text of the error for a message of `len` bytes, which is above `limit`.
+    fn too_large(len: usize, limit: usize) -> String {
+        format!(
+            "the message has {len} bytes, and a datagram here holds {limit}; split it, or raise the \
+             MTU or `Config::max_message_size`, whichever is lowest at either end"
+        )
+    }
+
     /// New memory for context `index`, and its owner. It succeeds at most once for each.
     fn open_context(&mut self, index: usize) -> Result<(NonNull<u8>, Arc<dyn Any + Send + Sync>)>;
 

@@ -27,7 +27,7 @@ pub(crate) struct Cm {
 
 impl Cm {
     /// A new id for a connection.
-    pub(super) fn new() -> Result<Self> {
+    pub(crate) fn new() -> Result<Self> {
         Self::with(CmId::new)
     }
 

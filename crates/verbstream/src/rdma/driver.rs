@@ -10,7 +10,7 @@ use tokio::time::{Instant, MissedTickBehavior, interval_at};
 use tracing::Instrument;
 use verbstream_cq::{Pump, Watcher};
 use verbstream_proto::{Keepalive, Tick};
-use verbstream_verbs::{CmEvent, DeviceEvent, DeviceEvents};
+use verbstream_verbs::{CmEvent, DeviceEvent, DeviceEvents, QueuePairControl};
 
 use super::cm::Cm;
 use super::engine::SharedEngine;
@@ -26,16 +26,38 @@ use crate::{Config, Error, ErrorKind, Result};
 const RETIREMENT_LIMIT: Duration = Duration::from_millis(100);
 
 /// What the connection manager and the device say about one connection.
-pub(super) struct Events {
-    pub(super) device: DeviceEvents,
-    pub(super) cm: Cm,
+pub(crate) struct Events {
+    device: DeviceEvents,
+    pub(crate) cm: Cm,
     /// The queue pair takes no more receives from its shared queue.
-    pub(super) retired: bool,
+    retired: bool,
 }
 
 impl Events {
+    pub(crate) fn new(queue_pair: &QueuePairControl, cm: Cm) -> Result<Self> {
+        Ok(Self { device: queue_pair.events().map_err(verbs_error)?, cm, retired: false })
+    }
+
+    /// Waits for the end of a handshake, and gives the peer's private data. `explain` gets that of
+    /// a rejection.
+    pub(crate) async fn established(
+        &mut self,
+        explain: impl Fn(verbstream_verbs::Error, &[u8]) -> Error,
+    ) -> Result<Vec<u8>> {
+        loop {
+            return match poll_fn(|cx| self.poll_next(cx)).await? {
+                CmEvent::Established { private_data } => Ok(private_data),
+                CmEvent::Rejected { error, private_data } => Err(explain(error, &private_data)),
+                CmEvent::Failed(error) => Err(verbs_error(error)),
+                CmEvent::Disconnected => Err(Error::peer_lost("it hung up during the handshake")),
+                CmEvent::DeviceRemoved => Err(device_removed()),
+                _ => continue,
+            };
+        }
+    }
+
     /// The next event of the connection manager. Those of the device are dealt with here.
-    pub(super) fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Result<CmEvent>> {
+    pub(crate) fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Result<CmEvent>> {
         while let Poll::Ready(event) = self.device.poll_next(cx) {
             match event {
                 DeviceEvent::CommunicationEstablished => {

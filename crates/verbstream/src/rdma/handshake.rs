@@ -1,6 +1,5 @@
 //! Connecting and accepting. The hellos travel as rdma_cm's private data.
 
-use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -25,7 +24,7 @@ use crate::fan_in::{Admission, Fitting, Ticket, Watch};
 use crate::listener::{Acceptor, BACKLOG, Handshake};
 use crate::recv::Inbox;
 use crate::send::Outbox;
-use crate::{Addr, Config, Connection, Error, RecvQueue, Result, SendQueue, Wait, blocking};
+use crate::{Addr, Config, Connection, Error, RecvQueue, Result, SendQueue, Wait, blocking, plain};
 
 /// Seven tries, each rounded up to a power of two, must fit the link timeout with a probe's delay.
 const ACK_TIMEOUTS_PER_LINK_TIMEOUT: u32 = 24;
@@ -33,7 +32,7 @@ const ACK_TIMEOUTS_PER_LINK_TIMEOUT: u32 = 24;
 /// A peer that overspends takes the receives of others in its hub. They then repeat their sends
 /// after this time, for as long as it takes.
 const HUB_RNR_TIMER: Duration = Duration::from_millis(1);
-const RETRY_FOR_EVER: u8 = 7;
+pub(crate) const RETRY_FOR_EVER: u8 = 7;
 
 /// One end, with its receives posted, before the peer can send.
 struct Prepared {
@@ -51,6 +50,10 @@ fn params(hello: &[u8]) -> ConnectParams<'_> {
         .responder_resources(u8::MAX)
         .rnr_retry_count(0)
         .private_data(hello)
+}
+
+pub(crate) fn ack_timeout(config: &Config) -> Duration {
+    config.link_timeout / ACK_TIMEOUTS_PER_LINK_TIMEOUT
 }
 
 pub(crate) async fn listen(endpoint: &Endpoint) -> Result<(Box<dyn Acceptor>, Addr)> {
@@ -80,9 +83,13 @@ async fn connect_to(config: &Config, peer: SocketAddr) -> Result<Connection> {
     let source = config.local_addr.map(|ip| SocketAddr::new(ip, 0));
     cm.resolve_addr(source, peer).await?;
     cm.resolve_route().await?;
+    if config.plain.is_on {
+        return plain::connect(config, cm).await;
+    }
     let mut end = prepare(config, cm, Role::Active, None).await?;
     end.events.cm.id.connect(&params(&config.hello().encode())).map_err(verbs_error)?;
-    let hello = Hello::decode(&established(&mut end.events).await?).map_err(Error::handshake)?;
+    let hello = Hello::decode(&end.events.established(explain_rejection).await?)
+        .map_err(Error::handshake)?;
     assemble(config, end, Role::Active, hello, None)
 }
 
@@ -113,6 +120,9 @@ async fn accept(
     cm: Cm,
     private_data: Vec<u8>,
 ) -> Result<Connection> {
+    if config.plain.is_on {
+        return plain::accept(&config, cm, private_data, admission.admit(&config).await?).await;
+    }
     let hello = Hello::decode(&private_data)
         .map_err(Error::handshake)
         .inspect_err(|error| refuse(&cm.id, error))?;
@@ -131,7 +141,7 @@ async fn accept(
     } else {
         id.accept(&params(&config.hello().encode())).map_err(verbs_error)?;
     }
-    established(&mut end.events).await?;
+    end.events.established(explain_rejection).await?;
     assemble(&config, end, Role::Passive, hello, ticket)
 }
 
@@ -146,11 +156,10 @@ async fn prepare(
     role: Role,
     hub: Option<(Arc<Admission>, Ticket)>,
 ) -> Result<Prepared> {
-    let (config, ack_timeout) =
-        (config.clone(), config.link_timeout / ACK_TIMEOUTS_PER_LINK_TIMEOUT);
+    let config = config.clone();
     blocking(move || {
         let build = || {
-            cm.id.set_ack_timeout(ack_timeout).map_err(verbs_error)?;
+            cm.id.set_ack_timeout(ack_timeout(&config)).map_err(verbs_error)?;
             let (first_context, mut hardware) = match hub {
                 Some((admission, ticket)) => {
                     let hub = admission.hubs.on(&cm.id.device().map_err(verbs_error)?, &config)?;
@@ -161,38 +170,29 @@ async fn prepare(
                     (Some(register(&hardware.domain, CONTEXT_LEN)?), hardware)
                 }
             };
-            let device = hardware.qp.control.events().map_err(verbs_error)?;
-            Ok((first_context, Slots::new(&mut hardware)?, hardware, device))
+
+            Ok((first_context, Slots::new(&mut hardware)?, hardware))
         };
         let built = build().inspect_err(|error| {
             if role == Role::Passive {
                 refuse(&cm.id, error);
             }
         });
-        built.map(|(first_context, slots, hardware, device)| Prepared {
+        let (first_context, slots, hardware) = built?;
+        Ok(Prepared {
+            events: Events::new(&hardware.qp.control, cm)?,
             hardware,
             slots,
             first_context,
-            events: Events { device, cm, retired: false },
         })
     })
     .await
 }
 
-/// Gives the peer's private data.
-async fn established(events: &mut Events) -> Result<Vec<u8>> {
-    loop {
-        return match poll_fn(|cx| events.poll_next(cx)).await? {
-            CmEvent::Established { private_data } => Ok(private_data),
-            CmEvent::Rejected { error, private_data } => Err(match Hello::decode(&private_data) {
-                Ok(_) | Err(HandshakeError::OtherProtocol) => verbs_error(error),
-                Err(reason) => Error::handshake(reason),
-            }),
-            CmEvent::Failed(error) => Err(verbs_error(error)),
-            CmEvent::Disconnected => Err(Error::peer_lost("it hung up during the handshake")),
-            CmEvent::DeviceRemoved => Err(device_removed()),
-            _ => continue,
-        };
+fn explain_rejection(error: verbstream_verbs::Error, private_data: &[u8]) -> Error {
+    match Hello::decode(private_data) {
+        Ok(_) | Err(HandshakeError::OtherProtocol) => verbs_error(error),
+        Err(reason) => Error::handshake(reason),
     }
 }
 
@@ -246,9 +246,16 @@ fn assemble(
     )?;
     let peer_addr = events.cm.id.peer_addr().map(rdma_addr);
     driver::spawn(config.clone(), engine, rx.0.watcher(), rx.0.pump(), events);
-    Ok(Connection { rx, tx, device: Some(device.name().to_owned()), peer_addr, fitting })
+    Ok(Connection {
+        rx,
+        tx,
+        device: Some(device.name().to_owned()),
+        peer_addr,
+        private_data: Vec::new(),
+        fitting,
+    })
 }
 
-fn rdma_addr(socket: SocketAddr) -> Addr {
+pub(crate) fn rdma_addr(socket: SocketAddr) -> Addr {
     Addr(Place::Rdma(Endpoint::Ip(socket)))
 }

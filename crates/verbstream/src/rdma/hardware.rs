@@ -169,7 +169,7 @@ impl Queues {
     }
 }
 
-pub(super) fn register(domain: &ProtectionDomain, len: usize) -> Result<MemoryRegion> {
+pub(crate) fn register(domain: &ProtectionDomain, len: usize) -> Result<MemoryRegion> {
     Memory::new(len).and_then(|memory| domain.register(Arc::new(memory))).map_err(|error| {
         let error = verbs_error(error);
         match error.kind() {

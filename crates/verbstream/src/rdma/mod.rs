@@ -17,8 +17,10 @@ mod source;
 mod wire;
 
 pub(crate) use cm::{Channel, Cm};
+pub(crate) use driver::Events;
 pub(crate) use feed::MAX_SEND_MEMORY;
-pub(crate) use handshake::{connect, listen};
+pub(crate) use handshake::{RETRY_FOR_EVER, ack_timeout, connect, listen, rdma_addr};
+pub(crate) use hardware::register;
 pub(crate) use hub::{Hubs, MAX_PEERS};
 pub(crate) use one_sided::{Granted, Port, Registration, Work};
 

@@ -34,6 +34,7 @@ pub(super) fn geometry(max_message: usize, packet_len: usize) -> Geometry {
         max_whole: payload.min(max_message),
         max_message,
         // About once a packet.
+        immediates: false,
         reap_mask: !((payload / BLOCK).next_power_of_two() as u64 - 1),
     }
 }

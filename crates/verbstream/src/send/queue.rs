@@ -127,6 +127,24 @@ impl SendQueue {
         Sending { writer: &self.0, message, progress: None }
     }
 
+    /// [`send`](Self::send) with four bytes that the receiver finds in its completion, and here in
+    /// [`Message::immediate`](crate::Message::immediate). They travel in network byte order.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](ErrorKind::Unsupported) unless the connection is [plain](crate::Config::plain),
+    /// and on iWARP.
+    pub async fn send_with_immediate(&self, message: &[u8], immediate: u32) -> Result<()> {
+        if !self.0.geometry.immediates {
+            let text = "this queue cannot send immediate data; use `Config::plain` on InfiniBand or RoCE, \
+                        or put the number in the message";
+            return Err(Error::new(ErrorKind::Unsupported, text));
+        }
+        self.0.check_size(message.len())?;
+        let mut turn = None;
+        poll_fn(|cx| self.0.poll_send_immediate(cx, &mut turn, message, immediate)).await
+    }
+
     /// [`send`](Self::send) without waiting.
     ///
     /// If only the first pieces of a large message fit, it is copied and sent in the background.

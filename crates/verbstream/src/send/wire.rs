@@ -22,6 +22,8 @@ pub(crate) struct Geometry {
     /// The largest message that goes in one record.
     pub(crate) max_whole: usize,
     pub(crate) max_message: usize,
+    /// A message may have immediate data. It is committed as a whole first piece, with that as its id.
+    pub(crate) immediates: bool,
     /// A commit that changes any of these bits of the position calls [`Wire::reap`].
     pub(crate) reap_mask: u64,
 }

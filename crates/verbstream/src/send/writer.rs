@@ -170,6 +170,22 @@ impl Writer {
         Ok(self.send_whole(claim, message)?)
     }
 
+    pub(super) fn poll_send_immediate(
+        &self,
+        cx: &mut Context<'_>,
+        turn: &mut Option<Turn>,
+        message: &[u8],
+        immediate: u32,
+    ) -> Poll<Result<()>> {
+        let (blocks, headroom) =
+            (self.blocks_for(PIECE_PREFIX + message.len()), self.geometry.headroom);
+        let mut claim =
+            ready!(self.poll_room(cx, turn, blocks, |keep| self.context.claim(blocks, keep)))?;
+        let piece = Piece { first: true, id: immediate, total: message.len() };
+        let (len, tag) = write_piece(&mut claim.bytes()[headroom..], piece, message);
+        Poll::Ready(self.committed(claim.commit(headroom + len, tag)))
+    }
+
     /// Sends as much of `slices` as one record holds, as one message. Sends nothing for no bytes.
     pub(super) fn poll_write(
         &self,

@@ -152,7 +152,7 @@ fn assemble(
     );
     driver::spawn(channel, config.close_timeout, ticket.clone());
     let fitting = Fitting { tie, watch: Watch::Descriptor(eventfd), ticket };
-    Ok(Connection { rx, tx, device: None, peer_addr: None, fitting })
+    Ok(Connection { rx, tx, device: None, peer_addr: None, private_data: Vec::new(), fitting })
 }
 
 fn check_user(socket: &UnixStream) -> Result<()> {

@@ -33,6 +33,7 @@ pub(super) fn send_queue(
         max_body,
         max_whole: max_body.min(max_message),
         max_message,
+        immediates: false,
         reap_mask: 0,
     };
     let (outbox, data_bell, credit_bell) =

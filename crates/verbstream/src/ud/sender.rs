@@ -97,7 +97,7 @@ unsafe impl Transmitter for Poster {
         let inline_size = self.adapter.qp.control.capacity().inline_size as usize;
         let mut datagrams = datagrams.peekable();
         let requests = std::iter::from_fn(|| {
-            let Datagram { context, offset, bytes } = datagrams.next()?;
+            let Datagram { context, offset, bytes, .. } = datagrams.next()?;
             let send = match &self.contexts[context] {
                 Some(region) if bytes.len() > inline_size => {
                     SendRequest::new(0, region, offset, bytes.len())

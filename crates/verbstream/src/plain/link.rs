@@ -1,0 +1,71 @@
+//! What the two directions and the driver of a plain connection share.
+
+use std::sync::Mutex;
+
+use tokio::sync::Notify;
+use verbstream_cq::Signal;
+use verbstream_verbs::Status;
+
+use crate::{Error, ErrorKind, Result, lock};
+
+#[derive(Debug, Default)]
+pub(super) struct State {
+    /// How the connection stopped; `Ok` is a disconnect. The first outcome stands.
+    pub(super) outcome: Option<Result<()>>,
+    /// A request was flushed, so the queue pair has failed, for a cause that may yet be reported.
+    pub(super) flushed: bool,
+    pub(super) sending_over: bool,
+    pub(super) receiving_over: bool,
+}
+
+/// Its lock is the last one taken.
+#[derive(Debug, Default)]
+pub(super) struct Link {
+    state: Mutex<State>,
+    /// Wakes the driver.
+    pub(super) attention: Notify,
+    /// Tells the sender of the outcome.
+    pub(super) stopped: Signal,
+}
+
+impl Link {
+    pub(super) fn read<R>(&self, read: impl FnOnce(&State) -> R) -> R {
+        read(&lock(&self.state))
+    }
+
+    pub(super) fn change(&self, change: impl FnOnce(&mut State)) {
+        change(&mut lock(&self.state));
+        self.attention.notify_one();
+    }
+
+    pub(super) fn stop(&self, outcome: Result<()>) {
+        self.change(|state| _ = state.outcome.get_or_insert(outcome.map_err(Error::into_fatal)));
+        self.stopped.notify();
+    }
+
+    /// Takes the status of a request that failed.
+    #[cold]
+    pub(super) fn note_failure(&self, status: Status, is_receive: bool) {
+        let (kind, advice) = match (status, is_receive) {
+            (Status::FLUSHED, _) => return self.change(|state| state.flushed = true),
+            // Devices differ in the codes that they give for an overflow.
+            (
+                Status::LOCAL_LENGTH | Status::LOCAL_OPERATION | Status::REMOTE_INVALID_REQUEST,
+                true,
+            ) => (
+                ErrorKind::MessageTooLarge,
+                "the peer sent more than a receive holds; raise `Config::max_message_size`",
+            ),
+            (Status::REMOTE_INVALID_REQUEST | Status::REMOTE_OPERATION, false) => (
+                ErrorKind::MessageTooLarge,
+                "a message was probably longer than the peer's receive; send less, or have it post more",
+            ),
+            (Status::RETRIES_EXCEEDED, _) => (
+                ErrorKind::PeerLost,
+                "the peer does not answer; check the link, and that its queue pair is connected to this one",
+            ),
+            _ => (ErrorKind::Device, "the device failed a request; check both ends' logs"),
+        };
+        self.stop(Err(Error::new(kind, format_args!("{advice}, and connect again ({status})"))));
+    }
+}

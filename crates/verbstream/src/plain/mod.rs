@@ -1,0 +1,23 @@
+//! Plain verbs, for peers that are not verbstream: one message is one SEND, and nothing else is sent.
+//!
+//! [`Config::plain`](crate::Config::plain) connects through rdma_cm. An [`Endpoint`] is for programs
+//! that exchange their queue pairs' [`Details`] in some other way.
+
+mod completions;
+mod driver;
+mod endpoint;
+mod handshake;
+mod link;
+mod sender;
+mod settings;
+mod source;
+
+pub use endpoint::{Details, Endpoint};
+pub(crate) use handshake::{accept, connect};
+pub(crate) use settings::Settings;
+
+use std::time::Duration;
+
+/// With no credits, a peer that finds no receive repeats its send after this time. It is what
+/// perftest and rdma-core's examples use.
+const RNR_TIMER: Duration = Duration::from_micros(640);

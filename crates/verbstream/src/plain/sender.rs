@@ -1,0 +1,152 @@
+//! The sending direction: one SEND for each message, posted in chains.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use verbstream_proto::{MAX_CONTEXTS, PIECE_PREFIX};
+use verbstream_ring::{BLOCK, MAX_CLAIM_BLOCKS};
+use verbstream_verbs::raw::{SendQueue, SendRequest};
+use verbstream_verbs::{MemoryRegion, ProtectionDomain, Transport};
+
+use super::completions::Completions;
+use super::link::Link;
+use crate::datagram::{CONTEXT_LEN, Datagram, Transmitter};
+use crate::rdma::{register, verbs_error};
+use crate::{Error, ErrorKind, Result};
+
+/// Sends in flight, as in perftest.
+pub(super) const DEPTH: usize = 128;
+/// Larger requests make every slot of the send queue larger.
+pub(super) const INLINE_SIZE: u32 = 128;
+/// A message is one claim, with room for its immediate data.
+const MAX_SEND_LEN: usize = MAX_CLAIM_BLOCKS * BLOCK - BLOCK;
+/// A context holds at least this many of the largest message, less the padding at its wrap.
+const MESSAGES_PER_CONTEXT: usize = 4;
+
+pub(super) struct Sender {
+    queue: SendQueue,
+    completions: Completions,
+    contexts: [Option<MemoryRegion>; MAX_CONTEXTS],
+    domain: ProtectionDomain,
+    link: Arc<Link>,
+    inline_size: usize,
+    pub(super) max_len: usize,
+    in_flight: usize,
+}
+
+impl Sender {
+    /// Registers the first context, so it blocks.
+    pub(super) fn new(
+        domain: &ProtectionDomain,
+        (queue, completions): (SendQueue, Completions),
+        link: Arc<Link>,
+        inline_size: usize,
+        max_len: usize,
+    ) -> Result<Self> {
+        let (contexts, domain, max_len) =
+            (Default::default(), domain.clone(), max_len.min(MAX_SEND_LEN));
+        let mut sender =
+            Self { queue, completions, contexts, domain, link, inline_size, max_len, in_flight: 0 };
+        sender.open_context(0)?;
+        Ok(sender)
+    }
+
+    fn check(&self) -> Result<()> {
+        let text = "the peer has disconnected, so nothing more can be sent; stop sending, or connect again";
+        let outcome = self.link.read(|state| state.outcome.clone());
+        outcome
+            .map_or(Ok(()), |outcome| outcome.and(Err(Error::fatal(ErrorKind::PeerClosed, text))))
+    }
+}
+
+// SAFETY: each context is a zeroed mapping of its own, of which the device reads only what is posted.
+unsafe impl Transmitter for Sender {
+    fn context_len(&self) -> usize {
+        CONTEXT_LEN.max((MESSAGES_PER_CONTEXT * (self.max_len + PIECE_PREFIX)).next_power_of_two())
+    }
+
+    fn carries_immediates(&self) -> bool {
+        self.domain.device().transport() == Transport::InfiniBand
+    }
+
+    fn open_context(&mut self, index: usize) -> Result<(NonNull<u8>, Arc<dyn Any + Send + Sync>)> {
+        let len = self.context_len();
+        let region = match &mut self.contexts[index] {
+            Some(region) => region,
+            place => place.insert(register(&self.domain, len)?),
+        };
+        let memory = region.memory().clone();
+        Ok((NonNull::new(memory.as_ptr()).expect("a mapping is not null"), memory))
+    }
+
+    fn transmit<'a>(
+        &mut self,
+        messages: impl Iterator<Item = Datagram<'a>> + Clone,
+    ) -> Result<usize> {
+        // The driver finds the cause, and `poll_notified` then reports it.
+        if self.link.read(|state| state.flushed || state.outcome.is_some()) {
+            return Ok(0);
+        }
+        let mut messages = messages.peekable();
+        let requests = std::iter::from_fn(|| {
+            let Datagram { context, offset, bytes, immediate } = messages.next()?;
+            let send = match &self.contexts[context] {
+                Some(region) if bytes.len() > self.inline_size => {
+                    SendRequest::new(0, region, offset, bytes.len())
+                }
+                _ => SendRequest::inline(0, bytes),
+            };
+            // A chain that fills the queue is cut short, and its last request signalled for us.
+            Some(send.with_immediate(immediate).signalled(messages.peek().is_none()))
+        });
+        // SAFETY: blocks are reused only after `completed` has counted their messages. A region's
+        // memory stays mapped until it is deregistered.
+        let posted =
+            unsafe { self.queue.post(requests) }.map_err(|error| verbs_error(error.into()));
+        let posted = posted.inspect_err(|error| self.link.stop(Err(error.clone())))?;
+        self.in_flight += posted;
+        Ok(posted)
+    }
+
+    fn completed(&mut self) -> Result<usize> {
+        let mut count = 0;
+        self.completions.drain(|completion| match completion.status() {
+            status if status.is_success() => count += self.queue.complete(completion),
+            status => self.link.note_failure(status, false),
+        })?;
+        self.in_flight -= count;
+        Ok(count)
+    }
+
+    fn arm(&mut self) -> Result<()> {
+        self.completions.arm()
+    }
+
+    fn poll_notified(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        if self.link.stopped.poll_notified(cx).is_pending() {
+            ready!(self.completions.poll_notified(cx))?;
+        }
+        Poll::Ready(self.check())
+    }
+
+    fn too_large(len: usize, limit: usize) -> String {
+        format!(
+            "the message has {len} bytes, and this plain connection sends {limit}; split it, or raise \
+             `Config::max_message_size`, up to {MAX_SEND_LEN} for sends"
+        )
+    }
+}
+
+impl Drop for Sender {
+    fn drop(&mut self) {
+        if self.in_flight > 0 {
+            let text =
+                "sends were abandoned, which ends a plain connection; see the sender's error";
+            self.link.stop(Err(Error::new(ErrorKind::Closed, text)));
+        }
+        self.link.change(|state| state.sending_over = true);
+    }
+}

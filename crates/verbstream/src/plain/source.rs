@@ -1,0 +1,146 @@
+//! The receiving direction: one slot for each message.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll};
+
+use verbstream_cq::{CompletionSource, Drained, Prefetch, Room};
+use verbstream_ring::BLOCK;
+use verbstream_verbs::raw::{ReceiveQueue, ReceiveRequest};
+use verbstream_verbs::{MemoryRegion, Opcode, ProtectionDomain};
+
+use super::completions::Completions;
+use super::link::Link;
+use crate::datagram::{Pool, Spill};
+use crate::rdma::{register, verbs_error};
+use crate::recv::{Details, Run};
+use crate::{Config, Result, lock};
+
+/// Free slots are posted once they are this fraction of all, or before a sleep. A guess.
+const CHAIN_DIVISOR: usize = 8;
+
+/// Its verbs objects, which the driver takes when the connection is over.
+pub(super) struct Receives {
+    queue: ReceiveQueue,
+    completions: Completions,
+    region: MemoryRegion,
+}
+
+pub(super) struct PlainSource {
+    pub(super) receives: Arc<Mutex<Option<Receives>>>,
+    link: Arc<Link>,
+    pool: Pool,
+    spill: Spill,
+    max_len: usize,
+    posted: usize,
+}
+
+fn slot_len(max_len: usize) -> usize {
+    max_len.max(1).next_multiple_of(BLOCK)
+}
+
+impl PlainSource {
+    /// Registers and posts the slots, so it blocks.
+    pub(super) fn new(
+        config: &Config,
+        domain: &ProtectionDomain,
+        (queue, completions): (ReceiveQueue, Completions),
+        link: Arc<Link>,
+    ) -> Result<Self> {
+        // In a queue of many peers, this tells one's slots from another's. Relaxed: they only differ.
+        static NEXT_MARK: AtomicU64 = AtomicU64::new(1 << 63);
+
+        let (max_len, slots) = super::settings::sizes(config);
+        let region = register(domain, slots.saturating_mul(slot_len(max_len)))?;
+        let memory = region.memory().clone();
+        let start = NonNull::new(memory.as_ptr()).expect("a mapping is not null");
+        let mark = NEXT_MARK.fetch_add(1, Relaxed);
+        // SAFETY: the mapping is zeroed and that long, and the device writes only posted slots.
+        let pool = unsafe { Pool::new((start, memory), slots, slot_len(max_len), mark) };
+        let receives = Arc::new(Mutex::new(Some(Receives { queue, completions, region })));
+        let mut source =
+            Self { receives, link, pool, spill: Spill::new(config), max_len, posted: 0 };
+        source.post_free()?;
+        Ok(source)
+    }
+
+    fn post_free(&mut self) -> Result<()> {
+        let Some(Receives { queue, region, .. }) = &mut *lock(&self.receives) else {
+            return Ok(());
+        };
+        let (stride, len) = (slot_len(self.max_len), self.max_len);
+        let request = |slot: usize| ReceiveRequest::new(slot as u64, region, slot * stride, len);
+        // SAFETY: nothing points into a free slot, and it is next read after its completion. A
+        // region's memory stays mapped until it is deregistered.
+        let posted = unsafe { queue.post(self.pool.take().map(request)) };
+        self.posted += posted.map_err(|error| verbs_error(error.into()))?;
+        Ok(())
+    }
+
+    fn refill(&mut self) {
+        if self.link.read(|state| state.outcome.is_none() && !state.flushed)
+            && let Err(error) = self.post_free()
+        {
+            self.link.stop(Err(error));
+        }
+    }
+}
+
+impl CompletionSource for PlainSource {
+    type Item = Run;
+
+    fn drain(&mut self, buffer: &mut Prefetch<Run>) -> io::Result<Drained> {
+        // An outcome counts only once a poll made after it has emptied the queue.
+        let outcome = self.link.read(|state| state.outcome.clone());
+        if let Some(receives) = &mut *lock(&self.receives) {
+            let drained = receives.completions.drain(|completion| {
+                let slot = completion.id() as usize;
+                self.posted -= 1;
+                if !completion.status().is_success() {
+                    self.pool.put_back(slot);
+                    return self.link.note_failure(completion.status(), true);
+                }
+                let is_write = completion.opcode() == Some(Opcode::ReceiveWriteImmediate);
+                let len = if is_write { 0 } else { completion.byte_len().min(self.max_len) };
+                let details = Details { immediate: completion.immediate(), ..Details::default() };
+                // SAFETY: the slot was posted, and this is its completion.
+                unsafe { self.pool.deliver(buffer, slot, 0..len, details) };
+            });
+            drained.unwrap_or_else(|error| self.link.stop(Err(error)));
+        }
+        self.refill();
+        outcome.map_or(Ok(Drained::Empty), |outcome| Ok(outcome.map(|()| Drained::Ended)?))
+    }
+
+    fn arm(&mut self) -> io::Result<()> {
+        Ok(lock(&self.receives).as_ref().map_or(Ok(()), |receives| receives.completions.arm())?)
+    }
+
+    fn poll_notified(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        // They go only after a drain has given the outcome, which wakes every reader.
+        let Some(receives) = &*lock(&self.receives) else { return Poll::Pending };
+        receives.completions.poll_notified(cx).map_err(Into::into)
+    }
+
+    fn release(&mut self, runs: &mut dyn Iterator<Item = Run>) {
+        runs.filter_map(|run| self.spill.release(run)).for_each(|lease| self.pool.release(lease));
+        if self.pool.room() - self.posted > self.pool.slots() / CHAIN_DIVISOR {
+            self.refill();
+        }
+    }
+
+    fn make_room(&mut self, buffer: &mut Prefetch<Run>) -> Room {
+        self.spill.make_room(&mut self.pool, buffer)
+    }
+
+    fn capacity(&self) -> usize {
+        self.pool.slots()
+    }
+
+    fn close(&mut self, _: usize) {
+        self.link.change(|state| state.receiving_over = true);
+    }
+}
