@@ -39,6 +39,12 @@ impl Notifier {
         readiness.clear_ready();
         Poll::Ready(taken)
     }
+
+    /// Forgets the notifications so far. Read until the descriptor would block before you sleep.
+    pub fn clear(&self) {
+        let _ =
+            self.0.try_io(Interest::READABLE, |_| Err::<(), _>(io::ErrorKind::WouldBlock.into()));
+    }
 }
 
 impl AsFd for Notifier {

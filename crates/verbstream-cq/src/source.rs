@@ -62,6 +62,12 @@ pub trait CompletionSource: Send {
         Ok(())
     }
 
+    /// Whether the last drain saw the source empty, and whatever has arrived since will notify.
+    /// That spares the drain before a sleep, where one costs a system call.
+    fn is_quiet(&self) -> bool {
+        false
+    }
+
     /// Consumes a notification, or arranges for `cx` to be woken by the next.
     ///
     /// [`Notifier`](crate::Notifier) does this for a descriptor, and [`Signal`](crate::Signal)

@@ -61,7 +61,10 @@ impl<S: CompletionSource> Queue<S> {
             budget.made_progress();
             return Poll::Ready(Err(Error(Cause::ZeroCount)));
         }
-        locked.fill(demand.most);
+        // A caller that would sleep at once can leave the look to the notification.
+        if self.wait != Wait::Sleep || locked.len() > 0 || !locked.state.source.is_quiet() {
+            locked.fill(demand.most);
+        }
         let served = if locked.can_serve(demand) {
             caller.spinner.found_at_once();
             locked.serve()
@@ -98,7 +101,7 @@ impl<S: CompletionSource> Queue<S> {
         }
         if !locked.can_serve(demand) {
             ready!(locked.poll_sleep(cx, &mut caller.seat, |locked| {
-                let empty = locked.fill(demand.most);
+                let empty = locked.state.source.is_quiet() || locked.fill(demand.most);
                 if locked.can_serve(demand) {
                     return Look::Done(Ok(()));
                 }

@@ -32,6 +32,10 @@ impl CompletionSource for AnySource {
         self.0.arm()
     }
 
+    fn is_quiet(&self) -> bool {
+        self.0.is_quiet()
+    }
+
     fn poll_notified(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.0.poll_notified(cx)
     }

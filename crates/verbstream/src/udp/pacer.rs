@@ -9,6 +9,9 @@ use super::Settings;
 /// How far behind its schedule a sender may be and still catch up. Tokio's timer wakes up to 2 ms
 /// late.
 const CATCH_UP: Duration = Duration::from_millis(4);
+/// The clock moves in these steps, which are those of Tokio's timer. With a finer one a busy writer
+/// would find a packet or two due at each look, and pay a system call for them.
+const STEP: u128 = 1_000_000 * TICKS_PER_NANO;
 /// Times are in these parts of a second, so that rounding loses nothing at any real rate.
 const TICKS_PER_SECOND: u128 = 1_000_000_000 * TICKS_PER_NANO;
 const TICKS_PER_NANO: u128 = 1_000_000;
@@ -33,7 +36,7 @@ impl Pacer {
     }
 
     pub(super) fn set_time(&mut self, now: Instant) {
-        self.now = (now - self.start).as_nanos() * TICKS_PER_NANO;
+        self.now = (now - self.start).as_nanos() * TICKS_PER_NANO / STEP * STEP;
         self.due = self.due.max(self.now.saturating_sub(CATCH_UP.as_nanos() * TICKS_PER_NANO));
     }
 
@@ -49,7 +52,8 @@ impl Pacer {
 
     /// When the next packet is due, unless it is already.
     pub(super) fn next_due(&self) -> Option<Instant> {
-        let since_start = || Duration::from_nanos(self.due.div_ceil(TICKS_PER_NANO) as u64);
+        let since_start =
+            || Duration::from_nanos((self.due.next_multiple_of(STEP) / TICKS_PER_NANO) as u64);
         (self.due > self.now).then(|| self.start + since_start())
     }
 }

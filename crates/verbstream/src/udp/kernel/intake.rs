@@ -9,6 +9,7 @@ use std::io::{self, IoSliceMut};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use rustix::mm::{Advice, madvise};
 use verbstream_cq::{Discarded, Prefetch};
 use verbstream_udp::socket::{MAX_ARRIVAL_LEN, Reader};
 use verbstream_verbs::Memory;
@@ -26,6 +27,10 @@ const MAX_WIDTH: usize = 32;
 const MIN_WIDTH: usize = 4;
 /// The most slots and sidings of one read.
 const MAX_BUFFERS: usize = 2 * (MAX_SPAN + 1);
+const FEW_BUFFERS: usize = 2 * MIN_WIDTH;
+/// So much of the slots gets its pages at once, since faults in the first burst would lose packets.
+/// The rest waits until it is used, so that a large setting cannot exhaust the machine.
+const MAX_POPULATED: usize = 256 << 20;
 
 pub(super) struct Intake {
     reader: Reader,
@@ -49,6 +54,7 @@ pub(super) struct Store {
 }
 
 impl Intake {
+    /// This blocks.
     pub(super) fn new(config: &Config) -> Result<Self> {
         let (slots, slot_size) = (config.udp.slots.unwrap_or(DEFAULT_SLOTS), config.udp.slot_size);
         // Each slot starts on a cache line.
@@ -58,6 +64,11 @@ impl Intake {
             Error::new(ErrorKind::Io, text)
         })?;
         let start = NonNull::new(memory.as_ptr()).expect("a mapping is not null");
+        for advice in [Advice::LinuxHugepage, Advice::LinuxPopulateWrite] {
+            // SAFETY: neither changes the mapping's contents. A kernel may lack either.
+            let _ =
+                unsafe { madvise(start.as_ptr().cast(), memory.len().min(MAX_POPULATED), advice) };
+        }
         let store = Store {
             // SAFETY: the mapping is zeroed and that long, and this module writes only taken slots.
             pool: unsafe { Pool::new((start, Arc::new(memory)), slots, stride, 0) },
@@ -81,7 +92,7 @@ impl Intake {
         if !store.unpark(buffer) {
             return Ok(None);
         }
-        let mut layout = socket.layout;
+        let mut layout = socket.guess.layout;
         let width = self.width.min(buffer.room().max(1)).min(MAX_BUFFERS / (layout.span + 1));
         offered.clear();
         offered.extend(store.pool.take().take(width * layout.span));
@@ -91,8 +102,12 @@ impl Intake {
         layout.span = layout.span.min(offered.len());
         let width = offered.len() / layout.span;
 
-        let mut buffers: [_; MAX_BUFFERS] = std::array::from_fn(|_| IoSliceMut::new(&mut []));
         let parts = layout.span + 1;
+        // Most reads are narrow, and need not fill the long array.
+        let buffers: &mut [_] = match width * parts {
+            ..=FEW_BUFFERS => &mut empty_buffers::<FEW_BUFFERS>(),
+            _ => &mut empty_buffers::<MAX_BUFFERS>(),
+        };
         let sidings = store.sidings.chunks_exact_mut(MAX_ARRIVAL_LEN);
         let places = offered.chunks_exact(layout.span).zip(sidings);
         for (buffers, (slots, siding)) in buffers.chunks_exact_mut(parts).zip(places) {
@@ -122,7 +137,7 @@ impl Intake {
             store.place(buffer, (siding, Train::new(&arrival), details), slots, layout.piece);
         }
         if count > 0 {
-            socket.layout = widest;
+            socket.guess.learn(widest);
         }
         self.width = (2 * count).clamp(MIN_WIDTH, MAX_WIDTH);
         Ok(Some((count, count == width)))
@@ -135,7 +150,7 @@ impl Intake {
 
     /// Drops what `socket` holds, and under continuing traffic no more than its buffer could.
     pub(super) fn discard(&mut self, socket: &mut Socket, total: &mut Discarded) -> io::Result<()> {
-        let mut buffers: [_; MAX_WIDTH] = std::array::from_fn(|_| IoSliceMut::new(&mut []));
+        let mut buffers = empty_buffers::<MAX_WIDTH>();
         let mut allowance = socket.most_held();
         while allowance > 0 {
             let arrivals = self.reader.read(&socket.inner, &mut buffers, 1)?;
@@ -149,6 +164,10 @@ impl Intake {
         }
         Ok(())
     }
+}
+
+fn empty_buffers<'a, const N: usize>() -> [IoSliceMut<'a>; N] {
+    std::array::from_fn(|_| IoSliceMut::new(&mut []))
 }
 
 fn add(total: &mut Discarded, train: Train) {

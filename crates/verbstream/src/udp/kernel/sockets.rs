@@ -9,7 +9,7 @@ use rustix::event::{Timespec, epoll};
 use verbstream_cq::{Drops, Notifier};
 use verbstream_udp::socket::{MAX_ARRIVAL_LEN, RecvSocket};
 
-use super::train::Layout;
+use super::train::{Guess, Layout};
 use crate::udp::target::MAX_TARGETS;
 use crate::{Config, Error};
 
@@ -21,7 +21,7 @@ const MOST_OVERHEAD: usize = 16 * 1024;
 
 pub(super) struct Socket {
     pub(super) inner: RecvSocket,
-    pub(super) layout: Layout,
+    pub(super) guess: Guess,
     /// What the kernel granted.
     pub(super) buffer: usize,
     /// The kernel's count of drops, when it was last asked.
@@ -84,16 +84,18 @@ impl Sockets {
             if config.udp.offload {
                 let _ = inner.coalesce().inspect_err(|error| tracing::debug!(%error, "no GRO"));
             }
-            let layout = Layout::one_slot(config.udp.slot_size);
-            Ok(Socket { buffer: inner.buffer()?, inner, layout, drops: 0, unchecked: 0 })
+            let guess = Guess::new(Layout::one_slot(config.udp.slot_size));
+            Ok(Socket { buffer: inner.buffer()?, inner, guess, drops: 0, unchecked: 0 })
         };
         let all = sockets.into_iter().map(prepare).collect::<io::Result<_>>()?;
         Ok(Self { notifier: Notifier::new(descriptor)?, all })
     }
 
-    /// Adds the sockets that may be readable to `ready`, with one system call at most.
+    /// Adds the sockets that may be readable to `ready`, with one system call at most. Only later
+    /// arrivals notify.
     #[inline]
     pub(super) fn find_ready(&self, ready: &mut impl Extend<usize>) -> io::Result<()> {
+        self.notifier.clear();
         if self.all.len() == 1 {
             ready.extend([0]);
             return Ok(());

@@ -26,7 +26,8 @@ pub(in crate::udp) fn open(
         tracing::warn!(asked, granted, "the socket buffer was cut; raise net.core.rmem_max");
     }
     let (intake, spill) = (Intake::new(config)?, Spill::new(config));
-    let source = KernelSource { sockets: Some(sockets), ready, next: 0, intake, spill };
+    let source =
+        KernelSource { sockets: Some(sockets), ready, next: 0, quiet: false, intake, spill };
     Ok((RecvQueue::new(source, config), granted))
 }
 
@@ -37,6 +38,8 @@ struct KernelSource {
     ready: VecDeque<usize>,
     /// The socket whose turn is first, so that none starves another of slots.
     next: usize,
+    /// The last drain saw every socket empty, and no notification was consumed since.
+    quiet: bool,
     intake: Intake,
     spill: Spill,
 }
@@ -44,6 +47,7 @@ struct KernelSource {
 impl KernelSource {
     fn read(&mut self, buffer: &mut Prefetch<Run>) -> io::Result<Drained> {
         let Some(sockets) = &mut self.sockets else { return Ok(Drained::Empty) };
+        self.quiet = false;
         self.ready.clear();
         sockets.find_ready(&mut self.ready)?;
         if self.ready.is_empty() && self.intake.store.has_parked() {
@@ -58,7 +62,7 @@ impl KernelSource {
                 // A slot that comes back, or `make_room`, leads to another drain.
                 socket.count_drops(buffer.drops());
                 self.ready.drain(..).for_each(|rest| sockets.all[rest].count_drops(buffer.drops()));
-                break;
+                return Ok(Drained::Empty);
             };
             socket.count_drops_if_due(buffer.drops());
             self.next = index + 1;
@@ -68,6 +72,7 @@ impl KernelSource {
                 return Ok(Drained::More);
             }
         }
+        self.quiet = !self.intake.store.has_parked();
         Ok(Drained::Empty)
     }
 }
@@ -89,8 +94,15 @@ impl CompletionSource for KernelSource {
         Ok(Some(total))
     }
 
+    fn is_quiet(&self) -> bool {
+        self.quiet
+    }
+
     fn poll_notified(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.sockets.as_ref().map_or(Poll::Pending, |sockets| sockets.poll_notified(cx))
+        let Some(sockets) = &self.sockets else { return Poll::Pending };
+        let notified = sockets.poll_notified(cx);
+        self.quiet &= notified.is_pending();
+        notified
     }
 
     fn release(&mut self, runs: &mut dyn Iterator<Item = Run>) {

@@ -62,7 +62,7 @@ impl Train {
 
 /// How a read spreads each arrival: `piece` bytes into each of `span` slots.
 ///
-/// The length of the packets is known only afterwards, so it is guessed from the read before. A
+/// The length of the packets is known only afterwards, so it is guessed from earlier reads. A
 /// wrong guess costs a copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Layout {
@@ -83,5 +83,34 @@ impl Layout {
         }
         let piece = slot_size - slot_size % arrival.segment_len;
         Self { piece, span: arrival.len.div_ceil(piece).min(MAX_SPAN) }
+    }
+}
+
+/// The layout for the next read of one socket.
+#[derive(Debug)]
+pub(super) struct Guess {
+    pub(super) layout: Layout,
+    /// How many more reads may need less before the layout shrinks.
+    patience: u8,
+}
+
+impl Guess {
+    /// Short trains come between long ones, and spare slots cost far less than a copy. A guess.
+    const PATIENCE: u8 = 16;
+
+    pub(super) fn new(layout: Layout) -> Self {
+        Self { layout, patience: Self::PATIENCE }
+    }
+
+    /// The last read would have been served best by `needed`.
+    #[inline]
+    pub(super) fn learn(&mut self, needed: Layout) {
+        let is_covered = needed.span < self.layout.span
+            && (needed.span == 1 || needed.piece == self.layout.piece);
+        if is_covered && self.patience > 0 {
+            self.patience -= 1;
+        } else {
+            *self = Self::new(needed);
+        }
     }
 }
