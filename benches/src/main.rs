@@ -31,7 +31,7 @@ use crate::worker::Worker;
 struct Arguments {
     #[command(subcommand)]
     action: Option<Action>,
-    /// Rows to measure; `shm` and `rdma` stand for all of theirs [default: shm, and rdma with --lab]
+    /// Rows to measure; `shm`, `udp` and `rdma` stand for all of theirs [default: shm, and rdma with --lab]
     rows: Vec<String>,
     #[command(flatten)]
     options: Options,

@@ -78,7 +78,8 @@ fn compare(timed: &Timed, setting: &Setting<'_>) -> Result<Comparison> {
     let chosen = timed.cases.iter().filter(|case| options.selects(case.name));
     let mut entries: Vec<_> = chosen.map(|case| Entry::new(case, options)).collect();
     let is_sweep = timed.axis.is_some();
-    if !is_sweep {
+    // A UDP receiver times itself.
+    if !is_sweep && setting.transport != Transport::Udp {
         for entry in &mut entries {
             if options.inside_lab {
                 // The first start of a program there pays for reading it from the host.
@@ -152,6 +153,7 @@ fn accept(sample: Sample, case: &Case, timed: &Timed) -> Result<Run> {
         }
         Metric::MedianOneWaySeconds => sample.median_one_way_ns.map(|time| time / 1e9),
         Metric::MeanRoundTripSeconds => sample.mean_one_way_ns.map(|time| 2.0 * time / 1e9),
+        Metric::ReceiverCpuSeconds => sample.receiver_cpu_seconds_a_message,
     };
     let value = value.filter(|value| value.is_normal()).context("the run gave no figure")?;
     Ok(Run { value, sample })

@@ -37,6 +37,9 @@ pub(crate) struct Options {
     /// The iceoryx2 peer to run [default: the release build in benches/peers/iceoryx2]
     #[arg(long, env = "ICEORYX2_PEER")]
     pub(crate) iceoryx2_peer: Option<PathBuf>,
+    /// The Python that has spead2
+    #[arg(long, env = "SPEAD2_PYTHON", default_value = "python3")]
+    pub(crate) spead2_python: PathBuf,
     /// Runs the rdma rows in one boot of the Soft-RoCE lab
     #[arg(long)]
     pub(crate) lab: bool,

@@ -103,8 +103,13 @@ pub(crate) struct CaseResult {
 }
 
 impl CaseResult {
-    /// The CPU seconds of both ends for each message, beyond those of the idle run.
+    /// The CPU seconds of both ends for each message, beyond those of the idle run. Over UDP, those
+    /// of the receiver.
     pub(crate) fn cpu_seconds_a_message(&self) -> Option<f64> {
+        let own = self.runs.iter().filter_map(|run| run.sample.receiver_cpu_seconds_a_message);
+        if let Some(spread) = Spread::of(own) {
+            return Some(spread.median);
+        }
         let idle = self.idle_run.as_ref()?;
         let each = |Run { sample, .. }: &Run| {
             let messages = sample.messages.checked_sub(idle.messages).filter(|&more| more > 0)?;

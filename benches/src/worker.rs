@@ -10,6 +10,7 @@ use verbstream_workloads::{Job, Outcome, Role, announce, stamp_and_check};
 
 use crate::links;
 use crate::links::remote_memory::{self, Operation};
+use crate::links::udp::{self, Receiver};
 use crate::machine::Cores;
 use crate::process::{Ready, Stage};
 
@@ -26,6 +27,10 @@ enum Link {
     RemoteWrite,
     /// That transport, with --peers in one queue
     FanIn,
+    /// verbstream's udp://, on loopback; rate or paced
+    Udp,
+    /// The same sender, to a loop of Tokio's `UdpSocket::recv`
+    UdpSocket,
     /// Tokio's `UnixStream`, with no framing
     UnixStream,
     /// Tokio's `Framed<UnixStream>`
@@ -66,6 +71,9 @@ pub(crate) struct Tuning {
     /// The peers of a fan-in, of which one is busy
     #[arg(long, default_value_t = 1)]
     pub(crate) peers: u32,
+    /// Has a UDP sender write each packet by itself
+    #[arg(long)]
+    pub(crate) no_gso: bool,
     /// The address that the client connects from
     #[arg(long)]
     pub(crate) client_ip: Option<IpAddr>,
@@ -128,6 +136,8 @@ impl Worker {
                     remote_memory::run(Operation::Write, &job, role, &address, tuning).await
                 }
                 Link::FanIn => links::fan_in::run(&job, role, &address, tuning).await,
+                Link::Udp => udp::run(Receiver::Verbstream, &job, role, &address, tuning).await,
+                Link::UdpSocket => udp::run(Receiver::Tokio, &job, role, &address, tuning).await,
                 Link::UnixStream => links::byte_stream::run_unix(&job, role, &address).await,
                 Link::Framed => links::framed::run(&job, role, &address).await,
                 Link::Ring => links::ring::run(&job, role, &address).await,

@@ -2,6 +2,7 @@
 
 mod rdma;
 mod shm;
+mod udp;
 
 use std::fmt;
 
@@ -15,6 +16,7 @@ pub(crate) const SUBJECT: &str = "verbstream";
 pub(crate) enum Transport {
     Shm,
     Rdma,
+    Udp,
 }
 
 /// One table of the report.
@@ -76,6 +78,7 @@ pub(crate) enum Metric {
     BytesPerSecond { size: u32 },
     MedianOneWaySeconds,
     MeanRoundTripSeconds,
+    ReceiverCpuSeconds,
 }
 
 impl Metric {
@@ -143,6 +146,8 @@ pub(crate) enum Program {
     /// One of perftest's bandwidth programs, and its arguments.
     Bandwidth(&'static str, &'static str),
     RcPingPong(&'static str),
+    /// spead2 as the server, and the arguments of the worker that is its client.
+    Spead2(String),
 }
 
 impl Case {
@@ -160,6 +165,9 @@ impl Case {
             }
             Program::Bandwidth(name, arguments) => format!("{name} {arguments} -n {count}"),
             Program::RcPingPong(arguments) => format!("ibv_rc_pingpong {arguments} -n {count}"),
+            Program::Spead2(arguments) => format!(
+                "receiver.py, and verbstream-bench worker {arguments} --count {count} --role client"
+            ),
         }
     }
 }
@@ -177,7 +185,7 @@ impl fmt::Display for Row {
 }
 
 pub(crate) fn rows() -> Vec<Row> {
-    shm::rows().into_iter().chain(rdma::rows()).collect()
+    shm::rows().into_iter().chain(udp::rows()).chain(rdma::rows()).collect()
 }
 
 /// The rows with these names, or of these transports.
@@ -185,13 +193,14 @@ pub(crate) fn select(names: &[String], with_lab: bool) -> Result<Vec<Row>> {
     let matches = |row: &Row, name: &str| match name {
         "shm" => row.transport == Transport::Shm,
         "rdma" => row.transport == Transport::Rdma,
+        "udp" => row.transport == Transport::Udp,
         _ => row.name == name,
     };
     let mut rows = rows();
     for name in names {
         let known: Vec<_> = rows.iter().map(|row| row.name).collect();
         let exists = rows.iter().any(|row| matches(row, name));
-        ensure!(exists, "there is no row {name}; choose from shm, rdma, {}", known.join(", "));
+        ensure!(exists, "there is no row {name}; choose from shm, udp, rdma, {}", known.join(", "));
     }
     rows.retain(|row| match names {
         [] => with_lab || row.transport == Transport::Shm,

@@ -9,4 +9,5 @@ mod mapping;
 pub(crate) mod remote_memory;
 mod rendezvous;
 pub(crate) mod ring;
+pub(crate) mod udp;
 pub(crate) mod verbstream;

@@ -2,6 +2,7 @@
 
 mod perftest;
 mod ucx;
+mod udp;
 pub(crate) mod workers;
 
 use std::path::{Path, PathBuf};
@@ -20,6 +21,7 @@ pub(crate) struct Sample {
     pub(crate) messages_per_second: Option<f64>,
     pub(crate) median_one_way_ns: Option<f64>,
     pub(crate) mean_one_way_ns: Option<f64>,
+    pub(crate) receiver_cpu_seconds_a_message: Option<f64>,
     /// All that were sent, the warm-up among them, since the CPU time covers it.
     pub(crate) messages: u64,
     pub(crate) cpu_seconds: f64,
@@ -59,6 +61,11 @@ pub(crate) fn locate(program: &Program, options: &Options) -> Result<PathBuf, St
         ),
         Program::Bandwidth(name, _) => (name.into(), "`apt-get install perftest`"),
         Program::RcPingPong(_) => ("ibv_rc_pingpong".into(), "`apt-get install ibverbs-utils`"),
+        Program::Spead2(_) => {
+            let python = find(&options.spead2_python);
+            let remedy = "`pip install spead2`, and give that Python as `--spead2-python`";
+            return python.filter(|file| udp::spead2_version(file).is_some()).ok_or(remedy.into());
+        }
     };
     find(&file).ok_or_else(|| remedy.into())
 }
@@ -67,12 +74,17 @@ pub(crate) fn locate(program: &Program, options: &Options) -> Result<PathBuf, St
 pub(crate) fn version(program: &Program, file: &Path) -> Option<String> {
     match program {
         Program::Ucx { .. } => ucx::version(file),
+        Program::Spead2(_) => udp::spead2_version(file),
         _ => None,
     }
 }
 
 pub(crate) fn run(case: &Case, count: u64, file: &Path, setting: &Setting<'_>) -> Result<Sample> {
     match &case.program {
+        Program::Worker(arguments) if setting.transport == Transport::Udp => {
+            udp::run(None, arguments, count, setting)
+        }
+        Program::Spead2(arguments) => udp::run(Some(file), arguments, count, setting),
         Program::Worker(arguments) => {
             workers::run(workers::own(arguments, count, setting)?, setting)
         }

@@ -31,6 +31,7 @@ pub(super) fn commands(
     });
     let address = match transport {
         Transport::Shm => format!("shm://verbstream-bench-{}", std::process::id()),
+        Transport::Udp => return [server, client],
         Transport::Rdma => {
             client.arg(format!("--client-ip={}", options.rdma.client_ip));
             format!("rdma://{}", SocketAddr::new(options.rdma.server_ip, 0))
@@ -55,7 +56,7 @@ pub(crate) fn run([server, client]: [Command; 2], setting: &Setting<'_>) -> Resu
     })
 }
 
-fn parse(output: &str) -> Result<Outcome> {
+pub(super) fn parse(output: &str) -> Result<Outcome> {
     let outcome = output.lines().find_map(|line| serde_json::from_str(line).ok());
     outcome.with_context(|| format!("a worker printed no result: {output}"))
 }

@@ -26,9 +26,9 @@ impl Unit {
         let units = match metric {
             Metric::MessagesPerSecond => [("M/s", 1e6), ("k/s", 1e3), ("/s", 1.0)],
             Metric::BytesPerSecond { .. } => [("GB/s", 1e9), ("MB/s", 1e6), ("kB/s", 1e3)],
-            Metric::MedianOneWaySeconds | Metric::MeanRoundTripSeconds => {
-                [("ms", 1e-3), ("µs", 1e-6), ("ns", 1e-9)]
-            }
+            Metric::MedianOneWaySeconds
+            | Metric::MeanRoundTripSeconds
+            | Metric::ReceiverCpuSeconds => [("ms", 1e-3), ("µs", 1e-6), ("ns", 1e-9)],
         };
         let (name, size) = units.into_iter().find(|unit| value >= unit.1).unwrap_or(units[2]);
         Self { name, size }
@@ -56,6 +56,7 @@ pub(super) fn name(metric: Metric) -> &'static str {
         Metric::BytesPerSecond { .. } => "Bandwidth",
         Metric::MedianOneWaySeconds => "One way",
         Metric::MeanRoundTripSeconds => "Round trip",
+        Metric::ReceiverCpuSeconds => "Receiver's CPU",
     }
 }
 

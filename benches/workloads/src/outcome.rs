@@ -20,6 +20,8 @@ pub struct Outcome {
     pub counters: Counters,
     /// Present on a server with several peers.
     pub footprint: Option<Footprint>,
+    /// Present on a UDP sender: the CPU time of its receiver.
+    pub receiver_cpu_seconds: Option<f64>,
 }
 
 /// A server's memory, in bytes.
