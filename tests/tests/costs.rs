@@ -218,10 +218,19 @@ fn rdma_allocates_nothing_in_steady_state() {
 
 #[test]
 #[ignore = "needs an RDMA device"]
-fn datagrams_allocate_nothing_in_steady_state_even_as_owned_messages() {
-    run(Flavor::CurrentThread, async {
-        let mut rx = Config::new().bind(format!("rdma-ud://{}:0", lab::SERVER)).await.unwrap();
-        let config = Config::new().local_addr(lab::CLIENT.into());
+fn rdma_ud_allocates_nothing_in_steady_state_even_as_owned_messages() {
+    let config = Config::new().local_addr(lab::CLIENT.into());
+    datagrams_allocate_nothing(format!("rdma-ud://{}:0", lab::SERVER), config);
+}
+
+#[test]
+fn udp_allocates_nothing_in_steady_state_even_as_owned_messages() {
+    datagrams_allocate_nothing("udp://127.0.0.1:0".into(), Config::new());
+}
+
+fn datagrams_allocate_nothing(addr: String, config: Config) {
+    run(Flavor::CurrentThread, async move {
+        let mut rx = Config::new().bind(addr).await.unwrap();
         let tx = config.sender(rx.local_addr().unwrap()).await.unwrap();
         let mut allocations = [0; 2];
         // The first half warms up.

@@ -1,10 +1,28 @@
-//! `udp://` on the kernel path.
+//! `udp://` on the kernel path: on loopback, and in network namespaces of the tests' own.
 
-#[tokio::test]
-async fn a_batch_arrives() {
-    let mut rx = verbstream::RecvQueue::bind("udp://127.0.0.1:0").await.unwrap();
-    let tx = verbstream::SendQueue::connect(rx.local_addr().unwrap()).await.unwrap();
-    let sent: Vec<_> = (0..200).map(|n| vec![n as u8; 1472]).collect();
-    tx.send_batch(&sent).await.unwrap();
-    assert!(rx.next_batch_exact(200).await.unwrap().unwrap().iter().eq(sent));
+/// Makes a test of each named `async fn()`, on each runtime.
+macro_rules! on_each_runtime {
+    ($($test:ident),+ $(,)?) => {$(
+        mod $test {
+            use verbstream_tests::{Flavor, run};
+
+            #[test]
+            fn current_thread() {
+                run(Flavor::CurrentThread, super::$test());
+            }
+
+            #[test]
+            fn multi_thread() {
+                run(Flavor::MultiThread, super::$test());
+            }
+        }
+    )+};
 }
+
+mod binding;
+mod interfaces;
+mod namespace;
+mod receiving;
+mod sending;
+mod slots;
+mod support;
