@@ -88,7 +88,7 @@ fn assert_kernel(rx: &RecvQueue, why: &str) {
 
 async fn a_failure_at_any_step_falls_back_or_is_reported_and_leaks_nothing(card: Card) {
     let steps: [(&CStr, _, _, _, _); 14] = [
-        (c"ibv_get_device_list", 0, libc::ENOSYS, ErrorKind::NoDevice, "list RDMA devices"),
+        (c"ibv_get_device_list", 0, libc::ENOSYS, ErrorKind::NoDevice, "need an RDMA card"),
         (c"ibv_open_device", 1, libc::EACCES, ErrorKind::PermissionDenied, "/dev/infiniband"),
         (c"ibv_query_device", 2, libc::EIO, ErrorKind::Device, "query test_1"),
         (c"ibv_alloc_pd", 0, libc::ENOMEM, ErrorKind::Io, "protection domain"),

@@ -46,7 +46,7 @@ impl EthernetPort {
         };
         let mac = interface.mac.ok_or_else(|| none("is not an Ethernet interface"))?;
         let mut failure = None;
-        for name in Device::names()? {
+        for name in Device::names().map_err(without_a_software_device)? {
             let found = Device::open(&name)
                 .and_then(|device| Ok((find_port(&device, index, &interface)?, device)));
             match found {
@@ -65,6 +65,17 @@ impl EthernetPort {
             }
         }
         Err(failure.unwrap_or_else(|| none("belongs to no RDMA device")))
+    }
+}
+
+/// The usual remedy for having no device is to add Soft-RoCE, which has no raw packets.
+fn without_a_software_device(error: Error) -> Error {
+    match (error.kind(), error.raw_os_error()) {
+        (kind @ ErrorKind::NoDevice, Some(errno)) => {
+            let remedy = "raw packets need an RDMA card and the ib_uverbs module";
+            Error::explained(kind, "list RDMA devices", errno, remedy)
+        }
+        _ => error,
     }
 }
 
