@@ -79,8 +79,9 @@ async fn a_cancelled_call_swallows_no_raw_message() {
     let mut rx = raw_queue(&near, 8);
     for n in 0..20 {
         assert!(rx.next_batch(4).now_or_never().is_none());
+        let next = Parked::new(rx.recv()).await;
         send_raw(&far, &numbered(n)).await;
-        assert_eq!(number(&rx.recv().await.unwrap().unwrap()), n);
+        assert_eq!(number(&next.woken().await.unwrap().unwrap()), n);
     }
 }
 
