@@ -16,6 +16,9 @@ pub(crate) fn measure(rows: &[&Row], options: &Options) -> Result<()> {
     command.arg(format!("--scale={}", options.scale)).arg(format!("--timeout={}", options.timeout));
     command.args(options.runs.map(|runs| format!("--runs={runs}")));
     command.args(options.only.iter().map(|part| format!("--only={part}")));
+    if let Some(peer) = &options.async_rdma_peer {
+        command.arg("--async-rdma-peer").arg(peer);
+    }
     let status = command.status().with_context(|| format!("cannot start {}", lab.display()))?;
     ensure!(status.success(), "the lab ended with {status}");
     Ok(())

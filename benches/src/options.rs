@@ -40,6 +40,9 @@ pub(crate) struct Options {
     /// The Python that has spead2
     #[arg(long, env = "SPEAD2_PYTHON", default_value = "python3")]
     pub(crate) spead2_python: PathBuf,
+    /// The async-rdma peer to run [default: the release build in crates/verbstream-async-rdma]
+    #[arg(long, env = "ASYNC_RDMA_PEER")]
+    pub(crate) async_rdma_peer: Option<PathBuf>,
     /// Runs the rdma rows in one boot of the Soft-RoCE lab
     #[arg(long)]
     pub(crate) lab: bool,

@@ -139,6 +139,7 @@ impl Case {
 pub(crate) enum Program {
     Worker(String),
     Iceoryx2(&'static str),
+    AsyncRdma(&'static str),
     Ucx {
         arguments: String,
         environment: &'static [(&'static str, &'static str)],
@@ -158,6 +159,7 @@ impl Case {
                 format!("verbstream-bench worker {arguments} --count {count}")
             }
             Program::Iceoryx2(arguments) => format!("iceoryx2-peer {arguments} --count {count}"),
+            Program::AsyncRdma(arguments) => format!("async-rdma-peer {arguments} --count {count}"),
             Program::Ucx { arguments, environment } => {
                 let settings: String =
                     environment.iter().map(|(name, value)| format!("{name}={value} ")).collect();

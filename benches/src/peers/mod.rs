@@ -55,6 +55,14 @@ pub(crate) fn locate(program: &Program, options: &Options) -> Result<PathBuf, St
             }),
             "`cargo build --release --manifest-path benches/peers/iceoryx2/Cargo.toml`",
         ),
+        Program::AsyncRdma(_) => (
+            options.async_rdma_peer.clone().unwrap_or_else(|| {
+                project_root()
+                    .join("crates/verbstream-async-rdma/target/release/examples/async-rdma-peer")
+            }),
+            "`cargo build --release --examples --manifest-path \
+             crates/verbstream-async-rdma/Cargo.toml`",
+        ),
         Program::Ucx { .. } => (
             options.ucx_perftest.clone(),
             "install `ucx` from conda-forge or `ucx-utils` from Debian, or give `--ucx-perftest`",
@@ -90,6 +98,9 @@ pub(crate) fn run(case: &Case, count: u64, file: &Path, setting: &Setting<'_>) -
         }
         Program::Iceoryx2(arguments) => {
             workers::run(workers::commands(file, arguments, count, setting), setting)
+        }
+        Program::AsyncRdma(arguments) => {
+            workers::run(workers::on_devices(file, arguments, count, setting), setting)
         }
         Program::Ucx { arguments, environment } => {
             ucx::run(file, arguments, environment, count, setting)

@@ -1,4 +1,4 @@
-//! Programs that run the shared workloads: this binary, and the iceoryx2 peer.
+//! Programs that run the shared workloads: this binary, and the iceoryx2 and async-rdma peers.
 
 use std::net::SocketAddr;
 use std::path::Path;
@@ -39,6 +39,21 @@ pub(super) fn commands(
     };
     server.args(["--address", &address]);
     [server, client]
+}
+
+/// For a program that cannot find a device from its address.
+pub(super) fn on_devices(
+    file: &Path,
+    arguments: &str,
+    count: u64,
+    setting: &Setting<'_>,
+) -> [Command; 2] {
+    let ends = &setting.options.rdma;
+    let mut pair = commands(file, arguments, count, setting);
+    for (command, device) in pair.iter_mut().zip([&ends.server_device, &ends.client_device]) {
+        command.args([format!("--device={device}"), format!("--gid-index={}", ends.gid_index)]);
+    }
+    pair
 }
 
 pub(crate) fn run([server, client]: [Command; 2], setting: &Setting<'_>) -> Result<Sample> {
