@@ -50,17 +50,25 @@ fn single() -> Row {
 }
 
 fn plain() -> Row {
+    let async_rdma = |name, count, arguments| Case::new(name, count, Program::AsyncRdma(arguments));
     let cases = vec![
         Case::worker(SUBJECT, 16_000, "rate --plain 64"),
         Case::new("ib_send_bw", 16_000, Program::Bandwidth("ib_send_bw", "-s 64 -l 16 -Q 16")),
         Case::worker("the default mode", 320_000, "rate"),
+        // The best of each mode, among the depths tried, and a plain loop of awaited sends.
+        async_rdma("async-rdma, raw, 256 under way", 4_096, "rate --raw --depth 256 --poll-ms 1"),
+        async_rdma("async-rdma, raw, one at a time", 640, "rate --raw"),
+        async_rdma("async-rdma, default, 8 under way", 640, "rate --depth 8 --poll-ms 1"),
     ];
     row(
         "rdma-plain",
         "rdma, 64 B, plain mode",
         "One `send().await` and one work request for each message, with receives of the message's \
-         size, as perftest has. The default mode packs messages.",
-        Timed::new(Metric::MessagesPerSecond, RUNS, cases).target(AtLeast(0.95), "ib_send_bw"),
+         size, as perftest has. The default mode packs messages. async-rdma has deeper queues and \
+         more retries than its defaults, and its target is judged against its best case.",
+        Timed::new(Metric::MessagesPerSecond, RUNS, cases)
+            .target(AtLeast(0.95), "ib_send_bw")
+            .target(AtLeast(20.0), "async-rdma"),
     )
 }
 
