@@ -49,3 +49,7 @@ mod posted;
 mod source;
 
 pub use source::RdmaSource;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/async-rdma.md")]
+struct Guide;

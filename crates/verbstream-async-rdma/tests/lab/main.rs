@@ -2,4 +2,5 @@
 
 mod adapter;
 mod jemalloc;
+mod plain;
 mod support;
