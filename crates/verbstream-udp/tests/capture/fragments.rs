@@ -29,11 +29,13 @@ fn extension_headers_may_be_among_the_fragmented_bytes() {
 #[test]
 fn pieces_that_disagree_are_never_mixed() {
     let ([_, old1, old2], [new0, new1, new2]) = (pieces(1, 1), pieces(1, 2));
-    read(&pcap(RAW, &[old1, old2.clone(), new1, new0.clone(), new2])).is(&[&[2; 16]], [0, 0, 2]);
-    // A piece past the end would make up the count of bytes, in either order.
-    let beyond = piece4(1, 24, false, &[9; 8]);
-    read(&pcap(RAW, &[new0.clone(), old2.clone(), beyond.clone()])).is(&[], [0, 0, 3]);
-    read(&pcap(RAW, &[new0, beyond, old2])).is(&[], [0, 0, 3]);
+    read(&pcap(RAW, &[old1, old2, new1, new0, new2])).is(&[&[2; 16]], [0, 0, 2]);
+    // A piece past the end belongs to another packet, whichever comes first.
+    let (beyond, [first, second, last]) = (piece4(1, 24, false, &[9; 8]), pieces(1, 1));
+    let mut frames = [beyond, last, second, first];
+    read(&pcap(RAW, &frames)).is(&[&[1; 16]], [0, 0, 1]);
+    frames.swap(0, 1);
+    read(&pcap(RAW, &frames)).is(&[], [0, 0, 4]);
 }
 
 #[test]
