@@ -45,6 +45,9 @@ enum Action {
     Worker(Box<Worker>),
 }
 
+#[global_allocator]
+static ALLOCATOR: verbstream_workloads::Counting = verbstream_workloads::Counting;
+
 fn main() -> Result<()> {
     let Arguments { action, rows, options } = Arguments::parse();
     match action {

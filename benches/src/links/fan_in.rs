@@ -3,9 +3,10 @@
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use verbstream::Config;
+use verbstream_workloads::queues::{Receiver, Sender};
 use verbstream_workloads::{Footprint, Job, Outcome, Role, announce};
 
-use super::verbstream::{Receiver, Sender, config};
+use super::verbstream::config;
 use crate::worker::Tuning;
 
 pub(crate) async fn run(job: &Job, role: Role, address: &str, tuning: Tuning) -> Result<Outcome> {

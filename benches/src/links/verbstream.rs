@@ -1,11 +1,9 @@
 //! verbstream, through its public API.
 
-use std::ops::Range;
-use std::slice::ChunksExact;
-
-use anyhow::{Context, Result, ensure};
-use verbstream::{Config, Connection, RecvQueue, SendQueue};
-use verbstream_workloads::{Counters, Job, Outcome, Role, Rx, Tx, announce, write_stream};
+use anyhow::{Result, ensure};
+use verbstream::{Config, Connection};
+use verbstream_workloads::queues::{Receiver, Sender};
+use verbstream_workloads::{Job, Outcome, Role, announce};
 
 use crate::worker::{Tuning, Wait};
 
@@ -57,68 +55,4 @@ pub(super) fn config(role: Role, tuning: Tuning) -> Config {
         config = config.local_addr(ip);
     }
     config
-}
-
-pub(super) struct Sender {
-    pub(super) queue: SendQueue,
-    /// The handle of each writer's task.
-    writers: Vec<SendQueue>,
-}
-
-impl Sender {
-    pub(super) fn new(queue: SendQueue) -> Self {
-        Self { queue, writers: Vec::new() }
-    }
-}
-
-impl Tx for Sender {
-    type Error = verbstream::Error;
-
-    #[inline]
-    fn send(&mut self, message: &[u8]) -> impl Future<Output = Result<(), Self::Error>> {
-        self.queue.send(message)
-    }
-
-    #[inline]
-    fn send_batch(
-        &mut self,
-        messages: ChunksExact<'_, u8>,
-    ) -> impl Future<Output = Result<(), Self::Error>> {
-        self.queue.send_batch(messages)
-    }
-
-    async fn send_from_writers(&mut self, job: &Job, numbers: Range<u64>) -> Result<()> {
-        let mut tasks = tokio::task::JoinSet::new();
-        for (writer, queue) in (0..job.writers).zip(&self.writers) {
-            let mut tx = Self::new(queue.clone());
-            let (job, numbers) = (*job, numbers.clone());
-            tasks.spawn(async move { write_stream(&mut tx, &job, writer, numbers).await });
-        }
-        tasks.join_all().await.into_iter().collect()
-    }
-
-    fn count(&self, counters: &mut Counters) {
-        let stats = self.queue.stats();
-        (counters.doorbells, counters.waits) = (stats.doorbells, stats.waits);
-    }
-}
-
-pub(super) struct Receiver(pub(super) RecvQueue);
-
-impl Rx for Receiver {
-    #[inline]
-    async fn receive(&mut self, most: usize, mut read: impl FnMut(&[u8])) -> Result<()> {
-        let batch = self.0.next_batch(most).await?.context("the peer ended early")?;
-        for message in &batch {
-            read(&message);
-        }
-        Ok(())
-    }
-
-    fn count(&self, counters: &mut Counters) {
-        let stats = self.0.stats();
-        (counters.batches, counters.polls, counters.arms) =
-            (stats.batches, stats.polls, stats.arms);
-        (counters.sleeps, counters.spins) = (stats.sleeps, stats.spins);
-    }
 }

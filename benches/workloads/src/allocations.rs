@@ -6,10 +6,9 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 static ALLOCATIONS: AtomicU64 = AtomicU64::new(0);
 
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
-struct Counting;
+/// The system's allocator. As the global one, it fills in [`Counters::allocations`](crate::Counters).
+#[derive(Debug)]
+pub struct Counting;
 
 // SAFETY: every call goes to `System` unchanged.
 unsafe impl GlobalAlloc for Counting {

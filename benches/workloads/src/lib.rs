@@ -1,7 +1,8 @@
 //! The timed loops of the benchmark, written once over [`Tx`] and [`Rx`], so that every transport
 //! is filled, checked and timed by the same code.
 //!
-//! This is a crate of its own so that a peer can use it from outside the workspace.
+//! This is a crate of its own so that the `verbstream` command, and a peer outside the workspace,
+//! can use it. It is published only for the command, and its API may change in any release.
 
 mod allocations;
 mod job;
@@ -9,9 +10,12 @@ mod latency;
 mod link;
 mod outcome;
 mod payload;
+#[cfg(feature = "queues")]
+pub mod queues;
 mod rate;
 pub mod statistics;
 
+pub use allocations::Counting;
 pub use job::{Job, READY, Role, Workload, announce};
 pub use latency::RoundTrips;
 pub use link::{Rx, Tx};

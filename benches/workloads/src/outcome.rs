@@ -47,7 +47,10 @@ impl Outcome {
 pub struct Latency {
     pub median: f64,
     pub mean: f64,
+    pub p90: f64,
     pub p99: f64,
+    pub p999: f64,
+    pub max: f64,
 }
 
 impl Latency {
@@ -56,7 +59,10 @@ impl Latency {
         Some(Self {
             median: quantile(&times, 0.5)?,
             mean: times.iter().sum::<f64>() / times.len() as f64,
+            p90: quantile(&times, 0.9)?,
             p99: quantile(&times, 0.99)?,
+            p999: quantile(&times, 0.999)?,
+            max: *times.last()?,
         })
     }
 }

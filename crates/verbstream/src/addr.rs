@@ -54,6 +54,17 @@ pub(crate) enum Endpoint {
 }
 
 impl Addr {
+    /// The part before `://`, in lower case.
+    pub fn scheme(&self) -> &'static str {
+        match self.0 {
+            Place::Shm(_) => "shm",
+            Place::Rdma(_) => "rdma",
+            Place::RdmaUd(_) => "rdma-ud",
+            Place::Udp(_) => "udp",
+            Place::Pcap(_) => "pcap",
+        }
+    }
+
     /// The port, if the transport has ports. Of several, the first.
     pub fn port(&self) -> Option<u16> {
         match self.endpoint()? {
@@ -211,13 +222,12 @@ impl FromStr for Addr {
 
 impl fmt::Display for Addr {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.0 {
-            Place::Shm(name) => write!(f, "shm://{name}"),
-            Place::Rdma(endpoint) => write!(f, "rdma://{endpoint}"),
-            Place::RdmaUd(endpoint) => write!(f, "rdma-ud://{endpoint}"),
-            Place::Udp(targets) => write!(f, "udp://{targets}"),
-            Place::Pcap(path) => write!(f, "pcap://{path}"),
-        }
+        let rest: &dyn fmt::Display = match &self.0 {
+            Place::Shm(text) | Place::Pcap(text) => text,
+            Place::Rdma(endpoint) | Place::RdmaUd(endpoint) => endpoint,
+            Place::Udp(targets) => targets,
+        };
+        write!(f, "{}://{rest}", self.scheme())
     }
 }
 

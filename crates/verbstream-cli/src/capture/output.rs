@@ -1,0 +1,103 @@
+//! A capture file that ends with a whole packet, whatever happens to the disk.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use verbstream::Addr;
+
+use crate::exit::Usage;
+
+/// Bytes gathered for one write. A guess.
+const BUFFER: usize = 256 << 10;
+
+/// Each write to it must be one whole block.
+#[derive(Debug)]
+pub(super) struct Output {
+    file: File,
+    pending: Vec<u8>,
+    /// Where each pending block ends.
+    ends: Vec<usize>,
+    written: u64,
+}
+
+impl Output {
+    /// `-` is the standard output. A file that one of `inputs` reads is refused.
+    pub(super) fn create(path: &Path, inputs: &[Addr]) -> Result<Self> {
+        let file = if is_stdout(path) {
+            io::stdout().as_fd().try_clone_to_owned()?.into()
+        } else {
+            let identity = |path: &Path| {
+                path.metadata()
+                    .ok()
+                    .filter(|file| file.is_file())
+                    .map(|file| (file.dev(), file.ino()))
+            };
+            for input in inputs.iter().map(Addr::to_string) {
+                let read = input
+                    .strip_prefix("pcap://")
+                    .map(|path| if path == "-" { "/dev/stdin" } else { path });
+                let is_same = read
+                    .and_then(|read| identity(read.as_ref()))
+                    .is_some_and(|read| Some(read) == identity(path));
+                ensure!(
+                    !is_same,
+                    Usage(format!(
+                        "writing {} would destroy {input}; choose another file",
+                        path.display()
+                    ))
+                );
+            }
+            File::create(path).with_context(|| format!("cannot create {}", path.display()))?
+        };
+        Ok(Self { file, pending: Vec::with_capacity(2 * BUFFER), ends: Vec::new(), written: 0 })
+    }
+
+    fn write_pending(&mut self) -> io::Result<()> {
+        let mut done = 0;
+        while done < self.pending.len() {
+            let error = match self.file.write(&self.pending[done..]) {
+                Ok(len @ 1..) => {
+                    done += len;
+                    continue;
+                }
+                Ok(0) => io::ErrorKind::WriteZero.into(),
+                Err(error) => error,
+            };
+            if error.kind() != io::ErrorKind::Interrupted {
+                let whole =
+                    self.ends.iter().rfind(|&&end| end <= done).map_or(0, |&end| end as u64);
+                // A pipe cannot be cut, and its reader is gone anyway.
+                let _ = self.file.set_len(self.written + whole);
+                return Err(error);
+            }
+        }
+        self.written += done as u64;
+        Ok(())
+    }
+}
+
+pub(super) fn is_stdout(path: &Path) -> bool {
+    path.as_os_str() == "-"
+}
+
+impl Write for Output {
+    fn write(&mut self, block: &[u8]) -> io::Result<usize> {
+        self.pending.extend_from_slice(block);
+        self.ends.push(self.pending.len());
+        if self.pending.len() >= BUFFER {
+            self.flush()?;
+        }
+        Ok(block.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        let outcome = self.write_pending();
+        self.pending.clear();
+        self.ends.clear();
+        outcome
+    }
+}

@@ -1,0 +1,58 @@
+//! From an error to the exit status.
+
+use std::process::ExitCode;
+use std::{fmt, io};
+
+use anyhow::Result;
+use verbstream::ErrorKind;
+
+use crate::report::note;
+
+const FAILURE: u8 = 1;
+const USAGE: u8 = 2;
+const MACHINE: u8 = 3;
+const LINK: u8 = 4;
+const CAPTURE: u8 = 5;
+pub(crate) const INTERRUPTED: u8 = 130;
+
+/// Arguments that cannot work together.
+#[derive(Debug)]
+pub(crate) struct Usage(pub(crate) String);
+
+impl fmt::Display for Usage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Usage {}
+
+pub(crate) fn status(outcome: Result<()>) -> ExitCode {
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    // Only our own output gives a bare `io::Error` of this kind: its reader has had enough.
+    if error
+        .downcast_ref::<io::Error>()
+        .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+    {
+        return ExitCode::SUCCESS;
+    }
+    note(format_args!("error: {error:#}"));
+    ExitCode::from(match error.downcast_ref::<verbstream::Error>() {
+        Some(error) => of_kind(error.kind()),
+        None if error.is::<Usage>() => USAGE,
+        None if error.is::<verbstream_udp::capture::Error>() => CAPTURE,
+        None => FAILURE,
+    })
+}
+
+fn of_kind(kind: ErrorKind) -> u8 {
+    use ErrorKind::*;
+    match kind {
+        InvalidAddress | InvalidInput | MessageTooLarge => USAGE,
+        LibraryMissing | NoDevice | LockedMemory | PermissionDenied | Unsupported => MACHINE,
+        AddrInUse | ConnectionRefused | Incompatible | Protocol | TimedOut | PeerLost
+        | PeerClosed | Device => LINK,
+        CutOff | BadCapture => CAPTURE,
+        _ => FAILURE,
+    }
+}

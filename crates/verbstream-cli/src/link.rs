@@ -1,0 +1,102 @@
+//! Opening an address of any transport.
+
+use std::mem::ManuallyDrop;
+use std::net::IpAddr;
+
+use anyhow::{Result, bail};
+use clap::{Args, ValueEnum};
+use verbstream::{Addr, Config, Connection, RecvQueue, SendQueue, UdpPath};
+
+use crate::exit::Usage;
+use crate::report::note;
+
+pub(crate) fn is_connection(addr: &Addr) -> bool {
+    matches!(addr.scheme(), "shm" | "rdma")
+}
+
+/// Which way packets leave or come.
+#[derive(Args, Clone, Debug)]
+#[command(next_help_heading = "Route")]
+pub(crate) struct Route {
+    /// The local address to connect or send from, or to join a group on
+    #[arg(long, value_name = "IP")]
+    from: Option<IpAddr>,
+    /// The network interface, for udp://
+    #[arg(long, value_name = "NAME")]
+    interface: Option<String>,
+}
+
+impl Route {
+    pub(crate) fn config(&self) -> Config {
+        let config = self.from.into_iter().fold(Config::new(), Config::local_addr);
+        self.interface.iter().fold(config, Config::interface)
+    }
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Path {
+    Verbs,
+    Kernel,
+}
+
+#[derive(Args, Clone, Debug)]
+pub(crate) struct Receiving {
+    #[command(flatten)]
+    route: Route,
+    /// Insist on one way for udp:// packets to come [default: verbs if it can be had]
+    #[arg(long)]
+    path: Option<Path>,
+    /// The longest udp:// payload; longer ones are dropped [default: 9000]
+    #[arg(long, value_name = "BYTES")]
+    slot_size: Option<usize>,
+    /// Keep only a capture's packets to these ports
+    #[arg(long, value_name = "PORT", value_delimiter = ',')]
+    port: Vec<u16>,
+}
+
+impl Receiving {
+    /// Over a connection, it waits for the first peer.
+    pub(crate) async fn open(&self, addr: &Addr) -> Result<RecvQueue> {
+        let mut config = self.slot_size.into_iter().fold(self.route.config(), Config::slot_size);
+        if let Some(path) = self.path {
+            config = config.udp_path(match path {
+                Path::Verbs => UdpPath::Verbs,
+                Path::Kernel => UdpPath::Kernel,
+            });
+        }
+        if !self.port.is_empty() {
+            if addr.scheme() != "pcap" {
+                bail!(Usage(format!("--port filters a capture, and {addr} is none; leave it out")));
+            }
+            config = config.port_filter(self.port.clone());
+        }
+        if is_connection(addr) {
+            return Ok(accept(&config, addr).await?.into_split().0);
+        }
+        let rx = config.bind(addr).await?;
+        if let Some(local) = rx.local_addr().filter(|_| addr.scheme() != "pcap") {
+            note(format_args!("listening on {local}"));
+        }
+        if let Some(binding) = rx.udp() {
+            note(format_args!("on the {} path: {}", binding.path(), binding.reason()));
+        }
+        Ok(rx)
+    }
+}
+
+pub(crate) async fn accept(config: &Config, addr: &Addr) -> Result<Connection> {
+    let listener = config.listen(addr).await?;
+    note(format_args!("listening on {}", listener.local_addr()));
+    Ok(listener.accept().await?)
+}
+
+/// Dropping a queue would send the end mark, which must follow only a success.
+pub(crate) async fn open_sender(config: &Config, addr: &Addr) -> Result<ManuallyDrop<SendQueue>> {
+    Ok(ManuallyDrop::new(match addr.scheme() {
+        "pcap" => {
+            bail!(Usage(format!("{addr} can only be read; write one with `verbstream capture -w`")))
+        }
+        _ if is_connection(addr) => config.connect(addr).await?.into_split().1,
+        _ => config.sender(addr).await?,
+    }))
+}

@@ -1,0 +1,126 @@
+//! Printing.
+
+use std::fmt::{self, Display};
+use std::io::{self, Write};
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::Args;
+use serde::Serialize;
+
+#[derive(Args, Clone, Copy, Debug)]
+pub(crate) struct Format {
+    /// Print the report as one line of JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Format {
+    pub(crate) fn print(self, report: &(impl Display + Serialize)) -> Result<()> {
+        self.write(io::stdout(), report)
+    }
+
+    pub(crate) fn write(
+        self,
+        mut to: impl Write,
+        report: &(impl Display + Serialize),
+    ) -> Result<()> {
+        let text = if self.json { serde_json::to_string(report)? } else { report.to_string() };
+        Ok(writeln!(to, "{}", text.trim_end())?)
+    }
+}
+
+/// A line on the standard error. Unlike `eprintln!`, it survives a closed pipe.
+pub(crate) fn note(line: impl Display) {
+    let _ = writeln!(io::stderr(), "{line}");
+}
+
+/// Three digits and a prefix, such as `1.25 M`, for a unit to follow.
+pub(crate) fn scaled(value: f64) -> String {
+    let prefixes =
+        [(1e9, "G"), (1e6, "M"), (1e3, "k"), (1.0, ""), (1e-3, "m"), (1e-6, "µ"), (1e-9, "n")];
+    let (factor, prefix) =
+        prefixes.into_iter().find(|&(factor, _)| value >= factor).unwrap_or((1.0, ""));
+    let value = value / factor;
+    let decimals = if value >= 100.0 { 0 } else { 1 + usize::from(value < 10.0) };
+    format!("{value:.decimals$} {prefix}")
+}
+
+/// Lost packets, by cause.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub(crate) struct Drops {
+    pub(crate) no_room: u64,
+    pub(crate) too_long: u64,
+    pub(crate) malformed: u64,
+    pub(crate) fragment: u64,
+    pub(crate) truncated: u64,
+}
+
+impl Drops {
+    pub(crate) fn sum(all: impl IntoIterator<Item = verbstream::Drops>) -> Self {
+        all.into_iter().fold(Self::default(), |sum, drops| Self {
+            no_room: sum.no_room + drops.no_room,
+            too_long: sum.too_long + drops.too_long,
+            malformed: sum.malformed + drops.malformed,
+            fragment: sum.fragment + drops.fragment,
+            truncated: sum.truncated + drops.truncated,
+        })
+    }
+
+    pub(crate) fn total(&self) -> u64 {
+        self.causes().iter().map(|(count, _)| count).sum()
+    }
+
+    fn causes(&self) -> [(u64, &'static str); 5] {
+        [
+            (self.no_room, "found no room"),
+            (self.too_long, "too long (see --slot-size)"),
+            (self.malformed, "malformed"),
+            (self.fragment, "stray fragments"),
+            (self.truncated, "cut short by the capture"),
+        ]
+    }
+}
+
+impl Display for Drops {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} dropped", self.total())?;
+        let mut causes = self.causes().into_iter().filter(|&(count, _)| count > 0);
+        causes.try_for_each(|(count, cause)| write!(f, ", {count} {cause}"))
+    }
+}
+
+/// What `capture` took, or `replay` sent.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub(crate) struct Summary {
+    pub(crate) packets: u64,
+    /// Of UDP payload.
+    pub(crate) bytes: u64,
+    pub(crate) seconds: f64,
+    pub(crate) drops: Drops,
+}
+
+impl Summary {
+    pub(crate) fn rates_since(&self, before: &Self, time: Duration, drops: Drops) -> String {
+        let rate = |amount: u64| scaled(amount as f64 / time.as_secs_f64().max(1e-3));
+        let (packets, bytes) =
+            (rate(self.packets - before.packets), rate(self.bytes - before.bytes));
+        format!("{} packets, {packets}packets/s, {bytes}B/s; {drops}", self.packets)
+    }
+}
+
+impl Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { packets, bytes, seconds, drops } = self;
+        write!(f, "{packets} packets, {bytes} bytes of payload, in {seconds:.3} s; {drops}")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn figures_have_three_digits_and_a_prefix() {
+        let figures = [0.0, 2.5e-7, 12.34, 1_250_000.0].map(super::scaled);
+        assert_eq!(figures, ["0.00 ", "250 n", "12.3 ", "1.25 M"]);
+    }
+}

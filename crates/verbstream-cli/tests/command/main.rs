@@ -1,0 +1,7 @@
+//! The command, run as a user would.
+
+mod bench;
+mod devices;
+mod netcat;
+mod packets;
+mod run;
