@@ -35,10 +35,33 @@ pub(crate) trait Acceptor: Send {
         config: &Config,
         admission: &Arc<Admission>,
     ) -> Poll<Result<Handshake>>;
+
+    /// Polled in its place while the backlog is full, for a fault that cannot wait.
+    fn poll_fault(&mut self, _: &mut Context<'_>) -> Poll<Error> {
+        Poll::Pending
+    }
 }
 
 /// Emptied when the listener is dropped, which frees the address at once.
 type SharedAcceptor = Arc<Mutex<Result<Box<dyn Acceptor>>>>;
+
+/// Empties it too if the listener's task is dropped with its runtime.
+struct Keeper(SharedAcceptor);
+
+impl Keeper {
+    fn fail(&self, error: Error) {
+        let mut acceptor = lock(&self.0);
+        if acceptor.is_ok() {
+            *acceptor = Err(error);
+        }
+    }
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        self.fail(Error::runtime_gone());
+    }
+}
 
 /// Accepts connections.
 ///
@@ -163,7 +186,8 @@ pub(crate) async fn bind(config: Config, addr: Addr) -> Result<Listener> {
     let acceptor = Arc::new(Mutex::new(Ok(acceptor)));
     let (results, accepted) = mpsc::channel(BACKLOG);
     let admission = Arc::<Admission>::default();
-    let task = run(config.clone(), addr.clone(), acceptor.clone(), admission.clone(), results);
+    let task =
+        run(config.clone(), addr.clone(), Keeper(acceptor.clone()), admission.clone(), results);
     let task = tokio::spawn(task).abort_handle();
     let lobby = Lobby { acceptor: acceptor.clone(), accepted: accepted.into() };
     Ok(Listener {
@@ -177,19 +201,35 @@ pub(crate) async fn bind(config: Config, addr: Addr) -> Result<Listener> {
 async fn run(
     config: Config,
     addr: Addr,
-    acceptor: SharedAcceptor,
+    keeper: Keeper,
     admission: Arc<Admission>,
     results: mpsc::Sender<Result<Connection>>,
 ) {
     let mut handshakes = JoinSet::new();
     let mut failing = false;
-    while let Ok(place) = results.clone().reserve_owned().await {
-        let request = poll_fn(|cx| match &mut *lock(&acceptor) {
+    loop {
+        let fault = poll_fn(|cx| match &mut *lock(&keeper.0) {
+            Ok(acceptor) => acceptor.poll_fault(cx),
+            Err(error) => Poll::Ready(error.clone()),
+        });
+        let request = poll_fn(|cx| match &mut *lock(&keeper.0) {
             Ok(acceptor) => acceptor.poll_request(cx, &config, &admission),
             Err(error) => Poll::Ready(Err(error.clone())),
         });
-        match request.await {
-            Ok(handshake) => {
+        let place = tokio::select! {
+            biased;
+            place = results.clone().reserve_owned() => match place {
+                Ok(place) => Ok(place),
+                Err(_) => return,
+            },
+            error = fault => Err(error),
+        };
+        let next = match place {
+            Ok(place) => request.await.map(|handshake| (place, handshake)),
+            Err(error) => Err(error),
+        };
+        match next {
+            Ok((place, handshake)) => {
                 failing = false;
                 while handshakes.try_join_next().is_some() {}
                 let config = config.clone();
@@ -205,12 +245,12 @@ async fn run(
             }
             Err(error) if error.is_fatal() => {
                 tracing::warn!(%addr, %error, "the listener failed");
-                *lock(&acceptor) = Err(error);
-                return;
+                return keeper.fail(error);
             }
             Err(error) => {
                 if !std::mem::replace(&mut failing, true) {
-                    place.send(Err(error));
+                    // With the backlog full, `accept` has enough to do.
+                    let _ = results.try_send(Err(error));
                 }
                 tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
             }

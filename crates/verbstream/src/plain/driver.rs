@@ -15,9 +15,9 @@ use verbstream_verbs::{
 use super::completions::Completions;
 use super::link::Link;
 use super::sender::{self, Sender};
-use super::source::{PlainSource, Receives};
+use super::source::{self, PlainSource, Receives};
 use crate::fan_in::{Fitting, Ticket, Tie, Watch};
-use crate::rdma::{Events, device_removed, verbs_error};
+use crate::rdma::{Events, device_removed, needing, verbs_error};
 use crate::recv::AnySource;
 use crate::{Config, Connection, Error, RecvQueue, Result, datagram, lock};
 
@@ -53,9 +53,13 @@ impl Prepared {
         let raw::QueuePair { sends, receives, control } =
             make(&domain, [&sent.queue, &received.queue], capacity).map_err(verbs_error)?;
         let (link, inline_size) = (Arc::<Link>::default(), control.capacity().inline_size as usize);
+        let lens = [source::memory_len(max_len, slots), sender::context_len(max_len)];
+        let explain = |error| needing(error, "each connection", &lens);
         Ok(Self {
-            source: PlainSource::new(config, &domain, (receives, received), link.clone())?,
-            sender: Sender::new(&domain, (sends, sent), link.clone(), inline_size, max_len)?,
+            source: PlainSource::new(config, &domain, (receives, received), link.clone())
+                .map_err(explain)?,
+            sender: Sender::new(&domain, (sends, sent), link.clone(), inline_size, max_len)
+                .map_err(explain)?,
             control,
             link,
             device: device.name().to_owned(),

@@ -1,16 +1,16 @@
 //! Plain connections through rdma_cm.
 
-use verbstream_verbs::{ConnectParams, raw};
+use verbstream_verbs::{CmId, ConnectParams, raw};
 
 use super::RNR_TIMER;
 use super::driver::Prepared;
 use crate::fan_in::Ticket;
-use crate::rdma::{Cm, Events, RETRY_FOR_EVER, ack_timeout, rdma_addr, verbs_error};
-use crate::{Config, Connection, Result, blocking};
+use crate::rdma::{Cm, Events, RETRY_FOR_EVER, ack_timeout, rdma_addr, reject, verbs_error};
+use crate::{Config, Connection, Error, Result, blocking};
 
 /// `cm` has a route to the peer.
 pub(crate) async fn connect(config: &Config, cm: Cm) -> Result<Connection> {
-    let (end, mut events) = prepare(config, cm).await?;
+    let (end, mut events) = prepare(config, cm, |_, error| error).await?;
     events.cm.id.connect(&params(config)).map_err(verbs_error)?;
     let private_data = events.established(|error, _| verbs_error(error)).await?;
     finish(config, end, events, private_data, None)
@@ -22,8 +22,9 @@ pub(crate) async fn accept(
     private_data: Vec<u8>,
     ticket: Option<Ticket>,
 ) -> Result<Connection> {
-    let (end, mut events) = prepare(config, cm).await?;
-    events.cm.id.accept(&params(config)).map_err(verbs_error)?;
+    let (end, mut events) = prepare(config, cm, refuse).await?;
+    let id = &events.cm.id;
+    id.accept(&params(config)).map_err(|error| refuse(id, verbs_error(error)))?;
     events.established(|error, _| verbs_error(error)).await?;
     finish(config, end, events, private_data, ticket)
 }
@@ -37,17 +38,29 @@ fn params(config: &Config) -> ConnectParams<'_> {
         .private_data(&config.plain.private_data)
 }
 
-async fn prepare(config: &Config, cm: Cm) -> Result<(Prepared, Events)> {
+/// `failed` has the last word on an error.
+async fn prepare(
+    config: &Config,
+    cm: Cm,
+    failed: fn(&CmId, Error) -> Error,
+) -> Result<(Prepared, Events)> {
     let config = config.clone();
     blocking(move || {
-        cm.id.set_ack_timeout(ack_timeout(&config)).map_err(verbs_error)?;
-        let device = cm.id.device().map_err(verbs_error)?;
-        let end = Prepared::new(&config, &device, |domain, [sent, received], capacity| {
-            raw::QueuePair::new(&cm.id, domain, sent, received, capacity)
-        })?;
+        let build = || {
+            cm.id.set_ack_timeout(ack_timeout(&config)).map_err(verbs_error)?;
+            let device = cm.id.device().map_err(verbs_error)?;
+            Prepared::new(&config, &device, |domain, [sent, received], capacity| {
+                raw::QueuePair::new(&cm.id, domain, sent, received, capacity)
+            })
+        };
+        let end = build().map_err(|error| failed(&cm.id, error))?;
         Events::new(&end.control, cm).map(|events| (end, events))
     })
     .await
+}
+
+fn refuse(id: &CmId, error: Error) -> Error {
+    reject(id, &[], error)
 }
 
 fn finish(

@@ -14,7 +14,7 @@ use verbstream_verbs::{MemoryRegion, ProtectionDomain, Transport};
 use super::completions::Completions;
 use super::link::Link;
 use crate::datagram::{CONTEXT_LEN, Datagram, Transmitter};
-use crate::rdma::{register, verbs_error};
+use crate::rdma::{post_error, register};
 use crate::{Error, ErrorKind, Result};
 
 /// Sends in flight, as in perftest.
@@ -25,6 +25,11 @@ pub(super) const INLINE_SIZE: u32 = 128;
 const MAX_SEND_LEN: usize = MAX_CLAIM_BLOCKS * BLOCK - BLOCK;
 /// A context holds at least this many of the largest message, less the padding at its wrap.
 const MESSAGES_PER_CONTEXT: usize = 4;
+
+pub(super) fn context_len(max_len: usize) -> usize {
+    let message = max_len.min(MAX_SEND_LEN) + PIECE_PREFIX;
+    CONTEXT_LEN.max((MESSAGES_PER_CONTEXT * message).next_power_of_two())
+}
 
 pub(super) struct Sender {
     queue: SendQueue,
@@ -65,7 +70,7 @@ impl Sender {
 // SAFETY: each context is a zeroed mapping of its own, of which the device reads only what is posted.
 unsafe impl Transmitter for Sender {
     fn context_len(&self) -> usize {
-        CONTEXT_LEN.max((MESSAGES_PER_CONTEXT * (self.max_len + PIECE_PREFIX)).next_power_of_two())
+        context_len(self.max_len)
     }
 
     fn carries_immediates(&self) -> bool {
@@ -104,8 +109,7 @@ unsafe impl Transmitter for Sender {
         });
         // SAFETY: blocks are reused only after `completed` has counted their messages. A region's
         // memory stays mapped until it is deregistered.
-        let posted =
-            unsafe { self.queue.post(requests) }.map_err(|error| verbs_error(error.into()));
+        let posted = unsafe { self.queue.post(requests) }.map_err(post_error);
         let posted = posted.inspect_err(|error| self.link.stop(Err(error.clone())))?;
         self.in_flight += posted;
         Ok(posted)

@@ -15,7 +15,7 @@ use verbstream_verbs::{MemoryRegion, Opcode, ProtectionDomain};
 use super::completions::Completions;
 use super::link::Link;
 use crate::datagram::{Pool, Spill};
-use crate::rdma::{register, verbs_error};
+use crate::rdma::{post_error, register};
 use crate::recv::{Details, Run};
 use crate::{Config, Result, lock};
 
@@ -42,6 +42,10 @@ fn slot_len(max_len: usize) -> usize {
     max_len.max(1).next_multiple_of(BLOCK)
 }
 
+pub(super) fn memory_len(max_len: usize, slots: usize) -> usize {
+    slots.saturating_mul(slot_len(max_len))
+}
+
 impl PlainSource {
     /// Registers and posts the slots, so it blocks.
     pub(super) fn new(
@@ -54,7 +58,7 @@ impl PlainSource {
         static NEXT_MARK: AtomicU64 = AtomicU64::new(1 << 63);
 
         let (max_len, slots) = super::settings::sizes(config);
-        let region = register(domain, slots.saturating_mul(slot_len(max_len)))?;
+        let region = register(domain, memory_len(max_len, slots))?;
         let memory = region.memory().clone();
         let start = NonNull::new(memory.as_ptr()).expect("a mapping is not null");
         let mark = NEXT_MARK.fetch_add(1, Relaxed);
@@ -76,8 +80,9 @@ impl PlainSource {
         // SAFETY: nothing points into a free slot, and it is next read after its completion. A
         // region's memory stays mapped until it is deregistered.
         let posted = unsafe { queue.post(self.pool.take().map(request)) };
-        self.posted += posted.map_err(|error| verbs_error(error.into()))?;
-        Ok(())
+        // The front of a chain that was refused still completes.
+        self.posted += posted.as_ref().map_or_else(|error| error.posted, |&count| count);
+        posted.map(drop).map_err(post_error)
     }
 
     fn refill(&mut self) {

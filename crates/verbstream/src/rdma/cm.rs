@@ -8,7 +8,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use verbstream_cq::Notifier;
-use verbstream_verbs::{CmChannel, CmEvent, CmId, CompletionChannel};
+use verbstream_verbs::{CmChannel, CmEvent, CmId, CmIdKey, CompletionChannel};
 
 use super::{device_removed, verbs_error};
 use crate::{Error, Result};
@@ -47,10 +47,15 @@ impl Cm {
 
     /// Makes no system call while the channel is quiet.
     pub(crate) fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<Result<CmEvent>> {
+        self.poll_keyed(cx).map_ok(|(_, event)| event)
+    }
+
+    /// The same, and whose event it is: a listener's channel has those of its requests too.
+    pub(super) fn poll_keyed(&mut self, cx: &mut Context<'_>) -> Poll<Result<(CmIdKey, CmEvent)>> {
         loop {
             if self.readable {
                 match self.channel.next_event().map_err(verbs_error)? {
-                    Some((_, event)) => return Poll::Ready(Ok(event)),
+                    Some(event) => return Poll::Ready(Ok(event)),
                     None => self.readable = false,
                 }
             }

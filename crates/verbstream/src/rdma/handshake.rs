@@ -2,29 +2,30 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use verbstream_proto::{HandshakeError, Hello, Link, Role};
-use verbstream_verbs::{CmEvent, CmId, ConnectParams, MemoryRegion, Transport, WorkCompletion};
+use verbstream_verbs::{CmId, ConnectParams, MemoryRegion, Transport, WorkCompletion};
 
 use super::cm::Cm;
 use super::driver::{self, Events};
 use super::engine::{Engine, POLL_LEN, SharedEngine};
-use super::feed::CONTEXT_LEN;
-use super::hardware::{Hardware, register};
+use super::hardware::Hardware;
 use super::hub::Seat;
+use super::listening::Listening;
 use super::poster::Poster;
 use super::slots::Slots;
 use super::source::RdmaSource;
+use super::verbs_error;
 use super::wire::{self, RdmaWire};
-use super::{device_removed, verbs_error};
 use crate::addr::{Endpoint, Place};
 use crate::fan_in::{Admission, Fitting, Ticket, Watch};
-use crate::listener::{Acceptor, BACKLOG, Handshake};
+use crate::listener::{Acceptor, BACKLOG};
 use crate::recv::Inbox;
 use crate::send::Outbox;
-use crate::{Addr, Config, Connection, Error, RecvQueue, Result, SendQueue, Wait, blocking, plain};
+use crate::{
+    Addr, Config, Connection, Error, ErrorKind, RecvQueue, Result, SendQueue, Wait, blocking, plain,
+};
 
 /// Seven tries, each rounded up to a power of two, must fit the link timeout with a probe's delay.
 const ACK_TIMEOUTS_PER_LINK_TIMEOUT: u32 = 24;
@@ -66,7 +67,7 @@ pub(crate) async fn listen(endpoint: &Endpoint) -> Result<(Box<dyn Acceptor>, Ad
                     .and_then(|()| cm.id.listen(BACKLOG as u32))
                     .map_err(verbs_error)?;
                 let addr = rdma_addr(cm.id.local_addr().unwrap_or(address));
-                Ok((Box::new(cm) as Box<dyn Acceptor>, addr))
+                Ok((Box::new(Listening::new(cm, address)) as Box<dyn Acceptor>, addr))
             })
         })
         .await
@@ -93,28 +94,7 @@ async fn connect_to(config: &Config, peer: SocketAddr) -> Result<Connection> {
     assemble(config, end, Role::Active, hello, None)
 }
 
-impl Acceptor for Cm {
-    fn poll_request(
-        &mut self,
-        cx: &mut Context<'_>,
-        config: &Config,
-        admission: &Arc<Admission>,
-    ) -> Poll<Result<Handshake>> {
-        loop {
-            return Poll::Ready(match ready!(self.poll_event(cx))? {
-                // Moved at once, so that it keeps nothing of the listener alive.
-                CmEvent::ConnectRequest { id, private_data } => Cm::adopt(id).map(|cm| {
-                    Box::pin(accept(config.clone(), admission.clone(), cm, private_data))
-                        as Handshake
-                }),
-                CmEvent::DeviceRemoved => Err(device_removed()),
-                _ => continue,
-            });
-        }
-    }
-}
-
-async fn accept(
+pub(super) async fn accept(
     mut config: Config,
     admission: Arc<Admission>,
     cm: Cm,
@@ -125,29 +105,41 @@ async fn accept(
     }
     let hello = Hello::decode(&private_data)
         .map_err(Error::handshake)
-        .inspect_err(|error| refuse(&cm.id, error))?;
-    let ticket = admission.admit(&config).await.inspect_err(|error| refuse(&cm.id, error))?;
+        .map_err(|error| refuse(&cm.id, error))?;
+    let ticket = admission.admit(&config).await.map_err(|error| refuse(&cm.id, error))?;
     let hub = ticket.clone().map(|ticket| (admission, ticket));
     let mut end = prepare(&config, cm, Role::Passive, hub).await?;
     let id = &end.events.cm.id;
+    let failed = |error| refuse(id, verbs_error(error));
     if let Some(seat) = end.hardware.seat() {
         let ours =
             Hello { depth: Link::POOLED_DEPTH, packet_len: seat.packet_len(), ..config.hello() };
-        id.accept(&params(&ours.encode()).rnr_retry_count(RETRY_FOR_EVER)).map_err(verbs_error)?;
+        id.accept(&params(&ours.encode()).rnr_retry_count(RETRY_FOR_EVER)).map_err(failed)?;
         // iWARP has no such timer.
         let _ = end.hardware.qp.control.set_min_rnr_timer(HUB_RNR_TIMER);
         // The queue spins as its user asked. A task for each peer must not.
         config.wait = Wait::Sleep;
     } else {
-        id.accept(&params(&config.hello().encode())).map_err(verbs_error)?;
+        id.accept(&params(&config.hello().encode())).map_err(failed)?;
     }
     end.events.established(explain_rejection).await?;
     assemble(&config, end, Role::Passive, hello, ticket)
 }
 
-fn refuse(id: &CmId, error: &Error) {
-    // If this fails, dropping the id rejects the peer without a reason.
-    let _ = id.reject(&error.refusal().encode());
+pub(super) fn refuse(id: &CmId, error: Error) -> Error {
+    reject(id, &error.refusal().encode(), error)
+}
+
+/// Rejects a request that failed with `error`, and gives the failure's true cause. Once its peer has
+/// given up, a request takes no call, not even this one, and each says only that it is invalid.
+pub(crate) fn reject(id: &CmId, private_data: &[u8], error: Error) -> Error {
+    match id.reject(private_data) {
+        Err(_) if error.kind() == ErrorKind::InvalidInput => {
+            Error::peer_lost("it hung up during the handshake")
+        }
+        // If it failed, dropping the id rejects the peer without a reason.
+        _ => error,
+    }
 }
 
 async fn prepare(
@@ -166,17 +158,16 @@ async fn prepare(
                     (None, Hardware::in_hub(&cm.id, hub, ticket)?)
                 }
                 None => {
-                    let hardware = Hardware::new(&cm.id, config.queue_depth)?;
-                    (Some(register(&hardware.domain, CONTEXT_LEN)?), hardware)
+                    let (first_context, hardware) = Hardware::new(&cm.id, config.queue_depth)?;
+                    (Some(first_context), hardware)
                 }
             };
 
             Ok((first_context, Slots::new(&mut hardware)?, hardware))
         };
-        let built = build().inspect_err(|error| {
-            if role == Role::Passive {
-                refuse(&cm.id, error);
-            }
+        let built = build().map_err(|error| match role {
+            Role::Passive => refuse(&cm.id, error),
+            Role::Active => error,
         });
         let (first_context, slots, hardware) = built?;
         Ok(Prepared {

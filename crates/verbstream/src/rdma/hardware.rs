@@ -11,9 +11,10 @@ use verbstream_verbs::{
 };
 
 use super::cm::Channel;
+use super::feed::CONTEXT_LEN;
 use super::hub::{Hub, Seat};
 use super::one_sided::OneSided;
-use super::{slots, verbs_error};
+use super::{needing, slots, verbs_error};
 use crate::fan_in::Ticket;
 use crate::{Error, Result};
 
@@ -63,25 +64,28 @@ pub(super) struct Own {
 }
 
 impl Hardware {
-    /// Registers memory, so it blocks.
-    pub(super) fn new(id: &CmId, depth: usize) -> Result<Self> {
+    /// Also gives the region of the first send context. It registers memory, so it blocks.
+    pub(super) fn new(id: &CmId, depth: usize) -> Result<(MemoryRegion, Self)> {
         let device = id.device().map_err(verbs_error)?;
         let domain = ProtectionDomain::new(&device).map_err(verbs_error)?;
         let channel = CompletionChannel::new(&device).map_err(verbs_error)?;
         let (sends, receives) = (Depths::OWN.total() as u32, Link::slots(depth) as u32);
         // A device may round each queue up to a power of two, and all of it must have room.
         let entries = 2 * (sends + receives);
+        let lens = [slots::memory_len(depth), Depths::OWN.messages * CONTROL_LEN, CONTEXT_LEN];
+        let region =
+            |len| register(&domain, len).map_err(|error| needing(error, "each connection", &lens));
         let own = Box::new(Own {
             cq: CompletionQueue::with_channel(&channel, entries).map_err(verbs_error)?,
             channel: Channel::new(channel)?,
-            slots: register(&domain, slots::memory_len(depth))?,
-            control: register(&domain, Depths::OWN.messages * CONTROL_LEN)?,
+            slots: region(lens[0])?,
+            control: region(lens[1])?,
             contexts: Default::default(),
         });
         let capacity = Capacity::new(sends, receives).inline_size(INLINE_SIZE);
         let qp =
             raw::QueuePair::new(id, &domain, &own.cq, &own.cq, capacity).map_err(verbs_error)?;
-        Ok(Self { one_sided: None, qp, queues: Queues::Own(own), domain })
+        Ok((region(lens[2])?, Self { one_sided: None, qp, queues: Queues::Own(own), domain }))
     }
 
     pub(super) fn in_hub(id: &CmId, hub: Arc<Hub>, ticket: Ticket) -> Result<Self> {

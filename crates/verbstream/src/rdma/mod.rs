@@ -10,8 +10,10 @@ mod feed;
 mod handshake;
 mod hardware;
 mod hub;
+mod listening;
 mod one_sided;
 mod poster;
+mod removals;
 mod slots;
 mod source;
 mod wire;
@@ -19,12 +21,19 @@ mod wire;
 pub(crate) use cm::{Channel, Cm};
 pub(crate) use driver::Events;
 pub(crate) use feed::MAX_SEND_MEMORY;
-pub(crate) use handshake::{RETRY_FOR_EVER, ack_timeout, connect, listen, rdma_addr};
+pub(crate) use handshake::{RETRY_FOR_EVER, ack_timeout, connect, listen, rdma_addr, reject};
 pub(crate) use hardware::register;
 pub(crate) use hub::{Hubs, MAX_PEERS};
 pub(crate) use one_sided::{Granted, Port, Registration, Work};
 
+use std::io;
+
+use verbstream_verbs::raw::PostError;
+
 use crate::{Error, ErrorKind};
+
+/// The largest page of a supported machine. Memory is locked in whole pages.
+const MAX_PAGE_LEN: usize = 64 << 10;
 
 pub(crate) fn verbs_error(error: verbstream_verbs::Error) -> Error {
     use verbstream_verbs::ErrorKind as Verbs;
@@ -44,6 +53,26 @@ pub(crate) fn verbs_error(error: verbstream_verbs::Error) -> Error {
         _ => ErrorKind::Io,
     };
     Error::new(kind, error)
+}
+
+/// We post only what fits, so whatever code a driver refuses that with, the fault is the device's.
+#[cold]
+pub(crate) fn post_error(error: PostError) -> Error {
+    let Some(errno) = error.error.raw_os_error() else { return verbs_error(error.into()) };
+    let cause = io::Error::from_raw_os_error(errno);
+    let text =
+        format!("the device refused a post: {cause}; see `dmesg`, and then bind or connect again");
+    Error::fatal(ErrorKind::Device, text)
+}
+
+/// Adds to an error about locked memory how much `who` takes, in regions of these lengths.
+pub(crate) fn needing(error: Error, who: &str, regions: &[usize]) -> Error {
+    if error.kind() != ErrorKind::LockedMemory {
+        return error;
+    }
+    let pages = regions.iter().map(|len| len.div_ceil(MAX_PAGE_LEN));
+    let total = pages.sum::<usize>().saturating_mul(MAX_PAGE_LEN);
+    Error::new(error.kind(), format_args!("{who} needs {total} bytes of locked memory: {error}"))
 }
 
 pub(crate) fn device_removed() -> Error {

@@ -14,7 +14,7 @@ use verbstream_verbs::{MemoryRegion, WorkCompletion};
 use super::feed::Feed;
 use super::hardware::{Hardware, Queues};
 use super::hub::Seat;
-use super::verbs_error;
+use super::post_error;
 use crate::Result;
 use crate::send::{Bell, FlushTicket};
 
@@ -218,7 +218,7 @@ impl Poster {
         // SAFETY: blocks, send buffers and control places are reused only after `complete`, and the regions
         // outlive the queue pair.
         let posted = unsafe { hardware.qp.sends.post(chain) };
-        posted.map(drop).map_err(|error| verbs_error(error.into()))
+        posted.map(drop).map_err(post_error)
     }
 
     /// Takes a successful send completion, which stands for every request before it too.

@@ -10,7 +10,7 @@ use verbstream_verbs::{Memory, MemoryRegion, Opcode, WorkCompletion};
 
 use super::hardware::{Hardware, Queues};
 use super::hub::Place;
-use super::verbs_error;
+use super::post_error;
 use crate::Result;
 use crate::recv::{Details, Inbox, Lease, Origin, Run};
 
@@ -75,7 +75,7 @@ impl Slots {
         // SAFETY: no run points into a free slot, and it is next read after its completion. The
         // region outlives the queue pair.
         let posted = unsafe { hardware.qp.receives.post(requests) };
-        posted.map(drop).map_err(|error| verbs_error(error.into()))
+        posted.map(drop).map_err(post_error)
     }
 
     fn post_to_hub(&mut self) {

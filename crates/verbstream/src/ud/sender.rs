@@ -19,7 +19,7 @@ use super::setup::{open, towards};
 use crate::addr::Endpoint;
 use crate::blocking;
 use crate::datagram::{self, CONTEXT_LEN, Datagram, Transmitter};
-use crate::rdma::verbs_error;
+use crate::rdma::{post_error, verbs_error};
 use crate::{Config, Result, SendQueue};
 
 /// Datagrams in flight. A guess: enough that a completion's delay leaves a card with work.
@@ -110,7 +110,7 @@ unsafe impl Transmitter for Poster {
         });
         // SAFETY: blocks are reused only after `completed` has counted their datagrams, and the
         // regions and the handle outlive the queue pair.
-        unsafe { self.adapter.qp.sends.post(requests) }.map_err(|error| verbs_error(error.into()))
+        unsafe { self.adapter.qp.sends.post(requests) }.map_err(post_error)
     }
 
     fn completed(&mut self) -> Result<usize> {

@@ -11,7 +11,7 @@ use verbstream_verbs::{Capacity, CmId, DatagramHeader, MemoryRegion, WorkComplet
 use super::adapter::{Adapter, POLL_LEN, completion_error};
 use super::format::{MAX_PAYLOAD, Ports, encode_answer};
 use crate::datagram::Pool;
-use crate::rdma::{Cm, verbs_error};
+use crate::rdma::{Cm, post_error, verbs_error};
 use crate::recv::{Details, Run};
 use crate::{Config, Error, ErrorKind, Result};
 
@@ -97,7 +97,7 @@ impl Station {
         // SAFETY: nothing points into a free slot, and it is next read after its completion. The
         // region outlives the queue pair.
         let posted = unsafe { self.adapter.qp.receives.post(self.pool.take().map(request)) };
-        posted.map(drop).map_err(|error| verbs_error(error.into()))
+        posted.map(drop).map_err(post_error)
     }
 
     /// Empties the completion queue, which is bounded since nothing is posted meanwhile.

@@ -18,11 +18,11 @@ use tokio::task::AbortHandle;
 use verbstream_cq::{CompletionStream, Options, Watcher};
 use verbstream_verbs::raw::SharedReceiveQueue;
 use verbstream_verbs::{
-    CompletionChannel, CompletionQueue, Device, MemoryRegion, ProtectionDomain,
+    CompletionChannel, CompletionQueue, Device, DeviceEvents, MemoryRegion, ProtectionDomain,
 };
 
 use super::hardware::register;
-use super::verbs_error;
+use super::{needing, verbs_error};
 use crate::{Config, Error, ErrorKind, Result, Wait, lock};
 use layout::Layout;
 use pool::Pool;
@@ -51,8 +51,10 @@ impl Hubs {
         let mut made = lock(&self.making);
         let mut open = lock(&self.open);
         open.retain(|hub| hub.strong_count() > 0);
-        if let Some(hub) =
-            open.iter().filter_map(Weak::upgrade).find(|hub| hub.domain.device() == device)
+        if let Some(hub) = open
+            .iter()
+            .filter_map(Weak::upgrade)
+            .find(|hub| hub.domain.device() == device && hub.is_sound())
         {
             return Ok(hub);
         }
@@ -77,6 +79,7 @@ pub(crate) struct Hub {
     layout: Layout,
     /// For making queue pairs without the lock of `pool`, which has the slots and so goes later.
     receives: SharedReceiveQueue,
+    events: Mutex<DeviceEvents>,
     pool: Arc<Mutex<Pool>>,
     router: Watcher<Router>,
     /// Routes completions whenever the device signals.
@@ -97,8 +100,11 @@ impl Hub {
         let completions = Arc::new(completions.map_err(verbs_error)?);
         let receives = SharedReceiveQueue::new(&domain, &completions, layout.slots() as u32);
         let receives = receives.map_err(verbs_error)?;
-        let slots = register(&domain, layout.slots() * layout.packet_len)?;
-        let sends = register(&domain, layout.send_memory())?;
+        let events = Mutex::new(receives.events().map_err(verbs_error)?);
+        let lens = [layout.slots() * layout.packet_len, layout.send_memory()];
+        let region =
+            |len| register(&domain, len).map_err(|error| needing(error, "the queue", &lens));
+        let (slots, sends) = (region(lens[0])?, region(lens[1])?);
         let pool = Arc::new(Mutex::new(Pool::new(layout, receives.clone(), slots)));
         let router = Router::new(channel, completions.clone(), Arc::downgrade(&pool))?;
         let stream = CompletionStream::with_options(router, Options::new().wait(Wait::Sleep));
@@ -112,6 +118,7 @@ impl Hub {
         Ok(Self {
             layout,
             receives,
+            events,
             _locked: locked,
             pool,
             router,
@@ -120,6 +127,17 @@ impl Hub {
             sends,
             domain,
         })
+    }
+
+    /// A failed hub takes no newcomer, who would fail with it and keep it alive for the next.
+    fn is_sound(&self) -> bool {
+        let mut events = lock(&self.events);
+        let fatal = std::iter::from_fn(|| events.try_next()).find(|event| event.is_fatal());
+        let mut pool = lock(&self.pool);
+        if let Some(event) = fatal {
+            pool.fail(Error::new(ErrorKind::Device, event));
+        }
+        pool.fault.is_none()
     }
 
     fn refresh(&self) {

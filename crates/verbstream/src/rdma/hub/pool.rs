@@ -11,8 +11,8 @@ use verbstream_verbs::{Memory, MemoryRegion, WorkCompletion};
 use super::layout::Layout;
 use super::loans::Loans;
 use crate::Error;
+use crate::rdma::post_error;
 use crate::rdma::slots::{receive_request, slot_of};
-use crate::rdma::verbs_error;
 
 /// What waits for one seat. The receives and sends that are posted bound it.
 #[derive(Default)]
@@ -68,7 +68,7 @@ impl Pool {
         let requests = slots.map(|slot| receive_request(&self.slots, slot, self.packet_len));
         // SAFETY: the caller's promise, and the region outlives the queue.
         if let Err(error) = unsafe { self.receives.post(requests) } {
-            self.fail(verbs_error(error.into()));
+            self.fail(post_error(error));
         }
     }
 

@@ -28,8 +28,8 @@ use verbstream_verbs::raw::SendQueue;
 use verbstream_verbs::{MemoryRegion, QueuePairControl, Status, WorkCompletion};
 
 use super::hardware::{Depths, Hardware, register};
+use super::post_error;
 use super::poster::Poster;
-use super::verbs_error;
 use crate::{Error, ErrorKind, Result};
 use abilities::Abilities;
 use grants::{Grants, Step};
@@ -123,7 +123,7 @@ impl OneSided {
             // SAFETY: an operation keeps its buffer, and so its region, until its pieces complete
             // or that region is deregistered. A result's word is reused `depth` requests later. A
             // window stays until its invalidation completes, or `fail` has stopped the queue pair.
-            unsafe { sends.post([request]) }.map_err(|error| verbs_error(error.into()))?;
+            unsafe { sends.post([request]) }.map_err(post_error)?;
         }
         Ok(())
     }
