@@ -1,0 +1,142 @@
+//! What a card may do and Soft-RoCE does not, through the shim.
+
+use std::time::Duration;
+
+use futures::future::join_all;
+use tokio::join;
+use verbstream::remote::{Access, Region};
+use verbstream::{Config, Error, ErrorKind, RecvQueue};
+use verbstream_tests::*;
+
+use crate::census::unlocked;
+use crate::child::{Child, Role};
+use crate::ends::*;
+use crate::isolation::{configure, undo_with};
+use crate::removal::strike_waiters;
+use crate::shim::{self, Posts, Refusal};
+
+faults!(
+    slots_that_only_a_poll_frees_never_run_out: MultiThread [connection, queue, plain, datagrams],
+    sends_posted_in_part_fail_the_sender_after_whole_messages: CurrentThread [connection, plain, datagrams],
+    receives_posted_in_part_fail_the_receiver: CurrentThread [connection, queue, plain, datagrams],
+    a_queue_whose_shared_receives_failed_serves_new_peers: CurrentThread [queue],
+    an_overrun_fails_the_receiver_and_a_listener_goes_on: MultiThread [connection, queue, plain, datagrams],
+    a_fatal_event_fails_every_waiter: CurrentThread [connection, queue, plain, datagrams],
+);
+
+const REFUSALS: [Refusal; 3] = [Refusal::Named, Refusal::Silent, Refusal::Vague];
+
+/// The fault that ends a stream, whose messages are checked unless some may be dropped.
+async fn fault(kind: Kind, rx: &mut RecvQueue) -> Error {
+    if kind != Kind::Datagrams {
+        return outcome(rx, 0).await.1.expect("a fault");
+    }
+    loop {
+        if let Err(error) = rx.next_batch(64).await {
+            return error;
+        }
+    }
+}
+
+/// The fault of the far end, while the near end sends flat out.
+async fn fault_under_load(kind: Kind, near: &End, far: &mut RecvQueue) -> Error {
+    let sending = async {
+        flood(&near.tx, 0).await;
+        std::future::pending().await
+    };
+    let failing = async {
+        tokio::select! {
+            error = fault(kind, far) => error,
+            never = sending => never,
+        }
+    };
+    within(Duration::from_secs(2), "failing", failing).await
+}
+
+async fn slots_that_only_a_poll_frees_never_run_out(kind: Kind) {
+    let Flow { mut near, mut far, .. } = kind.open(&Config::new()).await;
+    // Replies go unsignalled.
+    for n in 0..150 {
+        near.tx.send(&numbered(n)).await.unwrap();
+        expect_numbers(&mut far.rx, n..n + 1).await;
+        far.tx.send(&numbered(n)).await.unwrap();
+        expect_numbers(&mut near.rx, n..n + 1).await;
+    }
+    let len = if kind.is_ours() { 8 * KIB } else { 8 };
+    for (from, to) in [(&near.tx, &mut far.rx), (&far.tx, &mut near.rx)] {
+        let sending = from.send_batch((0..400).map(|n| patterned(n, len)));
+        join!(sending, expect_numbers(to, 0..400)).0.unwrap();
+    }
+    if !kind.is_ours() {
+        return assert_eq!(shim::most_slots(), 128);
+    }
+    let (ours, theirs) = (far.tx.remote_memory().unwrap(), near.tx.remote_memory().unwrap());
+    let exposure = theirs.expose(Region::new(8).unwrap(), Access::ATOMIC).await.unwrap();
+    let adding = join_all((0..100).map(|_| ours.fetch_add(exposure.descriptor(), 0, 1)));
+    let (added, sent, ()) =
+        join!(adding, far.tx.send_batch(overfill()), expect_numbers(&mut near.rx, 0..512));
+    assert!(sent.is_ok() && added.iter().all(Result::is_ok));
+    assert!(shim::most_slots() > 16);
+}
+
+async fn sends_posted_in_part_fail_the_sender_after_whole_messages(kind: Kind) {
+    for how in REFUSALS {
+        let Flow { near, mut far, .. } = kind.open(&narrow()).await;
+        shim::refuse(c"rxe0", Posts::Sends, how);
+        let receiving = async {
+            if kind != Kind::Datagrams {
+                let (_, error) = outcome(&mut far.rx, 0).await;
+                assert_eq!(error.map(|e| e.kind()), kind.is_ours().then_some(ErrorKind::PeerLost));
+            }
+        };
+        let failing = async { join!(flood(&near.tx, 0), receiving).0 };
+        let error = within(Duration::from_secs(2), "failing", failing).await;
+        assert_error(&error, ErrorKind::Device, &["post"]);
+        assert!(error.is_fatal());
+    }
+    soon("letting go", unlocked()).await;
+}
+
+async fn receives_posted_in_part_fail_the_receiver(kind: Kind) {
+    for how in REFUSALS {
+        let Flow { near, mut far, .. } = kind.open(&narrow()).await;
+        shim::refuse(c"rxe1", Posts::Receives, how);
+        let error = fault_under_load(kind, &near, &mut far.rx).await;
+        assert_error(&error, ErrorKind::Device, &["post"]);
+        assert!(error.is_fatal());
+    }
+    soon("letting go", unlocked()).await;
+}
+
+async fn a_queue_whose_shared_receives_failed_serves_new_peers(kind: Kind) {
+    let mut server = kind.serve(&narrow(), lab::SERVER, PORT).await;
+    let (near, _tx) = server.join().await;
+    // Its handshake keeps the shared queue from going.
+    let child = Child::start(Role::Connecting);
+    child.stopped().await;
+    shim::refuse(c"rxe1", Posts::Receives, Refusal::Named);
+    fault_under_load(kind, &near, server.rx()).await;
+    server.assert_serves().await;
+}
+
+async fn an_overrun_fails_the_receiver_and_a_listener_goes_on(kind: Kind) {
+    let mut server =
+        kind.serve(&narrow().link_timeout(Duration::from_secs(4)), lab::SERVER, 0).await;
+    let (near, _tx) = server.join().await;
+    shim::overrun(c"rxe1");
+    let error = fault_under_load(kind, &near, server.rx()).await;
+    assert_error(&error, ErrorKind::Device, &["overran"]);
+    if kind != Kind::Datagrams {
+        server.assert_serves().await;
+    }
+}
+
+async fn a_fatal_event_fails_every_waiter(kind: Kind) {
+    let strike = async {
+        shim::doom(c"rxe1");
+        undo_with("ip address del 192.0.2.99/32 dev lab1");
+        configure("ip address add 192.0.2.99/32 dev lab1").await;
+    };
+    drop(strike_waiters(kind, strike).await);
+    soon("letting go", unlocked()).await;
+}

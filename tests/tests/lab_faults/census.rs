@@ -1,0 +1,107 @@
+//! What this process holds, in the kernel and in memory.
+#![allow(unsafe_code)]
+
+use std::fs;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use verbstream_tests::{KIB, MIB};
+
+use crate::ends::SLACK;
+
+/// Verbs objects go on another thread, after their handles, and nothing tells when.
+const LOOK_EVERY: Duration = Duration::from_millis(20);
+/// For Tokio's and the allocator's own caches.
+const HEAP_NOISE: usize = 192 * KIB;
+/// The same, and thread stacks. One send context is 256 KiB.
+const RESIDENT_NOISE: usize = 4 * MIB;
+
+fn status(field: &str) -> usize {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
+    line.split_whitespace().next().unwrap().parse::<usize>().unwrap() * KIB
+}
+
+pub(crate) fn locked_bytes() -> usize {
+    status("VmPin:")
+}
+
+/// Waits until no memory is registered.
+pub(crate) async fn unlocked() {
+    while locked_bytes() > 0 {
+        tokio::time::sleep(LOOK_EVERY).await;
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Census {
+    exact: Exact,
+    descriptors: usize,
+    heap: usize,
+    resident: usize,
+}
+
+#[derive(Debug, PartialEq)]
+struct Exact {
+    resources: String,
+    /// Without Tokio's, whose pool keeps idle threads for a while.
+    threads: usize,
+    locked: usize,
+}
+
+impl Census {
+    pub(crate) fn baseline() -> Self {
+        // librdmacm opens each device once and keeps it, and this has it open them all.
+        verbstream_verbs::release_removed_devices();
+        Self::take()
+    }
+
+    fn take() -> Self {
+        let resources = Command::new("rdma").arg("resource").output().unwrap().stdout;
+        let resources = String::from_utf8(resources).unwrap();
+        assert!(resources.contains("rxe1: pd"), "{resources}");
+        let names = fs::read_dir("/proc/self/task")
+            .unwrap()
+            .filter_map(|task| fs::read_to_string(task.ok()?.path().join("comm")).ok());
+        let threads = names.filter(|name| !name.starts_with("tokio")).count();
+        let descriptors = fs::read_dir("/proc/self/fd").unwrap().count();
+        // SAFETY: neither has a precondition.
+        let heap = unsafe {
+            libc::malloc_trim(0);
+            libc::mallinfo2()
+        };
+        Self {
+            exact: Exact { resources, threads, locked: locked_bytes() },
+            descriptors,
+            heap: heap.uordblks + heap.hblkhd,
+            resident: status("RssAnon:"),
+        }
+    }
+
+    /// Fails unless all is as it was within `limit`.
+    pub(crate) async fn assert_restored(&self, limit: Duration) {
+        self.settle(limit, |now| {
+            (&now.exact, now.descriptors) == (&self.exact, self.descriptors)
+                && now.heap < self.heap + HEAP_NOISE
+                && now.resident < self.resident + RESIDENT_NOISE
+        })
+        .await;
+    }
+
+    /// The same, except for what handles keep: their memory, and their runtime's descriptors.
+    pub(crate) async fn assert_devices_released(&self) {
+        self.settle(Duration::ZERO, |now| now.exact == self.exact).await;
+    }
+
+    async fn settle(&self, limit: Duration, is_settled: impl Fn(&Self) -> bool) {
+        let deadline = Instant::now() + limit + SLACK;
+        loop {
+            let now = Self::take();
+            if is_settled(&now) {
+                return;
+            }
+            assert!(Instant::now() < deadline, "it began as {self:?}\nand is now {now:?}");
+            tokio::time::sleep(LOOK_EVERY).await;
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! A peer in a process of its own, which stops itself at an exact point.
+#![allow(unsafe_code)]
+
+use std::env;
+use std::pin::pin;
+use std::process::{Command, Stdio};
+
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+use verbstream::{ErrorKind, Wait};
+use verbstream_tests::*;
+
+use crate::ends::{Kind, PORT};
+use crate::shim;
+
+const ROLE: &str = "LAB_FAULTS_ROLE";
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Role {
+    /// Stops with the listener's reply in hand, before it confirms.
+    Connecting,
+    /// Stops once it listens, and again with a request in hand, before it replies.
+    Accepting,
+    /// Stops once it is connected.
+    Idle,
+    /// Sends messages 0 to 2, and stops in message 3. Then it receives `overfill` and shuts down.
+    Sending,
+    /// Stops before each attempt to connect, and after the one that succeeds.
+    Knocking,
+}
+
+pub(crate) fn role() -> Option<Role> {
+    use Role::*;
+    let name = env::var(ROLE).ok()?;
+    [Connecting, Accepting, Idle, Sending, Knocking]
+        .into_iter()
+        .find(|role| format!("{role:?}") == name)
+}
+
+fn stop_here() {
+    // SAFETY: it has no precondition. Unlike `kill`, it stops this thread before it returns.
+    unsafe { libc::raise(libc::SIGSTOP) };
+}
+
+impl Role {
+    pub(crate) async fn play(self, kind: Kind) {
+        let config = narrow().wait(Wait::Sleep);
+        match self {
+            Self::Connecting => {
+                shim::stop_in_handshake();
+                let _ = kind.dial(&config, PORT).await;
+            }
+            Self::Accepting => {
+                let mut server = kind.serve(&config, lab::SERVER, PORT).await;
+                shim::stop_in_handshake();
+                stop_here();
+                let _ = server.accept().await;
+            }
+            Self::Idle => {
+                let _end = kind.dial(&config, PORT).await.unwrap();
+                stop_here();
+            }
+            Self::Sending => {
+                let End { mut rx, tx } = kind.dial(&config, PORT).await.unwrap();
+                queue(&tx, 0..3).await;
+                let message = patterned(3, 2 * MIB);
+                let mut sending = pin!(tx.send(&message));
+                assert!(poll_once(&mut sending).await.is_none());
+                stop_here();
+                sending.await.unwrap();
+                expect_numbers(&mut rx, 0..overfill().len() as u64).await;
+                tx.shutdown().await.unwrap();
+            }
+            Self::Knocking => loop {
+                stop_here();
+                match kind.dial(&config, PORT).await {
+                    Ok(_end) => return stop_here(),
+                    Err(error) => assert_error(&error, ErrorKind::ConnectionRefused, &[]),
+                }
+            },
+        }
+    }
+}
+
+/// Killed when this is dropped.
+pub(crate) struct Child(std::process::Child);
+
+impl Child {
+    /// Runs this test's program again, in `role`.
+    pub(crate) fn start(role: Role) -> Self {
+        let mut command = Command::new(env::current_exe().unwrap());
+        command.args(env::args().skip(1)).env(ROLE, format!("{role:?}")).stdout(Stdio::null());
+        Self(command.env("LD_PRELOAD", shim::built()).spawn().unwrap())
+    }
+
+    /// Waits until it has stopped itself.
+    pub(crate) async fn stopped(&self) {
+        let pid = Some(Pid::from_child(&self.0));
+        let wait = tokio::task::spawn_blocking(move || waitpid(pid, WaitOptions::UNTRACED));
+        let (_, status) = wait.await.unwrap().unwrap().unwrap();
+        assert!(status.stopped(), "the child has ended: {status:?}");
+    }
+
+    pub(crate) fn resume(&self) {
+        kill_process(Pid::from_child(&self.0), Signal::CONT).unwrap();
+    }
+
+    pub(crate) fn kill(self) {}
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        // If it has been waited for already, its id may be another's.
+        if let Ok(None) = self.0.try_wait() {
+            let _ = self.0.kill().and_then(|()| self.0.wait());
+        }
+    }
+}

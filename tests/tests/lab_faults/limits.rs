@@ -1,0 +1,101 @@
+//! An unprivileged user's locked memory, and running out of descriptors.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use verbstream::{Config, Error, ErrorKind};
+use verbstream_tests::*;
+
+use crate::census::unlocked;
+use crate::child::{Child, Role};
+use crate::ends::*;
+
+faults!(
+    both_ends_fit_in_eight_mebibytes: CurrentThread [connection, queue, plain, datagrams],
+    a_listener_short_of_locked_memory_names_what_is_enough: CurrentThread [connection, queue, plain],
+    datagrams_short_of_locked_memory_name_what_is_enough: CurrentThread [datagrams],
+    running_out_of_descriptors_does_not_end_a_listener: MultiThread [connection, queue, plain],
+);
+
+fn limit(resource: Resource, amount: usize) {
+    setrlimit(resource, Rlimit { current: Some(amount as u64), ..getrlimit(resource) }).unwrap();
+}
+
+/// Call it before the runtime has a second thread: the kernel lets only threads that share their
+/// credentials use one rdma_cm channel.
+fn become_nobody_with(locked_memory: usize) {
+    limit(Resource::Memlock, locked_memory);
+    // SAFETY: it has no precondition. It takes every thread's capabilities.
+    assert_eq!(unsafe { libc::seteuid(65534) }, 0);
+}
+
+/// The number after the last `word`, in an error about a limit of 64 KiB.
+#[track_caller]
+fn amount(error: &Error, word: &str) -> usize {
+    assert_error(error, ErrorKind::LockedMemory, &["65536", "ulimit -l", word]);
+    let text = error.to_string();
+    text.rsplit(word).next().unwrap().split_whitespace().next().unwrap().parse().unwrap()
+}
+
+async fn both_ends_fit_in_eight_mebibytes(kind: Kind) {
+    become_nobody_with(8 * MIB);
+    kind.serve(&Config::new(), lab::SERVER, 0).await.assert_serves().await;
+}
+
+async fn a_listener_short_of_locked_memory_names_what_is_enough(kind: Kind) {
+    let child = Child::start(Role::Knocking);
+    become_nobody_with(64 * KIB);
+    child.stopped().await;
+    let mut server = kind.serve(&Config::new(), lab::SERVER, PORT).await;
+    child.resume();
+    let error = server.accept().await.unwrap_err();
+    assert!(!error.is_fatal());
+    child.stopped().await;
+
+    limit(Resource::Memlock, amount(&error, "needs "));
+    child.resume();
+    server.accept().await.unwrap();
+}
+
+async fn datagrams_short_of_locked_memory_name_what_is_enough(_: Kind) {
+    let (config, group) =
+        (Config::new().local_addr(lab::CLIENT.into()), "rdma-ud://239.1.2.9:7009");
+    become_nobody_with(64 * KIB);
+    let receiver = amount(&config.bind(group).await.unwrap_err(), "register ");
+    let sender = amount(&config.sender(group).await.unwrap_err(), "register ");
+    limit(Resource::Memlock, receiver);
+    drop(config.bind(group).await.unwrap());
+    soon("letting go", unlocked()).await;
+    limit(Resource::Memlock, sender);
+    config.sender(group).await.unwrap();
+}
+
+/// One more descriptor is free at each attempt, so each call that takes one fails in its turn.
+async fn running_out_of_descriptors_does_not_end_a_listener(kind: Kind) {
+    let mut server = kind.serve(&narrow(), lab::SERVER, PORT).await;
+    let child = Child::start(Role::Knocking);
+    child.stopped().await;
+    limit(Resource::Nofile, 128);
+    let mut taken: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
+    let mut refusals = 0;
+    let knocking = async {
+        loop {
+            child.resume();
+            child.stopped().await;
+            taken.pop().expect("the listener should have recovered");
+        }
+    };
+    let accepting = async {
+        while let Err(error) = server.accept().await {
+            assert_error(&error, ErrorKind::Io, &["ulimit -n"]);
+            assert!(!error.is_fatal());
+            refusals += 1;
+        }
+    };
+    tokio::select! {
+        biased;
+        () = accepting => assert!(refusals > 1),
+        () = knocking => {}
+    }
+}

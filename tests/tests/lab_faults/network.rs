@@ -1,0 +1,155 @@
+//! A link that loses, delays and reorders packets, and one that is cut.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use futures::future::join_all;
+use tokio::join;
+use verbstream::remote::{Access, Region};
+use verbstream::{Config, Error, ErrorKind, SendQueue};
+use verbstream_tests::*;
+
+use crate::ends::*;
+use crate::isolation::{configure, undo_with};
+
+faults!(
+    a_bad_link_loses_doubles_and_reorders_nothing: MultiThread [connection, queue, plain],
+    a_bad_link_runs_each_remote_operation_once: CurrentThread [connection],
+    a_bad_link_drops_datagrams_and_damages_none: CurrentThread [datagrams],
+    a_cut_link_fails_busy_and_idle_ends_in_the_set_time: MultiThread [connection, queue],
+    a_cut_link_fails_both_ends_in_ten_seconds_by_default: CurrentThread [connection],
+    a_cut_link_fails_a_plain_sender: CurrentThread [plain],
+    a_cut_link_ends_a_handshake_in_the_set_time: CurrentThread [connection, datagrams],
+);
+
+const BAD: &str = "loss 5% delay 2ms reorder 10%";
+const CUT: &str = "loss 100%";
+const MEND: &str = "for n in 0 1; do tc qdisc del dev lab$n root 2>/dev/null || true; done";
+/// It also sets the time before a lost packet is sent again.
+const LINK_TIMEOUT: Duration = Duration::from_secs(3);
+
+async fn impair(how: &str) {
+    undo_with(MEND);
+    configure(&format!("for n in 0 1; do tc qdisc add dev lab$n root netem {how}; done")).await;
+}
+
+fn config() -> Config {
+    Config::new().link_timeout(LINK_TIMEOUT)
+}
+
+#[track_caller]
+fn assert_link_died(error: &Error) {
+    // The device's retries and the keepalive run out at about the same time.
+    assert!(matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::TimedOut), "{error}");
+    assert!(error.is_fatal());
+}
+
+async fn a_bad_link_loses_doubles_and_reorders_nothing(kind: Kind) {
+    const COUNT: u64 = 200;
+    let Flow { mut near, mut far, .. } = kind.open(&config()).await;
+    impair(BAD).await;
+    let send = async |tx: &SendQueue| {
+        for n in 0..COUNT {
+            let len = if n % 50 == 1 { 40 * KIB } else { 8 + n as usize * 131 % (4 * KIB) };
+            tx.send(&patterned(n, len.min(tx.max_message_size()))).await.unwrap();
+        }
+        tx.flush().await.unwrap();
+    };
+    join!(
+        send(&near.tx),
+        send(&far.tx),
+        expect_numbers(&mut near.rx, 0..COUNT),
+        expect_numbers(&mut far.rx, 0..COUNT),
+    );
+    if kind.is_ours() {
+        for (tx, rx) in [(&near.tx, &mut far.rx), (&far.tx, &mut near.rx)] {
+            tx.shutdown().await.unwrap();
+            assert!(matches!(outcome(rx, COUNT).await, (COUNT, None)));
+        }
+    }
+}
+
+async fn a_bad_link_runs_each_remote_operation_once(kind: Kind) {
+    let Flow { near, far, .. } = kind.open(&config()).await;
+    let (ours, theirs) = (near.tx.remote_memory().unwrap(), far.tx.remote_memory().unwrap());
+    let access = Access::READ | Access::WRITE | Access::ATOMIC;
+    let exposure = theirs.expose(Region::new(64 * KIB).unwrap(), access).await.unwrap();
+    let (target, pool) = (exposure.descriptor(), ours.pool(2, 64 * KIB).await.unwrap());
+    impair(BAD).await;
+
+    let added = join_all((0..100).map(|_| ours.fetch_add(target, 0, 1))).await;
+    assert!(added.into_iter().map(Result::unwrap).eq(0..100));
+    let (mut written, mut read) = (pool.acquire().await, pool.acquire().await);
+    written.set_len(64 * KIB).unwrap();
+    read.set_len(64 * KIB).unwrap();
+    written.copy_from_slice(&patterned(7, 64 * KIB));
+    ours.write(target, 0, written).await.unwrap();
+    assert!(*ours.read(target, 0, read).await.unwrap() == *patterned(7, 64 * KIB));
+}
+
+async fn a_bad_link_drops_datagrams_and_damages_none(kind: Kind) {
+    const COUNT: u64 = 500;
+    let Flow { near, mut far, .. } = kind.open(&config()).await;
+    impair(BAD).await;
+    near.tx.send_batch((0..COUNT).map(|n| patterned(n, KIB))).await.unwrap();
+    near.tx.flush().await.unwrap();
+    configure(MEND).await;
+    near.tx.send(&patterned(COUNT, KIB)).await.unwrap();
+    let mut seen = HashSet::new();
+    while !seen.contains(&COUNT) {
+        let message = far.rx.recv().await.unwrap().unwrap();
+        assert!(*message == *patterned(number(&message), KIB) && seen.insert(number(&message)));
+    }
+    assert!((COUNT / 2..=COUNT).contains(&(seen.len() as u64)), "{} arrived", seen.len());
+}
+
+async fn a_cut_link_fails_busy_and_idle_ends_in_the_set_time(kind: Kind) {
+    cut_under(kind, config(), LINK_TIMEOUT).await;
+}
+
+async fn a_cut_link_fails_both_ends_in_ten_seconds_by_default(kind: Kind) {
+    cut_under(kind, Config::new(), Duration::from_secs(10)).await;
+}
+
+async fn cut_under(kind: Kind, config: Config, limit: Duration) {
+    let (mut idle, Flow { near, mut far, .. }) =
+        (kind.open(&config).await, kind.open(&config).await);
+    let (ours, theirs) = (near.tx.remote_memory().unwrap(), far.tx.remote_memory().unwrap());
+    let exposure = theirs.expose(Region::new(8).unwrap(), Access::ATOMIC).await.unwrap();
+    queue(&idle.near.tx, 0..3).await;
+    let sending = tokio::spawn(async move { flood(&near.tx, 0).await });
+    expect_numbers(&mut far.rx, 0..100).await;
+    let receiving = tokio::spawn(async move { outcome(&mut far.rx, 100).await });
+
+    impair(CUT).await;
+    let (sent, received, added, idle_near, idle_far) = within(limit, "failing", async {
+        let add = ours.fetch_add(exposure.descriptor(), 0, 1);
+        join!(sending, receiving, add, outcome(&mut idle.near.rx, 0), outcome(&mut idle.far.rx, 0))
+    })
+    .await;
+    assert_eq!((idle_near.0, idle_far.0), (0, 3));
+    for error in [sent.ok(), received.unwrap().1, added.err(), idle_near.1, idle_far.1] {
+        assert_link_died(&error.expect("a fault"));
+    }
+}
+
+async fn a_cut_link_fails_a_plain_sender(kind: Kind) {
+    let mut flow = kind.open(&config()).await;
+    queue(&flow.far.tx, 0..3).await;
+    impair(CUT).await;
+    assert_link_died(&within(LINK_TIMEOUT, "failing", flood(&flow.near.tx, 0)).await);
+    let (count, error) = soon("the receiver", outcome(&mut flow.near.rx, 0)).await;
+    assert_eq!(count, 3);
+    assert_link_died(&error.expect("a fault"));
+}
+
+async fn a_cut_link_ends_a_handshake_in_the_set_time(kind: Kind) {
+    let (limit, mut server) = (Duration::from_secs(1), kind.serve(&config(), lab::SERVER, 0).await);
+    let _finds_the_neighbour = server.join().await;
+    impair(CUT).await;
+    let config = Config::new().handshake_timeout(limit);
+    let error = within(limit, "connecting", kind.dial(&config, server.port)).await.unwrap_err();
+    assert_error(&error, ErrorKind::TimedOut, &["handshake_timeout"]);
+    configure(MEND).await;
+    server.assert_serves().await;
+}

@@ -1,0 +1,220 @@
+/* Preloaded over the real libibverbs, to show what Soft-RoCE does not. shim.rs describes the controls.
+ *
+ * At all times, a send queue has just the slots that were asked for, and frees one only when the
+ * completion of that request or of a later one is polled. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <errno.h>
+#include <infiniband/verbs.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define REAL(name) ((typeof(&name))dlvsym(RTLD_NEXT, #name, "IBVERBS_1.1"))
+
+enum posts { SENDS, RECEIVES };
+enum refusal { NAMED, SILENT, VAGUE };
+
+struct pair {
+    struct pair *next;
+    struct ibv_qp *qp;
+    /* Requests posted, and those whose slots are free again. */
+    uint64_t posted, freed;
+    uint32_t depth;
+    bool signalled[];
+};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+/* Both devices have the same driver. */
+static struct ibv_context_ops driver;
+static struct pair *pairs;
+static uint32_t most_slots;
+static struct { const char *device; enum posts posts; enum refusal how; } refusal;
+/* The keys of completion queues that give nothing more. Unlike addresses, they are never reused. */
+static void *stalled[16];
+static size_t stalled_count;
+static const char *_Atomic doomed;
+static _Atomic bool stop_in_handshake;
+
+static bool is(struct ibv_context *context, const char *device) {
+    return device && strcmp(context->device->name, device) == 0;
+}
+
+/* Keeps the shim out of the commands that a test runs. */
+__attribute__((constructor)) static void hide(void) {
+    setenv("LAB_FAULTS_SHIM", getenv("LD_PRELOAD"), 1);
+    unsetenv("LD_PRELOAD");
+}
+
+/* A lookup in a handle ignores what is preloaded, so this hands out the shim, which links the library. */
+void *dlopen(const char *file, int flags) {
+    if (file && strcmp(file, "libibverbs.so.1") == 0)
+        file = getenv("LAB_FAULTS_SHIM");
+    return ((typeof(&dlopen))dlsym(RTLD_NEXT, "dlopen"))(file, flags);
+}
+
+static struct pair **find(struct ibv_context *context, uint32_t number) {
+    struct pair **link = &pairs;
+    while (*link && ((*link)->qp->context != context || (*link)->qp->qp_num != number))
+        link = &(*link)->next;
+    return link;
+}
+
+static bool takes_refusal(struct ibv_context *context, enum posts posts, bool is_chain) {
+    bool is_due = is_chain && refusal.posts == posts && is(context, refusal.device);
+    if (is_due)
+        refusal.device = NULL;
+    return is_due;
+}
+
+/* Posts the chain at `wr` with `call`, or as much of it as a refusal allows. */
+#define POST(context, posts, call)                                                                 \
+    ({                                                                                             \
+        typeof(wr) second = wr->next;                                                              \
+        bool refuses = takes_refusal(context, posts, second);                                      \
+        if (refuses && refusal.how != VAGUE)                                                       \
+            wr->next = NULL;                                                                       \
+        int result = call;                                                                         \
+        wr->next = second;                                                                         \
+        if (refuses && result == 0) {                                                              \
+            *bad = refusal.how == VAGUE ? NULL : second;                                           \
+            result = refusal.how == SILENT ? 0 : ENOMEM;                                           \
+        }                                                                                          \
+        result;                                                                                    \
+    })
+
+static int post_within_slots(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad) {
+    struct pair *pair = *find(qp->context, qp->qp_num);
+    for (struct ibv_send_wr *each = wr; each; each = each->next) {
+        if (pair->posted - pair->freed == pair->depth) {
+            *bad = wr;
+            return ENOMEM;
+        }
+        pair->signalled[pair->posted++ % pair->depth] = each->send_flags & IBV_SEND_SIGNALED;
+    }
+    if (pair->posted - pair->freed > most_slots)
+        most_slots = pair->posted - pair->freed;
+    return driver.post_send(qp, wr, bad);
+}
+
+static int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad) {
+    pthread_mutex_lock(&lock);
+    int outcome = POST(qp->context, SENDS, post_within_slots(qp, wr, bad));
+    pthread_mutex_unlock(&lock);
+    return outcome;
+}
+
+static int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad) {
+    pthread_mutex_lock(&lock);
+    int outcome = POST(qp->context, RECEIVES, driver.post_recv(qp, wr, bad));
+    pthread_mutex_unlock(&lock);
+    return outcome;
+}
+
+static int post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad) {
+    pthread_mutex_lock(&lock);
+    int outcome = POST(srq->context, RECEIVES, driver.post_srq_recv(srq, wr, bad));
+    pthread_mutex_unlock(&lock);
+    return outcome;
+}
+
+static int poll_cq(struct ibv_cq *cq, int room, struct ibv_wc *into) {
+    pthread_mutex_lock(&lock);
+    for (size_t index = 0; index < stalled_count; index++)
+        if (stalled[index] == cq->cq_context)
+            room = 0;
+    int count = room ? driver.poll_cq(cq, room, into) : 0;
+    for (struct ibv_wc *each = into; each < into + count; each++) {
+        bool is_send = each->status == IBV_WC_SUCCESS && !(each->opcode & IBV_WC_RECV);
+        struct pair *pair = is_send ? *find(cq->context, each->qp_num) : NULL;
+        while (pair && pair->freed < pair->posted && !pair->signalled[pair->freed++ % pair->depth])
+            continue;
+    }
+    pthread_mutex_unlock(&lock);
+    return count;
+}
+
+struct ibv_context *ibv_open_device(struct ibv_device *device) {
+    struct ibv_context *context = REAL(ibv_open_device)(device);
+    if (context) {
+        pthread_mutex_lock(&lock);
+        driver = context->ops;
+        pthread_mutex_unlock(&lock);
+        context->ops.post_send = post_send;
+        context->ops.post_recv = post_recv;
+        context->ops.post_srq_recv = post_srq_recv;
+        context->ops.poll_cq = poll_cq;
+    }
+    return context;
+}
+
+struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *attr) {
+    uint32_t depth = attr->cap.max_send_wr;
+    struct ibv_qp *qp = REAL(ibv_create_qp)(domain, attr);
+    if (qp) {
+        struct pair *pair = malloc(sizeof *pair + depth);
+        pthread_mutex_lock(&lock);
+        *pair = (struct pair){.next = pairs, .qp = qp, .depth = depth};
+        pairs = pair;
+        pthread_mutex_unlock(&lock);
+    }
+    return qp;
+}
+
+int ibv_destroy_qp(struct ibv_qp *qp) {
+    pthread_mutex_lock(&lock);
+    struct pair **link = find(qp->context, qp->qp_num), *pair = *link;
+    *link = pair->next;
+    pthread_mutex_unlock(&lock);
+    free(pair);
+    return REAL(ibv_destroy_qp)(qp);
+}
+
+int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask) {
+    if (stop_in_handshake && (mask & IBV_QP_STATE) && attr->qp_state == IBV_QPS_RTR)
+        raise(SIGSTOP);
+    return REAL(ibv_modify_qp)(qp, attr, mask);
+}
+
+int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *event) {
+    int result = REAL(ibv_get_async_event)(context, event);
+    if (result == 0 && event->event_type == IBV_EVENT_GID_CHANGE && is(context, doomed))
+        event->event_type = IBV_EVENT_DEVICE_FATAL;
+    return result;
+}
+
+void shim_refuse(const char *device, enum posts posts, enum refusal how) {
+    pthread_mutex_lock(&lock);
+    refusal = (typeof(refusal)){device, posts, how};
+    pthread_mutex_unlock(&lock);
+}
+
+int shim_overrun(const char *device) {
+    int failures = 0;
+    pthread_mutex_lock(&lock);
+    for (struct pair *pair = pairs; pair; pair = pair->next) {
+        if (is(pair->qp->context, device) && stalled_count < sizeof stalled / sizeof *stalled) {
+            struct ibv_cq *cq = pair->qp->recv_cq;
+            struct ibv_wc dropped;
+            while (driver.poll_cq(cq, 1, &dropped) > 0)
+                continue;
+            stalled[stalled_count++] = cq->cq_context;
+            failures += ibv_resize_cq(cq, 1) != 0;
+        }
+    }
+    pthread_mutex_unlock(&lock);
+    return failures;
+}
+
+void shim_doom(const char *device) { doomed = device; }
+
+void shim_stop_in_handshake(void) { stop_in_handshake = true; }
+
+uint32_t shim_most_slots(void) {
+    pthread_mutex_lock(&lock);
+    uint32_t most = most_slots;
+    pthread_mutex_unlock(&lock);
+    return most;
+}
