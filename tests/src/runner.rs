@@ -72,3 +72,25 @@ macro_rules! case {
         }
     };
 }
+
+/// Makes a device test of each named `async fn()`, on each runtime.
+#[macro_export]
+macro_rules! lab_tests {
+    ($($test:ident),+ $(,)?) => {$(
+        mod $test {
+            use $crate::{Flavor, run};
+
+            #[test]
+            #[ignore = "needs an RDMA device"]
+            fn current_thread() {
+                run(Flavor::CurrentThread, super::$test());
+            }
+
+            #[test]
+            #[ignore = "needs an RDMA device"]
+            fn multi_thread() {
+                run(Flavor::MultiThread, super::$test());
+            }
+        }
+    )+};
+}

@@ -5,9 +5,9 @@ use verbstream::{Config, ErrorKind};
 use verbstream_tests::Transport::Rdma;
 use verbstream_tests::*;
 
-use crate::{in_lab, plain};
+use crate::plain;
 
-in_lab!(
+lab_tests!(
     private_and_immediate_data_cross_both_ways,
     a_slow_receiver_with_few_receives_loses_nothing,
     batches_peek_and_streams_work_as_ever,

@@ -7,9 +7,7 @@ use verbstream::plain::Details;
 use verbstream::{Config, ErrorKind};
 use verbstream_tests::*;
 
-use crate::in_lab;
-
-in_lab!(
+lab_tests!(
     two_endpoints_join_over_either_ip_version,
     the_default_gid_is_routable_ipv4,
     wrong_details_are_refused_with_their_cause,

@@ -10,9 +10,9 @@ use verbstream::plain::Details;
 use verbstream::{Config, ErrorKind};
 use verbstream_tests::*;
 
-use crate::{in_lab, plain};
+use crate::plain;
 
-in_lab!(rdma_client_is_answered, rdma_server_answers, ibv_rc_pingpong_is_answered);
+lab_tests!(rdma_client_is_answered, rdma_server_answers, ibv_rc_pingpong_is_answered);
 
 fn start(program: &str, arguments: &str) -> Child {
     let mut command = Command::new(program);

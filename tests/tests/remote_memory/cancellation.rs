@@ -10,7 +10,7 @@ use verbstream_tests::*;
 
 use crate::support::*;
 
-in_the_lab!(
+lab_tests!(
     a_cancelled_read_keeps_its_buffer_until_the_device_has_finished,
     a_forgotten_read_keeps_its_memory,
     cancelled_operations_give_up_their_turns_and_deliver_nothing,

@@ -10,7 +10,7 @@ use verbstream_tests::*;
 
 use crate::support::*;
 
-in_the_lab!(
+lab_tests!(
     a_wrong_key_ends_the_connection,
     a_range_out_of_bounds_ends_the_connection,
     each_operation_needs_its_own_right,

@@ -6,7 +6,7 @@ use verbstream_tests::*;
 
 use crate::support::*;
 
-in_the_lab!(
+lab_tests!(
     bad_input_is_refused_and_ends_nothing,
     a_pool_lends_each_buffer_once_and_wakes_a_waiter,
     the_handle_keeps_its_direction_open,

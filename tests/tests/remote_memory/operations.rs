@@ -6,7 +6,7 @@ use verbstream_tests::*;
 
 use crate::support::*;
 
-in_the_lab!(
+lab_tests!(
     a_descriptor_from_a_message_reads_any_part_of_its_region,
     a_write_is_in_place_before_the_next_message,
     a_transfer_of_many_requests_is_whole,

@@ -4,28 +4,6 @@ use verbstream::remote::{Access, Buffer, Descriptor, Exposure, Region, RemoteMem
 use verbstream::{Config, RecvQueue, SendQueue};
 use verbstream_tests::*;
 
-/// Makes a lab test of each named `async fn()` for both runtimes.
-macro_rules! in_the_lab {
-    ($($test:ident),+ $(,)?) => {$(
-        mod $test {
-            use verbstream_tests::{Flavor, run};
-
-            #[test]
-            #[ignore = "needs an RDMA device"]
-            fn current_thread() {
-                run(Flavor::CurrentThread, super::$test());
-            }
-
-            #[test]
-            #[ignore = "needs an RDMA device"]
-            fn multi_thread() {
-                run(Flavor::MultiThread, super::$test());
-            }
-        }
-    )+};
-}
-pub(crate) use in_the_lab;
-
 pub(crate) struct Side {
     pub(crate) rx: RecvQueue,
     pub(crate) tx: SendQueue,

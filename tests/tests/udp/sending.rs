@@ -64,7 +64,11 @@ async fn a_missing_receiver_is_no_error() {
     let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
     socket.connect(socket.local_addr().unwrap()).unwrap();
     let tx = sender(kernel().udp_offload(false), socket.local_addr().unwrap()).await;
-    send(&tx, 0..100, 8).await;
+    // Each refusal fails the next system call, so each packet gets a call of its own.
+    for n in 0..10 {
+        tx.send(&numbered(n)).await.unwrap();
+        tx.flush().await.unwrap();
+    }
     assert!(tx.shutdown().await.is_ok());
 }
 
