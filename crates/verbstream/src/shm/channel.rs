@@ -80,7 +80,9 @@ impl Channel {
     pub(super) fn end(&self) {
         let closed = self.outbox.all_contexts(Context::is_closed);
         let settled = closed && self.outbox.all_contexts(Context::is_settled);
-        lock(&self.state).end_due = closed && !settled;
+        // Only while the close deadline applies: a peer can spoil a ring so that it never settles.
+        let due = closed && !settled && self.outbox.is_closing();
+        lock(&self.state).end_due = due;
         self.say(|session| {
             if settled {
                 session.end()

@@ -13,6 +13,10 @@ use crate::fan_in::Ticket;
 use crate::send::CloseDeadline;
 use crate::{Error, Result};
 
+/// Reads after which the other work gets a turn, so that a peer which never stops talking cannot
+/// put off the close deadline. Otherwise reads come first, and an acknowledgement beats it.
+const READS_PER_TURN: u32 = 1000;
+
 /// Fails every waiter if the task is dropped with its runtime.
 struct Driver(Arc<Channel>);
 
@@ -41,17 +45,19 @@ async fn drive(channel: &Channel, close_timeout: Duration) -> Result<()> {
     let socket = &channel.socket;
     let mut deadline = CloseDeadline::new(close_timeout);
     let (mut message, mut filled) = ([0; CONTROL_LEN], 0);
+    let mut reads = 0;
     while !channel.is_finished() {
         let read = || Ok(rustix::io::read(socket, &mut message[filled..])?);
         tokio::select! {
             biased;
-            read = socket.async_io(Interest::READABLE, read) => match read {
+            read = socket.async_io(Interest::READABLE, read), if reads < READS_PER_TURN => match read {
                 Ok(0) => return Err(Error::peer_lost("its process closed the connection or died")),
-                Ok(len) => filled += len,
+                Ok(len) => (filled, reads) = (filled + len, reads + 1),
                 Err(error) => return Err(Error::peer_lost(error)),
             },
             _ = socket.async_io(Interest::WRITABLE, || channel.write_unsent()), if channel.has_unsent() => {}
             error = deadline.expired(&channel.outbox) => return Err(error),
+            () = std::future::ready(()), if reads == READS_PER_TURN => reads = 0,
             // A commit tells nobody on this side, but a send in progress never waits.
             () = tokio::task::yield_now(), if channel.is_end_due() => channel.end(),
             () = channel.attention.notified(), if !channel.is_end_due() => {}
