@@ -216,6 +216,17 @@ impl Context {
         self.memory.end().load(Relaxed) == tail + 1
     }
 
+    /// Whether a [`Reservation`](crate::Reservation), or a part of one, keeps blocks from being
+    /// used again. It takes a look at each unread block.
+    pub fn has_reservation(&self) -> bool {
+        // Relaxed: no block is touched on the strength of the answer.
+        let is_held = |start| {
+            Word(self.memory.word(start).load(Relaxed)).state(self.memory.lap(start)) == State::Held
+        };
+        let tail = self.tail();
+        (self.first_unread(tail)..tail).any(is_held) || self.first_pin.load(Relaxed) != u64::MAX
+    }
+
     /// Whether the reader has returned credit for everything below `position`.
     pub fn is_released(&self, position: u64) -> bool {
         // Acquires from `Reader::release`, like `refresh_limit`.

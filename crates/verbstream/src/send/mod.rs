@@ -1,6 +1,7 @@
 //! Sending, above the transports.
 
 mod deadline;
+mod deferred;
 mod outbox;
 mod permit;
 mod queue;

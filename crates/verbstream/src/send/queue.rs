@@ -149,6 +149,7 @@ impl SendQueue {
     ///
     /// If only the first pieces of a large message fit, it is copied and sent in the background.
     /// Until then this context is full, and `flush` and `shutdown` wait for the peer to take it.
+    /// Behind an open permit, a large message must fit whole.
     pub fn try_send(&self, message: &[u8]) -> Result<(), TrySendError> {
         self.0.try_send(message)
     }

@@ -1,12 +1,11 @@
 //! Claim, fill, commit: the `poll_` functions beneath every send call.
 
-use std::future::poll_fn;
 use std::io::IoSlice;
 use std::ops::Range;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll, Waker, ready};
+use std::task::{Context, Poll, ready};
 
 use tokio::runtime::Handle;
 use tokio::task::coop;
@@ -81,26 +80,6 @@ impl Drop for Large {
     fn drop(&mut self) {
         if self.sent < self.total {
             self.wire.abort(self.context, self.id);
-        }
-    }
-}
-
-/// A large message that `try_send` has accepted.
-struct Deferred {
-    writer: Writer,
-    progress: Progress,
-}
-
-impl Deferred {
-    fn poll(&mut self, cx: &mut Context<'_>, message: &[u8]) -> Poll<Result<()>> {
-        self.writer.poll_pieces(cx, &mut self.progress, message, false)
-    }
-}
-
-impl Drop for Deferred {
-    fn drop(&mut self) {
-        if self.writer.outbox.end_deferred(&self.writer.lane) {
-            self.writer.wire.end();
         }
     }
 }
@@ -288,7 +267,7 @@ impl Writer {
         Err(Error::new(ErrorKind::MessageTooLarge, self.wire.too_large(len, limit)))
     }
 
-    fn piece_blocks(&self) -> usize {
+    pub(super) fn piece_blocks(&self) -> usize {
         self.blocks_for(self.geometry.max_body)
     }
 
@@ -308,7 +287,7 @@ impl Writer {
         Poll::Ready(sent)
     }
 
-    fn poll_pieces(
+    pub(super) fn poll_pieces(
         &self,
         cx: &mut Context<'_>,
         progress: &mut Progress,
@@ -348,29 +327,6 @@ impl Writer {
         Poll::Ready(Ok(()))
     }
 
-    /// A message above one record may not fit even an empty context, so a task sends a copy of it.
-    fn defer_large(&self, message: &[u8]) -> Result<(), TrySendError> {
-        self.check_size(message.len())?;
-        let blocks = self.piece_blocks();
-        self.try_room(|keep| match self.context.free().saturating_sub(keep) {
-            _ if self.context.is_closed() => Err(ClaimError::Closed),
-            free if free < blocks => Err(ClaimError::Full),
-            _ => Ok(()),
-        })?;
-        self.outbox.start_deferred(self.lane.index)?;
-        let mut deferred = Deferred { writer: self.clone(), progress: Progress::default() };
-        deferred.progress.turn =
-            Some(self.turns.join(Kind::Deferred, blocks).ok_or(TrySendError::Full)?);
-        // What fits now needs neither the copy nor the task.
-        if let Poll::Ready(sent) = deferred.poll(&mut Context::from_waker(Waker::noop()), message) {
-            return Ok(sent?);
-        }
-        let message = message.to_vec();
-        // A failure is the direction's, which later calls report.
-        self.runtime.spawn(poll_fn(move |cx| deferred.poll(cx, &message)));
-        Ok(())
-    }
-
     /// Tells the transport of a commit.
     #[inline(always)]
     pub(super) fn committed(&self, positions: Range<u64>) -> Result<()> {
@@ -405,7 +361,7 @@ impl Writer {
         self.turns.wake_all();
     }
 
-    fn try_room<T>(
+    pub(super) fn try_room<T>(
         &self,
         attempt: impl Fn(usize) -> Result<T, ClaimError>,
     ) -> Result<T, TrySendError> {
