@@ -10,6 +10,7 @@ mod messages;
 mod parked;
 mod peer;
 mod runner;
+pub mod shm_socket;
 mod transport;
 
 pub use errors::assert_error;

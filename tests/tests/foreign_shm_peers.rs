@@ -1,15 +1,12 @@
 //! `shm://` peers of another version or protocol, or with broken framing (promise 8).
 
 use std::fs::File;
-use std::io::{IoSlice, IoSliceMut, Read, Write};
-use std::mem::MaybeUninit;
+use std::io::{Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::FileExt;
-use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::Duration;
 
-use rustix::net::{self, RecvAncillaryMessage, RecvFlags, SendAncillaryMessage, SendFlags};
 use tokio::task::spawn_blocking;
 use verbstream::{Config, Connection, ErrorKind, Result, TryRecvError};
 use verbstream_proto::{CONTROL_LEN, HELLO_LEN, HandshakeError, Hello, Refusal};
@@ -23,15 +20,11 @@ struct Impostor {
     eventfd: OwnedFd,
 }
 
-fn socket_addr(addr: &str) -> SocketAddr {
-    SocketAddr::from_abstract_name(addr.replace("shm://", "verbstream/")).unwrap()
-}
-
 impl Impostor {
     /// Connects a client to an impostor, which gives `answer` to its hello.
     async fn meet(config: Config, answer: fn(&mut Self)) -> (Result<Connection>, Self) {
         let addr = Transport::Shm.free_address();
-        let listener = UnixListener::bind_addr(&socket_addr(&addr)).unwrap();
+        let listener = UnixListener::bind_addr(&shm_socket::address(&addr)).unwrap();
         let impostor = spawn_blocking(move || {
             let mut impostor = Self::accept(&listener);
             answer(&mut impostor);
@@ -41,26 +34,18 @@ impl Impostor {
     }
 
     fn accept(listener: &UnixListener) -> Self {
-        let (socket, mut hello) = (listener.accept().unwrap().0, [0; HELLO_LEN]);
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
-        let mut extra = net::RecvAncillaryBuffer::new(&mut space);
-        let buffers = &mut [IoSliceMut::new(&mut hello)];
-        net::recvmsg(&socket, buffers, &mut extra, RecvFlags::CMSG_CLOEXEC).unwrap();
-        let Some(RecvAncillaryMessage::ScmRights(mut rights)) = extra.drain().next() else {
-            panic!("the hello came without descriptors");
-        };
-        let (memory, eventfd) = (rights.next().unwrap().into(), rights.next().unwrap());
+        let socket = listener.accept().unwrap().0;
+        let (hello, memory, eventfd) = shm_socket::receive_hello(&socket);
         Self { socket, hello, memory, eventfd }
     }
 
     /// Answers with the client's own hello and descriptors, which are surely valid.
     fn mirror(&mut self) {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
-        let mut extra = net::SendAncillaryBuffer::new(&mut space);
-        let rights = [self.memory.as_fd(), self.eventfd.as_fd()];
-        extra.push(SendAncillaryMessage::ScmRights(&rights));
-        net::sendmsg(&self.socket, &[IoSlice::new(&self.hello)], &mut extra, SendFlags::empty())
-            .unwrap();
+        shm_socket::send_hello(
+            &self.socket,
+            &self.hello,
+            &[self.memory.as_fd(), self.eventfd.as_fd()],
+        );
     }
 }
 
@@ -158,7 +143,7 @@ fn noise_in_the_shared_memory_is_an_error_or_stays_in_bounds() {
 fn a_listener_outlasts_silent_and_foreign_clients() {
     run(Flavor::CurrentThread, async {
         let listener = Transport::Shm.listen().await;
-        let addr = socket_addr(&listener.local_addr().to_string());
+        let addr = shm_socket::address(&listener.local_addr().to_string());
         let _silent = UnixStream::connect_addr(&addr).unwrap();
         let answer = spawn_blocking(move || {
             let (mut foreign, mut answer) = (UnixStream::connect_addr(&addr)?, [0; HELLO_LEN]);

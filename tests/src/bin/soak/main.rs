@@ -1,0 +1,126 @@
+//! The soak: `soak shm|rdma [MESSAGES [SEED]]`.
+//!
+//! This process receives, and a child of it sends. It fails if a message differs from the one due,
+//! if either end stalls, or if the memory of either grows.
+
+mod plan;
+mod vitals;
+
+use std::time::{Duration, Instant};
+use std::{env, error};
+
+use fastrand::Rng;
+use tokio::process::Command;
+use verbstream::Config;
+use verbstream_tests::{End, Transport, expect_end, number, numbered};
+
+use crate::plan::{Plan, pause};
+use crate::vitals::Vitals;
+
+type Result<T> = std::result::Result<T, Box<dyn error::Error>>;
+
+const USAGE: &str = "usage: soak shm|rdma [MESSAGES [SEED]]";
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<()> {
+    let mut args = env::args().skip(1);
+    let name = args.next().ok_or(USAGE)?;
+    let (transport, usual) = match name.as_str() {
+        "shm" => (Transport::Shm, 1_000_000_000),
+        "rdma" => (Transport::Rdma, 10_000_000),
+        _ => return Err(USAGE.into()),
+    };
+    let mut number_or =
+        |default| args.next().map_or(Ok(default), |text| text.parse().or(Err(USAGE)));
+    let (total, seed) = (number_or(usual)?, number_or(fastrand::u64(..1 << 32))?);
+    // A quarter of the usual window, so that the sender has to sleep too.
+    let config = Config::new().queue_depth(16);
+    let plan = Plan::new(total, seed);
+    if let Some(addr) = args.next() {
+        return send(transport.client(config).connect(addr).await?.into(), &plan).await;
+    }
+
+    println!("{total} messages over {name}://, seed {seed}");
+    let listener = config.listen(transport.free_address()).await?;
+    let args = [name, total.to_string(), seed.to_string(), listener.local_addr().to_string()];
+    let mut sender = Command::new(env::current_exe()?).args(args).kill_on_drop(true).spawn()?;
+    let mut vitals = Vitals::watch("receiver", total);
+    let mut end = End::from(listener.accept().await?);
+    let started = Instant::now();
+    receive(&mut end, &plan, &mut vitals).await?;
+    let (seconds, stats) = (started.elapsed().as_secs_f64(), end.rx.stats());
+    println!(
+        "receiver: {} messages and {} bytes checked in {seconds:.1} s; {} spins, {} sleeps",
+        stats.messages, stats.bytes, stats.spins, stats.sleeps
+    );
+    let status = sender.wait().await?;
+    vitals.verdict()?;
+    if status.success() { Ok(()) } else { Err(format!("the sender gave {status}").into()) }
+}
+
+async fn send(End { mut rx, tx }: End, plan: &Plan) -> Result<()> {
+    let (mut vitals, mut rng) = (Vitals::watch("sender", plan.total), Rng::with_seed(!plan.seed));
+    let mut answers = 0;
+    for burst in plan.bursts() {
+        if rng.u8(..32) == 0 {
+            pause(&mut rng);
+        }
+        let messages = burst.numbers.clone().map(|n| plan.message(&burst, n));
+        match rng.u8(..4) {
+            0 => {
+                for message in messages {
+                    if message.len() <= tx.max_reserve() && rng.u8(..8) == 0 {
+                        let mut permit = tx.reserve(message.len()).await?;
+                        permit.copy_from_slice(message);
+                        permit.commit()?;
+                    } else {
+                        tx.send(message).await?;
+                    }
+                }
+            }
+            _ => tx.send_batch(messages).await?,
+        }
+        // Nothing more is sent until then, so no later message can cover for a lost wake-up.
+        if burst.is_answered {
+            let answer = rx.recv().await?.ok_or("the answers ended early")?;
+            assert_eq!(number(&answer), burst.numbers.end);
+            answers += 1;
+            // The receiver is idle now, so this pause meets its going to sleep.
+            pause(&mut rng);
+        }
+        vitals.note(burst.numbers.end);
+    }
+    tx.shutdown().await?;
+    println!("sender: {} waits for room, {answers} for an answer", tx.stats().waits);
+    vitals.verdict()
+}
+
+async fn receive(End { rx, tx }: &mut End, plan: &Plan, vitals: &mut Vitals) -> Result<()> {
+    let mut rng = Rng::with_seed(plan.seed + 1);
+    for burst in plan.bursts() {
+        let mut next = burst.numbers.start;
+        while next < burst.numbers.end {
+            let n = rng.usize(1..=512).min((burst.numbers.end - next) as usize);
+            let batch = match rng.u8(..16) {
+                0 => rx.next_batch_exact(n).await?,
+                1 => rx.next_batch_within(n, Duration::from_micros(20)).await?,
+                _ => rx.next_batch(n).await?,
+            };
+            for message in &batch.ok_or("the end came early")? {
+                if *message != *plan.message(&burst, next) {
+                    return Err(format!("message {next} is not the one that was sent").into());
+                }
+                next += 1;
+            }
+        }
+        if rng.u8(..if burst.is_answered { 2 } else { 64 }) == 0 {
+            pause(&mut rng);
+        }
+        if burst.is_answered {
+            tx.send(&numbered(next)).await?;
+        }
+        vitals.note(next);
+    }
+    expect_end(rx).await;
+    Ok(())
+}

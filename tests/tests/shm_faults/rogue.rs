@@ -1,0 +1,91 @@
+//! A client that writes by hand what `docs/wire-formats.md` describes, and what it forbids.
+
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
+use std::os::unix::net::UnixStream;
+
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use tokio::task::spawn_blocking;
+use verbstream::Addr;
+use verbstream_proto::{HELLO_LEN, Hello, MAX_CONTEXTS, PACKET_LEN, lone_message_tag};
+use verbstream_tests::*;
+
+/// In each ring of a [`narrow`] window.
+pub(crate) const BLOCKS: u64 = 2048;
+pub(crate) const OPEN_CONTEXTS: u64 = 256;
+/// The offsets of the first ring's parts.
+pub(crate) const CREDIT: u64 = 4096;
+pub(crate) const END: u64 = CREDIT + 128;
+pub(crate) const WORDS: u64 = CREDIT + 256;
+pub(crate) const PAYLOAD: u64 = WORDS + 8 * BLOCKS;
+pub(crate) const RING_LEN: u64 = 256 + 72 * BLOCKS;
+pub(crate) const MEMORY_LEN: u64 = CREDIT + MAX_CONTEXTS as u64 * RING_LEN;
+
+pub(crate) const HELLO: Hello = Hello { depth: 8, max_message_size: MIB, packet_len: PACKET_LEN };
+
+pub(crate) struct Rogue {
+    pub(crate) socket: UnixStream,
+    /// What the host reads.
+    pub(crate) outbound: File,
+    /// What the host writes.
+    pub(crate) inbound: File,
+    wake_host: File,
+    position: u64,
+}
+
+pub(crate) fn dial(addr: &Addr) -> UnixStream {
+    UnixStream::connect_addr(&shm_socket::address(&addr.to_string())).unwrap()
+}
+
+/// Sends `hello` with new memory of this length and these seals, which it gives.
+pub(crate) fn greet(socket: &UnixStream, hello: &[u8], len: u64, seals: SealFlags) -> File {
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let memory = File::from(fs::memfd_create("rogue", flags).unwrap());
+    memory.set_len(len).unwrap();
+    fs::fcntl_add_seals(&memory, seals).unwrap();
+    let wake = eventfd(0, EventfdFlags::CLOEXEC).unwrap();
+    shm_socket::send_hello(socket, hello, &[memory.as_fd(), wake.as_fd()]);
+    memory
+}
+
+pub(crate) fn put(memory: &File, offset: u64, word: u64) {
+    memory.write_all_at(&word.to_le_bytes(), offset).unwrap();
+}
+
+/// The commit word of a record on the first lap.
+pub(crate) fn committed(blocks: u64, tag: u64) -> u64 {
+    1 << 58 | blocks << 42 | tag
+}
+
+impl Rogue {
+    /// Makes a sound handshake with a [`narrow`] listener.
+    pub(crate) async fn connect(addr: &Addr) -> Self {
+        let socket = dial(addr);
+        let handshake = spawn_blocking(move || {
+            let inbound = greet(&socket, &HELLO.encode(), MEMORY_LEN, SealFlags::SHRINK);
+            let (_, outbound, wake_host) = shm_socket::receive_hello::<HELLO_LEN>(&socket);
+            put(&outbound, OPEN_CONTEXTS, 1);
+            Self { socket, outbound, inbound, wake_host: wake_host.into(), position: 0 }
+        });
+        handshake.await.unwrap()
+    }
+
+    /// Writes the next record of the first lap, and wakes the host.
+    pub(crate) fn commit(&mut self, blocks: u64, tag: u64, body: &[u8]) {
+        self.outbound.write_all_at(body, PAYLOAD + 64 * self.position).unwrap();
+        put(&self.outbound, WORDS + 8 * self.position, committed(blocks, tag));
+        self.position += blocks;
+        self.wake_host();
+    }
+
+    pub(crate) fn send(&mut self, n: u64) {
+        self.commit(1, lone_message_tag(8), &numbered(n));
+    }
+
+    pub(crate) fn wake_host(&self) {
+        (&self.wake_host).write_all(&1u64.to_ne_bytes()).unwrap();
+    }
+}
