@@ -10,7 +10,7 @@ pub(crate) enum Shape {
 }
 
 enum Entrance {
-    Listener(Listener),
+    Listener(Box<Listener>),
     Queue(Peers),
 }
 
@@ -29,7 +29,7 @@ impl Host {
         let listener = config.listen(Transport::Shm.free_address()).await.unwrap();
         let addr = listener.local_addr();
         let (entrance, rx) = match shape {
-            Shape::Connection => (Entrance::Listener(listener), None),
+            Shape::Connection => (Entrance::Listener(listener.into()), None),
             Shape::Queue => {
                 let rx = listener.into_recv_queue();
                 (Entrance::Queue(rx.peers().unwrap()), Some(rx))

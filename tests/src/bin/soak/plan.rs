@@ -41,7 +41,7 @@ impl Plan {
             // Every other stretch has no answers, so that the window fills.
             let is_answered = next & 1 << 16 == 0 && rng.u8(..16) == 0;
             let common_len = (rng.u8(..4) == 0).then(|| rng.usize(..=128));
-            (!numbers.is_empty()).then(|| Burst { numbers, is_answered, common_len })
+            (!numbers.is_empty()).then_some(Burst { numbers, is_answered, common_len })
         })
     }
 
