@@ -244,9 +244,9 @@ impl fmt::Display for Report {
             )?;
             return write!(
                 f,
-                "{}messages/s, {}B/s",
-                scaled(self.messages_per_second),
-                scaled(self.bytes_per_second)
+                "{}, {}",
+                scaled(self.messages_per_second, "messages/s"),
+                scaled(self.bytes_per_second, "B/s")
             );
         };
         writeln!(f, "{count} round trips of {size} bytes in {:.3} s; one way:", self.seconds)?;
@@ -258,6 +258,7 @@ impl fmt::Display for Report {
             ("max", max),
             ("mean", mean),
         ];
-        rows.into_iter().try_for_each(|(name, ns)| writeln!(f, "  {name:6} {}s", scaled(ns / 1e9)))
+        rows.into_iter()
+            .try_for_each(|(name, ns)| writeln!(f, "  {name:6} {}", scaled(ns / 1e9, "s")))
     }
 }

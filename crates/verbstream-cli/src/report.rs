@@ -35,15 +35,17 @@ pub(crate) fn note(line: impl Display) {
     let _ = writeln!(io::stderr(), "{line}");
 }
 
-/// Three digits and a prefix, such as `1.25 M`, for a unit to follow.
-pub(crate) fn scaled(value: f64) -> String {
+/// Three digits, a prefix and the unit, such as `1.25 MB/s` or `1.25 M packets/s`.
+pub(crate) fn scaled(value: f64, unit: &str) -> String {
     let prefixes =
         [(1e9, "G"), (1e6, "M"), (1e3, "k"), (1.0, ""), (1e-3, "m"), (1e-6, "µ"), (1e-9, "n")];
     let (factor, prefix) =
         prefixes.into_iter().find(|&(factor, _)| value >= factor).unwrap_or((1.0, ""));
     let value = value / factor;
     let decimals = if value >= 100.0 { 0 } else { 1 + usize::from(value < 10.0) };
-    format!("{value:.decimals$} {prefix}")
+    let is_word = unit.len() > "B/s".len();
+    let gap = if is_word && !prefix.is_empty() { " " } else { "" };
+    format!("{value:.decimals$} {prefix}{gap}{unit}")
 }
 
 /// Lost packets, by cause.
@@ -102,10 +104,12 @@ pub(crate) struct Summary {
 
 impl Summary {
     pub(crate) fn rates_since(&self, before: &Self, time: Duration, drops: Drops) -> String {
-        let rate = |amount: u64| scaled(amount as f64 / time.as_secs_f64().max(1e-3));
-        let (packets, bytes) =
-            (rate(self.packets - before.packets), rate(self.bytes - before.bytes));
-        format!("{} packets, {packets}packets/s, {bytes}B/s; {drops}", self.packets)
+        let rate = |amount: u64, unit| scaled(amount as f64 / time.as_secs_f64().max(1e-3), unit);
+        let (packets, bytes) = (
+            rate(self.packets - before.packets, "packets/s"),
+            rate(self.bytes - before.bytes, "B/s"),
+        );
+        format!("{} packets, {packets}, {bytes}; {drops}", self.packets)
     }
 }
 
@@ -120,7 +124,8 @@ impl Display for Summary {
 mod tests {
     #[test]
     fn figures_have_three_digits_and_a_prefix() {
-        let figures = [0.0, 2.5e-7, 12.34, 1_250_000.0].map(super::scaled);
-        assert_eq!(figures, ["0.00 ", "250 n", "12.3 ", "1.25 M"]);
+        let figures = [0.0, 2.5e-7, 12.34, 1_250_000.0].map(|value| super::scaled(value, "s"));
+        assert_eq!(figures, ["0.00 s", "250 ns", "12.3 s", "1.25 Ms"]);
+        assert_eq!(super::scaled(441e3, "packets/s"), "441 k packets/s");
     }
 }
