@@ -67,6 +67,19 @@ impl Drop for Keeper {
 ///
 /// A task, which ends when the listener is dropped, runs up to 128 handshakes at a time, so a slow
 /// peer holds up no other. A peer that fails its handshake is logged and never seen by `accept`.
+///
+/// ```
+/// use verbstream::{Connection, Listener};
+///
+/// # #[tokio::main]
+/// # async fn main() -> verbstream::Result<()> {
+/// let listener = Listener::bind("shm://front-desk").await?;
+/// let (_, tx) = Connection::connect(listener.local_addr()).await?.into_split();
+/// tx.send(b"hello").await?;
+/// let (mut rx, _) = listener.accept().await?.into_split();
+/// assert_eq!(rx.recv().await?.unwrap(), "hello");
+/// # Ok(()) }
+/// ```
 pub struct Listener {
     addr: Addr,
     config: Config,

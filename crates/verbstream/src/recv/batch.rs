@@ -8,6 +8,18 @@ use super::{AnySource, MessageRef, Run};
 ///
 /// It has no destructor, so the queue stays usable in the other arms of a `select!`. Its buffers
 /// go back at the queue's next receive call, or at once with [`release`](Self::release).
+///
+/// ```
+/// # #[tokio::main]
+/// # async fn main() -> verbstream::Result<()> {
+/// # let (near, far) = verbstream::Connection::pair()?;
+/// # let ((_, tx), (mut rx, _)) = (near.into_split(), far.into_split());
+/// tx.send_batch(["one", "three"]).await?;
+/// let batch = rx.next_batch(64).await?.unwrap();
+/// assert_eq!(batch.iter().map(|message| message.len()).sum::<usize>(), 8);
+/// batch.release();
+/// # Ok(()) }
+/// ```
 #[derive(Debug)]
 pub struct Batch<'a>(pub(super) verbstream_cq::Batch<'a, AnySource>);
 
