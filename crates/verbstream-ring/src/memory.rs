@@ -108,6 +108,7 @@ impl Memory {
             lap_shift: blocks.trailing_zeros(),
             owners,
             #[cfg(verbstream_loom)]
+            #[expect(clippy::arc_with_non_send_sync, reason = "loom checks each access to them")]
             probes: Arc::new((0..blocks).map(|_| loom::cell::UnsafeCell::new(())).collect()),
         }
     }
