@@ -24,7 +24,7 @@ pub(crate) enum Role {
     Idle,
     /// Sends messages 0 to 2, and stops in message 3. Then it receives `overfill` and shuts down.
     Sending,
-    /// Stops before each attempt to connect, and after the one that succeeds.
+    /// Stops before each attempt to connect. Once connected it stays so, and stops no more.
     Knocking,
 }
 
@@ -73,7 +73,7 @@ impl Role {
             Self::Knocking => loop {
                 stop_here();
                 match kind.dial(&config, PORT).await {
-                    Ok(_end) => return stop_here(),
+                    Ok(_end) => std::future::pending().await,
                     Err(error) => assert_error(&error, ErrorKind::ConnectionRefused, &[]),
                 }
             },
