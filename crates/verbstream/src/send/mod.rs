@@ -2,9 +2,12 @@
 
 mod deadline;
 mod deferred;
+mod feed;
+mod large;
 mod outbox;
 mod permit;
 mod queue;
+mod room;
 mod sink;
 mod turns;
 mod wire;

@@ -10,7 +10,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use tokio::runtime::Handle;
 use verbstream_ring::Reservation;
 
-use super::writer::{Feed, Sending, Writer};
+use super::feed::Feed;
+use super::writer::{Sending, Writer};
 use super::{Bell, Geometry, MessageSink, Outbox, Permit, Wire};
 use crate::remote::RemoteMemory;
 use crate::{Config, Error, ErrorKind, Result, ToAddr, TrySendError};

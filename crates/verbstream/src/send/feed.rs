@@ -1,0 +1,95 @@
+//! Many messages from an iterator, packed into each claim.
+
+use std::task::{Context, Poll, ready};
+
+use verbstream_proto::{Packer, SLOT_PAYLOAD};
+
+use super::writer::{Progress, Writer};
+use crate::Result;
+
+/// What one `send_batch` or `send_some` keeps between polls.
+pub(super) struct Feed<I: Iterator> {
+    messages: I,
+    /// Taken from the iterator, and not sent yet.
+    next: Option<I::Item>,
+    pub(super) sent: usize,
+    progress: Progress,
+}
+
+impl<I: Iterator> Feed<I> {
+    pub(super) fn new(messages: I) -> Self {
+        Self { messages, next: None, sent: 0, progress: Progress::default() }
+    }
+}
+
+/// If a user's iterator panics, its claim is skipped, and what waited behind it must leave.
+struct RingOnUnwind<'a>(&'a Writer);
+
+impl Drop for RingOnUnwind<'_> {
+    fn drop(&mut self) {
+        self.0.abandoned();
+    }
+}
+
+impl Writer {
+    /// Sends all of `feed`, or if `some` is set, one message and then as many as fit at once.
+    #[inline]
+    pub(super) fn poll_feed<I>(
+        &self,
+        cx: &mut Context<'_>,
+        feed: &mut Feed<I>,
+        some: bool,
+    ) -> Poll<Result<()>>
+    where
+        I: Iterator<Item: AsRef<[u8]>>,
+    {
+        loop {
+            if feed.next.is_none() {
+                feed.next = feed.messages.next();
+            }
+            let Some(first) = feed.next.as_ref().map(AsRef::as_ref) else {
+                return Poll::Ready(Ok(()));
+            };
+            let enough = some && feed.sent > 0;
+            if first.len() > self.geometry.max_whole {
+                if enough {
+                    return Poll::Ready(Ok(()));
+                }
+                ready!(self.poll_send_large(cx, &mut feed.progress, first))?;
+                feed.next = None;
+                feed.sent += 1;
+                continue;
+            }
+            // Guess that the rest are as long as the first. What is left over goes back.
+            let left = feed.messages.size_hint().1.unwrap_or(usize::MAX).saturating_add(1);
+            let guess =
+                first.len().saturating_mul(left).min(SLOT_PAYLOAD).min(self.geometry.max_body);
+            let (least, most) = (self.blocks_for(first.len()), self.blocks_for(guess));
+            let attempt = |keep| self.context.claim_up_to(least, most, keep);
+            let claim = if enough {
+                let Ok(claim) = self.try_room(attempt) else { return Poll::Ready(Ok(())) };
+                claim
+            } else {
+                ready!(self.poll_room(cx, &mut feed.progress.turn, least, attempt))?
+            };
+
+            let guard = RingOnUnwind(self);
+            // Declared after the guard, so that it is dropped first.
+            let mut claim = claim;
+            let mut packer = Packer::new(&mut claim.bytes()[self.geometry.headroom..]);
+            let packed = usize::from(packer.push(first));
+            let (more, next) = packer.extend(&mut feed.messages, self.geometry.max_whole);
+            let (len, tag) = packer.finish();
+            std::mem::forget(guard);
+            self.committed(claim.commit(self.geometry.headroom + len, tag))?;
+            (feed.sent, feed.next) = (feed.sent + packed + more, next);
+            // A writer may have found no room while the guess was claimed.
+            if self.turns.held() > 0 && self.blocks_for(len) < most {
+                self.turns.wake_all();
+            }
+            if feed.next.is_none() {
+                return Poll::Ready(Ok(()));
+            }
+        }
+    }
+}
