@@ -30,6 +30,16 @@ impl Spill {
         run.lease()
     }
 
+    /// Returns whether the limit allowed it. The run's lease is then the caller's to end.
+    pub(crate) fn move_to_heap(&mut self, run: &mut Run) -> bool {
+        let fits = self.used + cost(run) <= self.limit;
+        if fits {
+            self.used += cost(run);
+            *run = run.copied_to_heap();
+        }
+        fits
+    }
+
     /// Frees the slots of waiting datagrams if `pool` is running out. Fill them again afterwards.
     pub(crate) fn make_room(&mut self, pool: &mut Pool, buffer: &mut Prefetch<Run>) -> Room {
         if pool.room() > pool.slots() / CROWDED_DIVISOR {
@@ -39,12 +49,10 @@ impl Spill {
         // Newest first, since those that were moved before are the oldest.
         for run in buffer.iter_mut().rev() {
             let Some(lease) = run.lease().filter(|&lease| pool.gave(lease)) else { continue };
-            at_limit = self.used + cost(run) > self.limit;
+            at_limit = !self.move_to_heap(run);
             if at_limit {
                 break;
             }
-            self.used += cost(run);
-            *run = run.copied_to_heap();
             pool.release(lease);
             copied += run.count();
         }

@@ -11,7 +11,8 @@ use verbstream_cq::{CompletionSource, Drained, Prefetch, Room};
 
 use super::exchange::{Chunk, Exchange};
 use crate::Config;
-use crate::recv::{Details, Lease, Run, Shape};
+use crate::datagram::Spill;
+use crate::recv::{Lease, Run, Shape};
 
 /// A chunk that runs point into.
 struct Held {
@@ -23,16 +24,18 @@ pub(super) struct CaptureSource {
     exchange: Arc<Exchange>,
     /// A lease's place is its key here.
     held: Slab<Held>,
-    /// The heap that waiting packets take outside the chunks, and its bound.
-    spilled: usize,
-    spill_limit: usize,
+    spill: Spill,
     capacity: usize,
 }
 
 impl CaptureSource {
     pub(super) fn new(exchange: Arc<Exchange>, config: &Config) -> Self {
-        let (spill_limit, capacity) = (config.spill_limit, config.queue_depth);
-        Self { exchange, held: Slab::new(), spilled: 0, spill_limit, capacity }
+        Self {
+            exchange,
+            held: Slab::new(),
+            spill: Spill::new(config),
+            capacity: config.queue_depth,
+        }
     }
 
     fn unpack(&mut self, chunk: Chunk, buffer: &mut Prefetch<Run>) {
@@ -57,10 +60,6 @@ impl CaptureSource {
         }
         freed
     }
-}
-
-fn cost(run: &Run) -> usize {
-    run.heap_cost() + size_of::<Details>()
 }
 
 impl CompletionSource for CaptureSource {
@@ -92,13 +91,10 @@ impl CompletionSource for CaptureSource {
 
     fn release(&mut self, runs: &mut dyn Iterator<Item = Run>) {
         for run in runs {
-            let Some(lease) = run.lease() else {
-                self.spilled -= cost(&run);
-                continue;
-            };
-            // First, so that the thread finds the run's details free to write over.
-            drop(run);
-            self.end_lease(lease);
+            // The run goes first, so that the thread finds its details free to write over.
+            if let Some(lease) = self.spill.release(run) {
+                self.end_lease(lease);
+            }
         }
     }
 
@@ -114,12 +110,10 @@ impl CompletionSource for CaptureSource {
         // Newest first, since those that were moved before are the oldest.
         let runs = buffer.iter_mut().rev().filter_map(|run| Some((run.lease()?, run)));
         for (lease, run) in runs.take(leased) {
-            if self.spilled + cost(run) > self.spill_limit {
+            if !self.spill.move_to_heap(run) {
                 room = if room == Room::Made { room } else { Room::Full };
                 break;
             }
-            self.spilled += cost(run);
-            *run = run.copied_to_heap();
             copied += 1;
             if self.end_lease(lease) {
                 room = Room::Made;
