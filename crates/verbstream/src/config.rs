@@ -82,7 +82,7 @@ impl Config {
     /// The receive window, in slots of 16 KiB: 64 by default, from 1 to 4,096. Many small messages
     /// share a slot. Over verbs each slot is locked memory; over shared memory the window is
     /// rounded up to a power of two. Over `rdma-ud://` a slot is one datagram, and the default 512.
-    /// `udp://` has [`slots`](Self::slots) in its place.
+    /// In [plain](Self::plain) mode it is one message. `udp://` has [`slots`](Self::slots) in its place.
     pub fn queue_depth(mut self, slots: usize) -> Self {
         self.queue_depth = slots;
         self.datagram_slots = Some(slots);
