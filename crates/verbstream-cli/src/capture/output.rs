@@ -1,7 +1,7 @@
 //! A capture file that ends with a whole packet, whatever happens to the disk.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, Seek, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -21,7 +21,6 @@ pub(super) struct Output {
     pending: Vec<u8>,
     /// Where each pending block ends.
     ends: Vec<usize>,
-    written: u64,
 }
 
 impl Output {
@@ -53,7 +52,7 @@ impl Output {
             }
             File::create(path).with_context(|| format!("cannot create {}", path.display()))?
         };
-        Ok(Self { file, pending: Vec::with_capacity(2 * BUFFER), ends: Vec::new(), written: 0 })
+        Ok(Self { file, pending: Vec::with_capacity(2 * BUFFER), ends: Vec::new() })
     }
 
     fn write_pending(&mut self) -> io::Result<()> {
@@ -68,14 +67,15 @@ impl Output {
                 Err(error) => error,
             };
             if error.kind() != io::ErrorKind::Interrupted {
-                let whole =
-                    self.ends.iter().rfind(|&&end| end <= done).map_or(0, |&end| end as u64);
-                // A pipe cannot be cut, and its reader is gone anyway.
-                let _ = self.file.set_len(self.written + whole);
+                let whole = self.ends.iter().rfind(|&&end| end <= done).map_or(0, |&end| end);
+                // From our own position, since the standard output may follow other data in its
+                // file. A pipe has none and cannot be cut, but its reader is gone anyway.
+                if let (Ok(end), part @ 1..) = (self.file.stream_position(), done - whole) {
+                    let _ = self.file.set_len(end.saturating_sub(part as u64));
+                }
                 return Err(error);
             }
         }
-        self.written += done as u64;
         Ok(())
     }
 }

@@ -73,6 +73,18 @@ fn a_full_disk_leaves_a_file_of_whole_packets() {
 }
 
 #[test]
+fn a_full_disk_keeps_what_the_standard_output_was_appended_to() {
+    let folder = tempfile::tempdir().unwrap();
+    let (input, output) = (folder.path().join("in"), folder.path().join("out"));
+    let (earlier, sent) = (write_capture(&output, 40), write_capture(&input, 200));
+    let append = format!(r#"exec "$0" "$@" >>{}"#, output.display());
+    let arguments = format!("capture pcap://{} -w -", input.display());
+    under(&["prlimit", "--fsize=10001", "sh", "-c", &append], &arguments).finish().assert(1, "");
+    let kept = payloads(&output);
+    assert!(kept.len() > 40 && [earlier, sent].concat().starts_with(&kept), "{}", kept.len());
+}
+
+#[test]
 fn a_capture_is_never_written_over_its_own_input() {
     let folder = tempfile::tempdir().unwrap();
     let (input, link) = (folder.path().join("in"), folder.path().join("link"));
