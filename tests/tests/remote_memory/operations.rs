@@ -1,6 +1,6 @@
 //! Reads, writes and atomics that succeed.
 
-use futures::future::try_join_all;
+use futures::future::{maybe_done, try_join_all};
 use verbstream::remote::{Access, Descriptor};
 use verbstream_tests::*;
 
@@ -13,6 +13,7 @@ lab_tests!(
     more_operations_than_the_queue_holds_complete_among_messages,
     atomics_give_the_old_value,
     concurrent_fetch_adds_each_see_a_value_of_their_own,
+    operations_start_in_the_order_of_their_first_polls,
     the_accepting_end_reads_too,
 );
 
@@ -108,6 +109,22 @@ async fn concurrent_fetch_adds_each_see_a_value_of_their_own() {
     let exposure = server.expose(8, Access::ATOMIC).await;
     let adds = (0..200).map(|_| client.memory.fetch_add(exposure.descriptor(), 0, 1));
     assert_eq!(try_join_all(adds).await.unwrap(), Vec::from_iter(0..200));
+}
+
+/// They outnumber both the send queue's slots and a task's budget.
+async fn operations_start_in_the_order_of_their_first_polls() {
+    let (client, server) = pair().await;
+    let exposure = server.expose(8, Access::ATOMIC).await;
+    let mut adds = Vec::new();
+    for _ in 0..200 {
+        let mut add = Box::pin(maybe_done(client.memory.fetch_add(exposure.descriptor(), 0, 1)));
+        poll_once(&mut add).await;
+        adds.push(add);
+    }
+    for (position, mut add) in adds.into_iter().enumerate().rev() {
+        (&mut add).await;
+        assert_eq!(add.as_mut().take_output().unwrap().unwrap(), position as u64);
+    }
 }
 
 async fn the_accepting_end_reads_too() {

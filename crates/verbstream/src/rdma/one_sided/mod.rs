@@ -19,10 +19,8 @@ pub(crate) use operation::Work;
 pub(crate) use port::{Port, Registration};
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::Arc;
 
 use tokio::runtime::Handle;
-use tokio::sync::Semaphore;
 use verbstream_proto::Link;
 use verbstream_verbs::raw::SendQueue;
 use verbstream_verbs::{MemoryRegion, QueuePairControl, Status, WorkCompletion};
@@ -52,16 +50,16 @@ enum Purpose {
 /// It must be dropped before its queue pair, which a bound window keeps busy.
 pub(super) struct OneSided {
     abilities: Abilities,
-    /// Slots in the send queue, and operations under way.
+    /// Slots in the send queue.
     depth: usize,
     grants: Grants,
     /// The registrations beneath buffers.
     regions: HashMap<u64, MemoryRegion>,
     /// A word for each slot, which takes the result of an atomic.
     results: MemoryRegion,
-    /// Oldest first. Each holds one of `turns`.
+    /// By rising id. Only the first `depth` can be with the device; each of the rest has a future.
     operations: VecDeque<Operation>,
-    turns: Arc<Semaphore>,
+    has_failed: bool,
     /// Oldest first, with consecutive ids.
     in_flight: VecDeque<(u64, Purpose)>,
     next_request: u64,
@@ -77,7 +75,7 @@ impl OneSided {
             regions: HashMap::new(),
             results: register(&hardware.domain, Depths::OWN.remote * size_of::<u64>())?,
             operations: VecDeque::with_capacity(depth),
-            turns: Arc::new(Semaphore::new(depth)),
+            has_failed: false,
             in_flight: VecDeque::with_capacity(depth),
             next_request: ONE_SIDED,
         })
@@ -182,10 +180,9 @@ impl OneSided {
 
     /// Sends every waiter to look at the connection's fault. Buffers stay until this is dropped.
     pub(super) fn fail(&mut self, queue_pair: &QueuePairControl) {
-        if self.turns.is_closed() {
+        if std::mem::replace(&mut self.has_failed, true) {
             return;
         }
-        self.turns.close();
         self.operations.iter_mut().for_each(Operation::abandon);
         self.grants.abandon();
         if self.in_flight.iter().any(|(_, purpose)| matches!(purpose, Purpose::Window(_))) {
@@ -212,7 +209,7 @@ impl OneSided {
     }
 
     fn position(&self, id: u64) -> Option<usize> {
-        self.operations.iter().position(|operation| operation.id == id)
+        self.operations.binary_search_by_key(&id, |operation| operation.id).ok()
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use tokio::sync::{OwnedSemaphorePermit, oneshot};
+use tokio::sync::oneshot;
 use verbstream_proto::Link;
 use verbstream_verbs::MemoryRegion;
 use verbstream_verbs::raw::SendRequest;
@@ -55,7 +55,6 @@ pub(super) struct Operation {
     pieces_in_flight: usize,
     /// Dropped unused, it sends the caller to look at the connection's fault.
     reply: Option<oneshot::Sender<Outcome>>,
-    _turn: OwnedSemaphorePermit,
 }
 
 impl Operation {
@@ -64,22 +63,12 @@ impl Operation {
         work: Work,
         (target, offset): (Descriptor, u64),
         poster: &mut Poster,
-        turn: OwnedSemaphorePermit,
     ) -> (Self, oneshot::Receiver<Outcome>) {
         let after = matches!(work, Work::Write(_, Some(_))).then(|| Box::new(poster.start_flush()));
         let (reply, outcome) = oneshot::channel();
         let reply = Some(reply);
-        let operation = Self {
-            id,
-            work,
-            target,
-            offset,
-            after,
-            next: Some(0),
-            pieces_in_flight: 0,
-            reply,
-            _turn: turn,
-        };
+        let operation =
+            Self { id, work, target, offset, after, next: Some(0), pieces_in_flight: 0, reply };
         (operation, outcome)
     }
 

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use tokio::runtime::Handle;
-use tokio::sync::Semaphore;
 use verbstream_verbs::{Memory, ProtectionDomain, RemoteAccess};
 
 use super::operation::{Operation, Outcome};
@@ -18,7 +17,7 @@ use crate::{Error, ErrorKind, Result};
 
 /// Unique in the process, so that no connection takes another's buffer for its own.
 pub(super) fn unique_id() -> u64 {
-    // Relaxed: ids only have to differ.
+    // Relaxed: ids only have to differ, and to rise under a lock that orders the calls.
     static NEXT: AtomicU64 = AtomicU64::new(0);
     NEXT.fetch_add(1, Relaxed)
 }
@@ -27,7 +26,6 @@ pub(super) fn unique_id() -> u64 {
 pub(crate) struct Port {
     engine: SharedEngine,
     runtime: Handle,
-    turns: Arc<Semaphore>,
     pub(super) abilities: Abilities,
 }
 
@@ -43,12 +41,7 @@ impl Port {
             None => Box::new(OneSided::new(hardware, runtime.clone())?),
         };
         let state = hardware.one_sided.insert(state);
-        Ok(Self {
-            engine: shared.clone(),
-            runtime: runtime.clone(),
-            turns: state.turns.clone(),
-            abilities: state.abilities,
-        })
+        Ok(Self { engine: shared.clone(), runtime: runtime.clone(), abilities: state.abilities })
     }
 
     /// Registers `memory` for buffers.
@@ -68,19 +61,20 @@ impl Port {
         self.blocking(|port| Registration::new(port, memory, RemoteAccess::WRITE)).await
     }
 
-    /// Waits for a turn, and then for the device. If cancelled, what is not yet posted never is.
+    /// Queues `work` at its first poll, which alone sets the order, and waits for the device. If
+    /// cancelled, what is not yet posted never is.
     pub(crate) async fn perform(&self, work: Work, target: Descriptor, offset: u64) -> Outcome {
         self.abilities.check_work(&work)?;
-        let turn = self.turns.clone().acquire_owned().await.map_err(|_| self.fault())?;
-        let id = unique_id();
-        let outcome = self.change(|state, poster| {
+        let (id, outcome) = self.change(|state, poster| {
             if work.buffer().is_some_and(|buffer| !state.regions.contains_key(&buffer.registration().id)) {
                 let text = "the buffer is registered with another connection; use one of this connection's";
                 return Err(Error::new(ErrorKind::InvalidInput, text));
             }
-            let (operation, outcome) = Operation::new(id, work, (target, offset), poster, turn);
+            // Under the lock, so that the queue is sorted by id.
+            let id = unique_id();
+            let (operation, outcome) = Operation::new(id, work, (target, offset), poster);
             state.operations.push_back(operation);
-            Ok(outcome)
+            Ok((id, outcome))
         })??;
         let withdrawal = Withdrawal { port: self, id };
         let outcome = outcome.await;
