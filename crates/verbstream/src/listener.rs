@@ -4,11 +4,11 @@ use std::fmt;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
 use tokio::runtime::Handle;
-use tokio::sync::mpsc;
+use tokio::sync::{Notify, mpsc};
 use tokio::task::{AbortHandle, JoinSet};
 use tracing::Instrument;
 
@@ -98,7 +98,18 @@ pub(crate) struct Door {
 /// The connections whose handshakes are over.
 pub(crate) struct Lobby {
     acceptor: SharedAcceptor,
-    accepted: tokio::sync::Mutex<mpsc::Receiver<Result<Connection>>>,
+    accepted: Mutex<mpsc::Receiver<Result<Connection>>>,
+    arrivals: Arc<Arrivals>,
+}
+
+/// Wakes every call of `accept`, so that one which is left unpolled holds up no other.
+#[derive(Default)]
+struct Arrivals(Notify);
+
+impl Wake for Arrivals {
+    fn wake(self: Arc<Self>) {
+        self.0.notify_waiters();
+    }
 }
 
 impl Listener {
@@ -167,7 +178,15 @@ impl Listener {
 
 impl Lobby {
     pub(crate) async fn accept(&self) -> Result<Connection> {
-        let accepted = self.accepted.lock().await.recv().await;
+        let waker = Waker::from(self.arrivals.clone());
+        let accepted = loop {
+            let arrival = self.arrivals.0.notified();
+            let polled = lock(&self.accepted).poll_recv(&mut Context::from_waker(&waker));
+            match polled {
+                Poll::Ready(accepted) => break accepted,
+                Poll::Pending => arrival.await,
+            }
+        };
         accepted.unwrap_or_else(|| {
             Err(lock(&self.acceptor).as_ref().err().cloned().unwrap_or_else(Error::runtime_gone))
         })
@@ -202,7 +221,8 @@ pub(crate) async fn bind(config: Config, addr: Addr) -> Result<Listener> {
     let task =
         run(config.clone(), addr.clone(), Keeper(acceptor.clone()), admission.clone(), results);
     let task = tokio::spawn(task).abort_handle();
-    let lobby = Lobby { acceptor: acceptor.clone(), accepted: accepted.into() };
+    let lobby =
+        Lobby { acceptor: acceptor.clone(), accepted: accepted.into(), arrivals: Arc::default() };
     Ok(Listener {
         addr,
         config,

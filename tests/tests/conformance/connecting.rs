@@ -8,6 +8,7 @@ conformance!(
     local_addr_can_be_printed_parsed_and_connected_to,
     a_listener_keeps_its_clients_apart,
     a_cancelled_accept_loses_no_connection,
+    an_accept_that_is_left_unpolled_holds_up_no_other,
     messages_sent_before_accept_are_kept,
     an_address_in_use_is_refused,
     connecting_where_nobody_listens_is_refused,
@@ -50,6 +51,16 @@ async fn a_cancelled_accept_loses_no_connection(transport: Transport) {
     let _client = connect(transport, &listener).await;
     drop(accept);
     listener.accept().await.unwrap();
+}
+
+async fn an_accept_that_is_left_unpolled_holds_up_no_other(transport: Transport) {
+    let listener = transport.listen().await;
+    let first = Parked::new(listener.accept()).await;
+    let second = Parked::new(listener.accept()).await;
+    let _client = connect(transport, &listener).await;
+    second.woken().await.unwrap();
+    let _client = connect(transport, &listener).await;
+    first.woken().await.unwrap();
 }
 
 async fn messages_sent_before_accept_are_kept(transport: Transport) {
