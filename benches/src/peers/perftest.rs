@@ -53,7 +53,7 @@ fn parse_rate(output: &str) -> Option<f64> {
     table.lines().find_map(|line| {
         let fields: Result<Vec<f64>, _> = line.split_whitespace().map(str::parse).collect();
         match fields.ok()?[..] {
-            [_, _, _, _, millions] => Some(millions * 1e6),
+            [_, _, _, _, millions] if millions.is_normal() => Some(millions * 1e6),
             _ => None,
         }
     })
@@ -84,6 +84,7 @@ mod tests {
     #[test]
     fn a_failed_run_has_no_rate() {
         assert_eq!(parse_rate(&format!("{HEADER} Completion with error at client\n")), None);
+        assert_eq!(parse_rate(&format!("{HEADER} 65536 200 0.00 0.00 0.000000\n")), None);
     }
 
     #[test]
