@@ -92,7 +92,7 @@ fn fit(config: &Config, port: &EthernetPort, parser: Parser) -> Result<Station> 
             Err(error) if error.kind() == ErrorKind::LockedMemory => {
                 slots = (slots / 2).min(slots_in_half_the_limit(port));
                 if config.udp.slots.is_some() {
-                    let text = format_args!("{error}; or lower `Config::slots`");
+                    let text = format!("{error}; or lower `Config::slots`");
                     return Err(Error::new(ErrorKind::LockedMemory, text));
                 }
                 if slots < FEWEST_DEFAULT_SLOTS {
