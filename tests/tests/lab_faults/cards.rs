@@ -120,9 +120,13 @@ async fn a_queue_whose_shared_receives_failed_serves_new_peers(kind: Kind) {
 }
 
 async fn an_overrun_fails_the_receiver_and_a_listener_goes_on(kind: Kind) {
-    let mut server =
-        kind.serve(&narrow().link_timeout(Duration::from_secs(4)), lab::SERVER, 0).await;
+    let mut server = kind.serve(&narrow(), lab::SERVER, 0).await;
     let (near, _tx) = server.join().await;
+    if kind == Kind::Queue {
+        // A newcomer may send one packet, which overruns nothing, so it earns a wider window first.
+        let sending = near.tx.send_batch((0..32).map(|n| patterned(n, KIB)));
+        join!(sending, expect_numbers(server.rx(), 0..32)).0.unwrap();
+    }
     shim::overrun(c"rxe1");
     let error = fault_under_load(kind, &near, server.rx()).await;
     assert_error(&error, ErrorKind::Device, &["overran"]);
