@@ -1,17 +1,37 @@
-//! The Soft-RoCE lab: its addresses, and changes to it.
+//! The lab: its devices and addresses, and changes to it.
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::path::Path;
 use std::process::Command;
 
-/// On rxe0.
+/// On the client's device.
 pub const CLIENT: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
-/// On rxe1.
+/// On the server's device.
 pub const SERVER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
-/// On rxe0.
+/// On the client's device.
 pub const CLIENT_V6: Ipv6Addr = Ipv6Addr::new(0xfd00, 0, 0, 0, 0, 0, 0, 1);
-/// On rxe1.
+/// On the server's device.
 pub const SERVER_V6: Ipv6Addr = Ipv6Addr::new(0xfd00, 0, 0, 0, 0, 0, 0, 2);
+
+/// The kernel driver behind the lab's devices: `rxe` for Soft-RoCE, or `siw` for Soft-iWARP.
+pub fn driver() -> &'static str {
+    if is_iwarp() { "siw" } else { "rxe" }
+}
+
+/// Whether the devices are Soft-iWARP, for a test that expects another outcome there.
+pub fn is_iwarp() -> bool {
+    Path::new("/sys/module/siw").exists()
+}
+
+/// The name of the device that has [`CLIENT`].
+pub fn client_device() -> &'static str {
+    if is_iwarp() { "siw0" } else { "rxe0" }
+}
+
+/// The name of the device that has [`SERVER`].
+pub fn server_device() -> &'static str {
+    if is_iwarp() { "siw1" } else { "rxe1" }
+}
 
 /// Runs a shell script that changes the guest. Anywhere else it fails, and changes nothing.
 pub fn configure(script: &str) {

@@ -73,21 +73,31 @@ macro_rules! case {
     };
 }
 
-/// Makes a device test of each named `async fn()`, on each runtime.
+/// Makes a device test of each named `async fn()`, on each runtime. A list that starts with
+/// `roce:` or `iwarp:` runs only on that kind of device.
 #[macro_export]
 macro_rules! lab_tests {
-    ($($test:ident),+ $(,)?) => {$(
+    (roce: $($test:ident),+ $(,)?) => {
+        $crate::lab_tests!(@ "needs a RoCE device", $($test),+);
+    };
+    (iwarp: $($test:ident),+ $(,)?) => {
+        $crate::lab_tests!(@ "needs an iWARP device", $($test),+);
+    };
+    ($($test:ident),+ $(,)?) => {
+        $crate::lab_tests!(@ "needs an RDMA device", $($test),+);
+    };
+    (@ $reason:literal, $($test:ident),+) => {$(
         mod $test {
             use $crate::{Flavor, run};
 
             #[test]
-            #[ignore = "needs an RDMA device"]
+            #[ignore = $reason]
             fn current_thread() {
                 run(Flavor::CurrentThread, super::$test());
             }
 
             #[test]
-            #[ignore = "needs an RDMA device"]
+            #[ignore = $reason]
             fn multi_thread() {
                 run(Flavor::MultiThread, super::$test());
             }

@@ -70,7 +70,7 @@ impl Transport {
         let server = listener.accept().await.unwrap();
         let devices = match self {
             Self::Shm => (None, None),
-            Self::Rdma => (Some("rxe0"), Some("rxe1")),
+            Self::Rdma => (Some(lab::client_device()), Some(lab::server_device())),
         };
         assert_eq!((client.device(), server.device()), devices);
         (client.into(), server.into())
