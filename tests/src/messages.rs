@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use verbstream::{Batch, RecvQueue, SendQueue};
+pub use verbstream_pattern::patterned;
 
 /// 1,024 bytes.
 pub const KIB: usize = 1 << 10;
@@ -22,16 +23,6 @@ pub fn number(message: &[u8]) -> u64 {
 /// The numbers in a batch.
 pub fn numbers(batch: &Batch<'_>) -> Vec<u64> {
     batch.into_iter().map(|message| number(&message)).collect()
-}
-
-/// `len` bytes that start with `n`, and whose every word depends on `n` and on its place.
-pub fn patterned(n: u64, len: usize) -> Vec<u8> {
-    let mut bytes = vec![0; len.next_multiple_of(8)];
-    for (place, word) in (0u64..).zip(bytes.as_chunks_mut().0) {
-        *word = numbered(n ^ place.wrapping_mul(0x9e37_79b9_7f4a_7c15));
-    }
-    bytes.truncate(len);
-    bytes
 }
 
 /// Messages numbered from 0 that are far more than a [`narrow`](crate::narrow) connection holds.

@@ -4,6 +4,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 use std::{panic, thread};
 
+use futures::future::BoxFuture;
 use tokio::runtime::Builder;
 
 /// Only a hang gets this far: the slowest test takes a few seconds under emulation.
@@ -23,6 +24,11 @@ pub enum Flavor {
 /// Another thread keeps the deadline. A Tokio timeout would miss a blocked thread, and its last
 /// poll would cover for a lost wake-up.
 pub fn run(flavor: Flavor, test: impl Future<Output = ()> + Send + 'static) {
+    run_boxed(flavor, Box::pin(test));
+}
+
+/// Not generic, so the code that spawns the thread and the task is compiled once for all tests.
+fn run_boxed(flavor: Flavor, test: BoxFuture<'static, ()>) {
     let (running, finished) = mpsc::channel::<()>();
     let runner = thread::spawn(move || {
         let _running = running;
