@@ -18,7 +18,8 @@ use crate::{
 pub enum Signal {
     /// Every one.
     Each,
-    /// Only the last, whose completion gives back all the buffers.
+    /// Only the last, whose completion gives back all the buffers. On iWARP, each send of 4,096
+    /// bytes or more yields one too, since only that keeps the device from reading it later.
     Last,
 }
 

@@ -50,7 +50,8 @@ pub(super) trait WorkRequest {
 impl WorkRequest for sys::ibv_send_wr {
     #[inline]
     fn link(&mut self, next: *mut Self, element: *mut sys::ibv_sge, elements: c_int) {
-        (self.next, self.sg_list, self.num_sge) = (next, element, elements);
+        // A request that needs its element even when empty has said so.
+        (self.next, self.sg_list, self.num_sge) = (next, element, self.num_sge | elements);
     }
 }
 
@@ -131,10 +132,12 @@ impl<R: WorkRequest> Chain<R> {
             return Outcome::Posted;
         }
         let mut bad = ptr::null_mut();
-        let errno = post(head, &mut bad);
-        if bad.is_null() && errno == 0 {
+        let code = post(head, &mut bad);
+        if bad.is_null() && code == 0 {
             return Outcome::Posted;
         }
+        // siw passes on the result of its doorbell's system call.
+        let errno = if code == -1 { crate::error::errno() } else { code };
         match self.requests().position(|request| ptr::eq(request, bad)) {
             // siw loses the error if its doorbell then succeeds.
             Some(index) if errno == 0 => Outcome::RefusedAt { index, errno: libc::EINVAL },

@@ -17,6 +17,7 @@ use crate::key::Key;
 use crate::sys::{self, Handle};
 use crate::{
     CmId, CompletionQueue, DeviceEvents, Error, ErrorKind, Port, ProtectionDomain, Result,
+    Transport,
 };
 
 /// How much a queue pair can hold.
@@ -136,6 +137,7 @@ pub(crate) struct OwnedQueuePair {
     pub(super) number: u32,
     pub(super) capacity: Capacity,
     pub(super) max_message_size: u32,
+    pub(super) is_iwarp: bool,
     id: Option<Arc<OwnedId>>,
     reservations: [Reservation; 2],
     _shared_receives: Option<Arc<OwnedSharedQueue>>,
@@ -217,6 +219,7 @@ impl OwnedQueuePair {
             // The device may have rounded the depths up, but only these have completion room.
             capacity: Capacity { sends, receives, inline_size },
             max_message_size: port.max_message_size,
+            is_iwarp: device.transport() == Transport::Iwarp,
             id,
             reservations,
             _shared_receives: shared.cloned(),

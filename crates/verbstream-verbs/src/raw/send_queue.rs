@@ -6,14 +6,15 @@ use std::sync::Arc;
 
 use super::chain::Chain;
 use super::control::OwnedQueuePair;
-use super::send_slots::SendSlots;
+use super::send_slots::{SendSlots, Slot};
 use super::{PostError, SendRequest};
 use crate::{Result, WorkCompletion, sys};
 
 /// The sending half of a [`QueuePair`](super::QueuePair).
 ///
 /// Each request takes a slot until its completion, or that of a later request, is passed to
-/// [`complete`](Self::complete).
+/// [`complete`](Self::complete). On iWARP a read may complete after later requests, and keeps its slot
+/// until then.
 #[derive(Debug)]
 pub struct SendQueue {
     chain: Chain<sys::ibv_send_wr>,
@@ -25,7 +26,7 @@ impl SendQueue {
     pub(super) fn new(queue_pair: Arc<OwnedQueuePair>) -> Self {
         Self {
             chain: Chain::new(queue_pair.capacity.sends),
-            slots: SendSlots::new(queue_pair.capacity.sends),
+            slots: SendSlots::new(queue_pair.capacity.sends, queue_pair.is_iwarp),
             queue_pair,
         }
     }
@@ -46,13 +47,15 @@ impl SendQueue {
     /// are not taken from the iterator. The connection must be established, or at least accepted.
     ///
     /// The request that takes the last slot is signalled even if it did not ask to be, so that a
-    /// full queue always yields a completion. Ids need not be unique.
+    /// full queue always yields a completion. On iWARP so is every read, and every send or write of
+    /// 4,096 bytes or more, whose bytes the device could otherwise read after a later completion.
+    /// Ids need not be unique.
     ///
     /// # Safety
     ///
     /// Until the completion of a posted request or of a later one is polled, or the queue pair is
     /// destroyed, nothing may write its bytes, and its region must stay alive. Inline bytes are
-    /// exempt. Nor may anything read the bytes that a read or an atomic fills, until its own
+    /// exempt. Nor may anything use the bytes that a read or an atomic fills, until its own
     /// completion. A window must stay alive as a region must, or until the queue pair has failed.
     /// No completion may be passed to the safe
     /// [`QueuePair::complete`](crate::QueuePair::complete), which trusts ids.
@@ -83,7 +86,11 @@ impl SendQueue {
         let result = self.chain.post(queue_pair, links, post);
         let posted = result.as_ref().map_or_else(|error| error.posted, |&posted| posted);
         for request in self.chain.requests().take(posted) {
-            self.slots.take(request.wr_id, request.send_flags & sys::IBV_SEND_SIGNALED != 0);
+            self.slots.take(Slot {
+                id: request.wr_id,
+                signalled: request.send_flags & sys::IBV_SEND_SIGNALED != 0,
+                is_read: request.opcode == sys::IBV_WR_RDMA_READ,
+            });
         }
         result
     }

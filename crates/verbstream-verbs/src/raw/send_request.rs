@@ -3,8 +3,14 @@
 use super::control::OwnedQueuePair;
 use crate::{Error, MemoryRegion, MemoryWindow, RemoteAddress, Result, sys};
 
+/// From this length, the smallest page, siw lends TCP the pages of an unsignalled send or write. TCP
+/// may read them long after later requests have completed. siw copies a signalled one.
+const LENT_FROM: u32 = 4096;
+/// The key of an empty read. No device checks it, but some iWARP cards reserve 0.
+const ANY_KEY: u32 = 1;
+
 /// A request for [`SendQueue::post`](super::SendQueue::post). It is unsignalled unless
-/// [`signalled`](Self::signalled) says otherwise.
+/// [`signalled`](Self::signalled) says otherwise, or the queue needs its completion.
 #[derive(Clone, Copy, Debug)]
 pub struct SendRequest<'a> {
     id: u64,
@@ -56,10 +62,21 @@ impl<'a> SendRequest<'a> {
     }
 
     /// An RDMA write of no bytes. The peer's device answers it without a receive, a key or help from
-    /// its program, which makes it a keepalive.
+    /// its program, which makes it a keepalive. On iWARP it completes with no answer, so use a read.
     #[inline]
     pub fn empty_write(id: u64) -> Self {
         Self::inline(id, &[]).write_to(RemoteAddress { address: 0, key: 0 }, None)
+    }
+
+    /// An RDMA read of no bytes, which needs no key. It completes once the peer's device has all
+    /// that was posted before it, on iWARP too.
+    ///
+    /// A Soft-iWARP peer ends the connection if an empty read arrives while it is sending. Unless it
+    /// is known to be idle, [`read`](Self::read) a byte instead.
+    #[inline]
+    pub fn empty_read(id: u64) -> Self {
+        let from = RemoteAddress { address: 0, key: ANY_KEY };
+        Self { action: Action::Read { from }, ..Self::inline(id, &[]) }
     }
 
     /// Makes it a send with this immediate data, if any. iWARP has none.
@@ -78,7 +95,8 @@ impl<'a> SendRequest<'a> {
     }
 
     /// Reads `len` bytes of the peer's memory into `region`, at `offset`. On iWARP the region needs
-    /// [`RemoteAccess::WRITE`](crate::RemoteAccess::WRITE).
+    /// [`RemoteAccess::WRITE`](crate::RemoteAccess::WRITE). For a `len` of 0, see
+    /// [`empty_read`](Self::empty_read).
     #[inline]
     pub fn read(
         id: u64,
@@ -153,7 +171,7 @@ impl<'a> SendRequest<'a> {
         if self.signalled || must_signal {
             request.send_flags |= sys::IBV_SEND_SIGNALED;
         }
-        let element = match self.payload {
+        let mut element = match self.payload {
             Payload::Registered { region, offset, len } => {
                 check_len(len, queue_pair.max_message_size, "the port's largest message")?;
                 region.element(&queue_pair.domain, offset, len)?
@@ -172,7 +190,25 @@ impl<'a> SendRequest<'a> {
                 }
             }
         };
+        if queue_pair.is_iwarp {
+            adapt_to_iwarp(&mut request, &mut element);
+        }
         Ok((request, element))
+    }
+}
+
+/// Keeps the device to the memory that the request names, and to the time before its completion.
+#[inline]
+fn adapt_to_iwarp(request: &mut sys::ibv_send_wr, element: &mut sys::ibv_sge) {
+    let is_read = request.opcode == sys::IBV_WR_RDMA_READ;
+    // A later send may complete before a read has, so only its own completion can stand for it.
+    if is_read || element.length >= LENT_FROM {
+        request.send_flags |= sys::IBV_SEND_SIGNALED;
+    }
+    if is_read && element.length == 0 {
+        // Given no element, siw fills the one that an earlier request left in the slot.
+        request.num_sge = 1;
+        element.lkey = element.lkey.max(ANY_KEY);
     }
 }
 

@@ -8,19 +8,22 @@ use std::collections::VecDeque;
 #[derive(Debug)]
 pub(super) struct SendSlots {
     depth: usize,
+    /// Later requests may complete before a read does.
+    reads_lag: bool,
     /// Oldest first.
     taken: VecDeque<Slot>,
 }
 
 #[derive(Debug)]
-struct Slot {
-    id: u64,
-    signalled: bool,
+pub(super) struct Slot {
+    pub(super) id: u64,
+    pub(super) signalled: bool,
+    pub(super) is_read: bool,
 }
 
 impl SendSlots {
-    pub(super) fn new(depth: u32) -> Self {
-        Self { depth: depth as usize, taken: VecDeque::with_capacity(depth as usize) }
+    pub(super) fn new(depth: u32, reads_lag: bool) -> Self {
+        Self { depth: depth as usize, reads_lag, taken: VecDeque::with_capacity(depth as usize) }
     }
 
     #[inline]
@@ -44,8 +47,8 @@ impl SendSlots {
     }
 
     #[inline]
-    pub(super) fn take(&mut self, id: u64, signalled: bool) {
-        self.taken.push_back(Slot { id, signalled });
+    pub(super) fn take(&mut self, slot: Slot) {
+        self.taken.push_back(slot);
     }
 
     /// Frees the slot of the request that completed and all before it, and says how many.
@@ -53,8 +56,23 @@ impl SendSlots {
     pub(super) fn complete(&mut self, id: u64, succeeded: bool) -> usize {
         let completed = |slot: &Slot| slot.id == id && (slot.signalled || !succeeded);
         let freed = self.taken.iter().position(completed).map_or(0, |index| index + 1);
+        if self.reads_lag && freed > 1 {
+            return self.free_all_but_reads(freed - 1);
+        }
         self.taken.drain(..freed);
         freed
+    }
+
+    /// Frees the slot at `last`, and those before it that are not reads.
+    fn free_all_but_reads(&mut self, last: usize) -> usize {
+        let mut reads = 0;
+        for index in 0..last {
+            if self.taken[index].is_read {
+                self.taken.swap(reads, index);
+                reads += 1;
+            }
+        }
+        self.taken.drain(reads..=last).len()
     }
 }
 
@@ -66,13 +84,13 @@ mod tests {
     fn a_card_that_frees_slots_only_on_a_poll_never_overflows_or_stalls() {
         const DEPTH: usize = 8;
         for chain_len in 1..=2 * DEPTH {
-            let mut slots = SendSlots::new(DEPTH as u32);
+            let mut slots = SendSlots::new(DEPTH as u32, false);
             let mut card = VecDeque::new();
             let mut ids = 0..1000;
             while !ids.is_empty() {
                 for (id, signalled) in slots.admit(ids.by_ref().take(chain_len)) {
                     card.push_back((id, signalled));
-                    slots.take(id, signalled);
+                    slots.take(Slot { id, signalled, is_read: false });
                 }
                 assert!(card.len() <= DEPTH, "the send queue overflowed");
                 if slots.free() == 0 {
@@ -88,15 +106,24 @@ mod tests {
     #[test]
     fn requests_that_do_not_fit_stay_in_the_iterator() {
         let mut requests = 0..5;
-        assert_eq!(SendSlots::new(2).admit(requests.by_ref()).count(), 2);
+        assert_eq!(SendSlots::new(2, false).admit(requests.by_ref()).count(), 2);
         assert_eq!(requests, 2..5);
     }
 
     #[test]
+    fn an_overtaken_read_keeps_its_slot() {
+        let mut slots = SendSlots::new(8, true);
+        for id in 0..6 {
+            slots.take(Slot { id, signalled: true, is_read: id == 1 || id == 3 });
+        }
+        assert_eq!([4, 1, 5, 3].map(|id| slots.complete(id, true)), [3, 1, 1, 1]);
+    }
+
+    #[test]
     fn ids_may_repeat() {
-        let mut slots = SendSlots::new(8);
+        let mut slots = SendSlots::new(8, false);
         for signalled in [false, true, false, false] {
-            slots.take(7, signalled);
+            slots.take(Slot { id: 7, signalled, is_read: false });
         }
         assert_eq!(slots.complete(8, true), 0);
         assert_eq!(slots.complete(7, true), 2);
