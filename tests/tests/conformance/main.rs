@@ -17,3 +17,4 @@ mod owned_messages;
 mod permits;
 mod sending;
 mod waiting;
+mod waiting_writers;

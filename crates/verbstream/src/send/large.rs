@@ -4,34 +4,69 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 
-use tokio::task::coop;
 use verbstream_proto::{PIECE_PREFIX, Piece, write_piece};
+use verbstream_ring::Claim;
 
-use super::turns::Kind;
+use super::room::poll_budget;
+use super::wait_list::{LargeTicket, Turn};
+use super::wire::Wire;
 use super::writer::{Progress, Writer};
-use super::{Geometry, Wire};
 use crate::Result;
 
-/// A large message that is partly sent.
-pub(super) struct Large {
+/// How much of a large message was sent. Dropping it part way sends the abort mark.
+pub(super) struct Pieces {
     wire: Arc<dyn Wire>,
     context: usize,
     id: u32,
     total: usize,
-    sent: usize,
+    pub(super) sent: usize,
 }
 
-impl Drop for Large {
+impl Pieces {
+    pub(super) fn left(&self) -> usize {
+        self.total - self.sent
+    }
+}
+
+impl Drop for Pieces {
     fn drop(&mut self) {
-        if self.sent < self.total {
+        if self.sent > 0 && self.left() > 0 {
             self.wire.abort(self.context, self.id);
         }
     }
 }
 
+/// What a large `send` keeps between polls.
+pub(super) struct LargeSend {
+    /// Before `ticket`, so that the abort mark precedes the next message.
+    pieces: Pieces,
+    ticket: LargeTicket,
+}
+
 impl Writer {
-    pub(super) fn piece_blocks(&self) -> usize {
-        self.blocks_for(self.geometry.max_body)
+    pub(super) fn start_pieces(&self, total: usize) -> Pieces {
+        let id = self.state.next_large_id.fetch_add(1, Relaxed);
+        Pieces { wire: self.wire.clone(), context: self.state.index, id, total, sent: 0 }
+    }
+
+    /// The blocks of the next piece of a message that has `left` bytes to go.
+    pub(super) fn piece_blocks(&self, left: usize) -> usize {
+        self.blocks_for(self.geometry.max_body.min(PIECE_PREFIX + left))
+    }
+
+    /// Commits the start of `rest`, which is what is left of the message, as its next piece.
+    pub(super) fn send_piece(
+        &self,
+        mut claim: Claim<'_>,
+        pieces: &mut Pieces,
+        rest: &[u8],
+    ) -> Result<()> {
+        let data = &rest[..rest.len().min(self.geometry.max_body - PIECE_PREFIX)];
+        let piece = Piece { id: pieces.id, total: pieces.total, first: pieces.sent == 0 };
+        let headroom = self.geometry.headroom;
+        let (len, tag) = write_piece(&mut claim.bytes()[headroom..], piece, data);
+        pieces.sent += data.len();
+        self.committed(claim.commit(headroom + len, tag))
     }
 
     #[inline(never)]
@@ -41,50 +76,54 @@ impl Writer {
         progress: &mut Progress,
         message: &[u8],
     ) -> Poll<Result<()>> {
-        self.check_size(message.len())?;
-        if progress.turn.is_none() {
-            progress.turn = self.turns.join(Kind::Large, self.piece_blocks());
-        }
-        let sent = ready!(self.poll_pieces(cx, progress, message, true));
+        let sent = match self.check_size(message.len()) {
+            Ok(()) => ready!(self.poll_pieces(cx, progress, message)),
+            refused => ready!(poll_budget(cx, refused)),
+        };
         *progress = Progress::default();
         Poll::Ready(sent)
     }
 
-    pub(super) fn poll_pieces(
+    /// Each piece waits for room like any other record, so other writers may send in between.
+    fn poll_pieces(
         &self,
         cx: &mut Context<'_>,
-        progress: &mut Progress,
+        Progress { ticket: room, large }: &mut Progress,
         message: &[u8],
-        give_way: bool,
     ) -> Poll<Result<()>> {
-        let Geometry { headroom, max_body, .. } = self.geometry;
-        while let Some(turn) = &mut progress.turn {
-            let sent = progress.large.as_ref().map_or(0, |large| large.sent);
-            let data = &message[sent..message.len().min(sent + max_body - PIECE_PREFIX)];
-            let blocks = self.blocks_for(PIECE_PREFIX + data.len());
-            let budget = ready!(coop::poll_proceed(cx));
-            let mut claim =
-                ready!(self.poll_in_turn(cx, turn, |keep| self.context.claim(blocks, keep)))?;
-            budget.made_progress();
-            let large = progress.large.get_or_insert_with(|| {
-                let id = self.lane.next_large_id.fetch_add(1, Relaxed);
-                Box::new(Large {
-                    wire: self.wire.clone(),
-                    context: self.lane.index,
-                    id,
-                    total: message.len(),
-                    sent,
-                })
-            });
-            let piece = Piece { id: large.id, total: large.total, first: sent == 0 };
-            let (len, tag) = write_piece(&mut claim.bytes()[headroom..], piece, data);
-            large.sent += data.len();
-            self.committed(claim.commit(headroom + len, tag))?;
-            if large.sent == large.total {
-                break;
+        let LargeSend { pieces, ticket } = &mut **large.get_or_insert_with(|| {
+            let (pieces, ticket) = (self.start_pieces(message.len()), self.waiters.join_large());
+            Box::new(LargeSend { pieces, ticket })
+        });
+        let mut has_turn = pieces.sent > 0 && ticket.renew(None);
+        while pieces.left() > 0 {
+            if !has_turn {
+                // If it had the turn and lost it, the next message has replaced its pieces.
+                if pieces.sent > 0 {
+                    *pieces = self.start_pieces(message.len());
+                }
+                match ticket.poll(cx.waker()) {
+                    Turn::Go => {}
+                    Turn::Closed => return poll_budget(cx, Err(self.outbox.refusal())),
+                    Turn::Wait => {
+                        *room = None;
+                        return Poll::Pending;
+                    }
+                }
             }
-            if give_way {
-                turn.go_to_back();
+            let blocks = self.piece_blocks(pieces.left());
+            let claimed = self.poll_room(cx, room, blocks, |keep| self.context.claim(blocks, keep));
+            // After the claim, so that the first piece of any later holder comes behind it.
+            has_turn = ticket.renew(room.as_ref());
+            match claimed? {
+                Poll::Ready(claim) if has_turn => {
+                    self.send_piece(claim, pieces, &message[pieces.sent..])?;
+                }
+                Poll::Ready(claim) => {
+                    drop(claim);
+                    self.abandoned();
+                }
+                Poll::Pending => return Poll::Pending,
             }
         }
         Poll::Ready(Ok(()))

@@ -1,15 +1,15 @@
 //! Sending, above the transports.
 
+mod batch;
 mod deadline;
 mod deferred;
-mod feed;
 mod large;
 mod outbox;
 mod permit;
 mod queue;
 mod room;
 mod sink;
-mod turns;
+mod wait_list;
 mod wire;
 mod writer;
 

@@ -3,21 +3,22 @@
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use verbstream_cq::Spinner;
 use verbstream_proto::MAX_CONTEXTS;
 use verbstream_ring::Context;
 
 use super::Wire;
-use super::turns::Turns;
-use crate::{Error, ErrorKind, Result, TrySendError, Wait, lock};
+use super::wait_list::WaitList;
+use crate::{Error, ErrorKind, Result, Wait, lock};
 
 /// A send context and its writers' bookkeeping.
 #[derive(Debug)]
-pub(super) struct Lane {
+pub(super) struct ContextState {
     pub(super) index: usize,
     pub(super) context: Arc<Context>,
-    pub(super) turns: Arc<Turns>,
+    pub(super) waiters: Arc<WaitList>,
     pub(super) spinner: Mutex<Spinner>,
     /// Relaxed: ids only have to differ, and large messages take turns.
     pub(super) next_large_id: AtomicU32,
@@ -40,7 +41,7 @@ struct Status {
 
 #[derive(Debug)]
 pub(crate) struct Outbox {
-    lanes: [OnceLock<Arc<Lane>>; MAX_CONTEXTS],
+    contexts: [OnceLock<Arc<ContextState>>; MAX_CONTEXTS],
     status: Mutex<Status>,
     changed: Notify,
     wait: Wait,
@@ -51,7 +52,7 @@ pub(crate) struct Outbox {
 impl Outbox {
     pub(crate) fn new(wait: Wait) -> Arc<Self> {
         Arc::new(Self {
-            lanes: Default::default(),
+            contexts: Default::default(),
             status: Mutex::default(),
             changed: Notify::new(),
             wait,
@@ -61,7 +62,7 @@ impl Outbox {
 
     /// Credit has come.
     pub(crate) fn wake_writers(&self) {
-        self.lanes().for_each(|lane| lane.turns.wake_all());
+        self.contexts().for_each(|state| state.waiters.wake());
     }
 
     /// A flush may be done.
@@ -112,10 +113,11 @@ impl Outbox {
     fn stop(&self, change: impl FnOnce(&mut Status)) {
         let mut status = lock(&self.status);
         change(&mut status);
-        let may_finish = |lane: &&Arc<Lane>| status.deferred[lane.index] && status.error.is_none();
-        self.lanes().filter(|lane| !may_finish(lane)).for_each(|lane| lane.context.close());
+        let may_finish =
+            |state: &&Arc<ContextState>| status.deferred[state.index] && status.error.is_none();
+        self.contexts().filter(|state| !may_finish(state)).for_each(|state| state.context.close());
         drop(status);
-        self.wake_writers();
+        self.contexts().for_each(|state| state.waiters.close());
         self.notify();
     }
 
@@ -146,24 +148,22 @@ impl Outbox {
     }
 
     /// Keeps a context open for a large message, even if a shutdown begins.
-    pub(super) fn start_deferred(&self, index: usize) -> Result<(), TrySendError> {
+    pub(super) fn start_deferred(&self, index: usize) -> Result<()> {
         let mut status = lock(&self.status);
-        if status.closing || status.error.is_some() {
-            return Err(status.refusal().into());
+        if status.is_stopped() {
+            return Err(status.refusal());
         }
-        if std::mem::replace(&mut status.deferred[index], true) {
-            return Err(TrySendError::Full);
-        }
+        status.deferred[index] = true;
         Ok(())
     }
 
     /// Returns whether a shutdown was waiting for it, so that the transport must be told again.
-    pub(super) fn end_deferred(&self, lane: &Lane) -> bool {
+    pub(super) fn end_deferred(&self, state: &ContextState) -> bool {
         let mut status = lock(&self.status);
-        status.deferred[lane.index] = false;
+        status.deferred[state.index] = false;
         let closing = status.closing;
         if closing {
-            lane.context.close();
+            state.context.close();
         }
         drop(status);
         self.notify();
@@ -172,7 +172,7 @@ impl Outbox {
 
     /// Whether `test` holds for every context.
     pub(crate) fn all_contexts(&self, test: impl Fn(&Context) -> bool) -> bool {
-        self.lanes().all(|lane| test(&lane.context))
+        self.contexts().all(|state| test(&state.context))
     }
 
     pub(super) fn has_deferred(&self) -> bool {
@@ -180,9 +180,16 @@ impl Outbox {
     }
 
     /// A context that no handle uses, made if need be.
-    pub(super) fn take_lane(&self, wire: &dyn Wire) -> Result<Arc<Lane>> {
+    pub(super) fn take_context(
+        &self,
+        wire: &dyn Wire,
+        runtime: &Handle,
+    ) -> Result<Arc<ContextState>> {
         let index = {
             let mut status = lock(&self.status);
+            if status.is_stopped() && self.contexts[0].get().is_some() {
+                return Err(status.refusal());
+            }
             let index = status.in_use.iter().position(|in_use| !in_use).ok_or_else(|| {
                 let text = format!("all {MAX_CONTEXTS} send contexts are in use; drop a handle that has its own, or clone one");
                 Error::new(ErrorKind::Overflow, text)
@@ -190,36 +197,38 @@ impl Outbox {
             status.in_use[index] = true;
             index
         };
-        self.open_lane(index, wire).inspect_err(|_| _ = self.return_lane(index))
+        match self.contexts[index].get() {
+            Some(state) => Ok(state.clone()),
+            None => self.open(index, wire, runtime).inspect_err(|_| _ = self.return_context(index)),
+        }
     }
 
-    fn open_lane(&self, index: usize, wire: &dyn Wire) -> Result<Arc<Lane>> {
+    fn open(&self, index: usize, wire: &dyn Wire, runtime: &Handle) -> Result<Arc<ContextState>> {
         // The transport calls us under its own lock, so it is not called under ours.
-        let lane = match self.lanes[index].get() {
-            Some(lane) => lane.clone(),
-            None => Arc::new(Lane {
-                index,
-                context: wire.open_context(index)?,
-                turns: Arc::default(),
-                spinner: Mutex::new(Spinner::new(self.wait)),
-                next_large_id: AtomicU32::new(0),
-            }),
-        };
+        let context = wire.open_context(index)?;
+        let state = Arc::new(ContextState {
+            index,
+            waiters: WaitList::new(context.clone(), runtime.clone()),
+            context,
+            spinner: Mutex::new(Spinner::new(self.wait)),
+            next_large_id: AtomicU32::new(0),
+        });
         let mut status = lock(&self.status);
-        self.lanes[index].get_or_init(|| lane.clone());
-        if index > 0 && (status.closing || status.error.is_some()) {
-            lane.context.close();
-            let error = status.refusal();
-            drop(status);
-            // The reader may be waiting for this context to finish.
-            wire.wake();
-            return Err(error);
+        self.contexts[index].get_or_init(|| state.clone());
+        if !status.is_stopped() {
+            return Ok(state);
         }
-        Ok(lane)
+        state.context.close();
+        // A connection whose peer has left already is still made, and its first send says so.
+        let outcome = if index == 0 { Ok(state) } else { Err(status.refusal()) };
+        drop(status);
+        // The reader may be waiting for this context to finish.
+        wire.wake();
+        outcome
     }
 
     /// Returns whether that was the last handle.
-    pub(super) fn return_lane(&self, index: usize) -> bool {
+    pub(super) fn return_context(&self, index: usize) -> bool {
         let mut status = lock(&self.status);
         status.in_use[index] = false;
         !status.in_use.contains(&true)
@@ -229,12 +238,16 @@ impl Outbox {
         self.waits.fetch_add(1, Relaxed);
     }
 
-    fn lanes(&self) -> impl Iterator<Item = &Arc<Lane>> {
-        self.lanes.iter().filter_map(OnceLock::get)
+    fn contexts(&self) -> impl Iterator<Item = &Arc<ContextState>> {
+        self.contexts.iter().filter_map(OnceLock::get)
     }
 }
 
 impl Status {
+    fn is_stopped(&self) -> bool {
+        self.closing || self.error.is_some()
+    }
+
     fn refusal(&mut self) -> Error {
         self.reported |= self.error.is_some();
         let text =

@@ -90,9 +90,9 @@ impl<'a> Permit<'a> {
         let queue = &self.notice.queue.0;
         // Truncation gives room back, which a waiting writer may need.
         let shrunk = self.blocks.len() > queue.blocks_for(self.notice.len) * verbstream_ring::BLOCK;
-        let waiting = (shrunk && queue.turns.held() > 0).then(|| queue.turns.clone());
+        let waiting = (shrunk && queue.waiters.held() > 0).then(|| queue.waiters.clone());
         let outcome = self.notice.commit(self.blocks);
-        waiting.inspect(|turns| turns.wake_all());
+        waiting.inspect(|waiters| waiters.wake());
         outcome
     }
 }

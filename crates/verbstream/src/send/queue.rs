@@ -8,9 +8,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use tokio::runtime::Handle;
-use verbstream_ring::Reservation;
+use tokio::task::coop;
+use verbstream_ring::{ClaimError, Reservation};
 
-use super::feed::Feed;
+use super::batch::BatchSend;
 use super::writer::{Sending, Writer};
 use super::{Bell, Geometry, MessageSink, Outbox, Permit, Wire};
 use crate::remote::RemoteMemory;
@@ -39,12 +40,12 @@ use crate::{Config, Error, ErrorKind, Result, ToAddr, TrySendError};
 /// nothing. The other errors are fatal: [`Closed`](ErrorKind::Closed) after a shutdown,
 /// [`PeerClosed`](ErrorKind::PeerClosed) once the peer's receiver is dropped, or a fault.
 #[derive(Clone)]
-pub struct SendQueue(pub(super) Arc<Tenant>);
+pub struct SendQueue(pub(super) Arc<ContextHandle>);
 
-/// The clones of one handle, which occupy a context. The last tenant to go ends the direction.
-pub(super) struct Tenant(Writer);
+/// The clones of one handle, which occupy a context. The last handle to go ends the direction.
+pub(super) struct ContextHandle(Writer);
 
-impl Deref for Tenant {
+impl Deref for ContextHandle {
     type Target = Writer;
 
     #[inline]
@@ -53,9 +54,9 @@ impl Deref for Tenant {
     }
 }
 
-impl Drop for Tenant {
+impl Drop for ContextHandle {
     fn drop(&mut self) {
-        if self.outbox.return_lane(self.lane.index) {
+        if self.outbox.return_context(self.state.index) {
             self.close();
         }
     }
@@ -96,17 +97,18 @@ impl SendQueue {
         bell: Bell,
         geometry: Geometry,
     ) -> Result<Self> {
-        let lane = outbox.take_lane(&*wire)?;
-        let (context, turns) = (lane.context.clone(), lane.turns.clone());
-        Ok(Self(Arc::new(Tenant(Writer {
-            lane,
+        let runtime = Handle::current();
+        let state = outbox.take_context(&*wire, &runtime)?;
+        let (context, waiters) = (state.context.clone(), state.waiters.clone());
+        Ok(Self(Arc::new(ContextHandle(Writer {
+            state,
             context,
-            turns,
+            waiters,
             outbox,
             wire,
             bell,
             geometry,
-            runtime: Handle::current(),
+            runtime,
         }))))
     }
 
@@ -122,7 +124,9 @@ impl SendQueue {
     ///
     /// # Cancel safety
     ///
-    /// If cancelled, nothing of the message is delivered.
+    /// If cancelled, nothing of the message is delivered. A send that is woken and then left
+    /// unpolled for 50 ms lets other writers pass. If it is large and another large send takes its
+    /// turn, it starts again when it is polled.
     #[inline]
     pub fn send(&self, message: &[u8]) -> impl Future<Output = Result<()>> + Send {
         Sending { writer: &self.0, message, progress: None }
@@ -136,21 +140,25 @@ impl SendQueue {
     /// [`Unsupported`](ErrorKind::Unsupported) unless the connection is [plain](crate::Config::plain),
     /// and on iWARP.
     pub async fn send_with_immediate(&self, message: &[u8], immediate: u32) -> Result<()> {
+        if !self.0.geometry.immediates || message.len() > self.max_message_size() {
+            coop::consume_budget().await;
+        }
         if !self.0.geometry.immediates {
             let text = "this queue cannot send immediate data; use `Config::plain` on InfiniBand or RoCE, \
                         or put the number in the message";
             return Err(Error::new(ErrorKind::Unsupported, text));
         }
         self.0.check_size(message.len())?;
-        let mut turn = None;
-        poll_fn(|cx| self.0.poll_send_immediate(cx, &mut turn, message, immediate)).await
+        let mut ticket = None;
+        poll_fn(|cx| self.0.poll_send_immediate(cx, &mut ticket, message, immediate)).await
     }
 
     /// [`send`](Self::send) without waiting.
     ///
     /// If only the first pieces of a large message fit, it is copied and sent in the background.
     /// Until then this context is full, and `flush` and `shutdown` wait for the peer to take it.
-    /// Behind an open permit, a large message must fit whole.
+    /// A large message gives `Full` while other writers wait, and behind an open permit unless it
+    /// fits whole.
     pub fn try_send(&self, message: &[u8]) -> Result<(), TrySendError> {
         self.0.try_send(message)
     }
@@ -168,8 +176,8 @@ impl SendQueue {
         I::IntoIter: Send,
         I::Item: AsRef<[u8]> + Send,
     {
-        let mut feed = Feed::new(messages.into_iter());
-        poll_fn(move |cx| self.0.poll_feed(cx, &mut feed, false))
+        let mut batch = BatchSend::new(messages.into_iter());
+        poll_fn(move |cx| self.0.poll_send_batch(cx, &mut batch, false))
     }
 
     /// Waits until the first message is sent, adds as many more as fit, and says how many went.
@@ -182,11 +190,15 @@ impl SendQueue {
     where
         T: AsRef<[u8]> + Sync,
     {
-        let mut feed = Feed::new(messages.iter());
+        let mut batch = BatchSend::new(messages.iter());
         poll_fn(move |cx| {
-            let outcome = std::task::ready!(self.0.poll_feed(cx, &mut feed, true));
+            let outcome = std::task::ready!(self.0.poll_send_batch(cx, &mut batch, true));
             // A failure after the first is left for the next call.
-            std::task::Poll::Ready(if feed.sent > 0 { Ok(feed.sent) } else { outcome.map(|()| 0) })
+            std::task::Poll::Ready(if batch.sent > 0 {
+                Ok(batch.sent)
+            } else {
+                outcome.map(|()| 0)
+            })
         })
     }
 
@@ -226,9 +238,14 @@ impl SendQueue {
     /// [`Overflow`](ErrorKind::Overflow) if all 16 contexts are in use, or
     /// [`LockedMemory`](ErrorKind::LockedMemory): over `rdma://` each registers 256 KiB.
     pub fn with_own_context(&self) -> Result<Self> {
-        let lane = self.0.outbox.take_lane(&*self.0.wire)?;
-        let (context, turns) = (lane.context.clone(), lane.turns.clone());
-        Ok(Self(Arc::new(Tenant(Writer { lane, context, turns, ..Writer::clone(&self.0) }))))
+        let state = self.0.outbox.take_context(&*self.0.wire, &self.0.runtime)?;
+        let (context, waiters) = (state.context.clone(), state.waiters.clone());
+        Ok(Self(Arc::new(ContextHandle(Writer {
+            state,
+            context,
+            waiters,
+            ..Writer::clone(&self.0)
+        }))))
     }
 
     /// Waits until all that was committed, in any context, is in the peer's memory, read or not.
@@ -240,6 +257,7 @@ impl SendQueue {
     /// It is cancel safe.
     pub async fn flush(&self) -> Result<()> {
         let Writer { outbox, wire, .. } = &**self.0;
+        coop::consume_budget().await;
         outbox.wait_until(|| !outbox.has_deferred()).await?;
         let ticket = wire.start_flush();
         outbox.wait_until(|| wire.is_flushed(&ticket)).await
@@ -258,6 +276,7 @@ impl SendQueue {
     /// or [`PeerClosed`](ErrorKind::PeerClosed) if the peer dropped its receiver with messages unread.
     pub async fn shutdown(&self) -> Result<()> {
         self.0.close();
+        coop::consume_budget().await;
         self.0.outbox.wait_until(|| false).await
     }
 
@@ -283,6 +302,9 @@ impl SendQueue {
 
     async fn reservation(&self, len: usize) -> Result<Reservation> {
         let limit = self.max_reserve();
+        if len > limit {
+            coop::consume_budget().await;
+        }
         if limit == self.max_message_size() {
             // Here `send` is no remedy.
             self.0.check_size(len)?;
@@ -292,9 +314,17 @@ impl SendQueue {
             );
             return Err(Error::new(ErrorKind::MessageTooLarge, text));
         }
-        let (blocks, mut turn) = (self.0.blocks_for(len), None);
-        let attempt = |keep| Reservation::new(&self.0.context, blocks, keep);
-        let reserved = poll_fn(|cx| self.0.poll_room(cx, &mut turn, blocks, attempt)).await;
+        let (blocks, mut ticket) = (self.0.blocks_for(len), None);
+        let attempt = |keep| match Reservation::new(&self.0.context, blocks, keep)? {
+            // It could keep that message's last pieces waiting for ever; see `WaitList::defer`.
+            raced if self.0.waiters.is_deferring() => {
+                drop(raced);
+                self.0.abandoned();
+                Err(ClaimError::Full)
+            }
+            reserved => Ok(reserved),
+        };
+        let reserved = poll_fn(|cx| self.0.poll_room(cx, &mut ticket, blocks, attempt)).await;
         // A reservation that lost a race with `shutdown` has left a skip record.
         reserved.inspect_err(|_| self.0.abandoned())
     }
@@ -302,6 +332,6 @@ impl SendQueue {
 
 impl fmt::Debug for SendQueue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SendQueue").field("context", &self.0.lane.index).finish_non_exhaustive()
+        f.debug_struct("SendQueue").field("context", &self.0.state.index).finish_non_exhaustive()
     }
 }

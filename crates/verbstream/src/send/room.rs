@@ -4,108 +4,120 @@ use std::task::{Context, Poll, ready};
 
 use tokio::task::coop;
 use verbstream_cq::Spun;
-use verbstream_ring::{ClaimError, QUICK_BLOCKS};
+use verbstream_ring::ClaimError;
 
-use super::turns::{Kind, Turn};
+use super::wait_list::{RoomTicket, Turn};
 use super::writer::Writer;
 use crate::{Result, TrySendError};
 
-/// A writer spends one unit of Tokio's budget for each of this many blocks, so it yields at least
-/// every 8,192 small sends: about 100 µs. A yield costs a system call.
-const BLOCKS_PER_BUDGET: u64 = QUICK_BLOCKS as u64;
+/// Spends one unit of Tokio's budget on a call that completes without finding room.
+pub(super) fn poll_budget<T>(cx: &mut Context<'_>, outcome: T) -> Poll<T> {
+    ready!(coop::poll_proceed(cx)).made_progress();
+    Poll::Ready(outcome)
+}
 
 impl Writer {
+    /// Runs `attempt`, with the blocks to keep free, and does not wait.
     pub(super) fn try_room<T>(
         &self,
         attempt: impl Fn(usize) -> Result<T, ClaimError>,
     ) -> Result<T, TrySendError> {
-        let claimed = attempt(self.turns.held()).or_else(|_| {
+        let claimed = attempt(self.waiters.held()).or_else(|_| {
             self.wire.reap();
-            attempt(self.turns.held())
-        });
-        claimed.map_err(|error| {
-            if error == ClaimError::Full {
-                TrySendError::Full
-            } else {
-                self.outbox.refusal().into()
+            match (self.waiters.held() > 0).then(|| self.waiters.ask_to_pass()) {
+                Some(Turn::Closed) => Err(ClaimError::Closed),
+                _ => attempt(self.waiters.held()),
             }
+        });
+        claimed.map_err(|error| match error {
+            ClaimError::Full => TrySendError::Full,
+            _ => self.outbox.refusal().into(),
         })
     }
 
-    /// Runs `attempt`, with the blocks to keep free, until it claims its `need`.
+    /// Runs `attempt`, with the blocks to keep free, until it claims up to `blocks`.
+    ///
+    /// It spends one unit of Tokio's budget. The quick path spends none, but leads here once in
+    /// every 64 blocks, so a writer yields at least every 8,192 small sends: about 100 µs.
     #[inline]
     pub(super) fn poll_room<T>(
         &self,
         cx: &mut Context<'_>,
-        turn: &mut Option<Turn>,
-        need: usize,
+        ticket: &mut Option<RoomTicket>,
+        blocks: usize,
         attempt: impl Fn(usize) -> Result<T, ClaimError>,
     ) -> Poll<Result<T>> {
-        if turn.is_none() {
-            // Before the claim, since a send that has committed must not be left pending.
-            let tail = self.context.tail();
-            if tail % BLOCKS_PER_BUDGET + need as u64 >= BLOCKS_PER_BUDGET {
-                ready!(coop::poll_proceed(cx)).made_progress();
-            }
-            if let Ok(claimed) = attempt(self.turns.held()) {
-                return Poll::Ready(Ok(claimed));
-            }
+        if ticket.is_some() {
+            return self.poll_queued(cx, ticket, blocks, attempt);
         }
-        self.poll_queued(cx, turn, need, attempt)
+        // Before the claim, since a send that has committed must not be left pending.
+        let budget = ready!(coop::poll_proceed(cx));
+        let claimed = match attempt(self.waiters.held()) {
+            Ok(claimed) => Ok(claimed),
+            Err(_) => ready!(self.poll_queued(cx, ticket, blocks, attempt)),
+        };
+        budget.made_progress();
+        Poll::Ready(claimed)
     }
 
     #[cold]
     fn poll_queued<T>(
         &self,
         cx: &mut Context<'_>,
-        slot: &mut Option<Turn>,
-        need: usize,
+        slot: &mut Option<RoomTicket>,
+        blocks: usize,
         attempt: impl Fn(usize) -> Result<T, ClaimError>,
     ) -> Poll<Result<T>> {
-        let Some(turn) = slot.take().or_else(|| self.turns.join(Kind::Record, need)) else {
-            return Poll::Pending;
-        };
-        let Poll::Ready(claimed) = self.poll_in_turn(cx, &turn, attempt) else {
-            *slot = Some(turn);
-            return Poll::Pending;
-        };
-        turn.leave_served();
+        let ticket = slot.get_or_insert_with(|| self.waiters.join());
+        let claimed = ready!(self.poll_in_turn(cx, ticket, blocks, || attempt(0)));
+        *slot = None;
         Poll::Ready(claimed)
     }
 
     pub(super) fn poll_in_turn<T>(
         &self,
         cx: &mut Context<'_>,
-        turn: &Turn,
-        attempt: impl Fn(usize) -> Result<T, ClaimError>,
+        ticket: &RoomTicket,
+        blocks: usize,
+        attempt: impl Fn() -> Result<T, ClaimError>,
     ) -> Poll<Result<T>> {
-        let look = |keep| match attempt(keep) {
-            Ok(claimed) => Some(Ok(claimed)),
-            Err(ClaimError::Full) => None,
-            Err(_) => Some(Err(self.outbox.refusal())),
+        let outcome = match ticket.poll(blocks, cx.waker()) {
+            Turn::Closed => Some(Err(self.outbox.refusal())),
+            Turn::Wait => None,
+            Turn::Go => {
+                let look = || match attempt() {
+                    Ok(claimed) => Some(Ok(claimed)),
+                    Err(ClaimError::Full) => None,
+                    Err(_) => Some(Err(self.outbox.refusal())),
+                };
+                match self.spin(cx, look) {
+                    Spun::Found(outcome) => Some(outcome),
+                    Spun::Yielded => return Poll::Pending,
+                    Spun::Sleep => {
+                        ticket.sleep(blocks, cx.waker());
+                        self.wire.await_credit();
+                        look()
+                    }
+                }
+            }
         };
-        let keep = turn.keep(None);
-        let spinner = self.lane.spinner.try_lock().ok().filter(|_| keep == 0);
-        if let Some(outcome) = look(keep) {
-            spinner.into_iter().for_each(|mut spinner| spinner.found_at_once());
-            return Poll::Ready(outcome);
+        if outcome.is_none() {
+            self.outbox.count_wait();
+        }
+        outcome.map_or(Poll::Pending, Poll::Ready)
+    }
+
+    /// Looks once, and then for as long as `Wait` allows unless another writer is spinning.
+    fn spin<T>(&self, cx: &mut Context<'_>, look: impl Fn() -> Option<T>) -> Spun<T> {
+        let mut spinner = self.state.spinner.try_lock().ok();
+        if let Some(outcome) = look() {
+            spinner.iter_mut().for_each(|spinner| spinner.found_at_once());
+            return Spun::Found(outcome);
         }
         let reap_and_look = || {
             self.wire.reap();
-            look(keep)
+            look()
         };
-        // Only the first in line spins.
-        match spinner.map_or(Spun::Sleep, |mut spinner| spinner.spin(cx, reap_and_look)) {
-            Spun::Found(outcome) => return Poll::Ready(outcome),
-            Spun::Yielded => return Poll::Pending,
-            Spun::Sleep => {}
-        }
-        let keep = turn.keep(Some(cx.waker()));
-        self.wire.await_credit();
-        let outcome = look(keep).map_or(Poll::Pending, Poll::Ready);
-        if outcome.is_pending() {
-            self.outbox.count_wait();
-        }
-        outcome
+        spinner.map_or(Spun::Sleep, |mut spinner| spinner.spin(cx, reap_and_look))
     }
 }

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use futures_sink::Sink;
 
 use super::SendQueue;
-use super::turns::Turn;
+use super::wait_list::RoomTicket;
 use super::writer::Progress;
 use crate::{Error, ErrorKind, Result};
 
@@ -20,16 +20,16 @@ use crate::{Error, ErrorKind, Result};
 #[must_use = "sinks do nothing unless polled"]
 pub struct MessageSink {
     /// Before `queue`, so that an abort mark precedes the end mark.
-    pending: Option<(Bytes, Progress)>,
+    pending: Option<(Bytes, Option<Progress>)>,
     closing: Option<Pin<Box<dyn Future<Output = Result<()>> + Send + Sync>>>,
     /// The place in line of a byte stream's write.
-    turn: Option<Turn>,
+    ticket: Option<RoomTicket>,
     queue: SendQueue,
 }
 
 impl MessageSink {
     pub(super) fn new(queue: SendQueue) -> Self {
-        Self { pending: None, closing: None, turn: None, queue }
+        Self { pending: None, closing: None, ticket: None, queue }
     }
 
     /// For a byte stream: sends the start of `slices` as one message, and says how much that was.
@@ -38,7 +38,7 @@ impl MessageSink {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<Result<usize>> {
-        self.queue.0.poll_write(cx, &mut self.turn, slices)
+        self.queue.0.poll_write(cx, &mut self.ticket, slices)
     }
 
     fn poll_pending(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
@@ -62,7 +62,7 @@ impl Sink<Bytes> for MessageSink {
             return Err(Error::new(ErrorKind::InvalidInput, text));
         }
         self.queue.0.check_size(message.len())?;
-        self.pending = Some((message, Progress::default()));
+        self.pending = Some((message, None));
         Ok(())
     }
 

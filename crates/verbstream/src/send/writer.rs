@@ -10,19 +10,20 @@ use tokio::runtime::Handle;
 use verbstream_proto::{PIECE_PREFIX, Piece, copy_message, lone_message_tag, write_piece};
 use verbstream_ring::{BLOCK, Claim, Rung};
 
-use super::large::Large;
-use super::outbox::Lane;
-use super::turns::{Turn, Turns};
+use super::large::LargeSend;
+use super::outbox::ContextState;
+use super::room::poll_budget;
+use super::wait_list::{RoomTicket, WaitList};
 use super::{Bell, Geometry, Outbox, Wire};
 use crate::{Error, ErrorKind, Result, TrySendError};
 
 /// What it takes to write to one context.
 #[derive(Clone)]
 pub(super) struct Writer {
-    pub(super) lane: Arc<Lane>,
-    /// Those of `lane`, one load nearer.
+    pub(super) state: Arc<ContextState>,
+    /// Those of `state`, one load nearer.
     pub(super) context: Arc<verbstream_ring::Context>,
-    pub(super) turns: Arc<Turns>,
+    pub(super) waiters: Arc<WaitList>,
     pub(super) outbox: Arc<Outbox>,
     pub(super) wire: Arc<dyn Wire>,
     pub(super) bell: Bell,
@@ -33,8 +34,8 @@ pub(super) struct Writer {
 /// What one send keeps between polls. Dropping it cancels the send.
 #[derive(Default)]
 pub(super) struct Progress {
-    pub(super) turn: Option<Turn>,
-    pub(super) large: Option<Box<Large>>,
+    pub(super) ticket: Option<RoomTicket>,
+    pub(super) large: Option<Box<LargeSend>>,
 }
 
 /// The future of `send`. Written by hand so that its usual case is inlined into the caller.
@@ -50,12 +51,7 @@ impl Future for Sending<'_, '_> {
     #[inline(always)]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
         let Self { writer, message, progress } = self.get_mut();
-        if progress.is_none()
-            && let Some(sent) = writer.send_quickly(message)
-        {
-            return Poll::Ready(sent);
-        }
-        writer.poll_send(cx, progress.get_or_insert_default(), message)
+        writer.poll_send(cx, progress, message)
     }
 }
 
@@ -68,14 +64,29 @@ impl Writer {
     /// The usual case of a small message: nobody waits, there is room, and no budget is due.
     #[inline(always)]
     fn send_quickly(&self, message: &[u8]) -> Option<Result<()>> {
-        if message.len() > self.geometry.max_whole || self.turns.held() > 0 {
+        if message.len() > self.geometry.max_whole || self.waiters.held() > 0 {
             return None;
         }
         let claim = self.context.claim_quickly(self.blocks_for(message.len()))?;
         Some(self.send_whole(claim, message))
     }
 
+    #[inline(always)]
     pub(super) fn poll_send(
+        &self,
+        cx: &mut Context<'_>,
+        progress: &mut Option<Progress>,
+        message: &[u8],
+    ) -> Poll<Result<()>> {
+        if progress.is_none()
+            && let Some(sent) = self.send_quickly(message)
+        {
+            return Poll::Ready(sent);
+        }
+        self.poll_send_slowly(cx, progress.get_or_insert_default(), message)
+    }
+
+    fn poll_send_slowly(
         &self,
         cx: &mut Context<'_>,
         progress: &mut Progress,
@@ -85,7 +96,7 @@ impl Writer {
             return self.poll_send_large(cx, progress, message);
         }
         let blocks = self.blocks_for(message.len());
-        let claim = ready!(self.poll_room(cx, &mut progress.turn, blocks, |keep| {
+        let claim = ready!(self.poll_room(cx, &mut progress.ticket, blocks, |keep| {
             self.context.claim(blocks, keep)
         }))?;
         Poll::Ready(self.send_whole(claim, message))
@@ -93,7 +104,7 @@ impl Writer {
 
     pub(super) fn try_send(&self, message: &[u8]) -> Result<(), TrySendError> {
         if message.len() > self.geometry.max_whole {
-            return self.defer_large(message);
+            return self.try_send_large(message);
         }
         let blocks = self.blocks_for(message.len());
         let claim = self.try_room(|keep| self.context.claim(blocks, keep))?;
@@ -103,14 +114,14 @@ impl Writer {
     pub(super) fn poll_send_immediate(
         &self,
         cx: &mut Context<'_>,
-        turn: &mut Option<Turn>,
+        ticket: &mut Option<RoomTicket>,
         message: &[u8],
         immediate: u32,
     ) -> Poll<Result<()>> {
         let (blocks, headroom) =
             (self.blocks_for(PIECE_PREFIX + message.len()), self.geometry.headroom);
         let mut claim =
-            ready!(self.poll_room(cx, turn, blocks, |keep| self.context.claim(blocks, keep)))?;
+            ready!(self.poll_room(cx, ticket, blocks, |keep| self.context.claim(blocks, keep)))?;
         let piece = Piece { first: true, id: immediate, total: message.len() };
         let (len, tag) = write_piece(&mut claim.bytes()[headroom..], piece, message);
         Poll::Ready(self.committed(claim.commit(headroom + len, tag)))
@@ -120,17 +131,22 @@ impl Writer {
     pub(super) fn poll_write(
         &self,
         cx: &mut Context<'_>,
-        turn: &mut Option<Turn>,
+        ticket: &mut Option<RoomTicket>,
         slices: &[IoSlice<'_>],
     ) -> Poll<Result<usize>> {
         let Geometry { headroom, max_whole, .. } = self.geometry;
         let len = slices.iter().fold(0, |len, slice| max_whole.min(len + slice.len()));
         if len == 0 {
-            return Poll::Ready(Ok(0));
+            return poll_budget(cx, Ok(0));
         }
         let blocks = self.blocks_for(len);
-        let mut claim =
-            ready!(self.poll_room(cx, turn, blocks, |keep| self.context.claim(blocks, keep)))?;
+        let quick = ticket.is_none() && self.waiters.held() == 0;
+        let mut claim = match quick.then(|| self.context.claim_quickly(blocks)).flatten() {
+            Some(claim) => claim,
+            None => {
+                ready!(self.poll_room(cx, ticket, blocks, |keep| self.context.claim(blocks, keep)))?
+            }
+        };
         let mut room = &mut claim.bytes()[headroom..headroom + len];
         for slice in slices {
             let (filled, rest) = room.split_at_mut(slice.len().min(room.len()));
@@ -188,7 +204,7 @@ impl Writer {
         if self.bell.ring() == Rung::Wake {
             self.wire.wake();
         }
-        self.turns.wake_all();
+        self.waiters.wake();
     }
 
     pub(super) fn close(&self) {

@@ -1,24 +1,26 @@
 //! Many messages from an iterator, packed into each claim.
 
+use std::iter::Fuse;
 use std::task::{Context, Poll, ready};
 
 use verbstream_proto::{Packer, SLOT_PAYLOAD};
 
+use super::room::poll_budget;
 use super::writer::{Progress, Writer};
 use crate::Result;
 
 /// What one `send_batch` or `send_some` keeps between polls.
-pub(super) struct Feed<I: Iterator> {
-    messages: I,
+pub(super) struct BatchSend<I: Iterator> {
+    messages: Fuse<I>,
     /// Taken from the iterator, and not sent yet.
     next: Option<I::Item>,
     pub(super) sent: usize,
     progress: Progress,
 }
 
-impl<I: Iterator> Feed<I> {
+impl<I: Iterator> BatchSend<I> {
     pub(super) fn new(messages: I) -> Self {
-        Self { messages, next: None, sent: 0, progress: Progress::default() }
+        Self { messages: messages.fuse(), next: None, sent: 0, progress: Progress::default() }
     }
 }
 
@@ -32,36 +34,37 @@ impl Drop for RingOnUnwind<'_> {
 }
 
 impl Writer {
-    /// Sends all of `feed`, or if `some` is set, one message and then as many as fit at once.
+    /// Sends all of `batch`, or if `some` is set, one message and then as many as fit at once.
     #[inline]
-    pub(super) fn poll_feed<I>(
+    pub(super) fn poll_send_batch<I>(
         &self,
         cx: &mut Context<'_>,
-        feed: &mut Feed<I>,
+        batch: &mut BatchSend<I>,
         some: bool,
     ) -> Poll<Result<()>>
     where
         I: Iterator<Item: AsRef<[u8]>>,
     {
         loop {
-            if feed.next.is_none() {
-                feed.next = feed.messages.next();
+            if batch.next.is_none() {
+                batch.next = batch.messages.next();
             }
-            let Some(first) = feed.next.as_ref().map(AsRef::as_ref) else {
-                return Poll::Ready(Ok(()));
+            let Some(first) = batch.next.as_ref().map(AsRef::as_ref) else {
+                // A call that has sent everything must not be left pending.
+                return if batch.sent == 0 { poll_budget(cx, Ok(())) } else { Poll::Ready(Ok(())) };
             };
-            let enough = some && feed.sent > 0;
+            let enough = some && batch.sent > 0;
             if first.len() > self.geometry.max_whole {
                 if enough {
                     return Poll::Ready(Ok(()));
                 }
-                ready!(self.poll_send_large(cx, &mut feed.progress, first))?;
-                feed.next = None;
-                feed.sent += 1;
+                ready!(self.poll_send_large(cx, &mut batch.progress, first))?;
+                batch.next = None;
+                batch.sent += 1;
                 continue;
             }
             // Guess that the rest are as long as the first. What is left over goes back.
-            let left = feed.messages.size_hint().1.unwrap_or(usize::MAX).saturating_add(1);
+            let left = batch.messages.size_hint().1.unwrap_or(usize::MAX).saturating_add(1);
             let guess =
                 first.len().saturating_mul(left).min(SLOT_PAYLOAD).min(self.geometry.max_body);
             let (least, most) = (self.blocks_for(first.len()), self.blocks_for(guess));
@@ -70,7 +73,7 @@ impl Writer {
                 let Ok(claim) = self.try_room(attempt) else { return Poll::Ready(Ok(())) };
                 claim
             } else {
-                ready!(self.poll_room(cx, &mut feed.progress.turn, least, attempt))?
+                ready!(self.poll_room(cx, &mut batch.progress.ticket, most, attempt))?
             };
 
             let guard = RingOnUnwind(self);
@@ -78,16 +81,16 @@ impl Writer {
             let mut claim = claim;
             let mut packer = Packer::new(&mut claim.bytes()[self.geometry.headroom..]);
             let packed = usize::from(packer.push(first));
-            let (more, next) = packer.extend(&mut feed.messages, self.geometry.max_whole);
+            let (more, next) = packer.extend(&mut batch.messages, self.geometry.max_whole);
             let (len, tag) = packer.finish();
             std::mem::forget(guard);
             self.committed(claim.commit(self.geometry.headroom + len, tag))?;
-            (feed.sent, feed.next) = (feed.sent + packed + more, next);
+            (batch.sent, batch.next) = (batch.sent + packed + more, next);
             // A writer may have found no room while the guess was claimed.
-            if self.turns.held() > 0 && self.blocks_for(len) < most {
-                self.turns.wake_all();
+            if self.waiters.held() > 0 && self.blocks_for(len) < most {
+                self.waiters.wake();
             }
-            if feed.next.is_none() {
+            if batch.next.is_none() {
                 return Poll::Ready(Ok(()));
             }
         }
