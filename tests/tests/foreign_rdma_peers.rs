@@ -17,8 +17,12 @@ use verbstream_verbs::{
 };
 
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(2);
-const HELLO: Hello =
-    Hello { depth: 8, max_message_size: MIB, packet_len: verbstream_proto::PACKET_LEN };
+const HELLO: Hello = Hello {
+    depth: 8,
+    max_message_size: MIB,
+    packet_len: verbstream_proto::PACKET_LEN,
+    features: verbstream_proto::Features::NONE,
+};
 
 fn hello_of_version_99() -> [u8; HELLO_LEN] {
     let mut hello = HELLO.encode();

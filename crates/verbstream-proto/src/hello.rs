@@ -21,6 +21,36 @@ pub struct Hello {
     pub max_message_size: usize,
     /// The largest packet that it takes on a verbs link: whole blocks, from 1,088 to [`PACKET_LEN`].
     pub packet_len: usize,
+    /// What it offers beyond version 1.
+    pub features: Features,
+}
+
+/// A set of additions to version 1, one bit each. A connection uses only those that are
+/// [`shared_with`](Self::shared_with) its peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Features(u64);
+
+impl Features {
+    /// Version 1 exactly.
+    pub const NONE: Self = Self(0);
+    /// All that this build offers.
+    pub const SUPPORTED: Self = Self::NONE;
+
+    /// The set with these bits, known or not.
+    pub const fn from_bits(bits: u64) -> Self {
+        Self(bits)
+    }
+
+    /// Those that both ends offer. No end offers a bit that it does not know, so those drop out.
+    #[must_use]
+    pub const fn shared_with(self, peer: Self) -> Self {
+        Self(self.0 & peer.0)
+    }
+
+    /// Whether it has every one of `features`.
+    pub const fn contains(self, features: Self) -> bool {
+        self.0 & features.0 == features.0
+    }
 }
 
 /// Why a listener turned a peer away.
@@ -65,6 +95,7 @@ impl Hello {
         bytes[12..16].copy_from_slice(&(self.depth as u32).to_le_bytes());
         bytes[16..20].copy_from_slice(&(self.max_message_size as u32).to_le_bytes());
         bytes[20..24].copy_from_slice(&(self.packet_len as u32).to_le_bytes());
+        bytes[24..32].copy_from_slice(&self.features.0.to_le_bytes());
         bytes
     }
 
@@ -93,7 +124,9 @@ impl Hello {
             return Err(HandshakeError::OutOfBounds);
         }
         // A peer may take more than we would send.
-        Ok(Self { depth, max_message_size, packet_len: packet_len.min(PACKET_LEN) / BLOCK * BLOCK })
+        let packet_len = packet_len.min(PACKET_LEN) / BLOCK * BLOCK;
+        let features = Features(read_once(&bytes, 24).map_or(0, u64::from_le_bytes));
+        Ok(Self { depth, max_message_size, packet_len, features })
     }
 }
 

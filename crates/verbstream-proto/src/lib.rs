@@ -21,7 +21,7 @@ pub use control::{CONTROL_LEN, Control, Gone, Urgency};
 pub use frame::{
     Frame, Frames, PIECE_PREFIX, Piece, lone_message_len, lone_message_tag, write_piece,
 };
-pub use hello::{HELLO_LEN, HandshakeError, Hello, Refusal, VERSION};
+pub use hello::{Features, HELLO_LEN, HandshakeError, Hello, Refusal, VERSION};
 pub use keepalive::{Keepalive, Tick};
 pub use link::{Arrival, Link, Role};
 pub use packer::{Packer, copy_message};

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use verbstream_cq::Options;
-use verbstream_proto::{Hello, MAX_DEPTH, MAX_MESSAGE_SIZE, PACKET_LEN, SLOT_PAYLOAD};
+use verbstream_proto::{Features, Hello, MAX_DEPTH, MAX_MESSAGE_SIZE, PACKET_LEN, SLOT_PAYLOAD};
 
 use crate::{
     Connection, Error, ErrorKind, Listener, RecvQueue, Result, SendQueue, ToAddr, Wait, connection,
@@ -230,6 +230,7 @@ impl Config {
             depth: self.queue_depth,
             max_message_size: self.max_message_size,
             packet_len: PACKET_LEN,
+            features: Features::SUPPORTED,
         }
     }
 

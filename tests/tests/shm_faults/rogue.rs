@@ -10,7 +10,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use tokio::task::spawn_blocking;
 use verbstream::Addr;
-use verbstream_proto::{HELLO_LEN, Hello, MAX_CONTEXTS, PACKET_LEN, lone_message_tag};
+use verbstream_proto::{Features, HELLO_LEN, Hello, MAX_CONTEXTS, PACKET_LEN, lone_message_tag};
 use verbstream_tests::*;
 
 /// In each ring of a [`narrow`] window.
@@ -24,7 +24,8 @@ pub(crate) const PAYLOAD: u64 = WORDS + 8 * BLOCKS;
 pub(crate) const RING_LEN: u64 = 256 + 72 * BLOCKS;
 pub(crate) const MEMORY_LEN: u64 = CREDIT + MAX_CONTEXTS as u64 * RING_LEN;
 
-pub(crate) const HELLO: Hello = Hello { depth: 8, max_message_size: MIB, packet_len: PACKET_LEN };
+pub(crate) const HELLO: Hello =
+    Hello { depth: 8, max_message_size: MIB, packet_len: PACKET_LEN, features: Features::NONE };
 
 pub(crate) struct Rogue {
     pub(crate) socket: UnixStream,
