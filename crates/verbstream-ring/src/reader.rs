@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ptr::NonNull;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::memory::prefetch;
@@ -39,7 +40,7 @@ pub struct Record {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Found {
-    block: NonNull<u8>,
+    reader: u64,
     start: u64,
     word: Word,
 }
@@ -47,6 +48,8 @@ struct Found {
 /// The one reader of a context.
 #[derive(Debug)]
 pub struct Reader {
+    /// Tells its records from all others. An address would not, since a record can outlive its ring.
+    id: u64,
     memory: Memory,
     position: u64,
     released: u64,
@@ -57,7 +60,10 @@ pub struct Reader {
 impl Reader {
     /// The reader's side of `memory`, whose writers are in another process.
     pub fn new(memory: Memory) -> Self {
-        Self { memory, position: 0, released: 0, release_limit: u64::MAX }
+        // Relaxed: the ids only have to differ.
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let id = NEXT_ID.fetch_add(1, Relaxed);
+        Self { id, memory, position: 0, released: 0, release_limit: u64::MAX }
     }
 
     /// The position of the next record.
@@ -103,11 +109,12 @@ impl Reader {
         }
     }
 
-    /// Moves past `record`, which must be the one that [`peek`](Self::peek) gave.
+    /// Moves past `record`, which must be the one that [`peek`](Self::peek) gave. Any other is
+    /// ignored.
     #[inline]
     pub fn advance(&mut self, record: &Record) {
-        let Found { block, start, word } = record.found;
-        if start == self.position && self.memory.block(start) == block {
+        let Found { reader, start, word } = record.found;
+        if start == self.position && reader == self.id {
             self.position += word.blocks();
         }
     }
@@ -116,9 +123,9 @@ impl Reader {
     /// just as `record` was and follow it in memory. Returns how many.
     #[inline]
     pub fn advance_alike(&mut self, record: &Record, most: usize) -> usize {
-        let Found { block, start, word } = record.found;
+        let Found { reader, start, word } = record.found;
         let blocks = word.blocks();
-        if start + blocks != self.position || self.memory.block(start) != block {
+        if start + blocks != self.position || reader != self.id {
             return 0;
         }
         let lap_end = start - self.memory.index(start) + self.memory.blocks();
@@ -200,12 +207,6 @@ impl Reader {
         }
         let bytes =
             NonNull::slice_from_raw_parts(self.memory.block(start), blocks as usize * BLOCK);
-        Ok(Some(Record {
-            start,
-            end,
-            tag,
-            bytes,
-            found: Found { block: bytes.cast(), start, word },
-        }))
+        Ok(Some(Record { start, end, tag, bytes, found: Found { reader: self.id, start, word } }))
     }
 }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use proptest::prelude::*;
-use verbstream_ring::{BLOCK, ClaimError, Context, Reader, Reservation, Voided};
+use verbstream_ring::{BLOCK, ClaimError, Context, Memory, Reader, Reservation, Voided};
 
 fn ring(blocks: usize) -> (Arc<Context>, Reader) {
     let (context, reader) = Context::on_heap(blocks);
@@ -146,4 +146,34 @@ proptest! {
             prop_assert_eq!(take(&mut reader), claimed.drain(..ready).collect::<Vec<_>>());
         }
     }
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn a_record_of_an_earlier_ring_in_the_same_memory_moves_no_reader() {
+    let mut blocks = [0u8; 8 * BLOCK];
+    let payload = std::ptr::NonNull::from(&mut blocks).cast();
+    // SAFETY: `blocks` outlives both rings, and the first is dropped before the second is made.
+    let ring = || Context::with_reader(unsafe { Memory::private(payload, 8, Arc::new(())) });
+    let stale = {
+        let (context, reader) = ring();
+        send(&context, 2, 1).unwrap();
+        reader.peek().unwrap().unwrap()
+    };
+    let (context, mut reader) = ring();
+    let first = context.claim(2, 0).unwrap();
+    send(&context, 2, 1).unwrap();
+    let _rest = context.claim(4, 0).unwrap();
+    reader.advance(&stale);
+    reader.release(8);
+    assert_eq!(
+        context.claim(2, 0).err(),
+        Some(ClaimError::Full),
+        "an open claim was given out again"
+    );
+
+    first.commit(2 * BLOCK, 1);
+    let own = reader.peek().unwrap().unwrap();
+    reader.advance(&own);
+    assert_eq!([stale, own].map(|record| reader.advance_alike(&record, 1)), [0, 1]);
 }
