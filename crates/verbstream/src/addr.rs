@@ -17,6 +17,7 @@ const MAX_HOST_LEN: usize = 253;
 ///
 /// A name has 1 to 96 bytes and no control characters. A host is a name, an IPv4 address, or an
 /// IPv6 address in brackets. White space around the address and the case of the scheme are ignored.
+/// So is a slash after a port, but one after a name is part of that name.
 ///
 /// A path is taken as written, with no escapes: `pcap://run.pcap` is relative,
 /// `pcap:///data/run.pcap` absolute, and `pcap://-` the standard input.
@@ -103,6 +104,13 @@ impl Addr {
 
 impl Endpoint {
     pub(crate) fn parse(text: &str) -> Result<Self, &'static str> {
+        // Whatever handles URLs tends to add one.
+        let text = text.trim_end_matches('/');
+        if text.contains('/') {
+            return Err(
+                "it has a slash before its end; write HOST:PORT, with one scheme and no path",
+            );
+        }
         if let Ok(socket) = text.parse() {
             return Ok(Self::Ip(socket));
         }
