@@ -6,7 +6,7 @@ use verbstream::{Addr, Config, Connection, ErrorKind, Listener, RecvQueue, SendQ
 use verbstream_tests::*;
 
 /// Each with the part of its error that says what to write.
-const MALFORMED: [(&str, &str); 13] = [
+const MALFORMED: [(&str, &str); 16] = [
     ("", "shm://NAME"),
     ("orders", "rdma://HOST:PORT"),
     ("tcp://192.0.2.1:7471", "rdma://HOST:PORT"),
@@ -17,6 +17,9 @@ const MALFORMED: [(&str, &str); 13] = [
     ("rdma://192.0.2.1:65536", "0 to 65535"),
     ("rdma://192.0.2.1:port", "0 to 65535"),
     ("rdma://fd00::1:7471", "brackets"),
+    ("rdma://192.0.2.1/", "no port"),
+    ("rdma://192.0.2.1:7471/orders", "slash"),
+    ("udp://192.0.2.1:1,udp://192.0.2.1:2", "one scheme"),
     ("ud://192.0.2.1:7471", "rdma-ud://HOST:PORT"),
     ("rdma-ud://239.1.2.3", "HOST:PORT"),
     ("rdma-ud://ff15::1:7471", "brackets"),
@@ -57,6 +60,37 @@ fn an_address_prints_as_it_was_written() {
         let addr: Addr = text.parse().unwrap();
         assert_eq!((addr.to_string().as_str(), addr.port()), (text, port));
     }
+}
+
+#[test]
+fn a_slash_after_a_port_is_ignored() {
+    let forms = [
+        "rdma://192.0.2.1:7471/",
+        "rdma://storage.example:7471//",
+        "rdma-ud://[ff15::1]:2/",
+        "udp://0.0.0.0:1/,192.0.2.1@232.1.1.1:2/",
+    ];
+    for text in forms {
+        let (scheme, rest) = text.split_once("://").unwrap();
+        let addr: Addr = format!("{text}\r\n").parse().unwrap();
+        assert_eq!(addr.to_string(), format!("{scheme}://{}", rest.replace('/', "")));
+    }
+}
+
+#[test]
+fn a_slash_after_a_name_is_part_of_it_and_is_pointed_out() {
+    run(Flavor::CurrentThread, async {
+        let bare = Transport::Shm.free_address();
+        let slashed = format!("{bare}/");
+        for (bound, tried) in [(&bare, &slashed), (&slashed, &bare)] {
+            let _listener = Listener::bind(bound).await.unwrap();
+            let error = Connection::connect(tried).await.unwrap_err();
+            assert_error(&error, ErrorKind::ConnectionRefused, &["slash", bound]);
+            Connection::connect(bound).await.unwrap();
+        }
+        let error = Connection::connect(&bare).await.unwrap_err();
+        assert!(!error.to_string().contains("slash"), "{error}");
+    });
 }
 
 #[test]

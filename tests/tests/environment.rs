@@ -92,3 +92,28 @@ fn shm_admits_only_the_same_user() {
         expect_numbers(&mut server.rx, 0..1).await;
     });
 }
+
+#[test]
+fn shm_refuses_to_work_where_other_users_read_as_this_one() {
+    run(Flavor::CurrentThread, async {
+        let listener = Transport::Shm.listen().await;
+        let within = |mapping: &str, program: &str| {
+            let mut command = Command::new("unshare");
+            command.args(["--user", mapping, program]);
+            command
+        };
+        let addr = listener.local_addr().to_string();
+        for ambiguous in ["--", "--map-user=65534"] {
+            let client = Peer::start(within(ambiguous, PEER).arg(&addr)).await;
+            assert_reports(&client, ErrorKind::PermissionDenied, &["user namespace"]);
+
+            let mut server = within(ambiguous, env!("CARGO_BIN_EXE_shm-peer"));
+            server.args([&Transport::Shm.free_address(), "listen"]);
+            // It exits when its input closes.
+            let (input, _open) = std::io::pipe().unwrap();
+            let said = server.stdin(input).kill_on_drop(true).output().await.unwrap().stderr;
+            assert!(String::from_utf8_lossy(&said).contains("user namespace"));
+        }
+        assert_eq!(Peer::start(within("--map-user=1000", PEER).arg(&addr)).await.report, "ok");
+    });
+}

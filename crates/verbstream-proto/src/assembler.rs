@@ -4,6 +4,10 @@ use bytes::Bytes;
 
 use crate::{Piece, Violation};
 
+/// The first allocation for a peer that has abandoned a message. It is below the size at which
+/// allocators map memory, so beginning one message after another costs no system calls.
+const WARY_ALLOCATION: usize = 32 * 1024;
+
 /// Holds at most one unfinished message, since a context sends them one at a time.
 ///
 /// A cancelled message never gets its last piece, so an abort mark only frees memory sooner. Marks
@@ -14,6 +18,8 @@ pub struct Assembler {
     /// A mark that overtook its message.
     early_abort: Option<u32>,
     first_allocation: Option<usize>,
+    /// A message was abandoned, and none has outgrown its first allocation since.
+    wary: bool,
 }
 
 #[derive(Debug)]
@@ -24,7 +30,8 @@ struct Partial {
 }
 
 impl Assembler {
-    /// Takes a piece, and gives the message once it is whole.
+    /// Takes a piece, and gives the message once it is whole. One that cannot be allocated is
+    /// [`Violation::OUT_OF_MEMORY`].
     pub fn push(
         &mut self,
         piece: Piece,
@@ -37,8 +44,11 @@ impl Assembler {
             }
             // A mark from the past is forgotten, or it would match again when the ids wrap.
             let mark = self.early_abort.take_if(|id| piece.id.wrapping_sub(*id) < 1 << 31);
-            let capacity = piece.total.min(self.first_allocation.unwrap_or(usize::MAX));
-            let data = (mark != Some(piece.id)).then(|| Vec::with_capacity(capacity));
+            self.wary |= self.partial.take().is_some();
+            let most = if self.wary { WARY_ALLOCATION } else { usize::MAX };
+            let capacity = piece.total.min(self.first_allocation.unwrap_or(most)).min(most);
+            let mut data = (mark != Some(piece.id)).then(Vec::new);
+            data.as_mut().map_or(Ok(()), |data| reserve(data, capacity))?;
             self.partial = Some(Partial { first: piece, data });
         }
         let partial = self
@@ -51,7 +61,9 @@ impl Assembler {
             return Err(Violation("a piece runs past the end of its message"));
         }
         if message.len() + data.len() > message.capacity() {
-            message.reserve_exact(piece.total - message.len());
+            let step = self.first_allocation.filter(|&step| message.len() + data.len() <= step);
+            reserve(message, step.map_or(piece.total, |step| step.min(piece.total)))?;
+            self.wary = false;
         }
         message.extend_from_slice(data);
         if message.len() < piece.total {
@@ -82,5 +94,31 @@ impl Assembler {
     /// The bytes held of an unfinished message.
     pub fn held(&self) -> usize {
         self.partial.as_ref().and_then(|partial| partial.data.as_ref()).map_or(0, Vec::len)
+    }
+}
+
+fn reserve(message: &mut Vec<u8>, capacity: usize) -> Result<(), Violation> {
+    message.try_reserve_exact(capacity - message.len()).map_err(|_| Violation::OUT_OF_MEMORY)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn after_an_abandoned_message_the_next_must_earn_its_memory() {
+        let mut assembler = Assembler::default();
+        assembler.allocate_at_first(1 << 20);
+        let mut allocated = |first, len| {
+            let piece = Piece { id: 0, total: 1 << 24, first };
+            assert_eq!(assembler.push(piece, &vec![0; len], usize::MAX), Ok(None));
+            assembler.partial.as_ref().unwrap().data.as_ref().unwrap().capacity()
+        };
+        assert_eq!(
+            [(); 3].map(|()| allocated(true, 1)),
+            [1 << 20, WARY_ALLOCATION, WARY_ALLOCATION]
+        );
+        assert_eq!(allocated(false, WARY_ALLOCATION), 1 << 20);
+        assert_eq!(allocated(false, 1 << 20), 1 << 24);
     }
 }

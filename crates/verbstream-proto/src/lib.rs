@@ -50,6 +50,8 @@ pub struct Violation(pub &'static str);
 impl Violation {
     /// A message is above the receiver's limit.
     pub const TOO_LARGE: Self = Self("a message is above the size that this end offered to take");
+    /// A message cannot be allocated. The peer is not at fault, but the connection ends likewise.
+    pub const OUT_OF_MEMORY: Self = Self("there is no memory for a message from the peer");
 }
 
 /// Copies `N` bytes out once, so that memory which a peer shares cannot change between a check of

@@ -109,9 +109,10 @@ impl Error {
         use rustix::io::Errno;
         let error = error.into();
         let (kind, remedy) = match Errno::from_io_error(&error) {
-            Some(Errno::MFILE | Errno::NFILE) => {
+            Some(Errno::MFILE | Errno::NFILE | Errno::TOOMANYREFS) => {
                 (ErrorKind::Io, "; close some descriptors, or raise `ulimit -n`")
             }
+            Some(Errno::NOMEM) => (ErrorKind::Io, "; free some memory, or raise `ulimit -v`"),
             Some(Errno::ADDRINUSE) => {
                 (ErrorKind::AddrInUse, "; stop the other listener, or choose another address")
             }
@@ -148,6 +149,9 @@ impl Error {
     }
 
     pub(crate) fn violation(violation: Violation) -> Self {
+        if violation == Violation::OUT_OF_MEMORY {
+            return Self::io(violation, rustix::io::Errno::NOMEM).into_fatal();
+        }
         let text = format!(
             "the peer broke the protocol: {violation}; check it for memory corruption, and connect again"
         );
@@ -169,7 +173,7 @@ impl Error {
             ),
             HandshakeError::Refused(Refusal::Resources) => (
                 ErrorKind::ConnectionRefused,
-                "it lacks memory, descriptors or a place for another peer, and its own error says which",
+                "it lacks a place for another peer, or has met its limit on memory (`ulimit -v`), descriptors (`ulimit -n`) or file size (`ulimit -f`), and its own error says which",
             ),
         };
         Self::new(kind, format_args!("{error}; {remedy}"))

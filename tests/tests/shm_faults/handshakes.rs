@@ -21,7 +21,7 @@ in_both_shapes!(
     the_listener_itself_refuses_another_user,
 );
 
-async fn assert_refused(mut socket: UnixStream, case: &str) -> Refusal {
+pub(crate) async fn assert_refused(mut socket: UnixStream, case: &str) -> Refusal {
     let mut answer = [0; HELLO_LEN];
     let read = spawn_blocking(move || socket.read_exact(&mut answer).map(|()| answer));
     match Hello::decode(&read.await.unwrap().unwrap()) {

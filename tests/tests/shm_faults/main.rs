@@ -23,7 +23,11 @@ macro_rules! in_both_shapes {
 }
 
 mod deaths;
+mod descriptors;
+mod floods;
+mod forks;
 mod handshakes;
 mod host;
 mod lies;
+mod limits;
 mod rogue;

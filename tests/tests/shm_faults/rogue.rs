@@ -15,6 +15,7 @@ use verbstream_tests::*;
 
 /// In each ring of a [`narrow`] window.
 pub(crate) const BLOCKS: u64 = 2048;
+pub(crate) const DATA_BELL: u64 = 0;
 pub(crate) const OPEN_CONTEXTS: u64 = 256;
 /// The offsets of the first ring's parts.
 pub(crate) const CREDIT: u64 = 4096;
@@ -33,7 +34,8 @@ pub(crate) struct Rogue {
     pub(crate) outbound: File,
     /// What the host writes.
     pub(crate) inbound: File,
-    wake_host: File,
+    pub(crate) wake_host: File,
+    pub(crate) wake_self: File,
     position: u64,
 }
 
@@ -41,15 +43,19 @@ pub(crate) fn dial(addr: &Addr) -> UnixStream {
     UnixStream::connect_addr(&shm_socket::address(&addr.to_string())).unwrap()
 }
 
-/// Sends `hello` with new memory of this length and these seals, which it gives.
-pub(crate) fn greet(socket: &UnixStream, hello: &[u8], len: u64, seals: SealFlags) -> File {
+pub(crate) fn memory(len: u64, seals: SealFlags) -> File {
     let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
     let memory = File::from(fs::memfd_create("rogue", flags).unwrap());
     memory.set_len(len).unwrap();
     fs::fcntl_add_seals(&memory, seals).unwrap();
-    let wake = eventfd(0, EventfdFlags::CLOEXEC).unwrap();
-    shm_socket::send_hello(socket, hello, &[memory.as_fd(), wake.as_fd()]);
     memory
+}
+
+/// Sends `hello` with new memory of this length and these seals, and a new eventfd. Gives both.
+pub(crate) fn greet(socket: &UnixStream, hello: &[u8], len: u64, seals: SealFlags) -> (File, File) {
+    let (memory, wake) = (memory(len, seals), eventfd(0, EventfdFlags::CLOEXEC).unwrap());
+    shm_socket::send_hello(socket, hello, &[memory.as_fd(), wake.as_fd()]);
+    (memory, wake.into())
 }
 
 pub(crate) fn put(memory: &File, offset: u64, word: u64) {
@@ -66,10 +72,11 @@ impl Rogue {
     pub(crate) async fn connect(addr: &Addr) -> Self {
         let socket = dial(addr);
         let handshake = spawn_blocking(move || {
-            let inbound = greet(&socket, &HELLO.encode(), MEMORY_LEN, SealFlags::SHRINK);
+            let (inbound, wake_self) =
+                greet(&socket, &HELLO.encode(), MEMORY_LEN, SealFlags::SHRINK);
             let (_, outbound, wake_host) = shm_socket::receive_hello::<HELLO_LEN>(&socket);
             put(&outbound, OPEN_CONTEXTS, 1);
-            Self { socket, outbound, inbound, wake_host: wake_host.into(), position: 0 }
+            Self { socket, outbound, inbound, wake_host: wake_host.into(), wake_self, position: 0 }
         });
         handshake.await.unwrap()
     }

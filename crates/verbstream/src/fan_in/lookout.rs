@@ -53,7 +53,8 @@ impl Lookout {
             epoll,
             descriptor,
             EventData::new_u64(index as u64),
-            EventFlags::IN | EventFlags::ET,
+            // An eventfd that the peer has drained again is only writable.
+            EventFlags::IN | EventFlags::OUT | EventFlags::ET,
         )
     }
 

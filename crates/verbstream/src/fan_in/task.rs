@@ -47,7 +47,8 @@ impl Task {
                     }
                     Err(error) => self.peers.report(PeerEvent::Refused { error }),
                 },
-                () = self.common.attention.notified() => {}
+                // Our own look may ask for the next, and `Notify` never gives way.
+                () = self.common.attention.notified() => tokio::task::yield_now().await,
                 () = sleep_until(audit_at.unwrap_or_else(Instant::now)), if audit_at.is_some() => {
                     audit_at = None;
                     self.common.tell(|news| news.audit_due = true);

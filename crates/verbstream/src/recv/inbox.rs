@@ -13,6 +13,11 @@ use crate::Config;
 use crate::fan_in::Tie;
 use crate::rdma::MAX_SEND_MEMORY;
 
+/// The overhead of a piece, where passing a skipped record is 1. A guess, as is the next.
+const PIECE_OVERHEAD: usize = 4;
+/// The bytes that were copied for nothing, for each further unit.
+const BYTES_PER_OVERHEAD: usize = 1024;
+
 /// Where a record lies in its transport's window.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Origin {
@@ -41,6 +46,8 @@ pub(crate) struct Inbox {
     assembled: usize,
     /// The queue that it joined knows of its large messages.
     charged: bool,
+    /// They have changed since.
+    charge_due: bool,
     /// The bytes of the pieces that have come while it waits for that queue's budget.
     overshoot: usize,
     ended: bool,
@@ -60,11 +67,13 @@ impl Inbox {
             assembled: 0,
             ended: false,
             charged: false,
+            charge_due: false,
             overshoot: 0,
         }
     }
 
     /// Adds the messages of one record to `buffer`. Calls `leased` for each run left in the window.
+    /// Gives the overhead: a measure of the work that need not bring any message.
     ///
     /// # Safety
     ///
@@ -77,8 +86,8 @@ impl Inbox {
         tag: u64,
         body: &[u8],
         mut leased: impl FnMut(),
-    ) -> Result<(), Violation> {
-        let mut frames = Frames::new(tag, body);
+    ) -> Result<usize, Violation> {
+        let (mut frames, mut overhead) = (Frames::new(tag, body), 0);
         while let Some(frame) = frames.next() {
             match frame? {
                 Frame::Messages { offset, len, count } => {
@@ -93,11 +102,15 @@ impl Inbox {
                     }
                 }
                 Frame::Piece(piece, data) => {
-                    self.assemble(buffer, origin.context, piece, &body[data])?
+                    overhead += self.assemble(buffer, origin.context, piece, &body[data])?;
                 }
             }
         }
-        Ok(())
+        // Once for the record, since it takes the lock of a queue's budget.
+        if overhead > 0 && std::mem::take(&mut self.charge_due) {
+            self.charge();
+        }
+        Ok(overhead)
     }
 
     fn assemble(
@@ -106,7 +119,7 @@ impl Inbox {
         context: usize,
         piece: Piece,
         data: &[u8],
-    ) -> Result<(), Violation> {
+    ) -> Result<usize, Violation> {
         let assembler = &mut self.assemblers[context];
         let joined = self.tie.peer().is_some();
         if joined {
@@ -115,8 +128,9 @@ impl Inbox {
             self.tie.count_piece();
             self.overshoot = if self.tie.is_blocked() { self.overshoot + data.len() } else { 0 };
         }
+        let wasted = if piece.first { assembler.held() } else { 0 };
         let whole = assembler.push(piece, data, self.max_message_size)?;
-        let changed = std::mem::replace(&mut self.charged, joined) != joined
+        self.charge_due |= std::mem::replace(&mut self.charged, joined) != joined
             || piece.first
             || whole.is_some();
         if let Some(message) = whole {
@@ -124,10 +138,7 @@ impl Inbox {
             buffer.count_copied(1);
             self.push_heap(buffer, Run::lone(message));
         }
-        if changed {
-            self.charge();
-        }
-        Ok(())
+        Ok(PIECE_OVERHEAD + wasted / BYTES_PER_OVERHEAD)
     }
 
     fn charge(&self) {
@@ -164,8 +175,8 @@ impl Inbox {
             return Err(Violation::TOO_LARGE);
         }
         if copy || self.copy_payloads {
+            self.push_heap(buffer, run.try_copy_to_heap().ok_or(Violation::OUT_OF_MEMORY)?);
             buffer.count_copied(run.count());
-            self.push_heap(buffer, run.copied_to_heap());
             return Ok(false);
         }
         buffer.push(run);
@@ -238,7 +249,7 @@ impl Inbox {
         if self.heap >= self.heap_limit {
             return Room::Full;
         }
-        let mut copied = 0;
+        let (mut copied, mut out_of_memory) = (0, false);
         if crowded {
             // In a queue of many peers, the buffer has the runs of others too.
             let peer = self.tie.peer();
@@ -248,15 +259,22 @@ impl Inbox {
             if cost > 0 && self.heap + cost > self.spill_limit {
                 return Room::Full;
             }
-            self.heap += cost;
             for run in buffer.iter_mut().filter(is_ours) {
                 if let Some(lease) = run.lease() {
-                    *run = run.copied_to_heap();
+                    let Some(copy) = run.try_copy_to_heap() else {
+                        out_of_memory = true;
+                        break;
+                    };
+                    *run = copy;
+                    self.heap += run.heap_cost();
                     copied += run.count();
                     unlease(lease);
                 }
             }
             buffer.count_copied(copied);
+        }
+        if out_of_memory {
+            return Room::Full;
         }
         if was_full || copied > 0 { Room::Made } else { Room::Enough }
     }

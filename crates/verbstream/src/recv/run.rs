@@ -161,10 +161,23 @@ impl Run {
     }
 
     pub(crate) fn copied_to_heap(&self) -> Self {
-        let mut packed = Vec::with_capacity(self.count() * self.len_each());
-        (0..)
-            .map_while(|index| self.message(index))
-            .for_each(|message| packed.extend_from_slice(message));
+        self.copied_into(Vec::with_capacity(self.count() * self.len_each()))
+    }
+
+    /// `None` if there is no memory for the copy.
+    pub(crate) fn try_copy_to_heap(&self) -> Option<Self> {
+        let mut packed = Vec::new();
+        packed.try_reserve_exact(self.count() * self.len_each()).ok()?;
+        Some(self.copied_into(packed))
+    }
+
+    fn copied_into(&self, mut packed: Vec<u8>) -> Self {
+        // Eight bytes of a peer's can hold thousands of empty messages, so those take no step each.
+        if self.len_each() > 0 {
+            (0..)
+                .map_while(|index| self.message(index))
+                .for_each(|message| packed.extend_from_slice(message));
+        }
         let shape = Shape { stride: self.shape.len as u32, ..self.shape };
         Self { details: self.details.clone(), ..Self::on_heap(packed.into(), shape) }
     }

@@ -1,17 +1,17 @@
 //! The control socket of a connection, and what has been said on it.
 
 use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use rustix::io::Errno;
 use rustix::net::{SendFlags, Shutdown};
-use tokio::net::UnixStream;
 use tokio::sync::Notify;
+use verbstream_cq::Signal;
 use verbstream_proto::{CONTROL_LEN, Control, MAX_CONTEXTS, Session};
 use verbstream_ring::Context;
 
+use super::socket::Socket;
 use crate::fan_in::Tie;
 use crate::send::Outbox;
 use crate::{Error, Result, lock};
@@ -31,39 +31,37 @@ struct State {
     news: News,
     /// The tail of a message that the socket had no room for.
     unsent: Vec<u8>,
-    credit_due: bool,
+    /// A control message must go, even one with nothing in it.
+    message_due: bool,
+    /// Times that a writer of the peer has asked to be told of credit.
+    credit_requests: u64,
     /// The end mark waits only for a writer that is in the middle of a send.
     end_due: bool,
 }
 
 #[derive(Debug)]
 pub(super) struct Channel {
-    pub(super) socket: UnixStream,
+    pub(super) socket: Socket,
     pub(super) outbox: Arc<Outbox>,
     /// Wakes the driver, to look at its deadline, the socket and the end again.
     pub(super) attention: Notify,
     state: Mutex<State>,
-    /// Spares the receiver the lock. Relaxed: the lock orders the news, and the eventfd the flag.
+    /// Spares the receiver the lock. Relaxed: the lock orders the news, and the signal the flag.
     has_news: AtomicBool,
-    /// The eventfd that our own receiver sleeps on.
-    wake_receiver: Arc<OwnedFd>,
+    /// Wakes our own receiver. The eventfd would not do, since the peer controls it.
+    pub(super) news_signal: Signal,
     tie: Arc<Tie>,
 }
 
 impl Channel {
-    pub(super) fn new(
-        socket: UnixStream,
-        outbox: Arc<Outbox>,
-        wake_receiver: Arc<OwnedFd>,
-        tie: Arc<Tie>,
-    ) -> Self {
+    pub(super) fn new(socket: Socket, outbox: Arc<Outbox>, tie: Arc<Tie>) -> Self {
         Self {
             socket,
             outbox,
             attention: Notify::new(),
             state: Mutex::default(),
             has_news: AtomicBool::new(false),
-            wake_receiver,
+            news_signal: Signal::new(),
             tie,
         }
     }
@@ -97,8 +95,22 @@ impl Channel {
     /// Wakes the peer's writers. Any control message does.
     pub(super) fn announce_credit(&self) {
         let mut state = lock(&self.state);
-        state.credit_due = true;
-        if self.write(&mut state).is_err() {
+        state.credit_requests += 1;
+        self.send_any(&mut state);
+    }
+
+    pub(super) fn credit_requests(&self) -> u64 {
+        lock(&self.state).credit_requests
+    }
+
+    /// Gives the peer something to read.
+    pub(super) fn probe(&self) {
+        self.send_any(&mut lock(&self.state));
+    }
+
+    fn send_any(&self, state: &mut State) {
+        state.message_due = true;
+        if self.write(state).is_err() {
             self.attention.notify_one();
         }
     }
@@ -115,7 +127,7 @@ impl Channel {
     fn write(&self, state: &mut State) -> io::Result<()> {
         loop {
             if state.unsent.is_empty() {
-                if !std::mem::take(&mut state.credit_due) && !state.session.has_news() {
+                if !std::mem::take(&mut state.message_due) && !state.session.has_news() {
                     return Ok(());
                 }
                 state.unsent.extend(state.session.transmit().encode());
@@ -185,12 +197,7 @@ impl Channel {
 
     fn tell_receiver(&self) {
         self.has_news.store(true, Relaxed);
-        signal(&self.wake_receiver);
+        self.news_signal.notify();
         self.tie.alert();
     }
-}
-
-/// Each write is a new edge for epoll, so the count is never read, and cannot overflow in practice.
-pub(super) fn signal(eventfd: &OwnedFd) {
-    let _ = rustix::io::write(eventfd, &1u64.to_ne_bytes());
 }

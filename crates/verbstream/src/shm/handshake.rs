@@ -1,52 +1,66 @@
 //! Finding the peer, and exchanging hellos. With its hello each end sends the memory and the
 //! eventfd that it receives through.
 
-use std::io::{self, IoSlice, IoSliceMut};
+use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use rustix::event::{EventfdFlags, eventfd};
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags,
-};
+use rustix::io::Errno;
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use tokio::io::Interest;
 use tokio::net::{UnixListener, UnixStream};
-use verbstream_cq::Notifier;
-use verbstream_proto::{HELLO_LEN, HandshakeError, Hello, Refusal, Violation};
+use verbstream_proto::{HELLO_LEN, Hello, Violation};
 
 use super::channel::Channel;
+use super::eventfd::{PeerWaker, Wakeups};
+use super::foreign::{Foreign, Kind};
+use super::process::PeerProcess;
 use super::segment::Segment;
+use super::socket::{Socket, identify_senders};
 use super::source::ShmSource;
-use super::{driver, wire};
+use super::{driver, user, wire};
 use crate::fan_in::{Admission, Fitting, Ticket, Watch};
 use crate::listener::{Acceptor, Handshake};
 use crate::recv::Inbox;
 use crate::send::Outbox;
 use crate::{Config, Connection, Error, ErrorKind, RecvQueue, Result};
 
-/// One direction: what its receiver can take, its memory, and the eventfd that wakes it.
-struct Direction {
-    hello: Hello,
+/// What this end receives through.
+struct Inbound {
     segment: Arc<Segment>,
-    eventfd: OwnedFd,
+    file: OwnedFd,
+    wakeups: Wakeups,
 }
 
-impl Direction {
-    fn create(config: &Config) -> Result<(Self, OwnedFd)> {
+impl Inbound {
+    fn create(config: &Config) -> Result<Self> {
         let (segment, file) = Segment::create(config.queue_depth)?;
-        let eventfd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-        let eventfd = eventfd.map_err(|error| Error::io("cannot make an eventfd", error))?;
-        Ok((Self { hello: config.hello(), segment, eventfd }, file))
+        Ok(Self { segment, file, wakeups: Wakeups::new()? })
     }
 
-    fn open(hello: Hello, file: &OwnedFd, eventfd: OwnedFd) -> Result<Self> {
-        // Whatever the peer sent, writing to it must not block.
-        rustix::io::ioctl_fionbio(&eventfd, true)
-            .map_err(|_| Error::violation(Violation("its eventfd is unusable")))?;
-        Ok(Self { hello, segment: Segment::open(file, hello.depth)?, eventfd })
+    async fn offer(&self, config: &Config, socket: &Socket) -> Result<()> {
+        let descriptors = [self.file.as_fd(), self.wakeups.descriptor().as_fd()];
+        send_hello(socket, config.hello().encode(), &descriptors).await
+    }
+}
+
+/// What the peer receives through.
+struct Outbound {
+    hello: Hello,
+    segment: Arc<Segment>,
+    waker: PeerWaker,
+    process: PeerProcess,
+}
+
+impl Outbound {
+    fn open(hello: Hello, file: impl AsFd, eventfd: Foreign, process: PeerProcess) -> Result<Self> {
+        if !matches!(eventfd.kind, Kind::Eventfd | Kind::Unknown) {
+            return Err(Error::violation(Violation("its eventfd is another kind of descriptor")));
+        }
+        let segment = Segment::open(file, hello.depth)?;
+        Ok(Self { hello, segment, waker: PeerWaker::new(eventfd), process })
     }
 }
 
@@ -56,11 +70,12 @@ fn socket_path(name: &str) -> String {
 }
 
 pub(crate) fn listen(name: &str) -> Result<Box<dyn Acceptor>> {
-    let listener = UnixListener::bind(socket_path(name));
-    Ok(Box::new(
-        listener
-            .map_err(|error| Error::io(format_args!("cannot listen at shm://{name}"), error))?,
-    ))
+    // It could admit nobody.
+    user::own_uid()?;
+    let listener = UnixListener::bind(socket_path(name))
+        .map_err(|error| Error::io(format_args!("cannot listen at shm://{name}"), error))?;
+    identify_senders(&listener, true);
+    Ok(Box::new(listener))
 }
 
 impl Acceptor for UnixListener {
@@ -72,42 +87,55 @@ impl Acceptor for UnixListener {
     ) -> Poll<Result<Handshake>> {
         let (socket, _) = ready!(self.poll_accept(cx))
             .map_err(|error| Error::io("cannot accept a peer", error))?;
-        Poll::Ready(Ok(Box::pin(accept(config.clone(), admission.clone(), socket))))
+        Poll::Ready(Ok(Box::pin(accept(config.clone(), admission.clone(), Socket::new(socket)))))
     }
 }
 
 pub(crate) async fn connect(config: &Config, name: &str) -> Result<Connection> {
-    let socket = UnixStream::connect(socket_path(name)).await;
-    let socket =
-        socket.map_err(|error| Error::io(format_args!("cannot connect to shm://{name}"), error))?;
-    check_user(&socket)?;
-    let (inbound, file) = Direction::create(config)?;
+    let socket = match UnixStream::connect(socket_path(name)).await {
+        Ok(stream) => Socket::new(stream),
+        Err(error) => return Err(connect_error(name, error).await),
+    };
+    user::check_peer(&socket)?;
+    identify_senders(&socket, true);
+    let inbound = Inbound::create(config)?;
     // A listener that refuses may have hung up already, and its answer says why.
-    let sent =
-        send_hello(&socket, inbound.hello.encode(), &[file.as_fd(), inbound.eventfd.as_fd()]).await;
-    let outbound = match sent {
+    let outbound = match inbound.offer(config, &socket).await {
         Err(error) if error.kind() != ErrorKind::PeerLost => return Err(error),
         _ => receive_hello(&socket).await?,
     };
     assemble(config, socket, inbound, outbound, None)
 }
 
-async fn accept(
-    config: Config,
-    admission: Arc<Admission>,
-    socket: UnixStream,
-) -> Result<Connection> {
+async fn connect_error(name: &str, error: io::Error) -> Error {
+    let doing = format!("cannot connect to shm://{name}");
+    if error.kind() != io::ErrorKind::ConnectionRefused {
+        return Error::io(doing, error);
+    }
+    const SLASH: &str = "a trailing slash is part of the name";
+    let bare = name.trim_end_matches('/');
+    let remedy = if bare != name && !bare.is_empty() {
+        format!("{SLASH}, so try shm://{bare}, or start the listener first")
+    } else if UnixStream::connect(socket_path(&format!("{name}/"))).await.is_ok() {
+        format!("{SLASH}, and there is a listener at shm://{name}/")
+    } else {
+        "check the address, and start the listener first, in the same network namespace".to_owned()
+    };
+    Error::new(ErrorKind::ConnectionRefused, format_args!("{doing}: {error}; {remedy}"))
+}
+
+async fn accept(config: Config, admission: Arc<Admission>, socket: Socket) -> Result<Connection> {
+    // Our hello makes the peer's `connect` succeed, so all that can fail comes before it.
     let prepared = async {
-        check_user(&socket)?;
+        user::check_peer(&socket)?;
         let outbound = receive_hello(&socket).await?;
-        Ok::<_, Error>((outbound, admission.admit(&config).await?, Direction::create(&config)?))
+        let ticket = admission.admit(&config).await?;
+        let inbound = Inbound::create(&config)?;
+        inbound.offer(&config, &socket).await?;
+        Ok::<_, Error>((inbound, outbound, ticket))
     };
     match prepared.await {
-        Ok((outbound, ticket, (inbound, file))) => {
-            send_hello(&socket, inbound.hello.encode(), &[file.as_fd(), inbound.eventfd.as_fd()])
-                .await?;
-            assemble(&config, socket, inbound, outbound, ticket)
-        }
+        Ok((inbound, outbound, ticket)) => assemble(&config, socket, inbound, outbound, ticket),
         Err(error) => {
             let _ = send_hello(&socket, error.refusal().encode(), &[]).await;
             Err(error)
@@ -118,49 +146,40 @@ async fn accept(
 pub(crate) fn pair(config: &Config) -> Result<(Connection, Connection)> {
     let failed = |error| Error::io("cannot make a pair of connections", error);
     let direction = || {
-        let (inbound, file) = Direction::create(config)?;
+        let inbound = Inbound::create(config)?;
+        let eventfd = Foreign::new(inbound.wakeups.descriptor().try_clone().map_err(failed)?);
         let outbound =
-            Direction::open(inbound.hello, &file, inbound.eventfd.try_clone().map_err(failed)?)?;
+            Outbound::open(config.hello(), &inbound.file, eventfd, PeerProcess::Unwatched)?;
         Ok::<_, Error>((inbound, outbound))
     };
     let (near, far) = UnixStream::pair().map_err(failed)?;
     let ((near_in, far_out), (far_in, near_out)) = (direction()?, direction()?);
     Ok((
-        assemble(config, near, near_in, near_out, None)?,
-        assemble(config, far, far_in, far_out, None)?,
+        assemble(config, Socket::new(near), near_in, near_out, None)?,
+        assemble(config, Socket::new(far), far_in, far_out, None)?,
     ))
 }
 
+/// Takes no further descriptor or mapping.
 fn assemble(
     config: &Config,
-    socket: UnixStream,
-    inbound: Direction,
-    outbound: Direction,
+    socket: Socket,
+    inbound: Inbound,
+    outbound: Outbound,
     ticket: Option<Ticket>,
 ) -> Result<Connection> {
-    let notifier = inbound.eventfd.try_clone().and_then(Notifier::new);
-    let notifier = notifier.map_err(|error| Error::io("cannot wait on an eventfd", error))?;
-    let (inbox, eventfd) = (Inbox::new(config), Arc::new(inbound.eventfd));
+    let (inbox, eventfd) = (Inbox::new(config), inbound.wakeups.descriptor().clone());
     let tie = inbox.tie.clone();
-    let channel =
-        Arc::new(Channel::new(socket, Outbox::new(config.wait), eventfd.clone(), tie.clone()));
+    let channel = Arc::new(Channel::new(socket, Outbox::new(config.wait), tie.clone()));
     let max_message = config.max_message_size.min(outbound.hello.max_message_size);
-    let tx = wire::send_queue(channel.clone(), outbound.segment, outbound.eventfd, max_message)?;
+    let tx = wire::send_queue(channel.clone(), outbound.segment, outbound.waker, max_message)?;
     let rx = RecvQueue::new(
-        ShmSource::new(config, channel.clone(), inbound.segment, notifier, inbox),
+        ShmSource::new(config, channel.clone(), inbound.segment, inbound.wakeups, inbox),
         config,
     );
-    driver::spawn(channel, config.close_timeout, ticket.clone());
+    driver::spawn(channel, outbound.process, config.close_timeout, ticket.clone());
     let fitting = Fitting { tie, watch: Watch::Descriptor(eventfd), ticket };
     Ok(Connection { rx, tx, device: None, peer_addr: None, private_data: Vec::new(), fitting })
-}
-
-fn check_user(socket: &UnixStream) -> Result<()> {
-    let peer = socket.peer_cred().map_err(|error| Error::io("cannot identify the peer", error))?;
-    if peer.uid() == rustix::process::geteuid().as_raw() {
-        return Ok(());
-    }
-    Err(Error::handshake(HandshakeError::Refused(Refusal::OtherUser)))
 }
 
 async fn send_hello(
@@ -185,36 +204,29 @@ async fn send_hello(
     sent.await.map(drop).map_err(socket_error)
 }
 
-async fn receive_hello(socket: &UnixStream) -> Result<Direction> {
-    let (mut hello, mut descriptors) = ([0; HELLO_LEN], Vec::new());
+async fn receive_hello(socket: &Socket) -> Result<Outbound> {
+    let mut hello = [0; HELLO_LEN];
     // A hello is sent in one call, so it comes in one.
-    let received = socket.async_io(Interest::READABLE, || {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
-        let mut ancillary = RecvAncillaryBuffer::new(&mut space);
-        let received = rustix::net::recvmsg(
-            socket,
-            &mut [IoSliceMut::new(&mut hello)],
-            &mut ancillary,
-            RecvFlags::CMSG_CLOEXEC,
-        )?;
-        for message in ancillary.drain() {
-            if let RecvAncillaryMessage::ScmRights(rights) = message {
-                descriptors.extend(rights);
-            }
-        }
-        Ok(received)
-    });
-    let received = received.await.map_err(socket_error)?;
-    if received.bytes == 0 {
+    let received = socket.async_io(Interest::READABLE, || socket.receive(&mut hello)).await;
+    let mut received = received.map_err(socket_error)?;
+    identify_senders(socket, false);
+    if received.len == 0 {
         return Err(socket_error(io::ErrorKind::BrokenPipe.into()));
     }
-    let hello = Hello::decode(&hello[..received.bytes]).map_err(Error::handshake)?;
-    if descriptors.len() < 2 && received.flags.contains(ReturnFlags::CTRUNC) {
-        return Err(Error::io("cannot take the peer's shared memory", rustix::io::Errno::MFILE));
+    let hello = Hello::decode(&hello[..received.len]).map_err(Error::handshake)?;
+    let descriptors = &mut received.descriptors.0;
+    if descriptors.len() < 2 && received.truncated {
+        return Err(Error::io("cannot take the peer's shared memory", Errno::MFILE));
     }
-    let missing = |_| Error::violation(Violation("its hello came without its memory and eventfd"));
-    let [file, eventfd] = <[OwnedFd; 2]>::try_from(descriptors).map_err(missing)?;
-    Direction::open(hello, &file, eventfd)
+    let [file, eventfd] = match <[OwnedFd; 2]>::try_from(std::mem::take(descriptors)) {
+        Ok(both) => both.map(Foreign::new),
+        Err(others) => {
+            *descriptors = others;
+            let what = "its hello came without its memory and eventfd, or with more";
+            return Err(Error::violation(Violation(what)));
+        }
+    };
+    Outbound::open(hello, file, eventfd, PeerProcess::new(received.pid, received.pidfd)?)
 }
 
 fn socket_error(error: io::Error) -> Error {

@@ -8,11 +8,12 @@ use std::sync::atomic::AtomicU64;
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
 use verbstream_proto::{MAX_CONTEXTS, SLOT_PAYLOAD, Violation};
 use verbstream_ring::{BLOCK, Memory};
 
 use crate::send::Bell;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// Offsets in the header, 128 bytes apart since some processors fetch lines in pairs.
 const DATA_BELL: usize = 0;
@@ -35,10 +36,19 @@ unsafe impl Sync for Segment {}
 impl Segment {
     /// Makes the memory for a window of `depth`. It is sealed, so no peer can shrink it.
     pub(super) fn create(depth: usize) -> Result<(Arc<Self>, OwnedFd)> {
+        let len = len(blocks(depth)) as u64;
+        // The limit applies to a memfd too, and passing it raises SIGXFSZ.
+        if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&limit| limit < len) {
+            let text = format!(
+                "shared memory needs a file of {len} bytes, and files are limited to {limit}; \
+                 raise `ulimit -f`, or lower `Config::queue_depth`"
+            );
+            return Err(Error::new(ErrorKind::Io, text));
+        }
         let failed = |error| Error::io("cannot make shared memory", error);
         let file = fs::memfd_create("verbstream", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
             .map_err(failed)?;
-        fs::ftruncate(&file, len(blocks(depth)) as u64).map_err(failed)?;
+        fs::ftruncate(&file, len).map_err(failed)?;
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)
             .map_err(failed)?;
         Ok((Self::open(&file, depth)?, file))

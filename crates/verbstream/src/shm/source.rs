@@ -7,11 +7,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 use std::time::Instant;
 
-use verbstream_cq::{CompletionSource, Drained, Notifier, Prefetch, Room};
+use verbstream_cq::{CompletionSource, Drained, Prefetch, Room};
 use verbstream_proto::{Gone, MAX_CONTEXTS, Violation, lone_message_len};
 use verbstream_ring::{Reader, Record, Rung};
 
 use super::channel::Channel;
+use super::eventfd::Wakeups;
 use super::pacer::Pacer;
 use super::segment::Segment;
 use crate::recv::{Inbox, Lease, Origin, Run};
@@ -20,6 +21,9 @@ use crate::{Config, Error};
 
 /// Loads of a commit word between the drains of a spin: about 0.3 µs.
 const WATCH_LOADS: u32 = 12;
+/// The work that one drain may spend on what gives no message, in skipped records or the like: a
+/// few milliseconds. Two laps of the default ring, so that a sound peer hardly ever meets it.
+const MAX_OVERHEAD: usize = 32 * 1024;
 
 /// One of the peer's send contexts.
 struct Ring {
@@ -28,6 +32,13 @@ struct Ring {
     leases: usize,
     /// While there are any, the position below which none points.
     needed_from: u64,
+}
+
+/// Why the reading of a ring stopped.
+enum Stop {
+    Empty,
+    Full,
+    Overhead,
 }
 
 pub(super) struct ShmSource {
@@ -39,7 +50,9 @@ pub(super) struct ShmSource {
     segment: Arc<Segment>,
     data_bell: Bell,
     credit_bell: Bell,
-    notifier: Notifier,
+    wakeups: Wakeups,
+    /// A drain stopped at `MAX_OVERHEAD`, so the next sleep is only a yield.
+    cut_short: bool,
     channel: Arc<Channel>,
     peer_ended: bool,
     fault: Option<Error>,
@@ -52,7 +65,7 @@ impl ShmSource {
         config: &Config,
         channel: Arc<Channel>,
         segment: Arc<Segment>,
-        notifier: Notifier,
+        wakeups: Wakeups,
         inbox: Inbox,
     ) -> Self {
         // SAFETY: each index once, and this side makes no other use of the segment.
@@ -66,7 +79,8 @@ impl ShmSource {
             data_bell: segment.data_bell(),
             credit_bell: segment.credit_bell(),
             segment,
-            notifier,
+            wakeups,
+            cut_short: false,
             channel,
             peer_ended: false,
             fault: None,
@@ -81,19 +95,23 @@ impl ShmSource {
         self.segment.open_contexts().load(Relaxed) as u16
     }
 
+    /// Gives `None` if it stopped at [`MAX_OVERHEAD`].
     #[inline]
-    fn drain_rings(&mut self, buffer: &mut Prefetch<Run>) -> Result<Drained, Violation> {
-        let mut drained = Drained::Empty;
+    fn drain_rings(&mut self, buffer: &mut Prefetch<Run>) -> Result<Option<Drained>, Violation> {
+        let (mut drained, mut overhead) = (Some(Drained::Empty), 0);
         let first = self.first_ring;
         for offset in bits(self.open().rotate_right(first as u32)) {
             let index = (first + offset) % MAX_CONTEXTS;
             let before = self.rings[index].reader.position();
-            if self.drain_ring(index, buffer)? == Drained::More {
-                drained = Drained::More;
-            }
+            let stop = self.drain_ring(index, buffer, &mut overhead)?;
             if self.rings[index].reader.position() != before {
                 self.first_ring = (index + 1) % MAX_CONTEXTS;
                 self.return_credit(index);
+            }
+            match stop {
+                Stop::Empty => {}
+                Stop::Full => drained = Some(Drained::More),
+                Stop::Overhead => return Ok(None),
             }
         }
         Ok(drained)
@@ -105,7 +123,8 @@ impl ShmSource {
         &mut self,
         index: usize,
         buffer: &mut Prefetch<Run>,
-    ) -> Result<Drained, Violation> {
+        overhead: &mut usize,
+    ) -> Result<Stop, Violation> {
         loop {
             let reader = &mut self.rings[index].reader;
             reader.prefetch();
@@ -115,24 +134,36 @@ impl ShmSource {
             let Some(record) = peeked else {
                 // A dead writer's open claims must not hide what others committed behind them.
                 if self.fault.is_some() && reader.salvage() {
+                    *overhead += 1;
+                    if *overhead > MAX_OVERHEAD {
+                        return Ok(Stop::Overhead);
+                    }
                     continue;
                 }
-                return Ok(Drained::Empty);
+                return Ok(Stop::Empty);
             };
             if self.inbox.is_full(None) {
                 // Reading or `make_room` comes before any sleep that could miss this record.
-                return Ok(Drained::Empty);
+                return Ok(Stop::Empty);
             }
             if buffer.is_full() {
-                return Ok(Drained::More);
+                return Ok(Stop::Full);
             }
             reader.advance(&record);
-            if let Some(tag) = record.tag {
-                self.take_record(index, &record, tag, buffer)?;
+            let spent = match record.tag {
+                Some(tag) => self.take_record(index, &record, tag, buffer)?,
+                None => 1,
+            };
+            if spent > 0 {
+                *overhead += spent;
+                if *overhead > MAX_OVERHEAD {
+                    return Ok(Stop::Overhead);
+                }
             }
         }
     }
 
+    /// Gives the record's overhead.
     #[inline]
     fn take_record(
         &mut self,
@@ -140,7 +171,7 @@ impl ShmSource {
         record: &Record,
         tag: u64,
         buffer: &mut Prefetch<Run>,
-    ) -> Result<(), Violation> {
+    ) -> Result<usize, Violation> {
         let ring = &mut self.rings[index];
         if ring.leases == 0 {
             ring.needed_from = record.start;
@@ -159,7 +190,7 @@ impl ShmSource {
             }?;
             ring.leases += usize::from(leased);
 
-            return Ok(());
+            return Ok(0);
         }
 
         let lease = Lease { place: index, mark: record.end };
@@ -193,6 +224,17 @@ impl ShmSource {
             let reader = &self.rings[index].reader;
             reader.committed_end() > reader.position()
         })
+    }
+
+    /// Ends a drain that has more to read. `More` would bring many further drains within this call.
+    #[cold]
+    fn give_way(&mut self) -> Drained {
+        self.cut_short = true;
+        if self.peer_ended || self.fault.is_some() {
+            // A queue of many peers reports a leave even while nobody receives.
+            self.inbox.tie.alert();
+        }
+        Drained::Empty
     }
 
     /// What a drain that found nothing more means, now that the peer has ended or failed.
@@ -238,13 +280,16 @@ impl CompletionSource for ShmSource {
         self.pacer.before_look();
         let before = buffer.len();
         let drained = self.drain_rings(buffer);
-        self.pacer.after_look(buffer.len() - before, drained == Ok(Drained::Empty), Instant::now);
+        let reached_head = matches!(drained, Ok(Some(Drained::Empty)));
+        self.pacer.after_look(buffer.len() - before, reached_head, Instant::now);
         match drained {
-            Ok(Drained::Empty) if self.peer_ended || self.fault.is_some() => self.conclude(),
-            Ok(drained) => Ok(drained),
+            Ok(Some(Drained::Empty)) if self.peer_ended || self.fault.is_some() => self.conclude(),
+            Ok(Some(drained)) => Ok(drained),
+            Ok(None) => Ok(self.give_way()),
             Err(violation) => {
                 let error = Error::violation(violation);
                 tracing::warn!(%error, "failed");
+                self.inbox.end();
                 self.channel.fail(error.clone());
                 Err(error.into())
             }
@@ -263,7 +308,14 @@ impl CompletionSource for ShmSource {
     }
 
     fn poll_notified(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.notifier.poll_notified(cx, || Ok(())).map_err(|_| Error::runtime_gone().into())
+        if std::mem::take(&mut self.cut_short) {
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        if self.channel.news_signal.poll_notified(cx).is_ready() {
+            return Poll::Ready(Ok(()));
+        }
+        self.wakeups.poll(cx).map_err(|_| Error::runtime_gone().into())
     }
 
     fn release(&mut self, runs: &mut dyn Iterator<Item = Run>) {

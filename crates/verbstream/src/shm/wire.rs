@@ -1,13 +1,14 @@
 //! The sending side: a commit is already in the peer's memory.
 #![allow(unsafe_code)]
 
-use std::os::fd::OwnedFd;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use verbstream_ring::{BLOCK, Context};
 
-use super::channel::{Channel, signal};
+use super::channel::Channel;
+use super::eventfd::PeerWaker;
 use super::segment::Segment;
 use crate::send::{Bell, Geometry, Wire};
 use crate::{Result, SendQueue};
@@ -15,7 +16,7 @@ use crate::{Result, SendQueue};
 struct ShmWire {
     segment: Arc<Segment>,
     credit_bell: Bell,
-    wake_peer: OwnedFd,
+    wake_peer: PeerWaker,
     channel: Arc<Channel>,
     /// A statistic, so relaxed.
     doorbells: AtomicU64,
@@ -24,7 +25,7 @@ struct ShmWire {
 pub(super) fn send_queue(
     channel: Arc<Channel>,
     segment: Arc<Segment>,
-    wake_peer: OwnedFd,
+    wake_peer: PeerWaker,
     max_message: usize,
 ) -> Result<SendQueue> {
     let max_body = segment.max_claim() * BLOCK;
@@ -50,7 +51,7 @@ impl Wire for ShmWire {
     }
 
     fn wake(&self) {
-        signal(&self.wake_peer);
+        self.wake_peer.wake(self.channel.socket.as_fd());
         self.doorbells.fetch_add(1, Relaxed);
     }
 

@@ -1,0 +1,147 @@
+//! The Unix socket of a connection, and what the kernel passes with its bytes.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::ops::Deref;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+
+use libc::c_int;
+use rustix::io::Errno;
+use rustix::net::{Shutdown, sockopt};
+use tokio::net::UnixStream;
+
+use super::foreign::close_elsewhere;
+
+/// From Linux 6.5. Neither libc nor rustix has it.
+const SCM_PIDFD: c_int = 4;
+/// Room for the kernel's most descriptors in one message, 253, and for who sent it. The kernel would
+/// close any that did not fit on our thread.
+const ANCILLARY_WORDS: usize = 144;
+
+/// A socket whose closing never blocks, whatever descriptors wait in it unread.
+#[derive(Debug)]
+pub(super) struct Socket(Option<UnixStream>);
+
+/// The outcome of one read.
+#[derive(Debug, Default)]
+pub(super) struct Received {
+    pub(super) len: usize,
+    pub(super) descriptors: Descriptors,
+    /// Descriptors were lost, since this process may open no more.
+    pub(super) truncated: bool,
+    /// The sending process, while [`identify_senders`] is on. 0 if our PID namespace lacks it.
+    pub(super) pid: i32,
+    /// The same, from kernels that can pass it.
+    pub(super) pidfd: Option<Result<OwnedFd, Errno>>,
+}
+
+/// Those that nobody takes out are closed on another thread.
+#[derive(Debug, Default)]
+pub(super) struct Descriptors(pub(super) Vec<OwnedFd>);
+
+impl Drop for Descriptors {
+    fn drop(&mut self) {
+        if !self.0.is_empty() {
+            close_elsewhere(std::mem::take(&mut self.0));
+        }
+    }
+}
+
+impl Socket {
+    pub(super) fn new(stream: UnixStream) -> Self {
+        // A read would otherwise drop an urgent byte, and close its descriptors.
+        let _ = sockopt::set_socket_oobinline(&stream, true);
+        Self(Some(stream))
+    }
+
+    /// Reads without waiting.
+    pub(super) fn receive(&self, bytes: &mut [u8]) -> io::Result<Received> {
+        let mut ancillary = [0u64; ANCILLARY_WORDS];
+        let mut bytes = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
+        // SAFETY: all zeros are a header with no buffers.
+        let mut header: libc::msghdr = unsafe { std::mem::zeroed() };
+        (header.msg_iov, header.msg_iovlen) = (&raw mut bytes, 1);
+        header.msg_control = ancillary.as_mut_ptr().cast();
+        header.msg_controllen = size_of_val(&ancillary) as _;
+        let flags = libc::MSG_DONTWAIT | libc::MSG_CMSG_CLOEXEC;
+        // SAFETY: the header points at two live buffers, with their lengths.
+        let len = unsafe { libc::recvmsg(self.as_raw_fd(), &raw mut header, flags) };
+        let len = usize::try_from(len).map_err(|_| io::Error::last_os_error())?;
+        let truncated = header.msg_flags & libc::MSG_CTRUNC != 0;
+        let mut received = Received { len, truncated, ..Received::default() };
+        // SAFETY: the kernel wrote whole, aligned messages. The three kinds hold only integers, and
+        // each descriptor among them is new, so it has no other owner.
+        unsafe {
+            let mut next = libc::CMSG_FIRSTHDR(&raw const header);
+            while !next.is_null() {
+                let count = (next.read().cmsg_len - libc::CMSG_LEN(0) as SocketLen) / 4;
+                let values = libc::CMSG_DATA(next).cast::<c_int>();
+                match (next.read().cmsg_type, std::slice::from_raw_parts(values, count as _)) {
+                    (libc::SCM_RIGHTS, all) => received
+                        .descriptors
+                        .0
+                        .extend(all.iter().map(|&fd| OwnedFd::from_raw_fd(fd))),
+                    (libc::SCM_CREDENTIALS, &[pid, ..]) => received.pid = pid,
+                    (SCM_PIDFD, &[fd]) if fd >= 0 => {
+                        received.pidfd = Some(Ok(OwnedFd::from_raw_fd(fd)))
+                    }
+                    (SCM_PIDFD, &[error]) => {
+                        received.pidfd = Some(Err(Errno::from_raw_os_error(-error)))
+                    }
+                    _ => {}
+                }
+                next = libc::CMSG_NXTHDR(&raw const header, next);
+            }
+        }
+        Ok(received)
+    }
+
+    /// The kernel memory of what we have sent and the peer has not read.
+    pub(super) fn unread_by_peer(&self) -> io::Result<usize> {
+        let mut bytes: c_int = 0;
+        // SAFETY: this request writes one integer.
+        match unsafe { libc::ioctl(self.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) } {
+            0 => Ok(bytes as usize),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+}
+
+/// The type of `cmsg_len`.
+#[cfg(target_env = "musl")]
+type SocketLen = libc::socklen_t;
+#[cfg(not(target_env = "musl"))]
+type SocketLen = usize;
+
+impl Deref for Socket {
+    type Target = UnixStream;
+
+    fn deref(&self) -> &UnixStream {
+        self.0.as_ref().expect("it is taken only by `drop`")
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        (**self).as_fd()
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        // First, so that nothing comes after the count.
+        let _ = rustix::net::shutdown(&*self, Shutdown::Both);
+        if rustix::io::ioctl_fionread(&*self) != Ok(0) {
+            close_elsewhere(self.0.take().map(UnixStream::into_std));
+        }
+    }
+}
+
+/// Has the kernel say which process sent each message, as far as it can. Accepted sockets inherit it.
+pub(super) fn identify_senders(socket: impl AsFd, on: bool) {
+    let _ = sockopt::set_socket_passcred(&socket, on);
+    let (socket, on) = (socket.as_fd().as_raw_fd(), c_int::from(on));
+    let (value, len) = ((&raw const on).cast(), size_of::<c_int>() as libc::socklen_t);
+    // SAFETY: the option is an integer, which is only read.
+    unsafe { libc::setsockopt(socket, libc::SOL_SOCKET, libc::SO_PASSPIDFD, value, len) };
+}
