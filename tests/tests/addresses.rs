@@ -6,7 +6,7 @@ use verbstream::{Addr, Config, Connection, ErrorKind, Listener, RecvQueue, SendQ
 use verbstream_tests::*;
 
 /// Each with the part of its error that says what to write.
-const MALFORMED: [(&str, &str); 16] = [
+const MALFORMED: [(&str, &str); 19] = [
     ("", "shm://NAME"),
     ("orders", "rdma://HOST:PORT"),
     ("tcp://192.0.2.1:7471", "rdma://HOST:PORT"),
@@ -20,6 +20,9 @@ const MALFORMED: [(&str, &str); 16] = [
     ("rdma://192.0.2.1/", "no port"),
     ("rdma://192.0.2.1:7471/orders", "slash"),
     ("udp://192.0.2.1:1,udp://192.0.2.1:2", "one scheme"),
+    ("udp://192.0.2.1:1,", "one comma"),
+    ("udp://192.0.2.1:1;192.0.2.1:2", "one comma"),
+    ("udp://192.0.2.1:1 192.0.2.1:2", "one comma"),
     ("ud://192.0.2.1:7471", "rdma-ud://HOST:PORT"),
     ("rdma-ud://239.1.2.3", "HOST:PORT"),
     ("rdma-ud://ff15::1:7471", "brackets"),

@@ -54,8 +54,14 @@ impl Target {
 impl Targets {
     pub(crate) fn parse(text: &str) -> Result<Self, &'static str> {
         let mut targets = Vec::new();
-        for text in text.split(',') {
-            let target = Target::parse(text.trim())?;
+        let has_commas = text.contains(',');
+        for text in text.split(',').map(str::trim) {
+            if (has_commas && text.is_empty()) || text.contains([';', ' ', '\t', '\n']) {
+                return Err(
+                    "it has a stray separator; write HOST:PORT, with one comma before each further destination",
+                );
+            }
+            let target = Target::parse(text)?;
             if targets.iter().any(|earlier| target.overlaps(earlier)) {
                 return Err("it names a destination twice; remove one");
             }
