@@ -33,12 +33,20 @@ pub struct Features(u64);
 impl Features {
     /// Version 1 exactly.
     pub const NONE: Self = Self(0);
-    /// All that this build offers.
+    /// A [`Beacon`](crate::Beacon) follows the hello. Only iWARP needs one.
+    pub const BEACON: Self = Self(1);
+    /// All that this build offers on every transport.
     pub const SUPPORTED: Self = Self::NONE;
 
     /// The set with these bits, known or not.
     pub const fn from_bits(bits: u64) -> Self {
         Self(bits)
+    }
+
+    /// These and `more`.
+    #[must_use]
+    pub const fn with(self, more: Self) -> Self {
+        Self(self.0 | more.0)
     }
 
     /// Those that both ends offer. No end offers a bit that it does not know, so those drop out.

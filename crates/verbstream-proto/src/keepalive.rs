@@ -5,7 +5,7 @@
 pub enum Tick {
     /// Nothing.
     Alive,
-    /// Post a zero-length write, signalled. It needs no receive, and a stopped process answers it.
+    /// Send something that needs no receive, and that the device of a stopped process answers.
     Probe,
     /// Nothing has completed for the whole timeout.
     Dead,
@@ -22,12 +22,17 @@ impl Keepalive {
     /// The ticks in one timeout.
     pub const TICKS: u32 = 5;
 
-    /// Reports a successful completion: the link worked just now.
+    /// Reports a completion that took the peer's help: the link worked just now.
     pub fn heard(&mut self) {
         self.heard = true;
     }
 
-    /// Reports a tick, and whether a signalled request is in flight.
+    /// Whether the peer has been silent for longer than an answer should take.
+    pub fn is_overdue(&self) -> bool {
+        self.quiet_ticks >= 2
+    }
+
+    /// Reports a tick, and whether an answer is awaited.
     pub fn tick(&mut self, awaiting_completion: bool) -> Tick {
         if std::mem::take(&mut self.heard) {
             self.quiet_ticks = 0;

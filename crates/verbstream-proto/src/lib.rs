@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod assembler;
+mod beacon;
 mod control;
 mod frame;
 mod hello;
@@ -17,6 +18,7 @@ mod packet;
 mod session;
 
 pub use assembler::Assembler;
+pub use beacon::Beacon;
 pub use control::{CONTROL_LEN, Control, Gone, Urgency};
 pub use frame::{
     Frame, Frames, PIECE_PREFIX, Piece, lone_message_len, lone_message_tag, write_piece,

@@ -43,6 +43,9 @@ pub struct Link {
     data_credits: usize,
     control_credits: u8,
     packets_sent: u32,
+    controls_sent: u64,
+    /// An echo is awaited until the credit of this many control messages has come back.
+    echo_at: u64,
     /// The strongest request for credit that is unanswered, and whether it is still to be sent.
     asked: Option<Urgency>,
     ask_due: bool,
@@ -78,6 +81,8 @@ impl Link {
             data_credits: peer_depth,
             control_credits: CONTROL_SLOTS,
             packets_sent: 0,
+            controls_sent: 0,
+            echo_at: 0,
             asked: None,
             ask_due: false,
             depth,
@@ -205,6 +210,17 @@ impl Link {
         }
     }
 
+    /// Has the peer's program show that all which was sent so far has arrived. It does so unasked, by
+    /// returning the credit of a later control message.
+    pub fn ask_for_echo(&mut self) {
+        self.echo_at = self.controls_sent + 1;
+    }
+
+    /// Whether the latest [`ask_for_echo`](Self::ask_for_echo) is unanswered.
+    pub fn awaits_echo(&self) -> bool {
+        self.echo_at + u64::from(self.unreturned_controls()) > self.controls_sent
+    }
+
     /// The next control message to send, if one is due and has a credit.
     pub fn send_control(&mut self) -> Option<Control> {
         let returns_control = self.posted_control >= CONTROL_RETURN;
@@ -213,12 +229,14 @@ impl Link {
             || self.grantable() >= enough_data
             || self.greeting_due
             || self.ask_due
+            || self.is_echo_due()
             || self.loan.has_news()
             || self.session.has_news();
         if !self.may_send || !due || self.control_credits < if returns_control { 1 } else { 2 } {
             return None;
         }
         self.control_credits -= 1;
+        self.controls_sent += 1;
         self.greeting_due = false;
         let urgency = self.asked.filter(|_| std::mem::take(&mut self.ask_due));
         let (data_credits, control_credits) = self.grant();
@@ -246,6 +264,17 @@ impl Link {
     /// The data packets received so far, wrapping.
     pub fn packets_received(&self) -> u32 {
         self.packets_received
+    }
+
+    fn unreturned_controls(&self) -> u8 {
+        CONTROL_SLOTS.saturating_sub(self.control_credits)
+    }
+
+    /// The peer may keep the credit of a lone control message, so an echo can take two.
+    fn is_echo_due(&self) -> bool {
+        self.echo_at > 0
+            && self.awaits_echo()
+            && (self.controls_sent < self.echo_at || self.unreturned_controls() < CONTROL_RETURN)
     }
 
     fn spend_data_credit(&mut self) -> bool {

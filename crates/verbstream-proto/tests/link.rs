@@ -251,11 +251,32 @@ fn a_silent_link_is_probed_and_then_given_up_within_the_timeout() {
     assert_eq!(keepalive.tick(true), Tick::Alive);
 }
 
+#[test]
+fn an_echo_comes_only_after_all_that_was_sent_before_it() {
+    let mut pair = Pair::new([8, 8]);
+    pair.settle(false);
+    // Each round leaves the control credits in another state.
+    for round in 1..=8 {
+        pair.0[0].to_send = 1;
+        pair.transmit(0);
+        pair.0[0].link.ask_for_echo();
+        while pair.0[0].link.awaits_echo() {
+            let moved = pair.transmit(0) || pair.deliver(0) || pair.transmit(1) || pair.deliver(1);
+            assert!(moved, "the echo never came");
+        }
+        assert_eq!(pair.0[1].received, round);
+        if round % 3 == 0 {
+            pair.0[0].link.session.abort(0, 0);
+        }
+    }
+    pair.settle(false);
+}
+
 proptest! {
     #[test]
     fn any_schedule_delivers_everything_and_closes(
         depths in [1..20usize, 1..20],
-        steps in prop::collection::vec((0..2usize, 0..9u8), 0..600),
+        steps in prop::collection::vec((0..2usize, 0..10u8), 0..600),
         reading: bool,
         pooled: bool,
     ) {
@@ -272,6 +293,7 @@ proptest! {
                 3 => _ = pair.read(side),
                 4 | 5 => _ = pair.deliver(side),
                 6 if pooled => pair.0[1].link.shrink_loan(side * 3),
+                9 => pair.0[side].link.ask_for_echo(),
                 _ => _ = pair.transmit(side),
             }
         }
@@ -285,5 +307,6 @@ proptest! {
         pair.settle(false);
         prop_assert_eq!([pair.0[1].received, pair.0[0].received], sent);
         prop_assert!(pair.0.iter().all(|end| end.link.session.is_finished()));
+        prop_assert!(pair.0.iter().all(|end| !end.link.awaits_echo()));
     }
 }

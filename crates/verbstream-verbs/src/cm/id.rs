@@ -125,6 +125,9 @@ impl CmId {
     }
 
     /// Asks the peer for a connection. The id must have a route and a queue pair.
+    ///
+    /// On iWARP this may block, with every other id of its channel, until TCP has connected or given
+    /// up. From then until its event, so may dropping the id or its queue pair.
     pub fn connect(&self, params: &ConnectParams<'_>) -> Result<()> {
         let mut raw = params.to_raw(MAX_CONNECT_DATA)?;
         self.require_queue_pair("connect")?;

@@ -5,13 +5,13 @@ use verbstream_verbs::{CmId, ConnectParams, raw};
 use super::RNR_TIMER;
 use super::driver::Prepared;
 use crate::fan_in::Ticket;
-use crate::rdma::{Cm, Events, RETRY_FOR_EVER, ack_timeout, rdma_addr, reject, verbs_error};
+use crate::rdma::{Cm, Events, RETRY_FOR_EVER, ack_timeout, dial, rdma_addr, reject, verbs_error};
 use crate::{Config, Connection, Error, Result, blocking};
 
 /// `cm` has a route to the peer.
 pub(crate) async fn connect(config: &Config, cm: Cm) -> Result<Connection> {
-    let (end, mut events) = prepare(config, cm, |_, error| error).await?;
-    events.cm.id.connect(&params(config)).map_err(verbs_error)?;
+    let (end, events) = prepare(config, cm, |_, error| error).await?;
+    let (end, mut events) = dial(end, events, config.plain.private_data.to_vec(), params).await?;
     let private_data = events.established(|error, _| verbs_error(error)).await?;
     finish(config, end, events, private_data, None)
 }
@@ -24,18 +24,19 @@ pub(crate) async fn accept(
 ) -> Result<Connection> {
     let (end, mut events) = prepare(config, cm, refuse).await?;
     let id = &events.cm.id;
-    id.accept(&params(config)).map_err(|error| refuse(id, verbs_error(error)))?;
+    id.accept(&params(&config.plain.private_data))
+        .map_err(|error| refuse(id, verbs_error(error)))?;
     events.established(|error, _| verbs_error(error)).await?;
     finish(config, end, events, private_data, ticket)
 }
 
 /// A peer may ask for reads although it is given nothing to read, and must not be refused for that.
-fn params(config: &Config) -> ConnectParams<'_> {
+fn params(private_data: &[u8]) -> ConnectParams<'_> {
     ConnectParams::new()
         .initiator_depth(u8::MAX)
         .responder_resources(u8::MAX)
         .rnr_retry_count(RETRY_FOR_EVER)
-        .private_data(&config.plain.private_data)
+        .private_data(private_data)
 }
 
 /// `failed` has the last word on an error.

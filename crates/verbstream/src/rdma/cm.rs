@@ -1,12 +1,12 @@
 //! Connection-manager and completion events, through epoll.
 
 use std::future::poll_fn;
-
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags};
 use verbstream_cq::Notifier;
 use verbstream_verbs::{CmChannel, CmEvent, CmId, CmIdKey, CompletionChannel};
 
@@ -67,6 +67,13 @@ impl Cm {
 
     pub(crate) async fn event(&mut self) -> Result<CmEvent> {
         poll_fn(|cx| self.poll_event(cx)).await
+    }
+
+    /// Blocks until an event waits, and leaves it there. The driver's own timeouts bound that.
+    pub(super) fn block_until_event(&self) -> Result<()> {
+        let mut channel = [PollFd::new(&self.channel, PollFlags::IN)];
+        let polled = rustix::io::retry_on_intr(|| rustix::event::poll(&mut channel, None));
+        polled.map(drop).map_err(|error| Error::io("cannot wait on an RDMA channel", error))
     }
 
     /// Finds the device that reaches `peer`. The caller's deadline bounds the wait.

@@ -9,8 +9,8 @@ use std::time::Duration;
 use tokio::time::{Instant, MissedTickBehavior, interval_at};
 use tracing::Instrument;
 use verbstream_cq::{Pump, Watcher};
-use verbstream_proto::{Keepalive, Tick};
-use verbstream_verbs::{CmEvent, DeviceEvent, DeviceEvents, QueuePairControl};
+use verbstream_proto::Keepalive;
+use verbstream_verbs::{CmEvent, DeviceEvent, DeviceEvents, QueuePairControl, Transport};
 
 use super::cm::Cm;
 use super::engine::SharedEngine;
@@ -29,13 +29,20 @@ const RETIREMENT_LIMIT: Duration = Duration::from_millis(100);
 pub(crate) struct Events {
     device: DeviceEvents,
     pub(crate) cm: Cm,
+    pub(super) transport: Transport,
     /// The queue pair takes no more receives from its shared queue.
     retired: bool,
 }
 
 impl Events {
     pub(crate) fn new(queue_pair: &QueuePairControl, cm: Cm) -> Result<Self> {
-        Ok(Self { device: queue_pair.events().map_err(verbs_error)?, cm, retired: false })
+        let transport = cm.id.device().map_err(verbs_error)?.transport();
+        Ok(Self {
+            device: queue_pair.events().map_err(verbs_error)?,
+            cm,
+            transport,
+            retired: false,
+        })
     }
 
     /// Waits for the end of a handshake, and gives the peer's private data. `explain` gets that of
@@ -64,6 +71,12 @@ impl Events {
                     self.cm.id.notify_established().map_err(verbs_error)?
                 }
                 DeviceEvent::LastReceiveReached => self.retired = true,
+                // siw raises these when TCP refuses a request, or the answer to one.
+                DeviceEvent::QueuePairFatal | DeviceEvent::QueuePairRequestError
+                    if self.transport == Transport::Iwarp =>
+                {
+                    return Poll::Ready(Err(Error::peer_lost("its TCP connection broke")));
+                }
                 event if event.is_fatal() => {
                     return Poll::Ready(Err(Error::fatal(ErrorKind::Device, event)));
                 }
@@ -188,24 +201,12 @@ async fn drive(
         if engine.is_finished() {
             return Error::fatal(ErrorKind::Closed, "the connection is closed; connect again");
         }
-        if ticked {
-            engine.recall_idle_loan();
-        }
-        // An end that may not send yet is waiting for the peer's first packet.
-        let awaiting = engine.poster.awaits_completion() || !engine.link.may_send();
-        match ticked.then(|| engine.keepalive.tick(awaiting)) {
-            Some(Tick::Probe) => {
-                engine.poster.probe_due = true;
-                engine.advance();
-            }
-            Some(Tick::Dead) => {
-                return Error::timed_out(
-                    "the link did not answer",
-                    config.link_timeout,
-                    "link_timeout",
-                );
-            }
-            Some(Tick::Alive) | None => {}
+        if ticked && !engine.tick() {
+            return Error::timed_out(
+                "the link did not answer",
+                config.link_timeout,
+                "link_timeout",
+            );
         }
     }
 }

@@ -4,8 +4,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use tokio::sync::Notify;
 use verbstream_cq::{Drained, Prefetch};
-use verbstream_proto::{Control, Keepalive, Link};
-use verbstream_verbs::{Status, WorkCompletion};
+use verbstream_proto::{Control, Keepalive, Link, Tick};
+use verbstream_verbs::{Opcode, Status, WorkCompletion};
 
 use super::feed::Feed;
 use super::hardware::Hardware;
@@ -109,9 +109,14 @@ impl Engine {
         }
         if !succeeded {
             let refusal = self.one_sided().and_then(|one_sided| one_sided.explain(completion));
-            return self.fail(refusal.unwrap_or_else(|| completion_error(completion.status())));
+            return self.fail(refusal.unwrap_or_else(|| self.failure(completion.status())));
         }
-        self.keepalive.heard();
+        if self.completion_means_arrival
+            || slot.is_some()
+            || completion.opcode() == Some(Opcode::Read)
+        {
+            self.keepalive.heard();
+        }
         if slot.is_none() {
             match &mut self.hardware {
                 Some(Hardware { one_sided: Some(one_sided), qp, .. })
@@ -182,21 +187,30 @@ impl Engine {
         }
     }
 
-    /// Called a few times in each `link_timeout`.
-    pub(super) fn recall_idle_loan(&mut self) {
+    /// Called a few times in each `link_timeout`. Returns whether the link still counts as alive.
+    pub(super) fn tick(&mut self) -> bool {
         if let Some(seat) = self.hardware.as_mut().and_then(Hardware::seat_mut) {
             seat.recall_if_idle(&mut self.link);
-            self.advance();
         }
+        // An end that may not send yet is waiting for the peer's first packet.
+        let tick = self.keepalive.tick(self.poster.awaits_answer() || !self.link.may_send());
+        self.poster.set_silent(self.keepalive.is_overdue());
+        match tick {
+            Tick::Dead => return false,
+            Tick::Probe => self.poster.request_probe(),
+            Tick::Alive => {}
+        }
+        self.advance();
+        true
     }
 
     fn one_sided(&self) -> Option<&OneSided> {
         self.hardware.as_ref()?.one_sided.as_deref()
     }
 
-    /// Whether both directions are over, and our last word has left.
+    /// Whether both directions are over, and our last word has arrived.
     pub(super) fn is_finished(&self) -> bool {
-        self.link.session.is_finished() && !self.poster.awaits_completion()
+        self.link.session.is_finished() && !self.poster.awaits_answer()
     }
 
     /// Waiters learn of it at the next drain, which the driver sees to.
@@ -204,16 +218,18 @@ impl Engine {
         self.fault.get_or_insert_with(|| error.into_fatal());
         self.attention.notify_one();
     }
-}
 
-fn completion_error(status: Status) -> Error {
-    if status.is_flushed() || status == Status::RETRIES_EXCEEDED {
-        return Error::peer_lost(status);
+    fn failure(&self, status: Status) -> Error {
+        // siw gives this to a request that TCP refuses.
+        let is_reset = status == Status::LOCAL_OPERATION && !self.completion_means_arrival;
+        if is_reset || status.is_flushed() || status == Status::RETRIES_EXCEEDED {
+            return Error::peer_lost(status);
+        }
+        Error::fatal(
+            ErrorKind::Device,
+            format_args!(
+                "the device failed a request: {status}; check both ends' logs, and connect again"
+            ),
+        )
     }
-    Error::fatal(
-        ErrorKind::Device,
-        format_args!(
-            "the device failed a request: {status}; check both ends' logs, and connect again"
-        ),
-    )
 }

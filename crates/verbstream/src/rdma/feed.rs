@@ -131,6 +131,16 @@ impl Feed {
         self.flush_to
     }
 
+    /// The position that the latest flush must reach.
+    pub(super) fn flush_end(&self) -> u64 {
+        self.flush_to
+    }
+
+    /// The position below which all is posted or skipped.
+    pub(super) fn posted(&self) -> u64 {
+        self.packet.start
+    }
+
     pub(super) fn has_reached(&self, position: u64) -> bool {
         self.reader.released() >= position
     }

@@ -4,16 +4,20 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use verbstream_proto::{HandshakeError, Hello, Link, Role};
-use verbstream_verbs::{CmId, ConnectParams, MemoryRegion, Transport, WorkCompletion};
+use verbstream_proto::{Beacon, HandshakeError, Hello, Link, Role};
+use verbstream_verbs::{
+    CmId, ConnectParams, MemoryRegion, RemoteAddress, Transport, WorkCompletion,
+};
 
 use super::cm::Cm;
+use super::dial::dial;
 use super::driver::{self, Events};
 use super::engine::{Engine, POLL_LEN, SharedEngine};
 use super::hardware::Hardware;
 use super::hub::Seat;
 use super::listening::Listening;
 use super::poster::Poster;
+use super::prober::{Method, Prober};
 use super::slots::Slots;
 use super::source::RdmaSource;
 use super::verbs_error;
@@ -40,7 +44,34 @@ struct Prepared {
     hardware: Hardware,
     slots: Slots,
     first_context: Option<MemoryRegion>,
-    events: Events,
+}
+
+impl Prepared {
+    fn beacon(&self) -> Option<Beacon> {
+        let RemoteAddress { address, key } = self.hardware.queues.beacon()?.remote_address();
+        Some(Beacon { address, key })
+    }
+}
+
+/// What the other end said in the handshake.
+struct Peer {
+    hello: Hello,
+    beacon: Option<Beacon>,
+}
+
+impl Peer {
+    fn decode(private_data: &[u8]) -> Result<Self> {
+        let hello = Hello::decode(private_data).map_err(Error::handshake)?;
+        Ok(Self { hello, beacon: Beacon::offered(&hello, private_data) })
+    }
+
+    fn prober(&self, hardware: &Hardware) -> Result<Prober> {
+        let allows_reads = hardware.qp.control.initiator_depth().map_err(verbs_error)? > 0;
+        Ok(Prober::new(match self.beacon.filter(|_| allows_reads) {
+            Some(Beacon { address, key }) => Method::Beacon(RemoteAddress { address, key }),
+            None => Method::Echo { allows_reads },
+        }))
+    }
 }
 
 /// Credits make receiver-not-ready retries needless, so none is allowed. Reads and atomics go as
@@ -59,7 +90,10 @@ pub(crate) fn ack_timeout(config: &Config) -> Duration {
 
 pub(crate) async fn listen(endpoint: &Endpoint) -> Result<(Box<dyn Acceptor>, Addr)> {
     endpoint
-        .first_success(None, Place::Rdma, |address| {
+        .first_success(None, Place::Rdma, async |address| {
+            if is_loopback(address) {
+                route(None, address).await?;
+            }
             blocking(move || {
                 let cm = Cm::new()?;
                 cm.id
@@ -69,6 +103,7 @@ pub(crate) async fn listen(endpoint: &Endpoint) -> Result<(Box<dyn Acceptor>, Ad
                 let addr = rdma_addr(cm.id.local_addr().unwrap_or(address));
                 Ok((Box::new(Listening::new(cm, address)) as Box<dyn Acceptor>, addr))
             })
+            .await
         })
         .await
 }
@@ -79,19 +114,36 @@ pub(crate) async fn connect(config: &Config, endpoint: &Endpoint) -> Result<Conn
         .await
 }
 
-async fn connect_to(config: &Config, peer: SocketAddr) -> Result<Connection> {
+/// rdma_cm binds to such an address as to a wildcard, whether or not a device serves it.
+fn is_loopback(address: SocketAddr) -> bool {
+    address.ip().to_canonical().is_loopback()
+}
+
+/// A new id that has a route to `peer`.
+async fn route(source: Option<SocketAddr>, peer: SocketAddr) -> Result<Cm> {
     let mut cm = blocking(Cm::new).await?;
-    let source = config.local_addr.map(|ip| SocketAddr::new(ip, 0));
-    cm.resolve_addr(source, peer).await?;
+    match cm.resolve_addr(source, peer).await {
+        Err(error) if is_loopback(peer) && error.kind() == ErrorKind::NoDevice => {
+            let text = "no RDMA device serves the loopback interface, so nothing can connect there; \
+                        use the address of an interface that `rdma link` lists, or shm:// within one host";
+            return Err(Error::new(ErrorKind::NoDevice, text));
+        }
+        resolved => resolved?,
+    }
     cm.resolve_route().await?;
+    Ok(cm)
+}
+
+async fn connect_to(config: &Config, peer: SocketAddr) -> Result<Connection> {
+    let cm = route(config.local_addr.map(|ip| SocketAddr::new(ip, 0)), peer).await?;
     if config.plain.is_on {
         return plain::connect(config, cm).await;
     }
-    let mut end = prepare(config, cm, Role::Active, None).await?;
-    end.events.cm.id.connect(&params(&config.hello().encode())).map_err(verbs_error)?;
-    let hello = Hello::decode(&end.events.established(explain_rejection).await?)
-        .map_err(Error::handshake)?;
-    assemble(config, end, Role::Active, hello, None)
+    let (end, events) = prepare(config, cm, Role::Active, None).await?;
+    let hello = Beacon::offer(end.beacon(), config.hello());
+    let (end, mut events) = dial(end, events, hello, params).await?;
+    let peer = Peer::decode(&events.established(explain_rejection).await?)?;
+    assemble(config, end, events, Role::Active, peer, None)
 }
 
 pub(super) async fn accept(
@@ -103,27 +155,26 @@ pub(super) async fn accept(
     if config.plain.is_on {
         return plain::accept(&config, cm, private_data, admission.admit(&config).await?).await;
     }
-    let hello = Hello::decode(&private_data)
-        .map_err(Error::handshake)
-        .map_err(|error| refuse(&cm.id, error))?;
+    let peer = Peer::decode(&private_data).map_err(|error| refuse(&cm.id, error))?;
     let ticket = admission.admit(&config).await.map_err(|error| refuse(&cm.id, error))?;
     let hub = ticket.clone().map(|ticket| (admission, ticket));
-    let mut end = prepare(&config, cm, Role::Passive, hub).await?;
-    let id = &end.events.cm.id;
+    let (end, mut events) = prepare(&config, cm, Role::Passive, hub).await?;
+    let id = &events.cm.id;
+    let offer = |hello| Beacon::offer(peer.beacon.and(end.beacon()), hello);
     let failed = |error| refuse(id, verbs_error(error));
     if let Some(seat) = end.hardware.seat() {
         let ours =
             Hello { depth: Link::POOLED_DEPTH, packet_len: seat.packet_len(), ..config.hello() };
-        id.accept(&params(&ours.encode()).rnr_retry_count(RETRY_FOR_EVER)).map_err(failed)?;
+        id.accept(&params(&offer(ours)).rnr_retry_count(RETRY_FOR_EVER)).map_err(failed)?;
         // iWARP has no such timer.
         let _ = end.hardware.qp.control.set_min_rnr_timer(HUB_RNR_TIMER);
         // The queue spins as its user asked. A task for each peer must not.
         config.wait = Wait::Sleep;
     } else {
-        id.accept(&params(&config.hello().encode())).map_err(failed)?;
+        id.accept(&params(&offer(config.hello()))).map_err(failed)?;
     }
-    end.events.established(explain_rejection).await?;
-    assemble(&config, end, Role::Passive, hello, ticket)
+    events.established(explain_rejection).await?;
+    assemble(&config, end, events, Role::Passive, peer, ticket)
 }
 
 pub(super) fn refuse(id: &CmId, error: Error) -> Error {
@@ -147,7 +198,7 @@ async fn prepare(
     cm: Cm,
     role: Role,
     hub: Option<(Arc<Admission>, Ticket)>,
-) -> Result<Prepared> {
+) -> Result<(Prepared, Events)> {
     let config = config.clone();
     blocking(move || {
         let build = || {
@@ -170,12 +221,8 @@ async fn prepare(
             Role::Active => error,
         });
         let (first_context, slots, hardware) = built?;
-        Ok(Prepared {
-            events: Events::new(&hardware.qp.control, cm)?,
-            hardware,
-            slots,
-            first_context,
-        })
+        let events = Events::new(&hardware.qp.control, cm)?;
+        Ok((Prepared { hardware, slots, first_context }, events))
     })
     .await
 }
@@ -190,12 +237,16 @@ fn explain_rejection(error: verbstream_verbs::Error, private_data: &[u8]) -> Err
 fn assemble(
     config: &Config,
     end: Prepared,
+    events: Events,
     role: Role,
-    mut peer: Hello,
+    peer: Peer,
     ticket: Option<Ticket>,
 ) -> Result<Connection> {
-    let Prepared { hardware, slots, first_context, events } = end;
+    let Prepared { hardware, slots, first_context } = end;
     let device = hardware.domain.device().clone();
+    let completion_means_arrival = device.transport() != Transport::Iwarp;
+    let prober = (!completion_means_arrival).then(|| peer.prober(&hardware)).transpose()?;
+    let mut peer = peer.hello;
     let outbox = Outbox::new(config.wait);
     let (link, watch) = match hardware.seat().map(Seat::packet_len) {
         Some(buffer_len) => {
@@ -205,7 +256,7 @@ fn assemble(
         None => (Link::new(role, config.queue_depth, peer.depth), Watch::Itself),
     };
     let mut engine = Engine {
-        poster: Poster::new(hardware.depths().messages),
+        poster: Poster::new(hardware.depths().messages, prober),
         hardware: Some(hardware),
         link,
         peer_packet_len: peer.packet_len,
@@ -217,7 +268,7 @@ fn assemble(
         attention: Arc::default(),
         fault: None,
         distrusted: false,
-        completion_means_arrival: device.transport() == Transport::InfiniBand,
+        completion_means_arrival,
         completions: [WorkCompletion::default(); POLL_LEN],
     };
     let first_context = wire::add_context(&mut engine, 0, first_context)?;

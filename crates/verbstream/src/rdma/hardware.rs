@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 use verbstream_proto::{CONTROL_LEN, Link, MAX_CONTEXTS};
 use verbstream_verbs::{
     Capacity, CmId, CompletionChannel, CompletionQueue, Memory, MemoryRegion, ProtectionDomain,
-    WorkCompletion, raw,
+    RemoteAccess, Transport, WorkCompletion, raw,
 };
 
 use super::cm::Channel;
@@ -60,6 +60,7 @@ pub(super) struct Own {
     channel: Channel,
     pub(super) slots: MemoryRegion,
     control: MemoryRegion,
+    beacon: Option<MemoryRegion>,
     pub(super) contexts: [Option<MemoryRegion>; MAX_CONTEXTS],
 }
 
@@ -80,6 +81,7 @@ impl Hardware {
             channel: Channel::new(channel)?,
             slots: region(lens[0])?,
             control: region(lens[1])?,
+            beacon: beacon(&domain).map_err(|error| needing(error, "each connection", &lens))?,
             contexts: Default::default(),
         });
         let capacity = Capacity::new(sends, receives).inline_size(INLINE_SIZE);
@@ -164,6 +166,14 @@ impl Queues {
         }
     }
 
+    /// On iWARP, the byte that the peer's probes read and ours fill.
+    pub(super) fn beacon(&self) -> Option<&MemoryRegion> {
+        match self {
+            Self::Own(own) => own.beacon.as_ref(),
+            Self::Shared(seat) => seat.beacon(),
+        }
+    }
+
     /// The region for control messages, and the offset of this connection's places in it.
     pub(super) fn control_region(&self) -> (&MemoryRegion, usize) {
         match self {
@@ -171,6 +181,14 @@ impl Queues {
             Self::Shared(seat) => seat.send_memory(),
         }
     }
+}
+
+/// On iWARP, a byte that every peer in `domain` may read and write. Nothing looks at its value.
+pub(super) fn beacon(domain: &ProtectionDomain) -> Result<Option<MemoryRegion>> {
+    let access = RemoteAccess::READ | RemoteAccess::WRITE;
+    let register = || domain.register_remote(Arc::new(Memory::new(1)?), access);
+    let is_iwarp = domain.device().transport() == Transport::Iwarp;
+    is_iwarp.then(register).transpose().map_err(verbs_error)
 }
 
 pub(crate) fn register(domain: &ProtectionDomain, len: usize) -> Result<MemoryRegion> {

@@ -4,6 +4,7 @@
 //! committed. One completion queue serves both directions, so any task that drains it advances all.
 
 mod cm;
+mod dial;
 mod driver;
 mod engine;
 mod feed;
@@ -13,12 +14,14 @@ mod hub;
 mod listening;
 mod one_sided;
 mod poster;
+mod prober;
 mod removals;
 mod slots;
 mod source;
 mod wire;
 
 pub(crate) use cm::{Channel, Cm};
+pub(crate) use dial::dial;
 pub(crate) use driver::Events;
 pub(crate) use feed::MAX_SEND_MEMORY;
 pub(crate) use handshake::{RETRY_FOR_EVER, ack_timeout, connect, listen, rdma_addr, reject};
@@ -55,11 +58,15 @@ pub(crate) fn verbs_error(error: verbstream_verbs::Error) -> Error {
     Error::new(kind, error)
 }
 
-/// We post only what fits, so whatever code a driver refuses that with, the fault is the device's.
+/// We post only what fits, so if a driver refuses that on a live connection, the fault is the device's.
 #[cold]
 pub(crate) fn post_error(error: PostError) -> Error {
     let Some(errno) = error.error.raw_os_error() else { return verbs_error(error.into()) };
     let cause = io::Error::from_raw_os_error(errno);
+    // siw's answer while its connection is going.
+    if cause.kind() == io::ErrorKind::NotConnected {
+        return Error::peer_lost(cause);
+    }
     let text =
         format!("the device refused a post: {cause}; see `dmesg`, and then bind or connect again");
     Error::fatal(ErrorKind::Device, text)

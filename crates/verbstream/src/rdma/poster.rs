@@ -9,12 +9,13 @@ use std::ops::Range;
 
 use verbstream_proto::{CONTROL_LEN, Link, MAX_CONTEXTS, Urgency};
 use verbstream_verbs::raw::SendRequest;
-use verbstream_verbs::{MemoryRegion, WorkCompletion};
+use verbstream_verbs::{MemoryRegion, RemoteAddress, WorkCompletion};
 
 use super::feed::Feed;
 use super::hardware::{Hardware, Queues};
 use super::hub::Seat;
 use super::post_error;
+use super::prober::{Probe, Prober};
 use crate::Result;
 use crate::send::{Bell, FlushTicket};
 
@@ -26,9 +27,17 @@ const MAX_UNSIGNALLED: usize = 16;
 const MAX_UNSIGNALLED_LEN: usize = 1024;
 
 enum Body {
-    Data { context: usize, bytes: Range<usize>, end: u64 },
-    Control { is_end: bool },
-    Probe,
+    Data {
+        context: usize,
+        bytes: Range<usize>,
+        end: u64,
+    },
+    Control {
+        is_end: bool,
+    },
+    EmptyWrite,
+    /// Of the peer's beacon, or of nothing.
+    Read(Option<RemoteAddress>),
 }
 
 struct Request {
@@ -45,28 +54,36 @@ pub(super) struct Poster {
     /// Oldest first. The last `planned` are not posted yet.
     requests: VecDeque<Request>,
     planned: usize,
-    /// The most `requests`. Each has a place for a control message.
+    /// The slots that are ours in the send queue. Each has a place for a control message.
     depth: usize,
+    /// The most `requests` for now, and the most that data may fill.
+    room: usize,
+    data_room: usize,
+    /// Only where a completion does not mean arrival.
+    prober: Option<Box<Prober>>,
     next_id: u64,
     /// The signalled request that partial packets wait behind.
     gate: Option<u64>,
     next_feed: usize,
     /// Data has come since our last went.
     pub(super) answered: bool,
-    pub(super) probe_due: bool,
+    probe_due: bool,
     pub(super) closing: bool,
     pub(super) end_completed: bool,
     pub(super) doorbells: u64,
 }
 
 impl Poster {
-    pub(super) fn new(depth: usize) -> Self {
+    pub(super) fn new(depth: usize, prober: Option<Prober>) -> Self {
         Self {
             feeds: Default::default(),
             bell: Bell::on_heap(),
             requests: VecDeque::with_capacity(depth),
             planned: 0,
             depth,
+            room: depth,
+            data_room: depth - CONTROL_ROOM,
+            prober: prober.map(Box::new),
             next_id: 0,
             gate: None,
             next_feed: 0,
@@ -78,8 +95,9 @@ impl Poster {
         }
     }
 
-    /// Posts all that may go now. Returns whether blocks were freed.
+    /// Posts all that may go now. Returns whether blocks were freed, or a flush may be done.
     pub(super) fn post(&mut self, link: &mut Link, hardware: &mut Hardware) -> Result<bool> {
+        let echoed = self.prober.as_mut().is_some_and(|prober| prober.take_echo(link));
         self.post_chain(link, hardware)?;
         // Without credit or slots, the completion that brings them brings us back here too.
         // But a flush or a close asks for credit only once it has a packet, so it must hear of one.
@@ -94,12 +112,17 @@ impl Poster {
             .feeds
             .iter_mut()
             .flatten()
-            .fold(false, |freed, feed| feed.release_skipped() | freed))
+            .fold(echoed, |freed, feed| feed.release_skipped() | freed))
     }
 
     fn post_chain(&mut self, link: &mut Link, hardware: &mut Hardware) -> Result<()> {
-        let skipped = self.plan_data(link, hardware.seat_mut());
-        let has_data = self.planned > 0;
+        let mut skipped = self.plan_data(link, hardware.seat_mut());
+        let mut has_data = self.planned > 0;
+        while self.prober.is_some() && self.plan_probe(link) {
+            let planned = self.planned;
+            skipped |= self.plan_data(link, hardware.seat_mut());
+            has_data |= self.planned > planned;
+        }
         let feeds = || self.feeds.iter().flatten();
         let flushing = feeds().any(Feed::is_flushing);
         if (flushing || self.closing) && feeds().any(Feed::has_packet) {
@@ -109,14 +132,18 @@ impl Poster {
             link.session.end();
         }
         self.plan_control(link, hardware);
+        if self.prober.as_mut().is_some_and(|prober| prober.probes_close(link)) {
+            self.plan_probe(link);
+            self.plan_control(link, hardware);
+        }
 
         // A flush and skipped blocks both wait for the requests before them.
         let awaited = flushing || skipped;
         let unsignalled =
             self.requests.iter().rev().take_while(|request| !request.signalled).count();
         let probe = self.probe_due || (awaited && unsignalled > 0);
-        if probe && self.planned == 0 && link.may_send() && self.requests.len() < self.depth {
-            self.plan(Body::Probe);
+        if probe && self.planned == 0 && link.may_send() && self.requests.len() < self.room {
+            self.plan(Body::EmptyWrite);
         }
         // A packet that was gathered and left behind needs a completion to send it.
         let left_behind = self.feeds.iter().flatten().any(Feed::has_packet);
@@ -157,6 +184,10 @@ impl Poster {
                 if let Some(seat) = &mut seat {
                     bytes = seat.stage(feed.packet_bytes(bytes));
                 }
+                if let Some(prober) = &mut self.prober {
+                    prober.count_packet(bytes.len());
+                    self.leave_room_for_probes();
+                }
                 self.plan(Body::Data { context, bytes, end });
                 (self.next_feed, idle_feeds) = (context + 1, 0);
             }
@@ -164,9 +195,31 @@ impl Poster {
         skipped
     }
 
+    /// Returns whether one was due and could go.
+    fn plan_probe(&mut self, link: &mut Link) -> bool {
+        let may_go = link.may_send() && self.requests.len() < self.room;
+        let prober = self.prober.as_mut().filter(|_| may_go);
+        let Some(probe) = prober.and_then(|it| it.next_probe(self.next_id, &self.feeds, link))
+        else {
+            return false;
+        };
+        if let Probe::Read(from) = probe {
+            self.plan(Body::Read(from));
+        }
+        self.leave_room_for_probes();
+        true
+    }
+
+    /// A read leaves `requests` with the first later completion, but keeps its slot until its own.
+    fn leave_room_for_probes(&mut self) {
+        let Some(prober) = &self.prober else { return };
+        self.room = self.depth - prober.slots();
+        self.data_room = if prober.holds_data() { 0 } else { self.room - CONTROL_ROOM };
+    }
+
     fn plan_control(&mut self, link: &mut Link, hardware: &Hardware) {
         while let Some(control) =
-            (self.requests.len() < self.depth).then(|| link.send_control()).flatten()
+            (self.requests.len() < self.room).then(|| link.send_control()).flatten()
         {
             let (region, bytes) = self.control_place(&hardware.queues, self.next_id);
             // SAFETY: the place is inside the region, and the request that used it `depth` ids ago
@@ -199,7 +252,14 @@ impl Poster {
                     hardware.queues.data_region(*context).zip(Some(bytes.clone()))
                 }
                 Body::Control { .. } => Some(self.control_place(&hardware.queues, request.id)),
-                Body::Probe => None,
+                Body::EmptyWrite => None,
+                Body::Read(from) => {
+                    return match from.zip(hardware.queues.beacon()) {
+                        Some((from, into)) => SendRequest::read(request.id, into, 0, 1, from),
+                        None => SendRequest::empty_read(request.id),
+                    }
+                    .signalled(true);
+                }
             };
             let send = match source {
                 Some((region, bytes)) if bytes.len() <= inline_size => {
@@ -234,13 +294,34 @@ impl Poster {
                     hardware.seat_mut().into_iter().for_each(Seat::unstage);
                 }
                 Body::Control { is_end } => self.end_completed |= is_end,
-                Body::Probe => {}
+                Body::EmptyWrite | Body::Read(_) => {}
             }
+        }
+        if let Some(prober) = &mut self.prober {
+            prober.complete(completion.id());
+            self.leave_room_for_probes();
         }
     }
 
-    pub(super) fn awaits_completion(&self) -> bool {
-        self.requests.iter().any(|request| request.signalled)
+    /// Whether something is under way that the peer must answer.
+    pub(super) fn awaits_answer(&self) -> bool {
+        match &self.prober {
+            Some(prober) => prober.awaits_answer(),
+            None => self.requests.iter().any(|request| request.signalled),
+        }
+    }
+
+    /// Has the next post make the peer answer.
+    pub(super) fn request_probe(&mut self) {
+        match &mut self.prober {
+            Some(prober) => prober.request(),
+            None => self.probe_due = true,
+        }
+    }
+
+    /// Reports whether an answer is overdue, so that the next post may ask in another way.
+    pub(super) fn set_silent(&mut self, is_silent: bool) {
+        self.prober.iter_mut().for_each(|prober| prober.set_silent(is_silent));
     }
 
     pub(super) fn start_flush(&mut self) -> FlushTicket {
@@ -254,10 +335,11 @@ impl Poster {
             .iter()
             .zip(ticket)
             .all(|(feed, &end)| feed.as_ref().is_none_or(|feed| feed.has_reached(end)))
+            && self.prober.as_ref().is_none_or(|prober| prober.has_arrived(ticket))
     }
 
     fn has_room_for_data(&self, link: &Link) -> bool {
-        link.can_send_data() && self.requests.len() < self.depth - CONTROL_ROOM
+        link.can_send_data() && self.requests.len() < self.data_room
     }
 
     fn control_place<'a>(&self, queues: &'a Queues, id: u64) -> (&'a MemoryRegion, Range<usize>) {

@@ -21,7 +21,7 @@ use verbstream_verbs::{
     CompletionChannel, CompletionQueue, Device, DeviceEvents, MemoryRegion, ProtectionDomain,
 };
 
-use super::hardware::register;
+use super::hardware::{beacon, register};
 use super::{needing, verbs_error};
 use crate::{Config, Error, ErrorKind, Result, Wait, lock};
 use layout::Layout;
@@ -87,6 +87,7 @@ pub(crate) struct Hub {
     completions: Arc<CompletionQueue>,
     /// The send buffers, and then each seat's places for control messages.
     sends: MemoryRegion,
+    beacon: Option<MemoryRegion>,
     domain: ProtectionDomain,
     _locked: mpsc::Sender<()>,
 }
@@ -105,6 +106,7 @@ impl Hub {
         let region =
             |len| register(&domain, len).map_err(|error| needing(error, "the queue", &lens));
         let (slots, sends) = (region(lens[0])?, region(lens[1])?);
+        let beacon = beacon(&domain).map_err(|error| needing(error, "the queue", &lens))?;
         let pool = Arc::new(Mutex::new(Pool::new(layout, receives.clone(), slots)));
         let router = Router::new(channel, completions.clone(), Arc::downgrade(&pool))?;
         let stream = CompletionStream::with_options(router, Options::new().wait(Wait::Sleep));
@@ -125,6 +127,7 @@ impl Hub {
             task: task.abort_handle(),
             completions,
             sends,
+            beacon,
             domain,
         })
     }

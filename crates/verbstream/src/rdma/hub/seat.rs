@@ -109,6 +109,10 @@ impl Seat {
         (&self.hub.sends, self.hub.layout.control_offset(self.place.index))
     }
 
+    pub(crate) fn beacon(&self) -> Option<&MemoryRegion> {
+        self.hub.beacon.as_ref()
+    }
+
     /// Empties the hub's completion queue into the seats' mail.
     pub(crate) fn refresh(&self) {
         self.hub.refresh();
