@@ -57,7 +57,7 @@ fn a_newcomer_borrows_what_idle_peers_had() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device"]
+#[ignore = "needs a RoCE device"]
 fn memory_exposed_to_one_peer_is_closed_to_another() {
     run(Flavor::CurrentThread, async {
         let mut server = Server::start(Transport::Rdma, Config::new()).await;
@@ -77,5 +77,17 @@ fn memory_exposed_to_one_peer_is_closed_to_another() {
         assert_eq!(read(&owner).await.unwrap()[..], [7; 64]);
         queue(&owner.tx, 0..1).await;
         expect_numbers(&mut server.rx, 0..1).await;
+    });
+}
+
+#[test]
+#[ignore = "needs an iWARP device"]
+fn without_windows_a_queue_exposes_nothing() {
+    run(Flavor::CurrentThread, async {
+        let server = Server::start(Transport::Rdma, Config::new()).await;
+        let (id, _client) = server.join().await;
+        let memory = server.peers.sender(id).unwrap().remote_memory().unwrap();
+        let error = memory.expose(Region::new(64).unwrap(), Access::READ).await.unwrap_err();
+        assert_error(&error, ErrorKind::Unsupported, &["windows"]);
     });
 }

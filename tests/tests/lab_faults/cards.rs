@@ -1,4 +1,4 @@
-//! What a card may do and Soft-RoCE does not, through the shim.
+//! What a card may do and a software device does not, through the shim.
 
 use std::time::Duration;
 
@@ -19,6 +19,9 @@ faults!(
     slots_that_only_a_poll_frees_never_run_out: MultiThread [connection, queue, plain, datagrams],
     sends_posted_in_part_fail_the_sender_after_whole_messages: CurrentThread [connection, plain, datagrams],
     receives_posted_in_part_fail_the_receiver: CurrentThread [connection, queue, plain, datagrams],
+);
+// The shim needs a handshake of three steps, a queue that can shrink, and events about addresses.
+faults!(roce;
     a_queue_whose_shared_receives_failed_serves_new_peers: CurrentThread [queue],
     an_overrun_fails_the_receiver_and_a_listener_goes_on: MultiThread [connection, queue, plain, datagrams],
     a_fatal_event_fails_every_waiter: CurrentThread [connection, queue, plain, datagrams],
@@ -54,7 +57,10 @@ async fn fault_under_load(kind: Kind, near: &End, far: &mut RecvQueue) -> Error 
 }
 
 async fn slots_that_only_a_poll_frees_never_run_out(kind: Kind) {
-    let Flow { mut near, mut far, .. } = kind.open(&Config::new()).await;
+    // On iWARP a plain message that finds no receive ends the connection.
+    let needs_receives = kind == Kind::Plain && lab::is_iwarp();
+    let config = if needs_receives { Config::new().queue_depth(600) } else { Config::new() };
+    let Flow { mut near, mut far, .. } = kind.open(&config).await;
     // Replies go unsignalled.
     for n in 0..150 {
         near.tx.send(&numbered(n)).await.unwrap();
@@ -71,18 +77,22 @@ async fn slots_that_only_a_poll_frees_never_run_out(kind: Kind) {
         return assert_eq!(shim::most_slots(), 128);
     }
     let (ours, theirs) = (far.tx.remote_memory().unwrap(), near.tx.remote_memory().unwrap());
-    let exposure = theirs.expose(Region::new(8).unwrap(), Access::ATOMIC).await.unwrap();
-    let adding = join_all((0..100).map(|_| ours.fetch_add(exposure.descriptor(), 0, 1)));
-    let (added, sent, ()) =
-        join!(adding, far.tx.send_batch(overfill()), expect_numbers(&mut near.rx, 0..512));
-    assert!(sent.is_ok() && added.iter().all(Result::is_ok));
+    let exposure = theirs.expose(Region::new(8).unwrap(), Access::WRITE).await.unwrap();
+    let pool = ours.pool(100, 8).await.unwrap();
+    let write = async |_| ours.write(exposure.descriptor(), 0, pool.acquire().await).await;
+    let (written, sent, ()) = join!(
+        join_all((0..100).map(write)),
+        far.tx.send_batch(overfill()),
+        expect_numbers(&mut near.rx, 0..512)
+    );
+    assert!(sent.is_ok() && written.iter().all(Result::is_ok));
     assert!(shim::most_slots() > 16);
 }
 
 async fn sends_posted_in_part_fail_the_sender_after_whole_messages(kind: Kind) {
     for how in REFUSALS {
         let Flow { near, mut far, .. } = kind.open(&narrow()).await;
-        shim::refuse(c"rxe0", Posts::Sends, how);
+        shim::refuse(lab::client_device(), Posts::Sends, how);
         let receiving = async {
             if kind != Kind::Datagrams {
                 let (_, error) = outcome(&mut far.rx, 0).await;
@@ -100,7 +110,7 @@ async fn sends_posted_in_part_fail_the_sender_after_whole_messages(kind: Kind) {
 async fn receives_posted_in_part_fail_the_receiver(kind: Kind) {
     for how in REFUSALS {
         let Flow { near, mut far, .. } = kind.open(&narrow()).await;
-        shim::refuse(c"rxe1", Posts::Receives, how);
+        shim::refuse(lab::server_device(), Posts::Receives, how);
         let error = fault_under_load(kind, &near, &mut far.rx).await;
         assert_error(&error, ErrorKind::Device, &["post"]);
         assert!(error.is_fatal());
@@ -114,7 +124,7 @@ async fn a_queue_whose_shared_receives_failed_serves_new_peers(kind: Kind) {
     // Its handshake keeps the shared queue from going.
     let child = Child::start(Role::Connecting);
     child.stopped().await;
-    shim::refuse(c"rxe1", Posts::Receives, Refusal::Named);
+    shim::refuse(lab::server_device(), Posts::Receives, Refusal::Named);
     fault_under_load(kind, &near, server.rx()).await;
     server.assert_serves().await;
 }
@@ -127,7 +137,7 @@ async fn an_overrun_fails_the_receiver_and_a_listener_goes_on(kind: Kind) {
         let sending = near.tx.send_batch((0..32).map(|n| patterned(n, KIB)));
         join!(sending, expect_numbers(server.rx(), 0..32)).0.unwrap();
     }
-    shim::overrun(c"rxe1");
+    shim::overrun(lab::server_device());
     let error = fault_under_load(kind, &near, server.rx()).await;
     assert_error(&error, ErrorKind::Device, &["overran"]);
     if kind != Kind::Datagrams {
@@ -137,7 +147,7 @@ async fn an_overrun_fails_the_receiver_and_a_listener_goes_on(kind: Kind) {
 
 async fn a_fatal_event_fails_every_waiter(kind: Kind) {
     let strike = async {
-        shim::doom(c"rxe1");
+        shim::doom(lab::server_device());
         undo_with("ip address del 192.0.2.99/32 dev lab1");
         configure("ip address add 192.0.2.99/32 dev lab1").await;
     };

@@ -5,7 +5,7 @@ use std::fs;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use verbstream_tests::{KIB, MIB};
+use verbstream_tests::{KIB, MIB, lab};
 
 use crate::ends::SLACK;
 
@@ -59,7 +59,7 @@ impl Census {
     fn take() -> Self {
         let resources = Command::new("rdma").arg("resource").output().unwrap().stdout;
         let resources = String::from_utf8(resources).unwrap();
-        assert!(resources.contains("rxe1: pd"), "{resources}");
+        assert!(resources.contains(&format!("{}: pd", lab::server_device())), "{resources}");
         let names = fs::read_dir("/proc/self/task")
             .unwrap()
             .filter_map(|task| fs::read_to_string(task.ok()?.path().join("comm")).ok());

@@ -24,6 +24,8 @@ pub(crate) enum Role {
     Idle,
     /// Sends messages 0 to 2, and stops in message 3. Then it receives `overfill` and shuts down.
     Sending,
+    /// Receives for ever, and never stops.
+    Receiving,
     /// Stops before each attempt to connect. Once connected it stays so, and stops no more.
     Knocking,
 }
@@ -31,7 +33,7 @@ pub(crate) enum Role {
 pub(crate) fn role() -> Option<Role> {
     use Role::*;
     let name = env::var(ROLE).ok()?;
-    [Connecting, Accepting, Idle, Sending, Knocking]
+    [Connecting, Accepting, Idle, Sending, Receiving, Knocking]
         .into_iter()
         .find(|role| format!("{role:?}") == name)
 }
@@ -70,6 +72,10 @@ impl Role {
                 expect_numbers(&mut rx, 0..overfill().len() as u64).await;
                 tx.shutdown().await.unwrap();
             }
+            Self::Receiving => {
+                let mut end = kind.dial(&config.queue_depth(64), PORT).await.unwrap();
+                while end.rx.next_batch(64).await.unwrap().is_some() {}
+            }
             Self::Knocking => loop {
                 stop_here();
                 match kind.dial(&config, PORT).await {
@@ -105,6 +111,11 @@ impl Child {
     }
 
     pub(crate) fn kill(self) {}
+
+    /// Kills it, and goes on while it dies.
+    pub(crate) fn kill_soon(&self) {
+        kill_process(Pid::from_child(&self.0), Signal::KILL).unwrap();
+    }
 }
 
 impl Drop for Child {

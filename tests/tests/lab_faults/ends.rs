@@ -1,4 +1,4 @@
-//! The four ways to use a device, behind one shape: a near end on rxe0, and a far end on rxe1.
+//! The four ways to use a device, behind one shape: a near end and a far end, each on its own device.
 
 use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
@@ -60,7 +60,7 @@ impl Kind {
         Server { kind: self, config: config.clone(), port, listener, rx }
     }
 
-    /// The near end, for a server on rxe1. For datagrams, its receiver is bound to rxe0.
+    /// The near end, for a server at the far one. For datagrams, it has a receiver of its own.
     pub(crate) async fn dial(self, config: &Config, port: u16) -> Result<End> {
         let (config, far) = (self.adapt(config).local_addr(lab::CLIENT.into()), lab::SERVER);
         if self != Self::Datagrams {

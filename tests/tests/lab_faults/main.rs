@@ -3,16 +3,23 @@
 //!
 //! `lab/test -p verbstream-tests --test lab_faults`
 
-/// Makes a device test of an `async fn(Kind)` for each kind that is named after its runtime.
+/// Makes a device test of an `async fn(Kind)` for each kind that is named after its runtime. A list
+/// that starts with `roce;` or `iwarp;` runs only on that kind of device, and datagrams only on RoCE.
 macro_rules! faults {
-    ($($test:ident: $flavor:ident $kinds:tt),+ $(,)?) => {$(
+    (roce; $($list:tt)+) => { faults!(@list "needs a RoCE device" $($list)+); };
+    (iwarp; $($list:tt)+) => { faults!(@list "needs an iWARP device" $($list)+); };
+    (@list $reason:literal $($test:ident: $flavor:ident [$($kind:ident),+]),+ $(,)?) => {$(
         mod $test {
-            faults!(@cases $test $flavor $kinds);
+            $(faults!(@pick $reason $test $flavor $kind);)+
         }
     )+};
-    (@cases $test:ident $flavor:ident [$($kind:ident),+]) => {$(
+    (@pick $reason:literal $test:ident $flavor:ident datagrams) => {
+        faults!(@case "needs a RoCE device" $test $flavor datagrams);
+    };
+    (@pick $($case:tt)+) => { faults!(@case $($case)+); };
+    (@case $reason:literal $test:ident $flavor:ident $kind:ident) => {
         #[test]
-        #[ignore = "needs an RDMA device"]
+        #[ignore = $reason]
         fn $kind() {
             crate::isolation::run(
                 concat!(module_path!(), "::", stringify!($kind)),
@@ -21,12 +28,14 @@ macro_rules! faults {
                 super::$test,
             );
         }
-    )+};
+    };
+    ($($list:tt)+) => { faults!(@list "needs an RDMA device" $($list)+); };
 }
 
 mod cards;
 mod census;
 mod child;
+mod dialing;
 mod ends;
 mod isolation;
 mod leaks;
@@ -35,3 +44,4 @@ mod network;
 mod peers;
 mod removal;
 mod shim;
+mod version_1;

@@ -1,4 +1,4 @@
-//! A link that loses, delays and reorders packets, and one that is cut.
+//! A link that is slow, one that loses, delays and reorders packets, and one that is cut.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -14,21 +14,29 @@ use crate::isolation::{configure, undo_with};
 
 faults!(
     a_bad_link_loses_doubles_and_reorders_nothing: MultiThread [connection, queue, plain],
-    a_bad_link_runs_each_remote_operation_once: CurrentThread [connection],
     a_bad_link_drops_datagrams_and_damages_none: CurrentThread [datagrams],
+    a_slow_link_is_no_fault_and_damages_nothing: CurrentThread [connection, queue],
+    flushes_cross_a_peer_that_is_busy_sending: MultiThread [connection, queue],
+    a_cut_link_fails_a_flush_and_a_shutdown: CurrentThread [connection, queue],
+    a_cut_link_fails_an_end_that_sends_now_and_then: CurrentThread [connection],
     a_cut_link_fails_busy_and_idle_ends_in_the_set_time: MultiThread [connection, queue],
     a_cut_link_fails_both_ends_in_ten_seconds_by_default: CurrentThread [connection],
     a_cut_link_fails_a_plain_sender: CurrentThread [plain],
     a_cut_link_ends_a_handshake_in_the_set_time: CurrentThread [connection, datagrams],
 );
+// iWARP has no atomics.
+faults!(roce;
+    a_bad_link_runs_each_remote_operation_once: CurrentThread [connection],
+);
 
 const BAD: &str = "loss 5% delay 2ms reorder 10%";
-const CUT: &str = "loss 100%";
-const MEND: &str = "for n in 0 1; do tc qdisc del dev lab$n root 2>/dev/null || true; done";
+pub(crate) const CUT: &str = "loss 100%";
+pub(crate) const MEND: &str =
+    "for n in 0 1; do tc qdisc del dev lab$n root 2>/dev/null || true; done";
 /// It also sets the time before a lost packet is sent again.
 const LINK_TIMEOUT: Duration = Duration::from_secs(3);
 
-async fn impair(how: &str) {
+pub(crate) async fn impair(how: &str) {
     undo_with(MEND);
     configure(&format!("for n in 0 1; do tc qdisc add dev lab$n root netem {how}; done")).await;
 }
@@ -44,9 +52,12 @@ fn assert_link_died(error: &Error) {
     assert!(error.is_fatal());
 }
 
-async fn a_bad_link_loses_doubles_and_reorders_nothing(kind: Kind) {
+pub(crate) async fn a_bad_link_loses_doubles_and_reorders_nothing(kind: Kind) {
     const COUNT: u64 = 200;
-    let Flow { mut near, mut far, .. } = kind.open(&config()).await;
+    // On iWARP a plain message that finds no receive ends the connection.
+    let config =
+        if kind == Kind::Plain && lab::is_iwarp() { config().queue_depth(256) } else { config() };
+    let Flow { mut near, mut far, .. } = kind.open(&config).await;
     impair(BAD).await;
     let send = async |tx: &SendQueue| {
         for n in 0..COUNT {
@@ -103,7 +114,68 @@ async fn a_bad_link_drops_datagrams_and_damages_none(kind: Kind) {
     assert!((COUNT / 2..=COUNT).contains(&(seen.len() as u64)), "{} arrived", seen.len());
 }
 
-async fn a_cut_link_fails_busy_and_idle_ends_in_the_set_time(kind: Kind) {
+/// The window takes longer to cross than the link's timeout, and nobody reads, so no credit returns.
+pub(crate) async fn a_slow_link_is_no_fault_and_damages_nothing(kind: Kind) {
+    const COUNT: u64 = 60;
+    let Flow { near, mut far, .. } = kind.open(&config()).await;
+    impair("rate 2mbit").await;
+    let sending = async {
+        near.tx.send_batch((0..COUNT).map(|n| patterned(n, 16_000))).await.unwrap();
+        near.tx.shutdown().await.unwrap();
+    };
+    // A queue lends its window only to a peer whose messages are taken.
+    if kind == Kind::Queue {
+        join!(sending, expect_numbers(&mut far.rx, 0..COUNT));
+    } else {
+        sending.await;
+        assert!(matches!(outcome(&mut far.rx, 0).await, (COUNT, None)));
+    }
+}
+
+/// Soft-iWARP would end the connection if a flush asked with an empty read.
+pub(crate) async fn flushes_cross_a_peer_that_is_busy_sending(kind: Kind) {
+    let Flow { mut near, far, .. } = kind.open(&config()).await;
+    let End { mut rx, tx } = far;
+    impair("rate 20mbit").await;
+    let flooding = tokio::spawn(async move { flood(&near.tx, 0).await });
+    let reading = tokio::spawn(async move { outcome(&mut rx, 0).await });
+    for n in 0..20 {
+        tx.send(&numbered(n)).await.unwrap();
+        tx.flush().await.unwrap();
+        assert_eq!(number(&near.rx.try_recv().unwrap()), n);
+    }
+    assert!(!flooding.is_finished() && !reading.is_finished());
+}
+
+pub(crate) async fn a_cut_link_fails_a_flush_and_a_shutdown(kind: Kind) {
+    let Flow { near, mut far, .. } = kind.open(&config()).await;
+    queue(&near.tx, 0..1).await;
+    expect_numbers(&mut far.rx, 0..1).await;
+    impair(CUT).await;
+    near.tx.send(&numbered(1)).await.unwrap();
+    far.tx.send(&numbered(0)).await.unwrap();
+    let ending = async { join!(near.tx.flush(), far.tx.shutdown()) };
+    let (flushed, shut) = within(LINK_TIMEOUT, "failing", ending).await;
+    assert_link_died(&flushed.unwrap_err());
+    assert_link_died(&shut.unwrap_err());
+}
+
+/// On iWARP such sends go on completing.
+async fn a_cut_link_fails_an_end_that_sends_now_and_then(kind: Kind) {
+    let flow = kind.open(&config()).await;
+    impair(CUT).await;
+    let trickle = async {
+        loop {
+            if let Err(error) = flow.near.tx.send(b"tick").await {
+                return error;
+            }
+            tokio::time::sleep(LINK_TIMEOUT / 20).await;
+        }
+    };
+    assert_link_died(&within(LINK_TIMEOUT, "failing", trickle).await);
+}
+
+pub(crate) async fn a_cut_link_fails_busy_and_idle_ends_in_the_set_time(kind: Kind) {
     cut_under(kind, config(), LINK_TIMEOUT).await;
 }
 
@@ -114,21 +186,28 @@ async fn a_cut_link_fails_both_ends_in_ten_seconds_by_default(kind: Kind) {
 async fn cut_under(kind: Kind, config: Config, limit: Duration) {
     let (mut idle, Flow { near, mut far, .. }) =
         (kind.open(&config).await, kind.open(&config).await);
-    let (ours, theirs) = (near.tx.remote_memory().unwrap(), far.tx.remote_memory().unwrap());
-    let exposure = theirs.expose(Region::new(8).unwrap(), Access::ATOMIC).await.unwrap();
+    let (ours, theirs) = (far.tx.remote_memory().unwrap(), near.tx.remote_memory().unwrap());
+    let exposure = theirs.expose(Region::new(8).unwrap(), Access::WRITE).await.unwrap();
+    let buffer = ours.pool(1, 8).await.unwrap().acquire().await;
     queue(&idle.near.tx, 0..3).await;
     let sending = tokio::spawn(async move { flood(&near.tx, 0).await });
     expect_numbers(&mut far.rx, 0..100).await;
     let receiving = tokio::spawn(async move { outcome(&mut far.rx, 100).await });
 
     impair(CUT).await;
-    let (sent, received, added, idle_near, idle_far) = within(limit, "failing", async {
-        let add = ours.fetch_add(exposure.descriptor(), 0, 1);
-        join!(sending, receiving, add, outcome(&mut idle.near.rx, 0), outcome(&mut idle.far.rx, 0))
+    let (sent, received, written, idle_near, idle_far) = within(limit, "failing", async {
+        let write = ours.write(exposure.descriptor(), 0, buffer);
+        join!(
+            sending,
+            receiving,
+            write,
+            outcome(&mut idle.near.rx, 0),
+            outcome(&mut idle.far.rx, 0)
+        )
     })
     .await;
     assert_eq!((idle_near.0, idle_far.0), (0, 3));
-    for error in [sent.ok(), received.unwrap().1, added.err(), idle_near.1, idle_far.1] {
+    for error in [sent.ok(), received.unwrap().1, written.err(), idle_near.1, idle_far.1] {
         assert_link_died(&error.expect("a fault"));
     }
 }
@@ -151,5 +230,9 @@ async fn a_cut_link_ends_a_handshake_in_the_set_time(kind: Kind) {
     let error = within(limit, "connecting", kind.dial(&config, server.port)).await.unwrap_err();
     assert_error(&error, ErrorKind::TimedOut, &["handshake_timeout"]);
     configure(MEND).await;
+    // TCP goes on with the abandoned request, so that listener may yet accept it.
+    if lab::is_iwarp() {
+        server = kind.serve(&Config::new(), lab::SERVER, 0).await;
+    }
     server.assert_serves().await;
 }

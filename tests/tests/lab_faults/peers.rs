@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use verbstream::{ErrorKind, SendQueue};
+use verbstream::{Config, ErrorKind, SendQueue};
 use verbstream_tests::*;
 
 use crate::census::{locked_bytes, unlocked};
@@ -10,21 +10,26 @@ use crate::child::{Child, Role};
 use crate::ends::*;
 
 faults!(
-    a_client_killed_in_the_handshake_is_forgotten_at_once: CurrentThread [connection, queue, plain],
-    a_client_stopped_in_the_handshake_is_forgotten_at_the_deadline: MultiThread [connection, queue],
     a_listener_killed_in_the_handshake_refuses: CurrentThread [connection],
     a_listener_stopped_in_the_handshake_times_out: CurrentThread [connection, plain],
     a_peer_killed_in_a_message_delivers_no_part_of_it: CurrentThread [connection, queue],
     a_peer_stopped_in_a_message_is_only_slow: MultiThread [connection, queue],
+    a_peer_killed_under_a_busy_sender_is_lost: CurrentThread [connection, queue],
+    a_stopped_peer_answers_a_flush: CurrentThread [connection, queue],
     a_peer_killed_in_the_close_fails_it: CurrentThread [connection, queue],
     a_peer_stopped_in_the_close_times_out: MultiThread [connection, queue],
     a_close_that_nobody_awaits_has_the_same_deadline: CurrentThread [connection],
+);
+// An iWARP client's program has no part in the handshake after its request.
+faults!(roce;
+    a_client_killed_in_the_handshake_is_forgotten_at_once: CurrentThread [connection, queue, plain],
+    a_client_stopped_in_the_handshake_is_forgotten_at_the_deadline: MultiThread [connection, queue],
 );
 
 const LIMIT: Duration = Duration::from_secs(2);
 
 /// A server, and a child in `role` that has connected to it and stopped.
-async fn with_child(kind: Kind, role: Role) -> (Server, SendQueue, Child) {
+pub(crate) async fn with_child(kind: Kind, role: Role) -> (Server, SendQueue, Child) {
     let config = narrow().link_timeout(LIMIT).close_timeout(LIMIT);
     let mut server = kind.serve(&config, lab::SERVER, PORT).await;
     let child = Child::start(role);
@@ -73,7 +78,9 @@ async fn a_listener_stopped_in_the_handshake_times_out(kind: Kind) {
     let error = within(LIMIT, "connecting", kind.dial(&config, PORT)).await.unwrap_err();
     assert_error(&error, ErrorKind::TimedOut, &["handshake_timeout"]);
     child.stopped().await;
-    assert_eq!(locked_bytes(), 0);
+    // siw lets go of a request only once it has waited this long for the reply.
+    let patience = Duration::from_secs(if lab::is_iwarp() { 10 } else { 0 });
+    within(patience, "letting go", unlocked()).await;
 }
 
 async fn a_peer_killed_in_a_message_delivers_no_part_of_it(kind: Kind) {
@@ -85,7 +92,7 @@ async fn a_peer_killed_in_a_message_delivers_no_part_of_it(kind: Kind) {
     soon("letting go", unlocked()).await;
 }
 
-async fn a_peer_stopped_in_a_message_is_only_slow(kind: Kind) {
+pub(crate) async fn a_peer_stopped_in_a_message_is_only_slow(kind: Kind) {
     let (mut server, tx, child) = with_child(kind, Role::Sending).await;
     let mut sending = Box::pin(tx.send_batch(overfill()));
     // Nothing may happen here, and only the passing of the link's timeout can show that.
@@ -94,6 +101,27 @@ async fn a_peer_stopped_in_a_message_is_only_slow(kind: Kind) {
     let (sent, received) = tokio::join!(sending, outcome(server.rx(), 0));
     sent.unwrap();
     assert!(matches!(received, (4, None)), "{received:?}");
+}
+
+/// The sender may hear of it from a post, a completion, the device or rdma_cm, whichever is first.
+async fn a_peer_killed_under_a_busy_sender_is_lost(kind: Kind) {
+    let mut server = kind.serve(&Config::new(), lab::SERVER, PORT).await;
+    for _ in 0..6 {
+        let child = Child::start(Role::Receiving);
+        let tx = server.accept().await.unwrap();
+        tx.send_batch(overfill()).await.unwrap();
+        child.kill_soon();
+        let error = within(LIMIT, "failing", flood(&tx, 0)).await;
+        assert_error(&error, ErrorKind::PeerLost, &[]);
+    }
+}
+
+pub(crate) async fn a_stopped_peer_answers_a_flush(kind: Kind) {
+    let (_server, tx, _child) = with_child(kind, Role::Idle).await;
+    for n in 0..2 {
+        tx.send(&numbered(n)).await.unwrap();
+        within(LIMIT, "flushing", tx.flush()).await.unwrap();
+    }
 }
 
 async fn a_peer_killed_in_the_close_fails_it(kind: Kind) {

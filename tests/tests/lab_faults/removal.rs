@@ -22,16 +22,21 @@ faults!(
     handles_whose_runtime_is_gone_do_not_delay_it: CurrentThread [connection, queue],
 );
 
-const RESTORE: &str =
-    "[ -e /sys/class/infiniband/rxe1 ] || rdma link add rxe1 type rxe netdev lab1";
-
-async fn remove() {
-    undo_with(RESTORE);
-    within(Duration::from_secs(4), "the removal", configure("rdma link delete rxe1")).await;
+fn restore() -> String {
+    let (device, driver) = (lab::server_device(), lab::driver());
+    format!(
+        "[ -e /sys/class/infiniband/{device} ] || rdma link add {device} type {driver} netdev lab1"
+    )
 }
 
-/// Has `strike` break rxe1 under every kind of waiter, while every kind of handle is held. Gives the
-/// flow with its far end failed.
+async fn remove() {
+    undo_with(&restore());
+    let script = format!("rdma link delete {}", lab::server_device());
+    within(Duration::from_secs(4), "the removal", configure(&script)).await;
+}
+
+/// Has `strike` break the far device under every kind of waiter, while every kind of handle is held.
+/// Gives the flow with its far end failed.
 pub(crate) async fn strike_waiters(kind: Kind, strike: impl Future<Output = ()>) -> Flow {
     let (mut unread, mut flow) = (kind.open(&narrow()).await, kind.open(&narrow()).await);
     queue(&unread.near.tx, 0..3).await;
@@ -39,7 +44,9 @@ pub(crate) async fn strike_waiters(kind: Kind, strike: impl Future<Output = ()>)
     let kept = unread.far.rx.recv().await.unwrap().unwrap();
 
     let End { rx, tx } = &mut flow.far;
-    let memory = kind.is_ours().then(|| tx.remote_memory().unwrap());
+    // iWARP has no immediate data, and no windows for a queue to expose memory through.
+    let can_expose = kind == Kind::Connection || kind == Kind::Queue && !lab::is_iwarp();
+    let memory = can_expose.then(|| tx.remote_memory().unwrap());
     let remote = OptionFuture::from(memory.as_ref().map(async |memory| {
         let exposure = memory.expose(Region::new(8).unwrap(), Access::WRITE).await.unwrap();
         (memory, exposure, memory.pool(1, 8).await.unwrap())
@@ -49,7 +56,8 @@ pub(crate) async fn strike_waiters(kind: Kind, strike: impl Future<Output = ()>)
     let permit = tx.reserve(8).await.unwrap();
     let sending = Parked::new(flood(tx, 0)).await;
     let flushing = Parked::new(tx.flush()).await;
-    let writing = OptionFuture::from(remote.as_ref().map(async |(memory, exposure, pool)| {
+    let immediate = remote.as_ref().filter(|_| !lab::is_iwarp());
+    let writing = OptionFuture::from(immediate.map(async |(memory, exposure, pool)| {
         let buffer = pool.acquire().await;
         Parked::new(memory.write_with_immediate(exposure.descriptor(), 0, buffer, 1)).await
     }))
@@ -101,7 +109,7 @@ async fn every_waiter_fails_and_held_handles_do_not_delay_it(kind: Kind) {
         }
     })
     .await;
-    configure(RESTORE).await;
+    configure(&restore()).await;
     kind.serve(&narrow(), lab::SERVER, 0).await.assert_serves().await;
 }
 
@@ -122,7 +130,7 @@ async fn a_wildcard_listener_lives_on(kind: Kind) {
     let _held = server.join().await;
     remove().await;
     assert_device_failed(&soon("the peer", outcome(server.rx(), 0)).await.1.expect("a fault"));
-    configure(RESTORE).await;
+    configure(&restore()).await;
     server.assert_serves().await;
 }
 
@@ -132,7 +140,7 @@ async fn a_wildcard_listener_whose_peers_have_left_does_not_delay_it(kind: Kind)
     server.rx = None;
     soon("closing", unlocked()).await;
     remove().await;
-    configure(RESTORE).await;
+    configure(&restore()).await;
     server.assert_serves().await;
 }
 

@@ -1,4 +1,5 @@
-/* Preloaded over the real libibverbs, to show what Soft-RoCE does not. shim.rs describes the controls.
+/* Preloaded over the real libraries, to show what software devices do not. shim.rs describes the
+ * controls.
  *
  * At all times, a send queue has just the slots that were asked for, and frees one only when the
  * completion of that request or of a later one is polled. */
@@ -7,6 +8,7 @@
 #include <errno.h>
 #include <infiniband/verbs.h>
 #include <pthread.h>
+#include <rdma/rdma_cma.h>
 #include <signal.h>
 #include <stdbool.h>
 #include <stdlib.h>
@@ -36,7 +38,7 @@ static struct { const char *device; enum posts posts; enum refusal how; } refusa
 static void *stalled[16];
 static size_t stalled_count;
 static const char *_Atomic doomed;
-static _Atomic bool stop_in_handshake;
+static _Atomic bool stop_in_handshake, hide_features;
 
 static bool is(struct ibv_context *context, const char *device) {
     return device && strcmp(context->device->name, device) == 0;
@@ -48,9 +50,9 @@ __attribute__((constructor)) static void hide(void) {
     unsetenv("LD_PRELOAD");
 }
 
-/* A lookup in a handle ignores what is preloaded, so this hands out the shim, which links the library. */
+/* A lookup in a handle ignores what is preloaded, so this hands out the shim, which links both. */
 void *dlopen(const char *file, int flags) {
-    if (file && strcmp(file, "libibverbs.so.1") == 0)
+    if (file && (strcmp(file, "libibverbs.so.1") == 0 || strcmp(file, "librdmacm.so.1") == 0))
         file = getenv("LAB_FAULTS_SHIM");
     return ((typeof(&dlopen))dlsym(RTLD_NEXT, "dlopen"))(file, flags);
 }
@@ -184,6 +186,15 @@ int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *eve
         event->event_type = IBV_EVENT_DEVICE_FATAL;
     return result;
 }
+
+int rdma_get_cm_event(struct rdma_event_channel *channel, struct rdma_cm_event **event) {
+    int result = ((typeof(&rdma_get_cm_event))dlsym(RTLD_NEXT, "rdma_get_cm_event"))(channel, event);
+    if (result == 0 && hide_features && (*event)->param.conn.private_data_len >= 32)
+        memset((char *)(*event)->param.conn.private_data + 24, 0, 8);
+    return result;
+}
+
+void shim_hide_features(void) { hide_features = true; }
 
 void shim_refuse(const char *device, enum posts posts, enum refusal how) {
     pthread_mutex_lock(&lock);

@@ -1,7 +1,7 @@
 //! Builds `shim.c`, and calls its controls.
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CString, c_char, c_int};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
@@ -25,10 +25,15 @@ fn build() -> PathBuf {
         .args(["-std=gnu11", "-Wall", "-Wextra", "-shared", "-fPIC", "-o"])
         .arg(&path)
         .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/lab_faults/shim.c"))
-        .args(["-Wl,--no-as-needed", "-libverbs"])
+        .args(["-Wl,--no-as-needed", "-libverbs", "-lrdmacm"])
         .status();
-    assert!(status.unwrap().success(), "the shim needs gcc and libibverbs-dev");
+    assert!(status.unwrap().success(), "the shim needs gcc, libibverbs-dev and librdmacm-dev");
     path
+}
+
+/// The shim keeps the pointer, so the string is never freed.
+fn name(device: &str) -> *const c_char {
+    CString::new(device).unwrap().into_raw()
 }
 
 macro_rules! call {
@@ -60,23 +65,28 @@ pub(crate) enum Refusal {
 }
 
 /// Applies to the next chain of two or more on `device`.
-pub(crate) fn refuse(device: &'static CStr, posts: Posts, how: Refusal) {
-    call!(shim_refuse(device.as_ptr() => *const c_char, posts as c_int => c_int, how as c_int => c_int));
+pub(crate) fn refuse(device: &str, posts: Posts, how: Refusal) {
+    call!(shim_refuse(name(device) => *const c_char, posts as c_int => c_int, how as c_int => c_int));
 }
 
 /// Lets the kernel overrun each queue that takes the receive completions of `device`.
-pub(crate) fn overrun(device: &'static CStr) {
-    assert_eq!(call!(shim_overrun(device.as_ptr() => *const c_char) -> c_int), 0);
+pub(crate) fn overrun(device: &str) {
+    assert_eq!(call!(shim_overrun(name(device) => *const c_char) -> c_int), 0);
 }
 
 /// Turns the next change of the addresses of `device` into its fatal event.
-pub(crate) fn doom(device: &'static CStr) {
-    call!(shim_doom(device.as_ptr() => *const c_char));
+pub(crate) fn doom(device: &str) {
+    call!(shim_doom(name(device) => *const c_char));
 }
 
 /// Stops this process when it next makes a queue pair ready to receive.
 pub(crate) fn stop_in_handshake() {
     call!(shim_stop_in_handshake());
+}
+
+/// Makes every peer from now on seem to offer no features, as one of wire version 1 does.
+pub(crate) fn hide_features() {
+    call!(shim_hide_features());
 }
 
 /// The most slots that one send queue has had taken.

@@ -9,6 +9,7 @@ mod receiving;
 mod sending;
 
 use std::ops::Range;
+use std::time::Duration;
 use std::{env, panic};
 
 use fastrand::Rng;
@@ -23,13 +24,22 @@ const STEPS: usize = 400;
 
 #[test]
 fn random_calls_match_the_model_over_shm() {
-    check(Transport::Shm, 0..200);
+    check(Transport::Shm, 0..200, &Config::new());
 }
 
 #[test]
 #[ignore = "needs an RDMA device"]
 fn random_calls_match_the_model_over_rdma() {
-    check(Transport::Rdma, 0..12);
+    check(Transport::Rdma, 0..12, &Config::new());
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn random_calls_match_the_model_over_a_bad_link() {
+    let _link = lab::Impairment::new("rate 20mbit delay 2ms loss 1% reorder 5%");
+    // The link's timeout also sets how long RoCE takes to repeat a lost packet.
+    let config = Config::new().link_timeout(Duration::from_secs(6));
+    check(Transport::Rdma, 0..6, &config.close_timeout(Duration::from_secs(30)));
 }
 
 /// The rest of the message would wait for blocks that a voided permit never gives back.
@@ -46,20 +56,21 @@ async fn a_large_try_send_behind_a_permit_does_not_hold_up_a_shutdown(transport:
     expect_end(&mut rx).await;
 }
 
-fn check(transport: Transport, quick: Range<u64>) {
+fn check(transport: Transport, quick: Range<u64>, base: &Config) {
     let seeds = env::var("MODEL_SEEDS").map_or(quick, |text| {
         let range = text.split_once("..").and_then(|(a, b)| Some(a.parse().ok()?..b.parse().ok()?));
         range.filter(|range| !range.is_empty()).expect("write MODEL_SEEDS as in 0..10000")
     });
     for seed in seeds {
         let flavor = [Flavor::CurrentThread, Flavor::MultiThread][seed as usize % 2];
-        let passed = panic::catch_unwind(|| run(flavor, play(transport, seed))).is_ok();
+        let passed =
+            panic::catch_unwind(|| run(flavor, play(transport, seed, base.clone()))).is_ok();
         assert!(passed, "repeat this with MODEL_SEEDS={seed}..{}", seed + 1);
     }
 }
 
-fn config(rng: &mut Rng) -> Config {
-    Config::new()
+fn vary(base: &Config, rng: &mut Rng) -> Config {
+    base.clone()
         .queue_depth(rng.choice([1, 2, 8, 64]).unwrap())
         .prefetch(rng.choice([0, 5, 1 << 20]).unwrap())
         .wait(rng.choice([Wait::Sleep, Wait::Sleep, Wait::Adaptive, Wait::Busy]).unwrap())
@@ -67,9 +78,10 @@ fn config(rng: &mut Rng) -> Config {
 }
 
 /// Both directions of a connection, or for every third seed, three clients of one queue.
-async fn play(transport: Transport, seed: u64) {
+async fn play(transport: Transport, seed: u64, base: Config) {
     println!("seed {seed}");
     let rng = &mut Rng::with_seed(seed);
+    let config = |rng: &mut Rng| vary(&base, rng);
     let (mut directions, mut idle) = (Vec::new(), Vec::new());
     if seed % 3 == 2 {
         let listener = config(rng).listen(transport.free_address()).await.unwrap();
