@@ -156,8 +156,9 @@ fn a_malformed_packet_fails_the_connection() {
     });
 }
 
+/// On iWARP, a sender whose receive was taken cannot try again.
 #[test]
-#[ignore = "needs an RDMA device"]
+#[ignore = "needs a RoCE device"]
 fn a_peer_that_overspends_is_cut_off_and_its_queue_keeps_every_receive() {
     run(Flavor::CurrentThread, async {
         // Thirteen receives in all, of which a peer can have credit for two.

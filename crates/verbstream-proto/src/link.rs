@@ -211,14 +211,20 @@ impl Link {
     }
 
     /// Has the peer's program show that all which was sent so far has arrived. It does so unasked, by
-    /// returning the credit of a later control message.
-    pub fn ask_for_echo(&mut self) {
+    /// returning the credit of a later control message. Gives a mark for [`has_echoed`](Self::has_echoed).
+    pub fn ask_for_echo(&mut self) -> u64 {
         self.echo_at = self.controls_sent + 1;
+        self.echo_at
+    }
+
+    /// Whether the echo with this mark has come, whatever was asked for since.
+    pub fn has_echoed(&self, mark: u64) -> bool {
+        mark + u64::from(self.unreturned_controls()) <= self.controls_sent
     }
 
     /// Whether the latest [`ask_for_echo`](Self::ask_for_echo) is unanswered.
     pub fn awaits_echo(&self) -> bool {
-        self.echo_at + u64::from(self.unreturned_controls()) > self.controls_sent
+        !self.has_echoed(self.echo_at)
     }
 
     /// The next control message to send, if one is due and has a credit.

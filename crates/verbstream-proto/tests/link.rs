@@ -293,7 +293,7 @@ proptest! {
                 3 => _ = pair.read(side),
                 4 | 5 => _ = pair.deliver(side),
                 6 if pooled => pair.0[1].link.shrink_loan(side * 3),
-                9 => pair.0[side].link.ask_for_echo(),
+                9 => _ = pair.0[side].link.ask_for_echo(),
                 _ => _ = pair.transmit(side),
             }
         }

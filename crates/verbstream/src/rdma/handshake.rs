@@ -123,7 +123,11 @@ fn is_loopback(address: SocketAddr) -> bool {
 async fn route(source: Option<SocketAddr>, peer: SocketAddr) -> Result<Cm> {
     let mut cm = blocking(Cm::new).await?;
     match cm.resolve_addr(source, peer).await {
-        Err(error) if is_loopback(peer) && error.kind() == ErrorKind::NoDevice => {
+        // The kernel gives the second where it has only iWARP devices.
+        Err(error)
+            if is_loopback(peer)
+                && matches!(error.kind(), ErrorKind::NoDevice | ErrorKind::InvalidInput) =>
+        {
             let text = "no RDMA device serves the loopback interface, so nothing can connect there; \
                         use the address of an interface that `rdma link` lists, or shm:// within one host";
             return Err(Error::new(ErrorKind::NoDevice, text));

@@ -39,7 +39,8 @@ pub(super) struct Prober {
     method: Method,
     /// The request id of each read in flight, and how far each context was posted before it.
     reads: VecDeque<(u64, FlushTicket)>,
-    echo: Option<FlushTicket>,
+    /// The same for the echo that is awaited, by its mark.
+    echo: Option<(u64, FlushTicket)>,
     /// How far each context was posted at the latest probe, and at the latest that was answered.
     probed: FlushTicket,
     arrived: FlushTicket,
@@ -135,10 +136,7 @@ impl Prober {
                 // The read will show all that it would.
                 self.echo = None;
             }
-            Probe::Echo => {
-                link.ask_for_echo();
-                self.echo = Some(self.probed);
-            }
+            Probe::Echo => self.echo = Some((link.ask_for_echo(), self.probed)),
         }
         Some(probe)
     }
@@ -153,8 +151,8 @@ impl Prober {
 
     /// Returns whether the echo has just come.
     pub(super) fn take_echo(&mut self, link: &Link) -> bool {
-        let answered = self.echo.take_if(|_| !link.awaits_echo());
-        answered.inspect(|posted| self.note_arrival(posted)).is_some()
+        let answered = self.echo.take_if(|(mark, _)| link.has_echoed(*mark));
+        answered.inspect(|(_, posted)| self.note_arrival(posted)).is_some()
     }
 
     fn note_arrival(&mut self, posted: &FlushTicket) {
