@@ -18,9 +18,10 @@ faults!(
     busy_ends_fail_after_whole_messages_in_order: CurrentThread [connection, queue, plain],
     a_wildcard_listener_lives_on: CurrentThread [connection, queue, plain],
     a_wildcard_listener_whose_peers_have_left_does_not_delay_it: CurrentThread [connection],
-    a_listener_with_a_full_backlog_does_not_delay_it: MultiThread [connection],
     handles_whose_runtime_is_gone_do_not_delay_it: CurrentThread [connection, queue],
 );
+// siw's library cannot make this many small queues on one device; see `docs/lab.md`.
+faults!(roce; a_listener_with_a_full_backlog_does_not_delay_it: MultiThread [connection]);
 
 fn restore() -> String {
     let (device, driver) = (lab::server_device(), lab::driver());
