@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use verbstream::{Batch, RecvQueue, SendQueue};
-pub use verbstream_pattern::patterned;
 
 /// 1,024 bytes.
 pub const KIB: usize = 1 << 10;
@@ -23,6 +22,20 @@ pub fn number(message: &[u8]) -> u64 {
 /// The numbers in a batch.
 pub fn numbers(batch: &Batch<'_>) -> Vec<u64> {
     batch.into_iter().map(|message| number(&message)).collect()
+}
+
+/// `len` bytes that start with `n`, and whose every word depends on `n` and on its place.
+pub fn patterned(n: u64, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len.next_multiple_of(8)];
+    let words = bytes.as_chunks_mut().0;
+    // This makes gigabytes and is not optimised, so an iterator's calls would be most of its time.
+    let (mut place, count) = (0, words.len());
+    while place < count {
+        words[place] = (n ^ (place as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15)).to_le_bytes();
+        place += 1;
+    }
+    bytes.truncate(len);
+    bytes
 }
 
 /// Messages numbered from 0 that are far more than a [`narrow`](crate::narrow) connection holds.
