@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 use verbstream_workloads::{Counters, Role};
 
-use crate::peers::{Setting, workers};
+use crate::peers::{RunContext, workers};
+use crate::problem::Problem;
 use crate::process::find;
-use crate::results::Problem;
 
 pub(crate) const BATCH_SIZES: [usize; 3] = [1, 16, 64];
 
@@ -49,14 +49,14 @@ impl Costs {
     }
 }
 
-pub(crate) fn measure(count: u64, instructions: bool, setting: &Setting<'_>) -> Costs {
+pub(crate) fn measure(count: u64, instructions: bool, context: &RunContext<'_>) -> Costs {
     let job = |batch| format!("rate --send-batch {batch} --receive-batch {batch}");
     let ends = [("sender", Role::Client), ("receiver", Role::Server)];
     let mut costs = Costs::default();
-    costs.record("counters", |batch| counters(&job(batch), count, setting));
+    costs.record("counters", |batch| counters(&job(batch), count, context));
     if costs.is_installed(Tool::Strace) {
         costs.record("strace", |batch| {
-            let calls = Tool::Strace.count(ends.map(|end| end.1), &job(batch), count, setting)?;
+            let calls = Tool::Strace.count(ends.map(|end| end.1), &job(batch), count, context)?;
             let names = ends.map(|(end, _)| format!("System calls, {end}"));
             Ok(names.into_iter().zip(calls).collect())
         });
@@ -69,7 +69,7 @@ pub(crate) fn measure(count: u64, instructions: bool, setting: &Setting<'_>) -> 
         for (end, role, link) in runs.into_iter().chain([harness]) {
             costs.record("callgrind", |batch| {
                 let arguments = format!("{} {link}", job(batch));
-                let [amount] = Tool::Callgrind.count([role], &arguments, count, setting)?;
+                let [amount] = Tool::Callgrind.count([role], &arguments, count, context)?;
                 Ok(vec![(format!("Instructions, {end}"), amount)])
             });
         }
@@ -78,8 +78,8 @@ pub(crate) fn measure(count: u64, instructions: bool, setting: &Setting<'_>) -> 
 }
 
 /// The workers' own counts, from a run at full speed.
-fn counters(arguments: &str, count: u64, setting: &Setting<'_>) -> Result<Vec<(String, f64)>> {
-    let sample = workers::run(workers::own(arguments, count, setting)?, setting)?;
+fn counters(arguments: &str, count: u64, context: &RunContext<'_>) -> Result<Vec<(String, f64)>> {
+    let sample = workers::run(workers::own(arguments, count, context)?, context)?;
     let [sender, receiver]: [Counters; 2] =
         [sample.client, sample.server].map(|end| end.unwrap_or_default().counters);
     let totals = [
@@ -116,10 +116,10 @@ impl Tool {
         ends: [Role; N],
         arguments: &str,
         count: u64,
-        setting: &Setting<'_>,
+        context: &RunContext<'_>,
     ) -> Result<[f64; N]> {
-        let (few, short) = self.totals(ends, arguments, count / 8, setting)?;
-        let (many, long) = self.totals(ends, arguments, count, setting)?;
+        let (few, short) = self.totals(ends, arguments, count / 8, context)?;
+        let (many, long) = self.totals(ends, arguments, count, context)?;
         Ok(std::array::from_fn(|end| {
             long[end].saturating_sub(short[end]) as f64 / (many - few) as f64
         }))
@@ -131,9 +131,9 @@ impl Tool {
         ends: [Role; N],
         arguments: &str,
         count: u64,
-        setting: &Setting<'_>,
+        context: &RunContext<'_>,
     ) -> Result<(u64, [u64; N])> {
-        let [mut server, mut client] = workers::own(arguments, count, setting)?;
+        let [mut server, mut client] = workers::own(arguments, count, context)?;
         let mut reports = Vec::new();
         for end in ends {
             let report = NamedTempFile::new()?;
@@ -141,7 +141,7 @@ impl Tool {
             *worker = self.around(worker, report.path());
             reports.push(report);
         }
-        let messages = workers::run([server, client], setting)?.messages;
+        let messages = workers::run([server, client], context)?.messages;
         let mut totals = [0; N];
         for (total, report) in totals.iter_mut().zip(reports) {
             let report = fs::read_to_string(report.path())?;

@@ -10,6 +10,7 @@ mod measure;
 mod options;
 mod peers;
 mod placement;
+mod problem;
 mod process;
 mod report;
 mod results;
@@ -87,4 +88,22 @@ fn benchmark(rows: &[Row], options: &Options) -> Result<()> {
         ensure!(!results.iter().any(RowResult::failed), "some runs failed; the tables say why");
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::catalog::{Program, RowKind};
+
+    #[test]
+    fn every_listed_worker_command_parses() {
+        for row in catalog::rows() {
+            let RowKind::Timed(timed) = row.kind else { continue };
+            for case in timed.cases.iter().filter(|case| matches!(case.program, Program::Worker(_)))
+            {
+                let command = case.command(case.count);
+                assert!(Arguments::try_parse_from(command.split(' ')).is_ok(), "{command}");
+            }
+        }
+    }
 }

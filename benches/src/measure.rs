@@ -6,12 +6,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use verbstream_workloads::statistics::Spread;
 
-use crate::catalog::{Case, Kind, Metric, Row, SUBJECT, Timed, Transport};
+use crate::catalog::{Case, Metric, Row, RowKind, SUBJECT, Timed, Transport};
 use crate::machine::{Cores, Machine};
 use crate::options::Options;
-use crate::peers::{self, Sample, Setting};
-use crate::process::Stage;
-use crate::results::{CaseResult, Comparison, Figures, Problem, RowResult, Run, Verdict};
+use crate::peers::{self, RunContext, Sample};
+use crate::problem::Problem;
+use crate::process::PairRunner;
+use crate::results::{CaseResult, Comparison, Figures, RowResult, Run, Verdict};
 use crate::{costs, placement};
 
 /// An end that is preempted finds its message without sleeping; a few such do not move a median.
@@ -24,12 +25,12 @@ pub(crate) fn row(row: &Row, options: &Options) -> Result<RowResult> {
     eprintln!("Measuring {}", row.name);
     let cores = Cores::choose(&options.cpus)?;
     let machine = Machine::describe(cores.clone(), options.inside_lab)?;
-    let stage = Stage { cores, timeout: Duration::from_secs(options.timeout) };
-    let setting = Setting { options, stage, transport: row.transport };
+    let runner = PairRunner { cores, timeout: Duration::from_secs(options.timeout) };
+    let context = RunContext { options, runner, transport: row.transport };
     let figures = match row.kind {
-        Kind::Timed(ref timed) => Figures::Comparison(compare(timed, &setting)?),
-        Kind::Costs { count, instructions } => {
-            Figures::Costs(costs::measure(options.scaled(count), instructions, &setting))
+        RowKind::Timed(ref timed) => Figures::Comparison(compare(timed, &context)?),
+        RowKind::Costs { count, instructions } => {
+            Figures::Costs(costs::measure(options.scaled(count), instructions, &context))
         }
     };
     let (name, title, note) = (row.name.into(), row.title.into(), row.note.into());
@@ -37,13 +38,13 @@ pub(crate) fn row(row: &Row, options: &Options) -> Result<RowResult> {
 }
 
 /// A case, the file that runs it, and what it has given so far.
-struct Entry<'a> {
+struct CaseUnderWay<'a> {
     case: &'a Case,
     file: PathBuf,
     result: CaseResult,
 }
 
-impl<'a> Entry<'a> {
+impl<'a> CaseUnderWay<'a> {
     fn new(case: &'a Case, options: &Options) -> Self {
         let file = peers::locate(&case.program, options);
         let result = CaseResult {
@@ -68,24 +69,24 @@ impl<'a> Entry<'a> {
         outcome.ok()
     }
 
-    fn run(&self, count: u64, setting: &Setting<'_>) -> Result<Sample> {
-        peers::run(self.case, count, &self.file, setting)
+    fn run(&self, count: u64, context: &RunContext<'_>) -> Result<Sample> {
+        peers::run(self.case, count, &self.file, context)
     }
 }
 
-fn compare(timed: &Timed, setting: &Setting<'_>) -> Result<Comparison> {
-    let options = setting.options;
+fn compare(timed: &Timed, context: &RunContext<'_>) -> Result<Comparison> {
+    let options = context.options;
     let chosen = timed.cases.iter().filter(|case| options.selects(case.name));
-    let mut entries: Vec<_> = chosen.map(|case| Entry::new(case, options)).collect();
+    let mut entries: Vec<_> = chosen.map(|case| CaseUnderWay::new(case, options)).collect();
     let is_sweep = timed.axis.is_some();
     // A UDP receiver times itself.
-    if !is_sweep && setting.transport != Transport::Udp {
+    if !is_sweep && context.transport != Transport::Udp {
         for entry in &mut entries {
             if options.inside_lab {
                 // The first start of a program there pays for reading it from the host.
-                entry.try_to(|entry| entry.run(IDLE_RUN, setting));
+                entry.try_to(|entry| entry.run(IDLE_RUN, context));
             }
-            entry.result.idle_run = entry.try_to(|entry| entry.run(IDLE_RUN, setting));
+            entry.result.idle_run = entry.try_to(|entry| entry.run(IDLE_RUN, context));
         }
     }
 
@@ -94,7 +95,7 @@ fn compare(timed: &Timed, setting: &Setting<'_>) -> Result<Comparison> {
     let mut restarts_left = if is_sweep { 0 } else { runs };
     let mut cache_line_ns = Vec::new();
     while cache_line_ns.len() < runs as usize {
-        match round(&mut entries, timed, setting, restarts_left > 0)? {
+        match round(&mut entries, timed, context, restarts_left > 0)? {
             Some(probes) => cache_line_ns.push(probes),
             None => restarts_left -= 1,
         }
@@ -113,18 +114,18 @@ fn compare(timed: &Timed, setting: &Setting<'_>) -> Result<Comparison> {
 /// Runs each case once, and returns the probes made before, between and after. If the cores move
 /// and it `may_restart`, it keeps nothing, whatever the figures were.
 fn round(
-    entries: &mut [Entry<'_>],
+    entries: &mut [CaseUnderWay<'_>],
     timed: &Timed,
-    setting: &Setting<'_>,
+    context: &RunContext<'_>,
     may_restart: bool,
 ) -> Result<Option<Vec<f64>>> {
     let probe =
-        || (setting.transport == Transport::Shm).then(|| placement::probe(setting)).transpose();
+        || (context.transport == Transport::Shm).then(|| placement::probe(context)).transpose();
     let mut probes = Vec::from_iter(probe()?);
     let mut runs = Vec::new();
     for entry in entries.iter_mut() {
         runs.push(entry.try_to(|entry| {
-            let sample = entry.run(setting.options.scaled(entry.case.count), setting)?;
+            let sample = entry.run(context.options.scaled(entry.case.count), context)?;
             accept(sample, entry.case, timed)
         }));
         probes.extend(probe()?);

@@ -6,7 +6,7 @@
 use anyhow::{Context, Result};
 use verbstream_workloads::statistics::Spread;
 
-use crate::peers::{Setting, workers};
+use crate::peers::{RunContext, workers};
 
 /// About 10 ms of round trips.
 const ROUND_TRIPS: u64 = 20_000;
@@ -14,9 +14,9 @@ const ROUND_TRIPS: u64 = 20_000;
 const MOVE_FACTOR: f64 = 1.6;
 
 /// The nanoseconds that a cache line takes from one core to the other.
-pub(crate) fn probe(setting: &Setting<'_>) -> Result<f64> {
-    let pair = workers::own("ping-pong --link cache-line", ROUND_TRIPS, setting)?;
-    workers::run(pair, setting)?.median_one_way_ns.context("the probe gave no latency")
+pub(crate) fn probe(context: &RunContext<'_>) -> Result<f64> {
+    let pair = workers::own("ping-pong --link cache-line", ROUND_TRIPS, context)?;
+    workers::run(pair, context)?.median_one_way_ns.context("the probe gave no latency")
 }
 
 /// Whether all the probes saw one placement.

@@ -41,7 +41,7 @@ pub(crate) enum Ready {
 }
 
 /// What a pair printed and used.
-pub(crate) struct Finished {
+pub(crate) struct PairOutput {
     pub(crate) server: String,
     pub(crate) client: String,
     /// Of both processes, from start to exit.
@@ -49,19 +49,19 @@ pub(crate) struct Finished {
     pub(crate) wall: Duration,
 }
 
-/// The conditions that every pair runs under.
-pub(crate) struct Stage {
+/// Runs a server and its client, each pinned to its cores, under one timeout.
+pub(crate) struct PairRunner {
     pub(crate) cores: Cores,
     pub(crate) timeout: Duration,
 }
 
-impl Stage {
+impl PairRunner {
     pub(crate) fn run(
         &self,
         server: Command,
         ready: Ready,
         mut client: Command,
-    ) -> Result<Finished> {
+    ) -> Result<PairOutput> {
         let (start, cpu_before) = (Instant::now(), children_cpu_time());
         let deadline = start + self.timeout;
         let mut server = Process::spawn("server", server, &[self.cores.server])?;
@@ -73,7 +73,7 @@ impl Stage {
         }
         server.wait(deadline)?;
         let (wall, cpu) = (start.elapsed(), children_cpu_time() - cpu_before);
-        Ok(Finished { server: server.output()?, client: client.output()?, cpu, wall })
+        Ok(PairOutput { server: server.output()?, client: client.output()?, cpu, wall })
     }
 }
 

@@ -11,6 +11,7 @@ use crate::catalog::{Bound, Metric, SUBJECT, Target};
 use crate::costs::Costs;
 use crate::machine::Machine;
 use crate::peers::Sample;
+use crate::problem::Problem;
 
 #[derive(Debug, Deserialize, Serialize)]
 pub(crate) struct RowResult {
@@ -124,14 +125,6 @@ pub(crate) struct Run {
     /// In the unit of the row's metric.
     pub(crate) value: f64,
     pub(crate) sample: Sample,
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Problem {
-    /// The program is not installed; this is the remedy.
-    Missing(String),
-    Failed(String),
 }
 
 #[derive(Debug, Deserialize, Serialize)]

@@ -1,6 +1,5 @@
 //! The `worker` subcommand: one end of a measurement, or both for a profiler.
 
-use std::net::IpAddr;
 use std::process::Command;
 use std::time::Duration;
 
@@ -9,10 +8,11 @@ use clap::{Args, ValueEnum};
 use verbstream_workloads::{Job, Outcome, Role, announce, stamp_and_check};
 
 use crate::links;
+use crate::links::options::LinkOptions;
 use crate::links::remote_memory::{self, Operation};
-use crate::links::udp::{self, Receiver};
+use crate::links::udp::{self, ReceiverKind};
 use crate::machine::Cores;
-use crate::process::{Ready, Stage};
+use crate::process::{PairRunner, Ready};
 
 /// What carries the messages.
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -45,40 +45,6 @@ enum Link {
     Nothing,
 }
 
-#[derive(Clone, Copy, Debug, ValueEnum)]
-pub(crate) enum Wait {
-    Sleep,
-    Adaptive,
-    Busy,
-}
-
-/// Where a worker differs from verbstream's defaults.
-#[derive(Args, Clone, Copy, Debug)]
-#[command(next_help_heading = "verbstream")]
-pub(crate) struct Tuning {
-    /// How both ends wait
-    #[arg(long)]
-    pub(crate) wait: Option<Wait>,
-    /// Messages to pre-fetch; 0 turns it off
-    #[arg(long)]
-    pub(crate) prefetch: Option<usize>,
-    /// Plain mode, with receives of this size
-    #[arg(long)]
-    pub(crate) plain: Option<usize>,
-    /// Gives each writer a send context of its own
-    #[arg(long)]
-    pub(crate) own_contexts: bool,
-    /// The peers of a fan-in, of which one is busy
-    #[arg(long, default_value_t = 1)]
-    pub(crate) peers: u32,
-    /// Has a UDP sender write each packet by itself
-    #[arg(long)]
-    pub(crate) no_gso: bool,
-    /// The address that the client connects from
-    #[arg(long)]
-    pub(crate) client_ip: Option<IpAddr>,
-}
-
 #[derive(Args, Debug)]
 #[command(args_override_self = true)]
 pub(crate) struct Worker {
@@ -97,7 +63,7 @@ pub(crate) struct Worker {
     #[arg(long, value_delimiter = ',')]
     cpus: Vec<usize>,
     #[command(flatten)]
-    tuning: Tuning,
+    options: LinkOptions,
 }
 
 impl Worker {
@@ -109,7 +75,7 @@ impl Worker {
     }
 
     fn run_end(self, role: Role) -> Result<Outcome> {
-        let Self { job, link, address, tuning, .. } = self;
+        let Self { job, link, address, options, .. } = self;
         job.begin()?;
         // So that `perf report --sort comm` tells the two apart.
         rustix::thread::set_name(if role == Role::Server { c"server" } else { c"client" })?;
@@ -125,19 +91,23 @@ impl Worker {
         // A spawned task, as in a service; Tokio wakes the future of `block_on` by another path.
         runtime.block_on(runtime.spawn(async move {
             match link {
-                Link::Verbstream => links::verbstream::run(&job, role, &address, tuning).await,
+                Link::Verbstream => links::verbstream::run(&job, role, &address, options).await,
                 Link::ByteStream => {
-                    links::byte_stream::run_verbstream(&job, role, &address, tuning).await
+                    links::byte_stream::run_verbstream(&job, role, &address, options).await
                 }
                 Link::RemoteRead => {
-                    remote_memory::run(Operation::Read, &job, role, &address, tuning).await
+                    remote_memory::run(Operation::Read, &job, role, &address, options).await
                 }
                 Link::RemoteWrite => {
-                    remote_memory::run(Operation::Write, &job, role, &address, tuning).await
+                    remote_memory::run(Operation::Write, &job, role, &address, options).await
                 }
-                Link::FanIn => links::fan_in::run(&job, role, &address, tuning).await,
-                Link::Udp => udp::run(Receiver::Verbstream, &job, role, &address, tuning).await,
-                Link::UdpSocket => udp::run(Receiver::Tokio, &job, role, &address, tuning).await,
+                Link::FanIn => links::fan_in::run(&job, role, &address, options).await,
+                Link::Udp => {
+                    udp::run(ReceiverKind::Verbstream, &job, role, &address, options).await
+                }
+                Link::UdpSocket => {
+                    udp::run(ReceiverKind::Tokio, &job, role, &address, options).await
+                }
                 Link::UnixStream => links::byte_stream::run_unix(&job, role, &address).await,
                 Link::Framed => links::framed::run(&job, role, &address).await,
                 Link::Ring => links::ring::run(&job, role, &address).await,
@@ -161,8 +131,8 @@ impl Worker {
             command
         });
         let timeout = Duration::from_secs(self.job.timeout);
-        let stage = Stage { cores: Cores::choose(&self.cpus)?, timeout };
-        let finished = stage.run(server, Ready::Announces, client)?;
+        let runner = PairRunner { cores: Cores::choose(&self.cpus)?, timeout };
+        let finished = runner.run(server, Ready::Announces, client)?;
         for (role, output) in [("server", finished.server), ("client", finished.client)] {
             output.lines().for_each(|line| println!("{role}: {line}"));
         }

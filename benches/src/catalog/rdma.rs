@@ -1,7 +1,7 @@
 //! The rows over verbs. The counts suit the emulated lab; on a card, raise them with `--scale`.
 
-use super::Bound::{AtLeast, AtMost};
-use super::{Case, Kind, Metric, Program, Row, SUBJECT, Timed, Transport};
+use super::row::Bound::{AtLeast, AtMost};
+use super::row::{Case, Metric, Program, Row, RowKind, SUBJECT, Timed, Transport};
 
 const RUNS: u32 = 9;
 
@@ -26,13 +26,13 @@ pub(super) fn rows() -> Vec<Row> {
             note: "The batch size is that of both `send_batch` and `next_batch`; 1 is `send`. \
                    Soft-RoCE makes a system call for each doorbell; a card does not.",
             transport: Transport::Rdma,
-            kind: Kind::Costs { count: 1 << 17, instructions: false },
+            kind: RowKind::Costs { count: 1 << 17, instructions: false },
         },
     ]
 }
 
 fn row(name: &'static str, title: &'static str, note: &'static str, timed: Timed) -> Row {
-    Row { name, title, note, transport: Transport::Rdma, kind: Kind::Timed(timed) }
+    Row { name, title, note, transport: Transport::Rdma, kind: RowKind::Timed(timed) }
 }
 
 fn single() -> Row {

@@ -1,7 +1,7 @@
 //! The rows over shared memory.
 
-use super::Bound::{AtLeast, AtMost, Below};
-use super::{Bound, Case, Kind, Metric, Program, Row, SUBJECT, Timed, Transport};
+use super::row::Bound::{AtLeast, AtMost, Below};
+use super::row::{Bound, Case, Metric, Program, Row, RowKind, SUBJECT, Timed, Transport};
 
 const RUNS: u32 = 5;
 const SWEEP_RUNS: u32 = 3;
@@ -49,13 +49,13 @@ pub(super) fn rows() -> Vec<Row> {
             note: "The batch size is that of both `send_batch` and `next_batch`; 1 is `send`. \
                    Instructions include the making and checking of the payload.",
             transport: Transport::Shm,
-            kind: Kind::Costs { count: 1 << 20, instructions: true },
+            kind: RowKind::Costs { count: 1 << 20, instructions: true },
         },
     ]
 }
 
 fn row(name: &'static str, title: &'static str, note: &'static str, timed: Timed) -> Row {
-    Row { name, title, note, transport: Transport::Shm, kind: Kind::Timed(timed) }
+    Row { name, title, note, transport: Transport::Shm, kind: RowKind::Timed(timed) }
 }
 
 fn ucx(name: &'static str, count: u64, arguments: &str) -> Case {

@@ -1,7 +1,7 @@
 //! The rows over UDP on loopback: each size with and without GSO, for its rate and its CPU time.
 
-use super::Bound::{AtLeast, AtMost};
-use super::{Case, Kind, Metric, Program, Row, SUBJECT, Timed, Transport};
+use super::row::Bound::{AtLeast, AtMost};
+use super::row::{Case, Metric, Program, Row, RowKind, SUBJECT, Timed, Transport};
 
 const TOKIO: &str = "UdpSocket::recv";
 const SPEAD2: &str = "spead2";
@@ -71,7 +71,7 @@ impl Traffic {
             title: format!("udp, {} B {words} GSO, {what}", self.size).leak(),
             note,
             transport: Transport::Udp,
-            kind: Kind::Timed(timed),
+            kind: RowKind::Timed(timed),
         }
     }
 }

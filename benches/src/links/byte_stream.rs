@@ -7,8 +7,8 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadHalf, Wr
 use tokio::net::UnixStream;
 use verbstream_workloads::{Job, Outcome, Role, Rx, Tx};
 
+use super::options::LinkOptions;
 use super::rendezvous;
-use crate::worker::Tuning;
 
 /// So that a read takes all that a socket holds.
 const BUFFER: usize = 256 << 10;
@@ -17,9 +17,9 @@ pub(crate) async fn run_verbstream(
     job: &Job,
     role: Role,
     address: &str,
-    tuning: Tuning,
+    options: LinkOptions,
 ) -> Result<Outcome> {
-    run(job, role, super::verbstream::connect(role, address, tuning).await?.into_io()).await
+    run(job, role, super::verbstream::connect(role, address, options).await?.into_io()).await
 }
 
 pub(crate) async fn run_unix(job: &Job, role: Role, address: &str) -> Result<Outcome> {

@@ -6,15 +6,20 @@ use verbstream::Config;
 use verbstream_workloads::queues::{Receiver, Sender};
 use verbstream_workloads::{Footprint, Job, Outcome, Role, announce};
 
+use super::options::LinkOptions;
 use super::verbstream::config;
-use crate::worker::Tuning;
 
-pub(crate) async fn run(job: &Job, role: Role, address: &str, tuning: Tuning) -> Result<Outcome> {
+pub(crate) async fn run(
+    job: &Job,
+    role: Role,
+    address: &str,
+    options: LinkOptions,
+) -> Result<Outcome> {
     let limit = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
     match role {
-        Role::Server => serve(job, address, config(role, tuning), tuning.peers).await,
-        Role::Client => connect(job, address, config(role, tuning), tuning.peers).await,
+        Role::Server => serve(job, address, config(role, options), options.peers).await,
+        Role::Client => connect(job, address, config(role, options), options.peers).await,
     }
 }
 

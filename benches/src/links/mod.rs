@@ -6,6 +6,7 @@ pub(crate) mod eventfd;
 pub(crate) mod fan_in;
 pub(crate) mod framed;
 mod mapping;
+pub(crate) mod options;
 pub(crate) mod remote_memory;
 mod rendezvous;
 pub(crate) mod ring;

@@ -11,7 +11,7 @@ use verbstream::remote::{Access, Buffer, Descriptor, Region, RemoteMemory};
 use verbstream::{Message, RecvQueue, SendQueue};
 use verbstream_workloads::{Job, Outcome, Role, Workload};
 
-use crate::worker::Tuning;
+use super::options::LinkOptions;
 
 /// Operations under way at once, each on a buffer and a part of the region of its own.
 const LANES: usize = 32;
@@ -27,10 +27,10 @@ pub(crate) async fn run(
     job: &Job,
     role: Role,
     address: &str,
-    tuning: Tuning,
+    options: LinkOptions,
 ) -> Result<Outcome> {
     ensure!(job.workload == Workload::Rate, "remote memory is measured only by `rate`");
-    let (mut rx, tx) = super::verbstream::connect(role, address, tuning).await?.into_split();
+    let (mut rx, tx) = super::verbstream::connect(role, address, options).await?.into_split();
     let outcome = match role {
         Role::Server => serve(operation, job, &tx, &mut rx).await?,
         Role::Client => operate(operation, job, &tx, &mut rx).await?,

@@ -5,12 +5,17 @@ use verbstream::{Config, Connection};
 use verbstream_workloads::queues::{Receiver, Sender};
 use verbstream_workloads::{Job, Outcome, Role, announce};
 
-use crate::worker::{Tuning, Wait};
+use super::options::{LinkOptions, Wait};
 
-pub(crate) async fn run(job: &Job, role: Role, address: &str, tuning: Tuning) -> Result<Outcome> {
-    let (rx, tx) = connect(role, address, tuning).await?.into_split();
+pub(crate) async fn run(
+    job: &Job,
+    role: Role,
+    address: &str,
+    options: LinkOptions,
+) -> Result<Outcome> {
+    let (rx, tx) = connect(role, address, options).await?.into_split();
     let mut writers = vec![tx.clone(); job.writers.into()];
-    if tuning.own_contexts && role == Role::Client {
+    if options.own_contexts && role == Role::Client {
         for writer in &mut writers[1..] {
             *writer = tx.with_own_context()?;
         }
@@ -19,13 +24,13 @@ pub(crate) async fn run(job: &Job, role: Role, address: &str, tuning: Tuning) ->
     let outcome = verbstream_workloads::run(job, role, &mut tx, &mut rx).await?;
     tx.queue.shutdown().await?;
     // A plain end has no end mark, so the client disconnects.
-    let ends_first = tuning.plain.is_some() && role == Role::Client;
+    let ends_first = options.plain.is_some() && role == Role::Client;
     ensure!(ends_first || rx.0.next_batch(1).await?.is_none(), "a message came after the last");
     Ok(outcome)
 }
 
-pub(super) async fn connect(role: Role, address: &str, tuning: Tuning) -> Result<Connection> {
-    let config = config(role, tuning);
+pub(super) async fn connect(role: Role, address: &str, options: LinkOptions) -> Result<Connection> {
+    let config = config(role, options);
     Ok(match role {
         Role::Server => {
             let listener = config.listen(address).await?;
@@ -36,22 +41,22 @@ pub(super) async fn connect(role: Role, address: &str, tuning: Tuning) -> Result
     })
 }
 
-pub(super) fn config(role: Role, tuning: Tuning) -> Config {
+pub(super) fn config(role: Role, options: LinkOptions) -> Config {
     let mut config = Config::new();
-    if let Some(wait) = tuning.wait {
+    if let Some(wait) = options.wait {
         config = config.wait(match wait {
             Wait::Sleep => verbstream::Wait::Sleep,
             Wait::Adaptive => verbstream::Wait::Adaptive,
             Wait::Busy => verbstream::Wait::Busy,
         });
     }
-    if let Some(size) = tuning.plain {
+    if let Some(size) = options.plain {
         config = config.plain().max_message_size(size);
     }
-    if let Some(messages) = tuning.prefetch {
+    if let Some(messages) = options.prefetch {
         config = config.prefetch(messages);
     }
-    if let (Role::Client, Some(ip)) = (role, tuning.client_ip) {
+    if let (Role::Client, Some(ip)) = (role, options.client_ip) {
         config = config.local_addr(ip);
     }
     config

@@ -1,6 +1,8 @@
 //! Starts each program that is measured, and reads its figures.
 
+mod context;
 mod perftest;
+mod sample;
 mod ucx;
 mod udp;
 pub(crate) mod workers;
@@ -8,42 +10,13 @@ pub(crate) mod workers;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use serde::{Deserialize, Serialize};
-use verbstream_workloads::Outcome;
+
+pub(crate) use context::RunContext;
+pub(crate) use sample::Sample;
 
 use crate::catalog::{Case, Program, Transport};
 use crate::options::{Options, project_root};
-use crate::process::{Finished, Stage, find};
-
-/// One run of one case. A program gives only the figures that it measures.
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
-pub(crate) struct Sample {
-    pub(crate) messages_per_second: Option<f64>,
-    pub(crate) median_one_way_ns: Option<f64>,
-    pub(crate) mean_one_way_ns: Option<f64>,
-    pub(crate) receiver_cpu_seconds_a_message: Option<f64>,
-    /// All that were sent, the warm-up among them, since the CPU time covers it.
-    pub(crate) messages: u64,
-    pub(crate) cpu_seconds: f64,
-    pub(crate) wall_seconds: f64,
-    /// The reports of our own workers.
-    pub(crate) server: Option<Outcome>,
-    pub(crate) client: Option<Outcome>,
-}
-
-impl Sample {
-    fn new(finished: &Finished, messages: u64) -> Self {
-        let (cpu_seconds, wall_seconds) = (finished.cpu.as_secs_f64(), finished.wall.as_secs_f64());
-        Self { messages, cpu_seconds, wall_seconds, ..Self::default() }
-    }
-}
-
-/// Everything that a run needs besides its case.
-pub(crate) struct Setting<'a> {
-    pub(crate) options: &'a Options,
-    pub(crate) stage: Stage,
-    pub(crate) transport: Transport,
-}
+use crate::process::find;
 
 /// The file to run, or how to get it.
 pub(crate) fn locate(program: &Program, options: &Options) -> Result<PathBuf, String> {
@@ -87,25 +60,30 @@ pub(crate) fn version(program: &Program, file: &Path) -> Option<String> {
     }
 }
 
-pub(crate) fn run(case: &Case, count: u64, file: &Path, setting: &Setting<'_>) -> Result<Sample> {
+pub(crate) fn run(
+    case: &Case,
+    count: u64,
+    file: &Path,
+    context: &RunContext<'_>,
+) -> Result<Sample> {
     match &case.program {
-        Program::Worker(arguments) if setting.transport == Transport::Udp => {
-            udp::run(None, arguments, count, setting)
+        Program::Worker(arguments) if context.transport == Transport::Udp => {
+            udp::run(None, arguments, count, context)
         }
-        Program::Spead2(arguments) => udp::run(Some(file), arguments, count, setting),
+        Program::Spead2(arguments) => udp::run(Some(file), arguments, count, context),
         Program::Worker(arguments) => {
-            workers::run(workers::own(arguments, count, setting)?, setting)
+            workers::run(workers::own(arguments, count, context)?, context)
         }
         Program::Iceoryx2(arguments) => {
-            workers::run(workers::commands(file, arguments, count, setting), setting)
+            workers::run(workers::commands(file, arguments, count, context), context)
         }
         Program::AsyncRdma(arguments) => {
-            workers::run(workers::on_devices(file, arguments, count, setting), setting)
+            workers::run(workers::on_devices(file, arguments, count, context), context)
         }
         Program::Ucx { arguments, environment } => {
-            ucx::run(file, arguments, environment, count, setting)
+            ucx::run(file, arguments, environment, count, context)
         }
-        Program::Bandwidth(_, arguments) => perftest::bandwidth(file, arguments, count, setting),
-        Program::RcPingPong(arguments) => perftest::ping_pong(file, arguments, count, setting),
+        Program::Bandwidth(_, arguments) => perftest::bandwidth(file, arguments, count, context),
+        Program::RcPingPong(arguments) => perftest::ping_pong(file, arguments, count, context),
     }
 }

@@ -5,18 +5,19 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use super::{Sample, Setting};
-use crate::process::{Finished, Ready, free_port};
+use super::context::RunContext;
+use super::sample::Sample;
+use crate::process::{PairOutput, Ready, free_port};
 
 pub(super) fn bandwidth(
     file: &Path,
     arguments: &str,
     count: u64,
-    setting: &Setting<'_>,
+    context: &RunContext<'_>,
 ) -> Result<Sample> {
     // -F accepts a varying clock rate; -N saves the search for a peak, which costs CPU time.
-    let arguments = format!("{arguments} -n {count} -F -N -x {}", setting.options.rdma.gid_index);
-    let finished = run(file, &arguments, setting)?;
+    let arguments = format!("{arguments} -n {count} -F -N -x {}", context.options.rdma.gid_index);
+    let finished = run(file, &arguments, context)?;
     let rate = parse_rate(&finished.client)
         .with_context(|| format!("{} printed no result: {}", file.display(), finished.client))?;
     Ok(Sample { messages_per_second: Some(rate), ..Sample::new(&finished, count) })
@@ -26,17 +27,17 @@ pub(super) fn ping_pong(
     file: &Path,
     arguments: &str,
     count: u64,
-    setting: &Setting<'_>,
+    context: &RunContext<'_>,
 ) -> Result<Sample> {
-    let arguments = format!("{arguments} -n {count} -g {}", setting.options.rdma.gid_index);
-    let finished = run(file, &arguments, setting)?;
+    let arguments = format!("{arguments} -n {count} -g {}", context.options.rdma.gid_index);
+    let finished = run(file, &arguments, context)?;
     let round_trip_us = parse_round_trip(&finished.client)
         .with_context(|| format!("ibv_rc_pingpong printed no result: {}", finished.client))?;
     Ok(Sample { mean_one_way_ns: Some(round_trip_us * 1e3 / 2.0), ..Sample::new(&finished, count) })
 }
 
-fn run(file: &Path, arguments: &str, setting: &Setting<'_>) -> Result<Finished> {
-    let (port, ends) = (free_port()?, &setting.options.rdma);
+fn run(file: &Path, arguments: &str, context: &RunContext<'_>) -> Result<PairOutput> {
+    let (port, ends) = (free_port()?, &context.options.rdma);
     let [server, mut client] = [&ends.server_device, &ends.client_device].map(|device| {
         let mut command = Command::new(file);
         command.args(arguments.split_whitespace()).args(["-d", device, "-p", &port.to_string()]);
@@ -44,7 +45,7 @@ fn run(file: &Path, arguments: &str, setting: &Setting<'_>) -> Result<Finished> 
     });
     // Only the exchange of queue pair numbers goes this way.
     client.arg("127.0.0.1");
-    setting.stage.run(server, Ready::ListensOn(port), client)
+    context.runner.run(server, Ready::ListensOn(port), client)
 }
 
 /// Messages a second, from the last column under the header that ends in `MsgRate[Mpps]`.

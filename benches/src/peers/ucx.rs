@@ -5,7 +5,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use super::{Sample, Setting};
+use super::context::RunContext;
+use super::sample::Sample;
 use crate::process::{Ready, free_port};
 
 pub(super) fn run(
@@ -13,7 +14,7 @@ pub(super) fn run(
     arguments: &str,
     environment: &[(&str, &str)],
     count: u64,
-    setting: &Setting<'_>,
+    context: &RunContext<'_>,
 ) -> Result<Sample> {
     let (port, warm_up) = (free_port()?, count.div_ceil(10));
     let [server, mut client] = [(); 2].map(|()| {
@@ -23,7 +24,7 @@ pub(super) fn run(
         command
     });
     client.args(format!("127.0.0.1 {arguments} -n {count} -w {warm_up} -f -v").split_whitespace());
-    let finished = setting.stage.run(server, Ready::ListensOn(port), client)?;
+    let finished = context.runner.run(server, Ready::ListensOn(port), client)?;
     let figures = parse(&finished.client)
         .with_context(|| format!("ucx_perftest printed no result: {}", finished.client))?;
     Ok(Sample {
@@ -42,20 +43,20 @@ pub(super) fn version(file: &Path) -> Option<String> {
 
 /// In a latency test the times are already halves of a round trip.
 #[derive(Debug, PartialEq)]
-struct Figures {
+struct FinalLine {
     median_us: f64,
     mean_us: f64,
     messages_per_second: f64,
 }
 
 /// Reads the last line of figures. The columns are the same in every version; their names are not.
-fn parse(output: &str) -> Option<Figures> {
+fn parse(output: &str) -> Option<FinalLine> {
     output.lines().rev().find_map(|line| {
         let fields: Result<Vec<f64>, _> =
             line.split(',').map(|field| field.trim().parse()).collect();
         match fields.ok()?[..] {
             [_, median_us, _, mean_us, _, _, _, messages_per_second] => {
-                Some(Figures { median_us, mean_us, messages_per_second })
+                Some(FinalLine { median_us, mean_us, messages_per_second })
             }
             _ => None,
         }
@@ -77,7 +78,8 @@ mod tests {
     #[test]
     fn the_overall_figures_are_taken() {
         let output = format!("{HEADER}100000,0.115,0.119,0.117,520.01,522.14,8500560,8554741\n");
-        let expected = Figures { median_us: 0.115, mean_us: 0.117, messages_per_second: 8554741.0 };
+        let expected =
+            FinalLine { median_us: 0.115, mean_us: 0.117, messages_per_second: 8554741.0 };
         assert_eq!(parse(&output), Some(expected));
     }
 

@@ -5,7 +5,9 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use super::{Sample, Setting, workers};
+use super::context::RunContext;
+use super::sample::Sample;
+use super::workers;
 use crate::links::udp::socket_buffer;
 use crate::options::project_root;
 use crate::process::Ready;
@@ -26,14 +28,14 @@ pub(super) fn run(
     python: Option<&Path>,
     arguments: &str,
     count: u64,
-    setting: &Setting<'_>,
+    context: &RunContext<'_>,
 ) -> Result<Sample> {
-    let [mut server, client] = workers::own(arguments, count, setting)?;
+    let [mut server, client] = workers::own(arguments, count, context)?;
     if let Some(python) = python {
         server = Command::new(python);
         server.arg(spead2_receiver()).arg(socket_buffer()?.to_string());
     }
-    let finished = setting.stage.run(server, Ready::Announces, client)?;
+    let finished = context.runner.run(server, Ready::Announces, client)?;
     let client = workers::parse(&finished.client)?;
     let packets = client.messages as f64;
     Ok(Sample {

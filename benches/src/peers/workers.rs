@@ -7,22 +7,23 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use verbstream_workloads::Outcome;
 
-use super::{Sample, Setting};
+use super::context::RunContext;
+use super::sample::Sample;
 use crate::catalog::Transport;
 use crate::process::Ready;
 
 /// The server and the client, as workers of this binary.
-pub(crate) fn own(arguments: &str, count: u64, setting: &Setting<'_>) -> Result<[Command; 2]> {
-    Ok(commands(&std::env::current_exe()?, &format!("worker {arguments}"), count, setting))
+pub(crate) fn own(arguments: &str, count: u64, context: &RunContext<'_>) -> Result<[Command; 2]> {
+    Ok(commands(&std::env::current_exe()?, &format!("worker {arguments}"), count, context))
 }
 
 pub(super) fn commands(
     file: &Path,
     arguments: &str,
     count: u64,
-    setting: &Setting<'_>,
+    context: &RunContext<'_>,
 ) -> [Command; 2] {
-    let Setting { options, transport, .. } = setting;
+    let RunContext { options, transport, .. } = context;
     let [mut server, mut client] = ["server", "client"].map(|role| {
         let mut command = Command::new(file);
         command.args(arguments.split_whitespace()).args(["--role", role]);
@@ -46,18 +47,18 @@ pub(super) fn on_devices(
     file: &Path,
     arguments: &str,
     count: u64,
-    setting: &Setting<'_>,
+    context: &RunContext<'_>,
 ) -> [Command; 2] {
-    let ends = &setting.options.rdma;
-    let mut pair = commands(file, arguments, count, setting);
+    let ends = &context.options.rdma;
+    let mut pair = commands(file, arguments, count, context);
     for (command, device) in pair.iter_mut().zip([&ends.server_device, &ends.client_device]) {
         command.args([format!("--device={device}"), format!("--gid-index={}", ends.gid_index)]);
     }
     pair
 }
 
-pub(crate) fn run([server, client]: [Command; 2], setting: &Setting<'_>) -> Result<Sample> {
-    let finished = setting.stage.run(server, Ready::Announces, client)?;
+pub(crate) fn run([server, client]: [Command; 2], context: &RunContext<'_>) -> Result<Sample> {
+    let finished = context.runner.run(server, Ready::Announces, client)?;
     let (server, client) = (parse(&finished.server)?, parse(&finished.client)?);
     let latency = client.latency.or(server.latency);
     let timed = server.messages.max(client.messages);

@@ -6,7 +6,8 @@ use super::units::{self, digits, figure};
 use crate::catalog::{Bound, SUBJECT};
 use crate::costs::{BATCH_SIZES, Costs};
 use crate::placement;
-use crate::results::{CaseResult, Comparison, Figures, Problem, RowResult, Verdict};
+use crate::problem::Problem;
+use crate::results::{CaseResult, Comparison, Figures, RowResult, Verdict};
 
 pub(super) fn row(result: &RowResult) -> String {
     let table = match &result.figures {

@@ -3,9 +3,10 @@
 use anyhow::Result;
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::outcome::Stopwatch;
+use crate::job::Job;
+use crate::link::{Rx, Tx};
+use crate::outcome::{Latency, Outcome, Stopwatch};
 use crate::payload::{self, Checker, Messages};
-use crate::{Job, Latency, Outcome, Rx, Tx};
 
 /// Nanoseconds on a clock that both processes share, which `Instant` cannot express.
 #[inline]

@@ -5,6 +5,7 @@
 //! can use it. It is published only for the command, and its API may change in any release.
 
 mod allocations;
+mod counters;
 mod job;
 mod latency;
 mod link;
@@ -16,10 +17,11 @@ mod rate;
 pub mod statistics;
 
 pub use allocations::Counting;
+pub use counters::Counters;
 pub use job::{Job, READY, Role, Workload, announce};
 pub use latency::RoundTrips;
 pub use link::{Rx, Tx};
-pub use outcome::{Counters, Footprint, Latency, Outcome};
+pub use outcome::{Footprint, Latency, Outcome};
 pub use rate::{stamp_and_check, write_stream};
 
 /// Runs one end of `job` on a connected link.

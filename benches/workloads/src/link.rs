@@ -5,7 +5,8 @@ use std::slice::ChunksExact;
 
 use anyhow::{Result, bail};
 
-use crate::{Counters, Job};
+use crate::counters::Counters;
+use crate::job::Job;
 
 /// The sending half of a link.
 #[expect(async_fn_in_trait, reason = "callers name concrete types, whose futures are `Send`")]

@@ -4,8 +4,10 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
+use crate::allocations;
+use crate::counters::Counters;
+use crate::link::{Rx, Tx};
 use crate::statistics::quantile;
-use crate::{Rx, Tx, allocations};
 
 /// What one end saw of the timed messages.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
@@ -67,42 +69,6 @@ impl Latency {
     }
 }
 
-/// The allocations of a process, and the totals of verbstream's `stats()`.
-#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
-#[expect(missing_docs, reason = "they are documented where they are counted")]
-pub struct Counters {
-    pub allocations: u64,
-    pub batches: u64,
-    pub polls: u64,
-    pub arms: u64,
-    pub sleeps: u64,
-    pub spins: u64,
-    pub doorbells: u64,
-    pub waits: u64,
-}
-
-impl Counters {
-    fn read(tx: &impl Tx, rx: &impl Rx) -> Self {
-        let mut counters = Self { allocations: allocations::so_far(), ..Self::default() };
-        tx.count(&mut counters);
-        rx.count(&mut counters);
-        counters
-    }
-
-    fn since(self, start: Self) -> Self {
-        Self {
-            allocations: self.allocations - start.allocations,
-            batches: self.batches - start.batches,
-            polls: self.polls - start.polls,
-            arms: self.arms - start.arms,
-            sleeps: self.sleeps - start.sleeps,
-            spins: self.spins - start.spins,
-            doorbells: self.doorbells - start.doorbells,
-            waits: self.waits - start.waits,
-        }
-    }
-}
-
 /// The clock and the counters at the start of the timed messages.
 pub(crate) struct Stopwatch {
     counters: Counters,
@@ -111,12 +77,19 @@ pub(crate) struct Stopwatch {
 
 impl Stopwatch {
     pub(crate) fn start(tx: &impl Tx, rx: &impl Rx) -> Self {
-        Self { counters: Counters::read(tx, rx), start: Instant::now() }
+        Self { counters: read_counters(tx, rx), start: Instant::now() }
     }
 
     pub(crate) fn stop(&self, messages: u64, tx: &impl Tx, rx: &impl Rx) -> Outcome {
         let seconds = self.start.elapsed().as_secs_f64();
-        let counters = Counters::read(tx, rx).since(self.counters);
+        let counters = read_counters(tx, rx).since(self.counters);
         Outcome { messages, seconds, counters, ..Outcome::default() }
     }
+}
+
+fn read_counters(tx: &impl Tx, rx: &impl Rx) -> Counters {
+    let mut counters = Counters { allocations: allocations::so_far(), ..Counters::default() };
+    tx.count(&mut counters);
+    rx.count(&mut counters);
+    counters
 }

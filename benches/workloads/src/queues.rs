@@ -6,7 +6,10 @@ use std::slice::ChunksExact;
 use anyhow::{Context, Result};
 use verbstream::{RecvQueue, SendQueue};
 
-use crate::{Counters, Job, Rx, Tx, write_stream};
+use crate::counters::Counters;
+use crate::job::Job;
+use crate::link::{Rx, Tx};
+use crate::rate::write_stream;
 
 /// A sending half.
 #[derive(Debug)]

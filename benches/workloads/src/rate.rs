@@ -9,9 +9,10 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 
-use crate::outcome::Stopwatch;
+use crate::job::Job;
+use crate::link::{Rx, Tx};
+use crate::outcome::{Outcome, Stopwatch};
 use crate::payload::{Checker, Messages};
-use crate::{Job, Outcome, Rx, Tx};
 
 /// Small messages are numbered this many bytes ahead of their sends. A copy straight after the
 /// store of its number would stall on that store, and the benchmark would measure the stall.

@@ -74,7 +74,7 @@ enum Wait {
     Busy,
 }
 
-/// The first message, as JSON. The last is the listening end's `seconds`, and then the `Report`.
+/// The first message, as JSON. The last is the listening end's `seconds`, and then the report.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 struct Plan {
     measure: Measure,
@@ -84,7 +84,7 @@ struct Plan {
 }
 
 #[derive(Debug, Deserialize, Serialize)]
-struct Report {
+struct BenchReport {
     #[serde(flatten)]
     plan: Plan,
     seconds: f64,
@@ -158,13 +158,15 @@ impl Plan {
 }
 
 /// Runs one end as a service would: with its driver, on a thread and a runtime of their own.
-fn alone<F: Future<Output = Result<Report>>>(end: impl FnOnce() -> F + Send) -> Result<Report> {
+fn alone<F: Future<Output = Result<BenchReport>>>(
+    end: impl FnOnce() -> F + Send,
+) -> Result<BenchReport> {
     let run =
         || tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(end());
     thread::scope(|scope| scope.spawn(run).join().map_err(|_| anyhow!("the benchmark panicked"))?)
 }
 
-fn both(config: &Config, addr: &Addr, plan: Plan) -> Result<Report> {
+fn both(config: &Config, addr: &Addr, plan: Plan) -> Result<BenchReport> {
     let (tell, told) = std::sync::mpsc::channel();
     let (server_config, addr) = (config.clone(), addr.clone());
     // Not waited for, since it would wait for ever for a client that fails to connect.
@@ -203,7 +205,7 @@ impl End {
     }
 }
 
-async fn serve(connection: Connection) -> Result<Report> {
+async fn serve(connection: Connection) -> Result<BenchReport> {
     let mut end = End::new(connection);
     let plan = end.hear().await?;
     let outcome = end.work(plan, Role::Server).await?;
@@ -213,7 +215,7 @@ async fn serve(connection: Connection) -> Result<Report> {
     Ok(report)
 }
 
-async fn drive(connection: Connection, plan: Plan) -> Result<Report> {
+async fn drive(connection: Connection, plan: Plan) -> Result<BenchReport> {
     let mut end = End::new(connection);
     end.say(&plan).await?;
     let outcome = end.work(plan, Role::Client).await?;
@@ -221,7 +223,7 @@ async fn drive(connection: Connection, plan: Plan) -> Result<Report> {
     let seconds = if plan.measure == Measure::Rate { at_the_receiver } else { outcome.seconds };
     let messages_per_second = plan.count as f64 / seconds;
     let bytes_per_second = messages_per_second * plan.size as f64;
-    let report = Report {
+    let report = BenchReport {
         plan,
         seconds,
         messages_per_second,
@@ -233,7 +235,7 @@ async fn drive(connection: Connection, plan: Plan) -> Result<Report> {
     Ok(report)
 }
 
-impl fmt::Display for Report {
+impl fmt::Display for BenchReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Plan { size, batch, count, .. } = self.plan;
         let Some(Latency { median, mean, p90, p99, p999, max }) = self.latency_ns else {

@@ -1,26 +1,26 @@
 //! UDP on loopback: one sender, and the receivers that this binary runs itself.
 
+mod progress;
 mod receivers;
 mod sender;
-mod tally;
 
 use anyhow::{Result, ensure};
 use verbstream_workloads::{Job, Outcome, Role};
 
-pub(crate) use receivers::{Receiver, socket_buffer};
+pub(crate) use receivers::{ReceiverKind, socket_buffer};
 
-use crate::worker::Tuning;
+use crate::links::options::LinkOptions;
 
 pub(crate) async fn run(
-    receiver: Receiver,
+    receiver: ReceiverKind,
     job: &Job,
     role: Role,
     address: &str,
-    tuning: Tuning,
+    options: LinkOptions,
 ) -> Result<Outcome> {
     ensure!(job.size <= receivers::MAX_SIZE, "--size must be at most {}", receivers::MAX_SIZE);
     match role {
-        Role::Server => receiver.run(job, tuning).await,
-        Role::Client => sender::run(job, address, tuning).await,
+        Role::Server => receiver.run(job, options).await,
+        Role::Client => sender::run(job, address, options).await,
     }
 }

@@ -10,9 +10,9 @@ use tokio::net::UdpSocket;
 use verbstream::{RecvQueue, UdpPath};
 use verbstream_workloads::{Counters, Job, Outcome, Role, announce};
 
-use super::tally;
+use super::progress;
+use crate::links::options::LinkOptions;
 use crate::links::verbstream::config;
-use crate::worker::Tuning;
 
 /// What a default slot holds.
 pub(super) const MAX_SIZE: usize = 9000;
@@ -24,18 +24,18 @@ pub(crate) fn socket_buffer() -> Result<usize> {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Receiver {
+pub(crate) enum ReceiverKind {
     Verbstream,
     Tokio,
 }
 
-impl Receiver {
-    pub(super) async fn run(self, job: &Job, tuning: Tuning) -> Result<Outcome> {
+impl ReceiverKind {
+    pub(super) async fn run(self, job: &Job, options: LinkOptions) -> Result<Outcome> {
         let (packets, job) = (Arc::new(AtomicU64::new(0)), *job);
-        let counter = Counter { size: job.size, seen: 0, shown: packets.clone() };
+        let counter = PacketCounter { size: job.size, seen: 0, shown: packets.clone() };
         let (port, watcher, mut receiving) = match self {
             Self::Verbstream => {
-                let config = config(Role::Server, tuning).socket_buffer(socket_buffer()?);
+                let config = config(Role::Server, options).socket_buffer(socket_buffer()?);
                 let rx = config.udp_path(UdpPath::Kernel).bind("udp://127.0.0.1:0").await?;
                 let port = rx.local_addr().and_then(|addr| addr.port()).context("no port")?;
                 (port, Some(rx.watcher()), tokio::spawn(batches(rx, job.receive_batch, counter)))
@@ -46,7 +46,7 @@ impl Receiver {
                 (socket.local_addr()?.port(), None, tokio::spawn(one_by_one(socket, counter)))
             }
         };
-        let answering = tally::answer(port, packets.clone())?;
+        let answering = progress::answer(port, packets.clone())?;
         announce(format_args!("udp://127.0.0.1:{port}"));
         tokio::select! {
             failed = &mut receiving => match failed?? {},
@@ -65,13 +65,13 @@ impl Receiver {
     }
 }
 
-struct Counter {
+struct PacketCounter {
     size: usize,
     seen: u64,
     shown: Arc<AtomicU64>,
 }
 
-impl Counter {
+impl PacketCounter {
     #[inline]
     fn count(&mut self, packet: &[u8]) -> Result<()> {
         ensure!(packet.len() == self.size, "a packet has {} bytes", packet.len());
@@ -82,7 +82,7 @@ impl Counter {
     }
 }
 
-async fn batches(mut rx: RecvQueue, n: usize, mut counter: Counter) -> Result<Infallible> {
+async fn batches(mut rx: RecvQueue, n: usize, mut counter: PacketCounter) -> Result<Infallible> {
     loop {
         for packet in &rx.next_batch(n).await?.context("the queue ended")? {
             counter.count(&packet)?;
@@ -90,7 +90,7 @@ async fn batches(mut rx: RecvQueue, n: usize, mut counter: Counter) -> Result<In
     }
 }
 
-async fn one_by_one(socket: UdpSocket, mut counter: Counter) -> Result<Infallible> {
+async fn one_by_one(socket: UdpSocket, mut counter: PacketCounter) -> Result<Infallible> {
     let mut buffer = vec![0; MAX_SIZE];
     loop {
         let len = socket.recv(&mut buffer).await?;

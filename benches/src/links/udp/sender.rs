@@ -6,8 +6,8 @@ use anyhow::{Context, Result, bail, ensure};
 use verbstream::{Addr, Config, Wait};
 use verbstream_workloads::{Job, Outcome, Workload};
 
-use super::tally::Asker;
-use crate::worker::Tuning;
+use super::progress::ProgressClient;
+use crate::links::options::LinkOptions;
 
 /// A batch is as many packets as fit in the longest write.
 const BATCH_BYTES: usize = 65_507;
@@ -22,12 +22,12 @@ const SPEAD_HEADER: [u8; 8] = [0x53, 4, 2, 6, 0, 0, 0, 4];
 const SPEAD_LEN: usize = 40;
 const HEAP_LEN: usize = 1 << 20;
 
-pub(super) async fn run(job: &Job, address: &str, tuning: Tuning) -> Result<Outcome> {
+pub(super) async fn run(job: &Job, address: &str, options: LinkOptions) -> Result<Outcome> {
     let addr: Addr = address.parse()?;
     ensure!(addr.ip().is_some_and(|ip| ip.is_loopback()), "{addr} is not on loopback");
     let mut sender = Sender {
-        asker: Asker::connect(addr.port().context("the address has no port")?)?,
-        config: Config::new().wait(Wait::Sleep).udp_offload(!tuning.no_gso),
+        progress: ProgressClient::connect(addr.port().context("the address has no port")?)?,
+        config: Config::new().wait(Wait::Sleep).udp_offload(!options.no_gso),
         addr,
         packets: vec![0; BATCH_BYTES / job.size * job.size],
         size: job.size,
@@ -50,7 +50,7 @@ pub(super) async fn run(job: &Job, address: &str, tuning: Tuning) -> Result<Outc
 struct Sender {
     addr: Addr,
     config: Config,
-    asker: Asker,
+    progress: ProgressClient,
     packets: Vec<u8>,
     size: usize,
     sent: u64,
@@ -92,7 +92,7 @@ impl Sender {
             config = config.packets_per_second(pace.max(1.0) as u64);
         }
         let tx = config.sender(&self.addr).await?;
-        let (before, start, end) = (self.asker.ask()?, Instant::now(), self.sent + count);
+        let (before, start, end) = (self.progress.ask()?, Instant::now(), self.sent + count);
         while self.sent < end {
             let batch = (BATCH_BYTES / self.size).min((end - self.sent) as usize);
             let packets = &mut self.packets[..batch * self.size];
@@ -103,10 +103,10 @@ impl Sender {
             tx.send_batch(packets.chunks_exact(self.size)).await?;
         }
         tx.shutdown().await?;
-        let (mut after, mut changed) = (self.asker.ask()?, Instant::now());
+        let (mut after, mut changed) = (self.progress.ask()?, Instant::now());
         while after.packets - before.packets < count && changed.elapsed() < QUIET {
             std::thread::sleep(ASK_EVERY);
-            let now = self.asker.ask()?;
+            let now = self.progress.ask()?;
             if now.packets > after.packets {
                 (after, changed) = (now, Instant::now());
             }

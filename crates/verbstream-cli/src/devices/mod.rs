@@ -21,7 +21,7 @@ pub(crate) struct Devices {
 }
 
 #[derive(Debug, Default, Serialize)]
-struct Report {
+struct MachineReport {
     devices: Vec<DeviceReport>,
     problems: Vec<Obstacle>,
 }
@@ -52,7 +52,7 @@ struct GidReport {
 
 impl Devices {
     pub(crate) fn run(self) -> Result<()> {
-        let mut report = Report::default();
+        let mut report = MachineReport::default();
         let names = Device::names();
         report.problems.extend(obstacles::in_discovery(&names));
         for name in names.unwrap_or_default() {
@@ -112,7 +112,7 @@ fn interface_name(index: u32) -> Option<String> {
     fs::read_dir("/sys/class/net").ok()?.flatten().find(has_index)?.file_name().into_string().ok()
 }
 
-impl fmt::Display for Report {
+impl fmt::Display for MachineReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.devices.is_empty() {
             writeln!(f, "No RDMA device can be used. shm://, udp:// and pcap:// need none.")?;

@@ -31,23 +31,23 @@ pub(super) fn answer(port: u16, packets: Arc<AtomicU64>) -> Result<JoinHandle<Re
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Tally {
+pub(super) struct Progress {
     pub(super) packets: u64,
     pub(super) cpu: Duration,
 }
 
-pub(super) struct Asker(BufReader<UnixStream>);
+pub(super) struct ProgressClient(BufReader<UnixStream>);
 
-impl Asker {
+impl ProgressClient {
     pub(super) fn connect(port: u16) -> Result<Self> {
         Ok(Self(BufReader::new(UnixStream::connect_addr(&address(port)?)?)))
     }
 
-    pub(super) fn ask(&mut self) -> Result<Tally> {
+    pub(super) fn ask(&mut self) -> Result<Progress> {
         self.0.get_mut().write_all(b"?")?;
         let mut line = String::new();
         self.0.read_line(&mut line)?;
         let (packets, cpu) = line.trim().split_once(' ').context("the receiver has gone")?;
-        Ok(Tally { packets: packets.parse()?, cpu: Duration::from_nanos(cpu.parse()?) })
+        Ok(Progress { packets: packets.parse()?, cpu: Duration::from_nanos(cpu.parse()?) })
     }
 }

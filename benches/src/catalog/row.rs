@@ -1,0 +1,180 @@
+//! A row of the report: its cases, and the targets between them.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// The name of the case that a row's targets are about.
+pub(crate) const SUBJECT: &str = "verbstream";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Transport {
+    Shm,
+    Rdma,
+    Udp,
+}
+
+/// One table of the report.
+pub(crate) struct Row {
+    pub(crate) name: &'static str,
+    pub(crate) title: &'static str,
+    /// What a reader must know to compare the figures.
+    pub(crate) note: &'static str,
+    pub(crate) transport: Transport,
+    pub(crate) kind: RowKind,
+}
+
+pub(crate) enum RowKind {
+    /// Cases that are timed in turn.
+    Timed(Timed),
+    /// What one message costs, counted over this many.
+    Costs { count: u64, instructions: bool },
+}
+
+pub(crate) struct Timed {
+    pub(crate) metric: Metric,
+    pub(crate) runs: u32,
+    /// In a sweep, the name of what varies.
+    pub(crate) axis: Option<&'static str>,
+    /// Whether verbstream's figure counts only if it slept for every message.
+    pub(crate) from_sleep: bool,
+    pub(crate) cases: Vec<Case>,
+    pub(crate) targets: Vec<Target>,
+}
+
+impl Timed {
+    pub(super) fn new(metric: Metric, runs: u32, cases: Vec<Case>) -> Self {
+        Self { metric, runs, axis: None, from_sleep: false, cases, targets: Vec::new() }
+    }
+
+    /// One busy peer among `peers`, against that peer alone.
+    pub(super) fn fan_in(runs: u32, peers: u32, count: u64) -> Self {
+        let work = "rate --send-batch 64";
+        let cases = vec![
+            Case::worker(SUBJECT, count, format!("{work} --link fan-in --peers {peers}")),
+            Case::worker("that peer alone", count, format!("{work} --link fan-in")),
+            Case::worker("a connection of its own", count, work),
+        ];
+        Self::new(Metric::MessagesPerSecond, runs, cases)
+            .target(Bound::AtLeast(0.8), "that peer alone")
+    }
+
+    pub(super) fn target(mut self, bound: Bound, against: &'static str) -> Self {
+        self.targets.push(Target { bound, against });
+        self
+    }
+}
+
+/// The one statistic by which all the cases of a row are compared.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Metric {
+    MessagesPerSecond,
+    BytesPerSecond { size: u32 },
+    MedianOneWaySeconds,
+    MeanRoundTripSeconds,
+    ReceiverCpuSeconds,
+}
+
+impl Metric {
+    pub(crate) fn higher_is_better(self) -> bool {
+        matches!(self, Self::MessagesPerSecond | Self::BytesPerSecond { .. })
+    }
+}
+
+/// A bound on verbstream's figure divided by a peer's.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Bound {
+    AtLeast(f64),
+    AtMost(f64),
+    Below(f64),
+}
+
+impl Bound {
+    pub(crate) fn admits(self, ratio: f64) -> bool {
+        match self {
+            Self::AtLeast(bound) => ratio >= bound,
+            Self::AtMost(bound) => ratio <= bound,
+            Self::Below(bound) => ratio < bound,
+        }
+    }
+}
+
+pub(crate) struct Target {
+    pub(crate) bound: Bound,
+    /// It is judged against the best of the cases whose names start with this.
+    pub(crate) against: &'static str,
+}
+
+pub(crate) struct Case {
+    pub(crate) name: &'static str,
+    /// In a sweep, the value of what varies.
+    pub(crate) at: Option<u32>,
+    /// Timed messages in a run; chosen so that one takes a few tenths of a second.
+    pub(crate) count: u64,
+    pub(crate) program: Program,
+}
+
+impl Case {
+    pub(super) fn new(name: &'static str, count: u64, program: Program) -> Self {
+        Self { name, at: None, count, program }
+    }
+
+    pub(super) fn worker(name: &'static str, count: u64, arguments: impl Into<String>) -> Self {
+        Self::new(name, count, Program::Worker(arguments.into()))
+    }
+
+    pub(super) fn at(self, value: u32) -> Self {
+        Self { at: Some(value), ..self }
+    }
+
+    /// The command, for a person to read or run.
+    pub(crate) fn command(&self, count: u64) -> String {
+        match &self.program {
+            Program::Worker(arguments) => {
+                format!("verbstream-bench worker {arguments} --count {count}")
+            }
+            Program::Iceoryx2(arguments) => format!("iceoryx2-peer {arguments} --count {count}"),
+            Program::AsyncRdma(arguments) => format!("async-rdma-peer {arguments} --count {count}"),
+            Program::Ucx { arguments, environment } => {
+                let settings: String =
+                    environment.iter().map(|(name, value)| format!("{name}={value} ")).collect();
+                format!("UCX_TLS=posix,self {settings}ucx_perftest {arguments} -n {count}")
+            }
+            Program::Bandwidth(name, arguments) => format!("{name} {arguments} -n {count}"),
+            Program::RcPingPong(arguments) => format!("ibv_rc_pingpong {arguments} -n {count}"),
+            Program::Spead2(arguments) => format!(
+                "receiver.py, and verbstream-bench worker {arguments} --count {count} --role client"
+            ),
+        }
+    }
+}
+
+/// A program and its arguments, apart from the count and the addresses.
+pub(crate) enum Program {
+    Worker(String),
+    Iceoryx2(&'static str),
+    AsyncRdma(&'static str),
+    Ucx {
+        arguments: String,
+        environment: &'static [(&'static str, &'static str)],
+    },
+    /// One of perftest's bandwidth programs, and its arguments.
+    Bandwidth(&'static str, &'static str),
+    RcPingPong(&'static str),
+    /// spead2 as the server, and the arguments of the worker that is its client.
+    Spead2(String),
+}
+
+impl fmt::Display for Row {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{}: {}", self.name, self.title)?;
+        if let RowKind::Timed(timed) = &self.kind {
+            for case in &timed.cases {
+                writeln!(f, "  {:28} {}", case.name, case.command(case.count))?;
+            }
+        }
+        Ok(())
+    }
+}
