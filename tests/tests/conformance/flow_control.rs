@@ -1,9 +1,11 @@
 //! Promise 4: a slow receiver slows the sender, and the two directions are independent.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use verbstream::{Config, SendQueue, TrySendError};
+use tokio::task::{coop, yield_now};
+use verbstream::{Config, SendQueue, TryRecvError, TrySendError};
 use verbstream_tests::*;
 
 conformance!(
@@ -108,15 +110,29 @@ async fn a_sender_that_never_yields_still_reaps_completions(transport: Transport
 }
 
 async fn small_sends_do_not_starve_a_large_one(transport: Transport) {
+    /// Many windows, since small sends may pass whenever this thread stalls beyond the grace.
+    const MOST_SMALL_SENDS: usize = 4_000;
     let (tx, mut rx) = transport.one_way_with(narrow()).await;
-    for _ in 0..3 {
-        let tx = tx.clone();
-        tokio::spawn(async move { while tx.send(&[0; KIB]).await.is_ok() {} });
+    let message = patterned(0, tx.max_reserve());
+    let (mut large, mut small_sends) = (pin!(tx.send(&message)), 0);
+    // Small sends always get the first try at the room that has come free.
+    loop {
+        while coop::unconstrained(poll_once(tx.send(&[0; KIB])))
+            .await
+            .transpose()
+            .unwrap()
+            .is_some()
+        {
+            small_sends += 1;
+            assert!(small_sends < MOST_SMALL_SENDS, "the large send is starved");
+        }
+        if poll_once(&mut large).await.transpose().unwrap().is_some() {
+            break;
+        }
+        assert!(matches!(rx.try_recv(), Ok(_) | Err(TryRecvError::Empty)));
+        yield_now().await;
     }
-    rx.wait_for(1).await.unwrap();
-    let len = tx.max_reserve();
-    tokio::spawn(async move { tx.send(&vec![0; len]).await });
-    while rx.recv().await.unwrap().unwrap().len() != len {}
+    while rx.recv().await.unwrap().unwrap() != message {}
 }
 
 async fn ends_of_different_depths_agree(transport: Transport) {

@@ -1,8 +1,12 @@
 //! Looking without taking: `peek`, `waiting`, `wait_for` and `Watcher`. Also `discard`.
 
-use std::thread;
+use std::pin::pin;
+use std::task::{Context, Poll};
+use std::{io, thread};
 
-use verbstream::{ErrorKind, TryRecvError};
+use bytes::Bytes;
+use verbstream::source::{CompletionSource, Drained, Prefetch};
+use verbstream::{ErrorKind, RecvQueue, TryRecvError};
 use verbstream_tests::*;
 
 conformance!(
@@ -18,7 +22,7 @@ conformance!(
     every_watcher_and_the_receiver_are_woken,
     a_watcher_fails_once_its_queue_is_dropped,
     discard_clears_the_buffer_and_the_device,
-    discard_returns_under_continuing_traffic,
+    discard_counts_exactly_under_continuing_traffic,
 );
 
 async fn peeked_messages_stay_queued(transport: Transport) {
@@ -101,11 +105,22 @@ async fn a_watcher_sees_messages_while_the_receiver_holds_a_batch(transport: Tra
 
 async fn a_watcher_that_drains_the_device_wakes_the_receiver(transport: Transport) {
     let (tx, mut rx) = transport.one_way().await;
-    let watcher = rx.watcher();
-    let next = Parked::new(rx.next_batch(8)).await;
     queue(&tx, 0..1).await;
-    assert_eq!(watcher.waiting().unwrap(), 1);
-    assert_eq!(numbers(&next.woken().await.unwrap().unwrap()), [0]);
+    expect_numbers(&mut rx, 0..1).await;
+    let watcher = rx.watcher();
+    let mut next = pin!(Parked::new(rx.next_batch(8)).await.woken());
+    // Nothing below yields, so a runtime of one thread cannot deliver the device's notification.
+    tx.try_send(&numbered(1)).unwrap();
+    while watcher.waiting().unwrap() == 0 {
+        thread::yield_now();
+    }
+    let batch = loop {
+        match poll_once(&mut next).await {
+            Some(batch) => break batch.unwrap().unwrap(),
+            None => thread::yield_now(),
+        }
+    };
+    assert_eq!(numbers(&batch), [1]);
 }
 
 async fn every_watcher_and_the_receiver_are_woken(transport: Transport) {
@@ -140,7 +155,7 @@ async fn discard_clears_the_buffer_and_the_device(transport: Transport) {
     expect_numbers(&mut rx, 15..16).await;
 }
 
-async fn discard_returns_under_continuing_traffic(transport: Transport) {
+async fn discard_counts_exactly_under_continuing_traffic(transport: Transport) {
     let (tx, mut rx) = transport.one_way_with(narrow()).await;
     let sender = tokio::spawn(async move { tx.send_batch((0..).map(numbered)).await });
     let mut next = 0;
@@ -152,4 +167,38 @@ async fn discard_returns_under_continuing_traffic(transport: Transport) {
     }
     drop(rx);
     sender.await.unwrap().unwrap_err();
+}
+
+/// Always has another message. No real sender can be relied on to stay ahead of a discard.
+struct EndlessSource {
+    message: Bytes,
+    drains: usize,
+}
+
+impl CompletionSource for EndlessSource {
+    type Item = Bytes;
+
+    fn drain(&mut self, buffer: &mut Prefetch<Bytes>) -> io::Result<Drained> {
+        self.drains += 1;
+        assert!(self.drains < 100_000, "the drains do not stop");
+        buffer.push(self.message.clone());
+        Ok(Drained::More)
+    }
+
+    fn poll_notified(&mut self, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn capacity(&self) -> usize {
+        4
+    }
+}
+
+#[test]
+fn discard_returns_under_continuing_traffic() {
+    // A pass of the discard takes up to 64 MiB, so large messages keep the count low.
+    let source = EndlessSource { message: vec![0; MIB].into(), drains: 0 };
+    let mut rx = RecvQueue::from_source(source);
+    assert!(rx.discard().unwrap().messages > 0);
+    assert_eq!(rx.try_recv().unwrap().len(), MIB);
 }

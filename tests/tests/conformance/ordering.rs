@@ -104,11 +104,12 @@ async fn the_largest_record_fits_at_every_wrap(transport: Transport) {
 }
 
 async fn copied_payloads_arrive_the_same(transport: Transport) {
-    let (tx, mut rx) = transport.one_way_with(narrow().copy_payloads(true)).await;
-    let sender = tokio::spawn(async move { tx.send_batch(overfill()).await });
-    expect_numbers(&mut rx, 0..overfill().len() as u64).await;
-    sender.await.unwrap().unwrap();
-    if transport == Transport::Shm {
-        assert_eq!(rx.stats().copied, overfill().len() as u64);
+    for copy in [false, true] {
+        let (tx, mut rx) = transport.one_way_with(narrow().copy_payloads(copy)).await;
+        let all = overfill().len() as u64;
+        // The sender stays open: one that closes may send beyond the window, which is copied anyway.
+        let (sent, ()) = tokio::join!(tx.send_batch(overfill()), expect_numbers(&mut rx, 0..all));
+        sent.unwrap();
+        assert_eq!(rx.stats().copied, if copy { all } else { 0 });
     }
 }

@@ -1,5 +1,7 @@
 //! Promise 3: no wake-up is lost, in any `Wait` mode, and other tasks get their turn.
 
+use std::time::Duration;
+
 use tokio::task::yield_now;
 use verbstream::{Config, Wait};
 use verbstream_tests::*;
@@ -69,22 +71,30 @@ async fn sleep_never_spins_and_busy_never_sleeps(transport: Transport) {
 }
 
 async fn an_idle_receiver_does_not_poll(transport: Transport) {
-    for wait in [Wait::Sleep, Wait::Adaptive] {
-        let (_client, mut server) = transport.pair_with(Config::new().wait(wait)).await;
+    /// A timer with a shorter period shows in every such span.
+    const SPAN: Duration = Duration::from_millis(500);
+    let stays_idle = async |wait| {
+        // So that no keepalive is due during the test.
+        let config = Config::new().wait(wait).link_timeout(Duration::from_secs(600));
+        let (_client, mut server) = transport.pair_with(config).await;
         let watcher = server.rx.watcher();
         let receiver = tokio::spawn(async move { server.rx.recv().await });
         while watcher.stats().sleeps == 0 {
             yield_now().await;
         }
-        let before = watcher.stats();
-        for _ in 0..1_000 {
-            yield_now().await;
+        // The end of the handshake may fall in the first spans.
+        for spans in 1.. {
+            let before = watcher.stats();
+            tokio::time::sleep(SPAN).await;
+            let after = watcher.stats();
+            if after == before {
+                break;
+            }
+            assert!(spans < 5, "{wait:?}: {before:?} became {after:?}");
         }
-        // The end of the handshake, or a keepalive, may fall in between.
-        let after = watcher.stats();
-        assert!(after.polls - before.polls < 20, "{before:?} became {after:?}");
         assert!(!receiver.is_finished());
-    }
+    };
+    tokio::join!(stays_idle(Wait::Sleep), stays_idle(Wait::Adaptive));
 }
 
 async fn spinning_stops_when_it_keeps_finding_nothing(transport: Transport) {

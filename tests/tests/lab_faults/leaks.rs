@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use tokio::runtime::Runtime;
-use verbstream::remote::{Access, Region};
-use verbstream::{Config, ErrorKind};
+use verbstream::remote::{Access, Exposure, Region};
+use verbstream::{Config, ErrorKind, Result, SendQueue};
 use verbstream_tests::*;
 
 use crate::census::Census;
@@ -45,14 +45,27 @@ async fn visit(kind: Kind, config: &Config, port: u16, n: usize) -> bool {
         0 => {}
         1 => drop(near.tx.send(&numbered(0)).await),
         2 => drop(near.tx.shutdown().await),
-        _ => {
-            if let Ok(memory) = near.tx.remote_memory() {
-                let exposure = memory.expose(Region::new(KIB).unwrap(), Access::READ);
-                let _ = cancel_after(1 + n / 4 % 3, exposure).await;
+        _ if kind.is_ours() => {
+            if let Some(Err(error)) = cancel_after(1 + n / 4 % 3, expose(&near.tx)).await {
+                assert!(error.is_fatal(), "{error}");
             }
         }
+        _ => {}
     }
     false
+}
+
+async fn expose(tx: &SendQueue) -> Result<Exposure> {
+    tx.remote_memory()?.expose(Region::new(KIB)?, Access::READ).await
+}
+
+/// Cancels an exposure at each of its waits, and drops a finished one, while the far end stays.
+async fn expose_and_drop(kind: Kind, config: &Config) {
+    let flow = kind.open(config).await;
+    let mut cancelled = 0;
+    while cancel_after(1 + cancelled, expose(&flow.near.tx)).await.transpose().unwrap().is_none() {
+        cancelled += 1;
+    }
 }
 
 /// There are 1,000 connections over the first three kinds.
@@ -78,6 +91,9 @@ async fn ends_made_cancelled_and_dropped_leave_nothing(kind: Kind) {
         let visits = stream::iter(0..count).map(|n| visit(kind, &config, port, n));
         let cancelled = visits.buffer_unordered(4).filter(|&was| async move { was }).count().await;
         assert!(cancelled > count / 10, "only {cancelled} were cancelled");
+        if kind.is_ours() {
+            expose_and_drop(kind, &config).await;
+        }
         // The listener misses a cancellation that overtakes its request.
         before.assert_restored(HANDSHAKE_TIMEOUT).await;
     };
@@ -92,10 +108,8 @@ async fn a_runtime_shut_down_under_open_ends_leaves_nothing(kind: Kind) {
     let made = tokio::task::spawn_blocking(move || {
         Runtime::new().unwrap().block_on(async {
             let (idle, busy) = (kind.open(&Config::new()).await, kind.open(&Config::new()).await);
-            let mut exposure = None;
-            if let Ok(memory) = idle.far.tx.remote_memory() {
-                exposure = Some(memory.expose(Region::new(KIB).unwrap(), Access::READ).await);
-            }
+            let exposure =
+                if kind.is_ours() { Some(expose(&idle.far.tx).await.unwrap()) } else { None };
             let tx = busy.near.tx.clone();
             tokio::spawn(async move { flood(&tx, 0).await });
             busy.far.rx.watcher().wait_for(1).await.unwrap();
