@@ -68,9 +68,9 @@ async fn expose_and_drop(kind: Kind, config: &Config) {
     }
 }
 
-/// There are 1,000 connections over the first three kinds.
+/// There are 1,000 connections over the first three kinds. Soft-iWARP is slower to make them.
 async fn ends_made_cancelled_and_dropped_leave_nothing(kind: Kind) {
-    let count = if kind.is_ours() { 450 } else { 100 };
+    let count = if kind.is_ours() && !lab::is_iwarp() { 450 } else { 100 };
     let config = Config::new().queue_depth(2).max_peers(32).handshake_timeout(HANDSHAKE_TIMEOUT);
     let mut server = kind.serve(&config, lab::SERVER, 0).await;
     let (port, before) = (server.port, Census::baseline());

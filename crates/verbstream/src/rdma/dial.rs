@@ -84,10 +84,12 @@ async fn take_turn(local: SocketAddr, peer: SocketAddr) -> Option<OwnedSemaphore
     }
 }
 
-/// Makes a TCP connection, and closes it.
-async fn knock(mut local: SocketAddr, peer: SocketAddr) -> io::Result<()> {
+/// Tries TCP port 0, which a host refuses if it is there. The listener's own port will not do: siw
+/// stops listening if a connection is closed before it has accepted it.
+async fn knock(mut local: SocketAddr, mut peer: SocketAddr) -> io::Result<()> {
     let socket = if peer.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     local.set_port(0);
+    peer.set_port(0);
     socket.bind(local)?;
     socket.connect(peer).await.map(drop)
 }
