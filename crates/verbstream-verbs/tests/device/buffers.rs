@@ -74,7 +74,8 @@ fn a_failure_gives_buffers_back_and_ends_posting() {
     server.qp.post_receives(&mut server.buffers(1, 16)).unwrap();
     client.qp.post_sends(&mut client.buffers(1, 1024), Signal::Each).unwrap();
 
-    for end in [&mut client, &mut server] {
+    // On iWARP the send succeeds, since TCP has taken it.
+    for end in [&mut server, &mut client].into_iter().take(if is_iwarp() { 1 } else { 2 }) {
         let completion = end.next_completion();
         assert!(!completion.status().is_success());
         assert!(completion.status().to_string().contains("IBV_WC_"), "{completion:?}");
@@ -99,7 +100,7 @@ fn a_buffer_of_another_domain_ends_the_chain_and_is_kept() {
 #[test]
 #[ignore = "needs an RDMA device"]
 fn buffers_are_disjoint_and_come_only_from_unshared_memory() {
-    let domain = ProtectionDomain::new(&Device::open("rxe0").unwrap()).unwrap();
+    let domain = ProtectionDomain::new(&Device::open(&device_name(0)).unwrap()).unwrap();
     let memory = Arc::new(Memory::new(100).unwrap());
     assert!(domain.register(Arc::clone(&memory)).unwrap().into_buffers(3).is_err());
 

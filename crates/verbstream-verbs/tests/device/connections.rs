@@ -14,9 +14,10 @@ fn the_two_ends_know_their_addresses_and_devices() {
         let (client, server) = (&client.cm.id, &server.cm.id);
         assert_eq!(client.peer_addr().unwrap(), server.local_addr().unwrap());
         assert_eq!(server.peer_addr().unwrap(), client.local_addr().unwrap());
-        assert_eq!(client.device().unwrap().name(), "rxe1");
-        assert_eq!(server.device().unwrap().name(), "rxe0");
-        assert_eq!(server.device().unwrap().transport(), Transport::InfiniBand);
+        assert_eq!(client.device().unwrap().name(), device_name(1));
+        assert_eq!(server.device().unwrap().name(), device_name(0));
+        let transport = if is_iwarp() { Transport::Iwarp } else { Transport::InfiniBand };
+        assert_eq!(server.device().unwrap().transport(), transport);
         let port = client.port().unwrap();
         assert_eq!((port.number, port.is_active, port.mtu), (1, true, 4096));
         assert!(port.max_message_size >= 8 << 20);
@@ -55,7 +56,7 @@ fn refusal(client: &End<QueuePair>) -> (String, Vec<u8>) {
 }
 
 #[test]
-#[ignore = "needs an RDMA device"]
+#[ignore = "needs a RoCE device"]
 fn each_kind_of_refusal_reaches_the_client() {
     let listener = Endpoint::listening(SERVER);
     let address = listener.id.local_addr().unwrap();

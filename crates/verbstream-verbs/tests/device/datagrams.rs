@@ -84,7 +84,7 @@ fn ip(address: &str) -> IpAddr {
 }
 
 #[test]
-#[ignore = "needs an RDMA device"]
+#[ignore = "needs a RoCE device"]
 fn a_datagram_reaches_the_queue_pair_that_was_looked_up() {
     for (from, to) in [(CLIENT, SERVER), ("[fd00::2]:0", "[fd00::1]:0")] {
         let (mut sender, handle, mut receiver) = pair(from, to);
@@ -93,7 +93,7 @@ fn a_datagram_reaches_the_queue_pair_that_was_looked_up() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device"]
+#[ignore = "needs a RoCE device"]
 fn a_lookup_that_nobody_listens_for_is_refused() {
     let sender = looking_up(CLIENT, "192.0.2.1:1".parse().unwrap());
     let event = sender.cm.next_event();
@@ -102,7 +102,7 @@ fn a_lookup_that_nobody_listens_for_is_refused() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device"]
+#[ignore = "needs a RoCE device"]
 fn a_member_gets_its_groups_datagrams_and_leaves_nothing_behind() {
     let count = || rdma("resource show qp").lines().count();
     let before = count();
@@ -122,7 +122,7 @@ fn a_member_gets_its_groups_datagrams_and_leaves_nothing_behind() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device"]
+#[ignore = "needs a RoCE device"]
 fn what_is_no_datagram_is_refused_and_the_queue_stays_usable() {
     let (mut sender, handle, mut receiver) = pair(CLIENT, SERVER);
     let (_, foreign_handle, _) = pair(CLIENT, SERVER);
@@ -144,7 +144,7 @@ fn what_is_no_datagram_is_refused_and_the_queue_stays_usable() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device"]
+#[ignore = "needs a RoCE device"]
 fn an_id_of_the_wrong_kind_is_refused() {
     let (datagrams, connection) = (bound(CLIENT), Endpoint::unconnected());
     let End { cm, domain, cq, .. } = &datagrams;

@@ -29,7 +29,7 @@ fn one_arming_yields_one_event() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device"]
+#[ignore = "needs a RoCE device"]
 fn an_overrun_is_reported_to_its_own_connection_only() {
     let (mut client, mut server) = connect(raw::QueuePair::new);
     let (_other_client, other_server) = connect(raw::QueuePair::new);
@@ -88,7 +88,7 @@ impl Drop for SpareDevice {
 }
 
 #[test]
-#[ignore = "needs an RDMA device"]
+#[ignore = "needs a RoCE device"]
 fn a_device_can_be_removed_once_its_handles_are_dropped() {
     let _spare = SpareDevice::add();
     let (client, mut server) =

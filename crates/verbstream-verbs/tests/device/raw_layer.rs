@@ -70,7 +70,7 @@ fn an_invalid_request_ends_its_chain_and_leaves_the_queue_usable() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device"]
+#[ignore = "needs a RoCE device"]
 fn a_post_that_the_driver_cannot_account_for_fails_the_queue_pair() {
     // On a queue pair that is not connected, Soft-RoCE queues the request and its doorbell fails.
     let mut end = End::new(Endpoint::unconnected(), raw::QueuePair::new);
@@ -88,7 +88,7 @@ fn an_inline_size_beyond_the_devices_is_lowered_to_one_that_works() {
         raw::QueuePair::new(id, domain, sends, receives, capacity.inline_size(4096))
     });
     let granted = client.qp.control.capacity().inline_size as usize;
-    assert!((256..4096).contains(&granted), "{granted}");
+    assert!((if is_iwarp() { 64 } else { 256 }..4096).contains(&granted), "{granted}");
     let sink = server.region(granted);
     // SAFETY: the sink is never read.
     unsafe {

@@ -48,7 +48,7 @@ fn connect_into(domain: &ProtectionDomain) -> (RawEnd, (raw::QueuePair, Endpoint
 }
 
 #[test]
-#[ignore = "needs an RDMA device"]
+#[ignore = "needs a RoCE device"]
 fn each_operation_reaches_a_region_and_names_itself() {
     let (mut client, mut server) = connect(raw::QueuePair::new);
     let access = RemoteAccess::READ | RemoteAccess::WRITE | RemoteAccess::ATOMIC;
@@ -75,7 +75,7 @@ fn each_operation_reaches_a_region_and_names_itself() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device"]
+#[ignore = "needs a RoCE device"]
 fn a_window_admits_only_the_peer_that_it_is_bound_to_until_it_is_invalidated() {
     let (mut client, mut server) = connect(raw::QueuePair::new);
     let (mut neighbour, _served) = connect_into(&server.domain);
@@ -94,7 +94,7 @@ fn a_window_admits_only_the_peer_that_it_is_bound_to_until_it_is_invalidated() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device"]
+#[ignore = "needs a RoCE device"]
 fn the_rest_of_a_windows_page_is_out_of_reach() {
     let (mut client, mut server) = connect(raw::QueuePair::new);
     let window = server.domain.window(memory(8), RemoteAccess::WRITE).unwrap();
@@ -126,7 +126,7 @@ fn the_owner_of_foreign_memory_lives_as_long_as_its_registration() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device"]
+#[ignore = "needs a RoCE device"]
 fn a_device_and_a_connection_tell_what_they_can_do() {
     let (client, server) = connect(raw::QueuePair::new);
     let limits = client.domain.device().limits().unwrap();

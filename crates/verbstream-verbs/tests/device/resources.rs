@@ -12,15 +12,15 @@ use crate::support::*;
 #[test]
 #[ignore = "needs an RDMA device"]
 fn devices_are_found_by_name() {
-    assert!(Device::names().unwrap().contains(&"rxe1".to_owned()));
-    assert_eq!(Device::open("rxe1").unwrap().name(), "rxe1");
+    assert!(Device::names().unwrap().contains(&device_name(1)));
+    assert_eq!(Device::open(&device_name(1)).unwrap().name(), device_name(1));
     assert_eq!(Device::open("absent0").unwrap_err().kind(), ErrorKind::NoDevice);
 }
 
 #[test]
 #[ignore = "needs an RDMA device"]
 fn sizes_beyond_the_device_name_its_limit() {
-    let device = Device::open("rxe0").unwrap();
+    let device = Device::open(&device_name(0)).unwrap();
     let limit = device.limits().unwrap().max_completion_queue_depth;
     for depth in [0, limit + 1] {
         let error = CompletionQueue::new(&device, depth).unwrap_err();
@@ -52,7 +52,7 @@ fn a_queue_pair_needs_room_for_all_its_completions() {
 fn a_domain_of_another_context_is_refused() {
     let listener = Endpoint::listening(SERVER);
     let cq = CompletionQueue::new(&listener.id.device().unwrap(), 16).unwrap();
-    let domain = ProtectionDomain::new(&Device::open("rxe0").unwrap()).unwrap();
+    let domain = ProtectionDomain::new(&Device::open(&device_name(0)).unwrap()).unwrap();
     let error = QueuePair::new(&listener.id, &domain, &cq, &cq, capacity()).unwrap_err();
     assert!(error.to_string().contains("CmId::device"), "{error}");
 }
@@ -85,7 +85,7 @@ fn too_little_locked_memory_names_the_limit_the_amount_and_the_remedy() {
     const CAP_IPC_LOCK: libc::c_ulong = 14;
 
     if let Ok(limit) = env::var(LIMIT) {
-        let domain = ProtectionDomain::new(&Device::open("rxe0").unwrap()).unwrap();
+        let domain = ProtectionDomain::new(&Device::open(&device_name(0)).unwrap()).unwrap();
         let error = domain.register(Arc::new(Memory::new(1 << 20).unwrap())).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::LockedMemory);
         for part in [&format!("lock {limit} bytes"), "1048576 bytes", "ulimit -l"] {

@@ -66,7 +66,7 @@ fn send(client: &mut End<raw::QueuePair>, byte: u8) {
 }
 
 #[test]
-#[ignore = "needs an RDMA device"]
+#[ignore = "needs a RoCE device"]
 fn queue_pairs_share_receives_and_one_failing_leaves_them_posted() {
     let mut server = Server::new();
     server.post(3);
@@ -100,7 +100,7 @@ fn a_shared_queue_is_destroyed_after_its_last_queue_pair() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device"]
+#[ignore = "needs a RoCE device"]
 fn the_receiver_not_ready_timer_is_set_once_connected() {
     let server = Server::new();
     let (mut client, qp) = server.accept();

@@ -1,4 +1,4 @@
-//! Blocking helpers, and a connection from rxe1 to rxe0.
+//! Blocking helpers, and a connection from the lab's second device to its first.
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
@@ -16,6 +16,15 @@ const RESOLVE_TIMEOUT: Duration = Duration::from_secs(2);
 pub(crate) const SERVER: &str = "192.0.2.1:0";
 pub(crate) const CLIENT: &str = "192.0.2.2:0";
 pub(crate) const DEPTH: u32 = 8;
+
+pub(crate) fn is_iwarp() -> bool {
+    std::path::Path::new("/sys/module/siw").exists()
+}
+
+/// The name of the server's device is that of 0, and the client's that of 1.
+pub(crate) fn device_name(index: usize) -> String {
+    format!("{}{index}", if is_iwarp() { "siw" } else { "rxe" })
+}
 
 pub(crate) fn capacity() -> Capacity {
     Capacity::new(DEPTH, DEPTH).inline_size(32)
