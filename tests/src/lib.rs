@@ -7,6 +7,7 @@
 mod errors;
 pub mod lab;
 mod messages;
+mod netem;
 mod parked;
 mod peer;
 mod runner;
@@ -17,6 +18,7 @@ pub use errors::assert_error;
 pub use messages::{
     KIB, MIB, expect_end, expect_numbers, number, numbered, numbers, overfill, patterned, queue,
 };
+pub use netem::Netem;
 pub use parked::{Parked, poll_once};
 pub use peer::Peer;
 pub use runner::{Flavor, run};

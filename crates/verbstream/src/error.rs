@@ -42,7 +42,8 @@ pub enum ErrorKind {
     PeerLost,
     /// The peer dropped its receive queue.
     PeerClosed,
-    /// A device refused an operation on remote memory, which ends the connection.
+    /// An operation on remote memory was refused: by its descriptor, which fails only that call, or
+    /// by a device, which ends the connection.
     RemoteAccess,
     /// This end was shut down or dropped, or its runtime was.
     Closed,

@@ -11,13 +11,16 @@ use verbstream_tests::*;
 use crate::support::*;
 
 lab_tests!(
-    a_cancelled_read_keeps_its_buffer_until_the_device_has_finished,
+    a_cancelled_read_leaves_its_buffer_alone_once_it_is_back,
     a_forgotten_read_keeps_its_memory,
-    cancelled_operations_give_up_their_turns_and_deliver_nothing,
     a_cancelled_expose_lets_go_of_its_region,
     the_users_own_memory_is_written_from_and_let_go,
     the_users_own_memory_is_exposed_and_let_go,
     a_forgotten_exposure_stays_mapped,
+);
+lab_tests!(
+    roce: a_cancelled_read_keeps_its_buffer_until_the_device_has_finished,
+    cancelled_operations_give_up_their_turns_and_deliver_nothing,
 );
 
 /// A vector as a region, and a channel that closes when the vector is dropped.
@@ -37,6 +40,22 @@ async fn a_cancelled_read_keeps_its_buffer_until_the_device_has_finished() {
     poll_once(client.memory.read(exposure.descriptor(), 0, pool.acquire().await)).await;
     let buffer = pool.acquire().await;
     assert_eq!(buffer[4 * MIB - 8..], patterned(0, 4 * MIB)[4 * MIB - 8..]);
+}
+
+async fn a_cancelled_read_leaves_its_buffer_alone_once_it_is_back() {
+    let (client, server) = pair().await;
+    let exposure = server.expose(MIB, Access::READ).await;
+    let (from, pool) = (exposure.descriptor(), client.memory.pool(1, MIB).await.unwrap());
+    let link = Netem::on("lab1", "rate 4mbit");
+    tokio::select! {
+        _ = client.memory.read(from, 0, pool.acquire().await) => panic!("the link is too fast"),
+        () = link.has_passed(4 * KIB) => {}
+    }
+    let mut buffer = pool.acquire().await;
+    buffer.fill(1);
+    // Reads are answered in order, so the cancelled one is over after this.
+    client.memory.read(from, 0, client.buffer(&[0]).await).await.unwrap();
+    assert!(buffer.iter().all(|&byte| byte == 1));
 }
 
 async fn a_forgotten_read_keeps_its_memory() {

@@ -1,9 +1,10 @@
 //! Operations that the peer's device refuses, and connections that end under an operation.
 
 use std::thread;
+use std::time::Duration;
 
 use futures::future::join_all;
-use tokio::runtime::Builder;
+use tokio::runtime::{Builder, Runtime};
 use verbstream::remote::{Access, Descriptor, Exposure, Region};
 use verbstream::{Error, ErrorKind};
 use verbstream_tests::*;
@@ -12,16 +13,17 @@ use crate::support::*;
 
 lab_tests!(
     a_wrong_key_ends_the_connection,
-    a_range_out_of_bounds_ends_the_connection,
-    each_operation_needs_its_own_right,
+    a_descriptor_that_overstates_its_range_ends_the_connection,
+    a_descriptor_that_overstates_its_rights_ends_the_connection,
     a_dropped_exposure_is_revoked_before_the_next_message,
     a_revoked_region_is_out_of_reach_when_it_comes_back,
     a_descriptor_is_useless_on_another_connection,
     a_refusal_fails_every_operation_behind_it_and_returns_the_buffers,
-    a_killed_peer_fails_an_operation_that_waits,
     an_operation_that_gets_no_answer_fails,
     a_close_leaves_regions_and_buffers_readable,
 );
+lab_tests!(iwarp: a_peer_that_leaves_during_a_transfer_is_lost);
+lab_tests!(roce: a_killed_peer_fails_an_operation_that_waits);
 
 /// Checks that `error` has ended both ends, and that the region is as it was.
 async fn expect_refused(
@@ -40,7 +42,12 @@ async fn expect_refused(
         client.memory.expose(Region::new(1).unwrap(), Access::READ).await.unwrap_err(),
     ];
     assert!(later.iter().all(|later| later.to_string() == error.to_string()), "{later:?}");
-    assert_error(&server.rx.recv().await.unwrap_err(), ErrorKind::RemoteAccess, &["not exposed"]);
+    let owners = server.rx.recv().await.unwrap_err();
+    assert!(owners.is_fatal());
+    // An iWARP device may tell the owner only of a disconnect.
+    if !lab::is_iwarp() {
+        assert_error(&owners, ErrorKind::RemoteAccess, &["not exposed"]);
+    }
     let region = exposure.revoke().await.unwrap();
     assert_eq!(*region, *patterned(0, region.len()));
 }
@@ -49,36 +56,42 @@ async fn write(side: &Side, to: Descriptor, offset: u64) -> verbstream::Result<(
     side.memory.write(to, offset, side.buffer(b"intruder").await).await.map(drop)
 }
 
+/// The exposure's descriptor, with its encoding changed.
+fn altered(exposure: &Exposure, change: impl FnOnce(&mut [u8])) -> Descriptor {
+    let mut bytes = exposure.descriptor().to_bytes();
+    change(&mut bytes);
+    Descriptor::from_bytes(&bytes).unwrap()
+}
+
+fn with_wrong_key(exposure: &Exposure) -> Descriptor {
+    altered(exposure, |bytes| bytes[4] ^= 1)
+}
+
 async fn a_wrong_key_ends_the_connection() {
     let ends = pair().await;
     let exposure = ends.1.expose(64, Access::WRITE).await;
-    let mut bytes = exposure.descriptor().to_bytes();
-    bytes[4] ^= 1;
-    let error = write(&ends.0, Descriptor::from_bytes(&bytes).unwrap(), 0).await.unwrap_err();
+    let error = write(&ends.0, with_wrong_key(&exposure), 0).await.unwrap_err();
     expect_refused(error, "descriptor", ends, exposure).await;
 }
 
-async fn a_range_out_of_bounds_ends_the_connection() {
-    // Just past the end, within the same page; and wrapping to just before the start.
-    for offset in [57, u64::MAX] {
-        let ends = pair().await;
-        let exposure = ends.1.expose(64, Access::WRITE).await;
-        let error = write(&ends.0, exposure.descriptor(), offset).await.unwrap_err();
-        let operation = format!("write of 8 bytes at offset {offset}");
-        assert_error(&error, ErrorKind::RemoteAccess, &[&operation]);
-        expect_refused(error, "region's 64 bytes", ends, exposure).await;
-    }
+async fn a_descriptor_that_overstates_its_range_ends_the_connection() {
+    let ends = pair().await;
+    let exposure = ends.1.expose(64, Access::WRITE).await;
+    // Just past the end, within the same page.
+    let error = write(&ends.0, altered(&exposure, |bytes| bytes[16] += 1), 57).await.unwrap_err();
+    expect_refused(error, "write of 8 bytes at offset 57", ends, exposure).await;
 }
 
-async fn each_operation_needs_its_own_right() {
-    for (needed, given) in [
-        (Access::READ, Access::WRITE | Access::ATOMIC),
-        (Access::WRITE, Access::READ | Access::ATOMIC),
-        (Access::ATOMIC, Access::READ | Access::WRITE),
-    ] {
+async fn a_descriptor_that_overstates_its_rights_ends_the_connection() {
+    let mut cases = vec![(Access::READ, Access::WRITE), (Access::WRITE, Access::READ)];
+    if !lab::is_iwarp() {
+        cases.iter_mut().for_each(|(_, given)| *given = *given | Access::ATOMIC);
+        cases.push((Access::ATOMIC, Access::READ | Access::WRITE));
+    }
+    for (needed, given) in cases {
         let (client, server) = pair().await;
         let exposure = server.expose(64, given).await;
-        let target = exposure.descriptor();
+        let target = altered(&exposure, |bytes| bytes[1] = u8::MAX);
         let outcome = match needed {
             Access::READ => {
                 client.memory.read(target, 0, client.buffer(&[0]).await).await.map(drop)
@@ -86,8 +99,7 @@ async fn each_operation_needs_its_own_right() {
             Access::WRITE => write(&client, target, 0).await,
             _ => client.memory.fetch_add(target, 0, 1).await.map(drop),
         };
-        let mention = format!("Access::{needed:?}");
-        expect_refused(outcome.unwrap_err(), &mention, (client, server), exposure).await;
+        expect_refused(outcome.unwrap_err(), "descriptor", (client, server), exposure).await;
     }
 }
 
@@ -131,13 +143,14 @@ async fn a_descriptor_is_useless_on_another_connection() {
 
 async fn a_refusal_fails_every_operation_behind_it_and_returns_the_buffers() {
     let (client, server) = pair().await;
-    let exposure = server.expose(8, Access::READ).await;
+    let exposure = server.expose(16, Access::WRITE).await;
     let pool = client.memory.pool(100, 8).await.unwrap();
-    let reads = (0..100).map(|n| {
-        let offset = if n == 0 { 8 } else { 0 };
-        client.memory.read(exposure.descriptor(), offset, pool.try_acquire().unwrap())
+    let writes = (0..100).map(|n| {
+        let (to, offset) =
+            if n == 0 { (with_wrong_key(&exposure), 8) } else { (exposure.descriptor(), 0) };
+        client.memory.write(to, offset, pool.try_acquire().unwrap())
     });
-    for outcome in join_all(reads).await {
+    for outcome in join_all(writes).await {
         assert_error(&outcome.unwrap_err(), ErrorKind::RemoteAccess, &["offset 8"]);
     }
     assert_eq!(join_all((0..100).map(|_| pool.acquire())).await.len(), 100);
@@ -149,7 +162,7 @@ async fn a_killed_peer_fails_an_operation_that_waits() {
         Peer::command(env!("CARGO_BIN_EXE_peer"), Transport::Rdma, &listener.local_addr());
     let peer = Peer::start(&mut command).await;
     let server = Side::from(End::from(listener.accept().await.unwrap()));
-    let (exposure, buffer) = (server.expose(8, Access::READ).await, server.buffer(&[]).await);
+    let (exposure, buffer) = (server.expose(8, Access::WRITE).await, server.buffer(&[]).await);
     let _permit = server.tx.reserve(8).await.unwrap();
     server.tx.send(b"ahead of the write").await.unwrap();
     let write =
@@ -159,17 +172,40 @@ async fn a_killed_peer_fails_an_operation_that_waits() {
     assert_eq!(*exposure.revoke().await.unwrap(), *patterned(0, 8));
 }
 
-async fn an_operation_that_gets_no_answer_fails() {
+/// A client, and a server that is gone at once when its runtime is dropped.
+async fn pair_apart() -> (Side, Side, Runtime) {
     let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
     let listener = runtime.spawn(Transport::Rdma.listen()).await.unwrap();
     let client = Transport::Rdma.client(narrow()).connect(listener.local_addr()).await.unwrap();
     let client = Side::from(End::from(client));
     let server = Side::from(End::from(listener.accept().await.unwrap()));
+    (client, server, runtime)
+}
+
+async fn an_operation_that_gets_no_answer_fails() {
+    let (client, server, runtime) = pair_apart().await;
     let (exposure, buffer) = (server.expose(8, Access::READ).await, client.buffer(&[0]).await);
     // This blocks, so on one thread the read is posted before the disconnect is noticed.
     thread::spawn(move || drop(runtime)).join().unwrap();
     let error = client.memory.read(exposure.descriptor(), 0, buffer).await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::PeerLost, "{error}");
+}
+
+async fn a_peer_that_leaves_during_a_transfer_is_lost() {
+    let (client, server, runtime) = pair_apart().await;
+    let exposure = server.expose(4 * MIB, Access::WRITE).await;
+    let buffer = client.buffer(&vec![1; 4 * MIB]).await;
+    let _link = Netem::on("lab0", "rate 10mbit");
+    let leave = async {
+        let mut word = [0; 8];
+        while word != [1; 8] {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+            exposure.read_at(MIB, &mut word).unwrap();
+        }
+        runtime.shutdown_background();
+    };
+    let (written, ()) = tokio::join!(client.memory.write(exposure.descriptor(), 0, buffer), leave);
+    assert_error(&written.unwrap_err(), ErrorKind::PeerLost, &[]);
 }
 
 async fn a_close_leaves_regions_and_buffers_readable() {

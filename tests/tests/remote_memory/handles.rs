@@ -11,6 +11,7 @@ lab_tests!(
     a_pool_lends_each_buffer_once_and_wakes_a_waiter,
     the_handle_keeps_its_direction_open,
 );
+lab_tests!(roce: an_unaligned_atomic_is_refused_and_ends_nothing);
 
 #[test]
 fn shared_memory_has_no_remote_memory() {
@@ -50,7 +51,7 @@ fn handles_are_send_and_sync_and_futures_are_send() {
 
 async fn bad_input_is_refused_and_ends_nothing() {
     let (client, server) = pair().await;
-    let exposure = server.expose(16, Access::READ | Access::ATOMIC).await;
+    let exposure = server.expose(16, Access::READ).await;
     let (memory, target) = (&client.memory, exposure.descriptor());
     let region = |len| Region::new(len).unwrap();
     for (error, mention) in [
@@ -60,7 +61,6 @@ async fn bad_input_is_refused_and_ends_nothing() {
         (memory.pool(2, usize::MAX).await.unwrap_err(), "cannot map"),
         (memory.register(region(8), 0).await.unwrap_err(), "0 bytes"),
         (memory.register(region(65_537), 1).await.unwrap_err(), "65536"),
-        (memory.fetch_add(target, 4, 1).await.unwrap_err(), "multiple of 8"),
         (
             memory.read(target, 0, server.buffer(&[0]).await).await.unwrap_err(),
             "another connection",
@@ -71,7 +71,16 @@ async fn bad_input_is_refused_and_ends_nothing() {
         assert_error(&error, ErrorKind::InvalidInput, &[mention]);
         assert!(!error.is_fatal());
     }
-    assert_eq!(memory.fetch_add(target, 0, 1).await.unwrap(), 0);
+    memory.read(target, 0, client.buffer(&[0]).await).await.unwrap();
+}
+
+async fn an_unaligned_atomic_is_refused_and_ends_nothing() {
+    let (client, server) = pair().await;
+    let exposure = server.expose(16, Access::ATOMIC).await;
+    let error = client.memory.fetch_add(exposure.descriptor(), 4, 1).await.unwrap_err();
+    assert_error(&error, ErrorKind::InvalidInput, &["multiple of 8"]);
+    assert!(!error.is_fatal());
+    assert_eq!(client.memory.fetch_add(exposure.descriptor(), 0, 1).await.unwrap(), 0);
 }
 
 async fn a_pool_lends_each_buffer_once_and_wakes_a_waiter() {
@@ -93,8 +102,9 @@ async fn the_handle_keeps_its_direction_open() {
     let exposure = server.expose(8, Access::WRITE).await;
     drop((rx, tx));
     let buffer = memory.pool(1, 8).await.unwrap().acquire().await;
-    memory.write_with_immediate(exposure.descriptor(), 0, buffer, 1).await.unwrap();
+    // The end mark would arrive before this write.
+    memory.write(exposure.descriptor(), 0, buffer).await.unwrap();
+    let end = Parked::new(expect_end(&mut server.rx)).await;
     drop(memory);
-    assert_eq!(server.rx.recv().await.unwrap().unwrap().immediate(), Some(1));
-    expect_end(&mut server.rx).await;
+    end.woken().await;
 }

@@ -8,6 +8,7 @@ use verbstream_tests::*;
 use crate::support::*;
 
 lab_tests!(
+    roce:
     immediate_data_arrives_as_an_empty_message_after_its_bytes,
     immediate_data_keeps_its_place_among_messages,
     immediate_data_waits_for_credit,

@@ -6,4 +6,6 @@ mod faults;
 mod handles;
 mod immediates;
 mod operations;
+mod ranges;
+mod slow_link;
 mod support;

@@ -1,7 +1,8 @@
 //! Reads, writes and atomics that succeed.
 
 use futures::future::{maybe_done, try_join_all};
-use verbstream::remote::{Access, Descriptor};
+use verbstream::ErrorKind;
+use verbstream::remote::{Access, Descriptor, Region};
 use verbstream_tests::*;
 
 use crate::support::*;
@@ -11,11 +12,15 @@ lab_tests!(
     a_write_is_in_place_before_the_next_message,
     a_transfer_of_many_requests_is_whole,
     more_operations_than_the_queue_holds_complete_among_messages,
+    the_accepting_end_reads_too,
+);
+lab_tests!(
+    roce: immediate_data_follows_the_last_request_of_a_transfer,
     atomics_give_the_old_value,
     concurrent_fetch_adds_each_see_a_value_of_their_own,
     operations_start_in_the_order_of_their_first_polls,
-    the_accepting_end_reads_too,
 );
+lab_tests!(iwarp: atomics_and_immediate_data_are_unsupported_and_end_nothing);
 
 async fn a_descriptor_from_a_message_reads_any_part_of_its_region() {
     let (mut client, server) = pair().await;
@@ -48,9 +53,20 @@ async fn a_write_is_in_place_before_the_next_message() {
     assert_eq!(*exposure.revoke().await.unwrap(), *expected);
 }
 
+/// More requests than the send queue holds, and a short last one.
+const LEN: usize = 8 * MIB + 300 * KIB + 1;
+
 async fn a_transfer_of_many_requests_is_whole() {
-    // More requests than the send queue holds, and a short last one.
-    const LEN: usize = 8 * MIB + 300 * KIB + 1;
+    let (client, server) = pair().await;
+    let exposure = server.expose(LEN + 3, Access::READ | Access::WRITE).await;
+    let (target, bytes) = (exposure.descriptor(), patterned(1, LEN));
+    let mut buffer = client.memory.write(target, 3, client.buffer(&bytes).await).await.unwrap();
+    assert!(contents(&exposure)[3..] == bytes);
+    buffer.fill(0);
+    assert!(*client.memory.read(target, 3, buffer).await.unwrap() == *bytes);
+}
+
+async fn immediate_data_follows_the_last_request_of_a_transfer() {
     let (client, mut server) = pair().await;
     let exposure = server.expose(LEN + 3, Access::READ | Access::WRITE).await;
     let (target, bytes) = (exposure.descriptor(), patterned(1, LEN));
@@ -59,11 +75,8 @@ async fn a_transfer_of_many_requests_is_whole() {
         assert_eq!(server.rx.recv().await.unwrap().unwrap().immediate(), Some(7));
         assert!(contents(&exposure)[3..] == bytes);
     };
-    let mut buffer = tokio::join!(write, arrival).0.unwrap();
+    tokio::join!(write, arrival).0.unwrap();
     assert_eq!(server.rx.waiting().unwrap(), 0);
-
-    buffer.fill(0);
-    assert!(*client.memory.read(target, 3, buffer).await.unwrap() == *bytes);
 }
 
 async fn more_operations_than_the_queue_holds_complete_among_messages() {
@@ -132,4 +145,20 @@ async fn the_accepting_end_reads_too() {
     let exposure = client.expose(64, Access::READ).await;
     let read = server.memory.read(exposure.descriptor(), 0, server.buffer(&[0; 64]).await);
     assert_eq!(*read.await.unwrap(), *patterned(0, 64));
+}
+
+async fn atomics_and_immediate_data_are_unsupported_and_end_nothing() {
+    let (client, server) = pair().await;
+    let exposure = server.expose(8, Access::WRITE).await;
+    let (memory, at) = (&client.memory, exposure.descriptor());
+    for error in [
+        memory.expose(Region::new(8).unwrap(), Access::ATOMIC).await.unwrap_err(),
+        memory.fetch_add(at, 0, 1).await.unwrap_err(),
+        memory.compare_and_swap(at, 0, 0, 1).await.unwrap_err(),
+        client.notify(at, 1).await.unwrap_err(),
+    ] {
+        assert_error(&error, ErrorKind::Unsupported, &[]);
+        assert!(!error.is_fatal());
+    }
+    memory.write(at, 0, client.buffer(b"still up").await).await.unwrap();
 }

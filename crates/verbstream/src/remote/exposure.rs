@@ -56,7 +56,8 @@ impl Exposure {
     }
 
     /// Ends the peer's access, and gives the region back once the device has let go of it. It works
-    /// after the connection has ended.
+    /// after the connection has ended. On iWARP, a readable region also waits for an answer from the
+    /// peer, since TCP may still be sending from it.
     ///
     /// # Cancel safety
     ///

@@ -15,8 +15,9 @@ const MAX_BUFFERS: usize = 1 << 16;
 /// Like a clone of that queue, it keeps the sending direction open until it is dropped or
 /// [shut down](SendQueue::shutdown).
 ///
-/// Up to 32 operations are under way at once, and more wait in turn. They start in the order in
-/// which they are first polled. Await a read or an atomic before changing the bytes that it covers.
+/// Up to 32 operations are under way at once (16 on iWARP), and more wait in turn. They start in the
+/// order in which they are first polled. Await a read or an atomic before changing the bytes that it
+/// covers.
 ///
 /// # Cancel safety
 ///
@@ -25,11 +26,13 @@ const MAX_BUFFERS: usize = 1 << 16;
 ///
 /// # Errors
 ///
-/// [`RemoteAccess`](ErrorKind::RemoteAccess) if the peer's device refuses an operation: for a wrong
-/// key, a range out of bounds, a missing right or a revoked region. That ends the connection, and
-/// every later call gives the same error, as after any other fault.
+/// [`RemoteAccess`](ErrorKind::RemoteAccess) if the peer's device refuses an operation, as it does
+/// for a revoked region or another connection's. That ends the connection, and every later call
+/// gives the same error, as after any other fault. iWARP does not say why a connection ended, so
+/// there a peer that dies just as an operation starts can look the same.
 ///
-/// These change nothing: [`Unsupported`](ErrorKind::Unsupported) for what the device lacks,
+/// These fail only their own call: [`RemoteAccess`](ErrorKind::RemoteAccess) for a range or a right
+/// that the descriptor rules out, [`Unsupported`](ErrorKind::Unsupported) for what the device lacks,
 /// [`LockedMemory`](ErrorKind::LockedMemory) for a registration above the process's limit, and
 /// [`InvalidInput`](ErrorKind::InvalidInput) for a size out of range or another connection's buffer.
 #[derive(Clone)]
@@ -70,16 +73,22 @@ impl RemoteMemory {
         Ok(std::iter::from_fn(|| pool.try_acquire()).collect())
     }
 
-    /// Fills `buffer` from the peer's region, starting at `offset`, and gives it back.
+    /// Fills `buffer` from the peer's region, starting at `offset`, and gives it back. An empty read
+    /// is only checked: nothing is sent.
     pub async fn read(&self, from: Descriptor, offset: u64, buffer: Buffer) -> Result<Buffer> {
+        // Posting it could end the connection: Soft-iWARP fails an empty read while it is sending.
+        if buffer.is_empty() {
+            return self.check_read(from, offset, buffer);
+        }
         if self.port.reads_need_landing() {
+            let buffer = self.check_read(from, offset, buffer)?;
             return Box::pin(self.read_by_landing(from, offset, buffer)).await;
         }
         self.transfer(Work::Read(buffer), from, offset).await
     }
 
-    /// Writes `buffer` to the peer's region, starting at `offset`, and gives it back. The peer is
-    /// not told, but has the bytes before it gets any message that is sent afterwards.
+    /// Writes `buffer` to the peer's region, starting at `offset`, and gives it back once the bytes
+    /// are in place. The peer is not told.
     pub async fn write(&self, to: Descriptor, offset: u64, buffer: Buffer) -> Result<Buffer> {
         self.transfer(Work::Write(buffer, None), to, offset).await
     }
@@ -117,13 +126,13 @@ impl RemoteMemory {
         expected: u64,
         new: u64,
     ) -> Result<u64> {
-        self.atomic(Work::CompareAndSwap { expected, new }, at, offset).await
+        Ok(self.port.perform(Work::CompareAndSwap { expected, new }, at, offset).await?.1)
     }
 
     /// Adds to the `u64` at `offset`, wrapping, and gives its old value. It has the terms of
     /// [`compare_and_swap`](Self::compare_and_swap).
     pub async fn fetch_add(&self, at: Descriptor, offset: u64, addend: u64) -> Result<u64> {
-        self.atomic(Work::FetchAdd(addend), at, offset).await
+        Ok(self.port.perform(Work::FetchAdd(addend), at, offset).await?.1)
     }
 
     async fn shelve(&self, region: Region, size: usize) -> Result<BufferPool> {
@@ -131,23 +140,14 @@ impl RemoteMemory {
     }
 
     async fn transfer(&self, work: Work, target: Descriptor, offset: u64) -> Result<Buffer> {
-        match self.port.perform(work, target, offset).await?.0 {
-            Work::Read(buffer) | Work::Write(buffer, _) => Ok(buffer),
-            Work::CompareAndSwap { .. } | Work::FetchAdd(_) => {
-                unreachable!("the same work comes back")
-            }
-        }
+        let (work, _) = self.port.perform(work, target, offset).await?;
+        Ok(work.into_buffer().expect("the same work comes back"))
     }
 
-    async fn atomic(&self, work: Work, target: Descriptor, offset: u64) -> Result<u64> {
-        if !target.start.offset(offset).address.is_multiple_of(size_of::<u64>() as u64) {
-            let text = format!(
-                "the word at offset {offset} is not aligned for an atomic; use a multiple of 8, in a \
-                 region that starts at one"
-            );
-            return Err(Error::new(ErrorKind::InvalidInput, text));
-        }
-        Ok(self.port.perform(work, target, offset).await?.1)
+    fn check_read(&self, from: Descriptor, offset: u64, buffer: Buffer) -> Result<Buffer> {
+        let work = Work::Read(buffer);
+        self.port.check(&work, from, offset)?;
+        Ok(work.into_buffer().expect("a read has one"))
     }
 
     /// The peer may write to the memory that such a read fills, so it is not the user's buffer.
@@ -157,11 +157,10 @@ impl RemoteMemory {
         offset: u64,
         mut buffer: Buffer,
     ) -> Result<Buffer> {
-        let size = buffer.len().max(1);
+        let size = buffer.len();
         let landing = Volatile(Region::new(size)?.into_memory());
         let registration = self.port.landing(landing.0.clone()).await?;
-        let mut sink = BufferPool::new(registration, size).acquire().await;
-        sink.set_len(buffer.len())?;
+        let sink = BufferPool::new(registration, size).acquire().await;
         self.transfer(Work::Read(sink), from, offset).await?;
         landing.read(0, &mut buffer)?;
         Ok(buffer)

@@ -14,7 +14,8 @@ pub(super) struct Abilities {
     pub(super) has_atomics: bool,
     /// The two ends agreed on at least one read or atomic at a time.
     pub(super) has_reads: bool,
-    /// It has no immediate data, and fills a read's buffer by a write from the peer.
+    /// It has no immediate data, fills a read's buffer by a write from the peer, and completes a
+    /// write before the peer has seen it.
     pub(super) is_iwarp: bool,
     pub(super) domain_is_shared: bool,
 }
@@ -23,11 +24,13 @@ impl Abilities {
     pub(super) fn of(hardware: &Hardware) -> Result<Self> {
         let device = hardware.domain.device();
         let limits = device.limits().map_err(verbs_error)?;
+        let is_iwarp = device.transport() == Transport::Iwarp;
         Ok(Self {
             has_windows: limits.has_windows,
             has_atomics: limits.has_atomics,
-            has_reads: hardware.qp.control.initiator_depth().map_err(verbs_error)? > 0,
-            is_iwarp: device.transport() == Transport::Iwarp,
+            // Every iWARP device has reads, though some report a depth of 0.
+            has_reads: is_iwarp || hardware.qp.control.initiator_depth().map_err(verbs_error)? > 0,
+            is_iwarp,
             domain_is_shared: hardware.seat().is_some(),
         })
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use verbstream_cq::Pump;
 
-use super::Purpose;
+use super::{OneSided, Purpose};
 use crate::rdma::engine::{Engine, SharedEngine};
 use crate::recv::AnySource;
 
@@ -24,10 +24,18 @@ pub(in crate::rdma) async fn await_answers(engine: &SharedEngine, pump: &mut Pum
         _ => Poll::Ready(()),
     });
     let _ = tokio::time::timeout(ANSWER_LIMIT, answered).await;
+    // A queue pair with shared receives may have had nothing to flush.
+    let mut engine = engine.lock();
+    if let Some(refusal) = state(&engine).and_then(|state| state.infer_refusal(false)) {
+        engine.fail(refusal);
+    }
+}
+
+fn state(engine: &Engine) -> Option<&OneSided> {
+    engine.hardware.as_ref()?.one_sided.as_deref()
 }
 
 fn awaits_answer(engine: &Engine) -> bool {
-    let state = engine.hardware.as_ref().and_then(|hardware| hardware.one_sided.as_ref());
-    let mut in_flight = state.into_iter().flat_map(|state| &state.in_flight);
+    let mut in_flight = state(engine).into_iter().flat_map(|state| &state.in_flight);
     engine.fault.is_none() && in_flight.any(|(_, purpose)| matches!(purpose, Purpose::Piece { .. }))
 }

@@ -24,18 +24,31 @@ enum Door {
 /// Dropping it deregisters the memory, which blocks.
 struct Grant {
     door: Option<Door>,
+    /// Soft-iWARP answers a read with the region's own pages, and TCP may send them long after the
+    /// region is deregistered. So such memory is kept until the peer has all that was sent by then.
+    lent: Option<Arc<Memory>>,
+    /// Of closing the door.
+    outcome: verbstream_verbs::Result<()>,
     opened: Option<oneshot::Sender<()>>,
     closed: Option<oneshot::Sender<Result<()>>>,
 }
 
-impl Drop for Grant {
-    fn drop(&mut self) {
-        let outcome = match self.door.take() {
+impl Grant {
+    fn close(&mut self) {
+        self.outcome = match self.door.take() {
             Some(Door::Window(window)) => window.destroy(),
             Some(Door::Region(region)) => region.deregister(),
-            None => Ok(()),
+            None => return,
         };
-        let _ = self.closed.take().map(|closed| closed.send(outcome.map_err(verbs_error)));
+    }
+}
+
+impl Drop for Grant {
+    fn drop(&mut self) {
+        self.close();
+        self.lent = None;
+        let outcome = self.outcome.clone().map_err(verbs_error);
+        let _ = self.closed.take().map(|closed| closed.send(outcome));
     }
 }
 
@@ -50,6 +63,8 @@ pub(super) struct Grants {
     by_id: HashMap<u64, Grant>,
     /// At most two for each grant.
     unposted: VecDeque<Step>,
+    /// Grants that are closed, and whose lent memory needs a receipt.
+    draining: VecDeque<u64>,
     /// Revocations that are not yet in effect. Messages wait for them.
     revoking: usize,
     was_used: bool,
@@ -61,6 +76,7 @@ impl Grants {
         Self {
             by_id: HashMap::new(),
             unposted: VecDeque::new(),
+            draining: VecDeque::new(),
             revoking: 0,
             was_used: false,
             runtime,
@@ -90,10 +106,19 @@ impl Grants {
             Step::Bind(id) => self.announce(id),
             Step::Invalidate(id) => {
                 self.revoking -= 1;
-                let grant = self.by_id.remove(&id);
-                self.runtime.spawn_blocking(move || drop(grant));
+                self.release(id);
             }
         }
+    }
+
+    /// The next grant that needs a receipt, after which it must be [released](Self::release).
+    pub(super) fn next_to_drain(&mut self) -> Option<u64> {
+        self.draining.pop_front()
+    }
+
+    pub(super) fn release(&mut self, id: u64) {
+        let grant = self.by_id.remove(&id);
+        self.runtime.spawn_blocking(move || drop(grant));
     }
 
     /// Sends those who wait for a window to look at the connection's fault.
@@ -119,10 +144,17 @@ impl Grants {
         if let Some(Door::Window(_)) = grant.door {
             return self.unposted.push_back(Step::Invalidate(id));
         }
-        let (grant, port) = (self.by_id.remove(&id), port.clone());
+        let (mut grant, port) = (self.by_id.remove(&id), port.clone());
         self.runtime.spawn_blocking(move || {
-            drop(grant);
-            let _ = port.change(|state, _| state.grants.revoking -= 1);
+            grant.iter_mut().for_each(Grant::close);
+            let grant = grant.filter(|grant| grant.lent.is_some());
+            let _ = port.change(|state, _| {
+                state.grants.revoking -= 1;
+                if let Some(grant) = grant {
+                    state.grants.by_id.insert(id, grant);
+                    state.grants.draining.push_back(id);
+                }
+            });
         });
     }
 }
@@ -162,6 +194,8 @@ impl Granted {
         memory: Arc<Memory>,
         access: Access,
     ) -> Result<(Self, oneshot::Receiver<()>)> {
+        let lent =
+            (port.abilities.is_iwarp && access.contains(Access::READ)).then(|| memory.clone());
         let (domain, access) = (port.domain()?, access.to_verbs());
         let door = if port.abilities.has_windows {
             domain
@@ -174,7 +208,13 @@ impl Granted {
         };
         let (start, door) = door.map_err(verbs_error)?;
         let (id, opened, closed) = (unique_id(), oneshot::channel(), oneshot::channel());
-        let grant = Grant { door: Some(door), opened: Some(opened.0), closed: Some(closed.0) };
+        let grant = Grant {
+            door: Some(door),
+            lent,
+            outcome: Ok(()),
+            opened: Some(opened.0),
+            closed: Some(closed.0),
+        };
         port.change(|state, _| state.grants.open(id, grant))?;
         Ok((Self { start, revoker: Revoker { port, id }, closed: closed.1 }, opened.1))
     }

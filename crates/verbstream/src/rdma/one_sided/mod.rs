@@ -10,6 +10,7 @@ mod answers;
 mod grants;
 mod operation;
 mod port;
+mod receipts;
 #[cfg(test)]
 mod tests;
 
@@ -28,13 +29,19 @@ use verbstream_verbs::{MemoryRegion, QueuePairControl, Status, WorkCompletion};
 use super::hardware::{Depths, Hardware, register};
 use super::post_error;
 use super::poster::Poster;
+use super::slots::slot_of;
 use crate::{Error, ErrorKind, Result};
 use abilities::Abilities;
 use grants::{Grants, Step};
 use operation::Operation;
+use receipts::{HANDOVER, Receipts};
 
 /// Marks the ids of these requests, since a failed completion has no opcode.
 const ONE_SIDED: u64 = 1 << 62;
+
+/// The range and the right were checked against the descriptor before posting.
+const REFUSAL_ADVICE: &str = "check that the descriptor came from this peer and that it has not \
+                              revoked the region, and connect again";
 
 pub(super) fn is_one_sided(completion: &WorkCompletion) -> bool {
     completion.id() & ONE_SIDED != 0
@@ -43,14 +50,20 @@ pub(super) fn is_one_sided(completion: &WorkCompletion) -> bool {
 /// What a request in the send queue is for.
 #[derive(Clone, Copy)]
 enum Purpose {
-    Piece { operation: u64 },
+    Piece {
+        operation: u64,
+    },
     Window(Step),
+    /// The receipt for all that was read from a revoked region.
+    Drain {
+        grant: u64,
+    },
 }
 
 /// It must be dropped before its queue pair, which a bound window keeps busy.
 pub(super) struct OneSided {
     abilities: Abilities,
-    /// Slots in the send queue.
+    /// The most `in_flight`.
     depth: usize,
     grants: Grants,
     /// The registrations beneath buffers.
@@ -59,6 +72,8 @@ pub(super) struct OneSided {
     results: MemoryRegion,
     /// By rising id. Only the first `depth` can be with the device; each of the rest has a future.
     operations: VecDeque<Operation>,
+    /// Only on iWARP.
+    receipts: Option<Receipts>,
     has_failed: bool,
     /// Oldest first, with consecutive ids.
     in_flight: VecDeque<(u64, Purpose)>,
@@ -67,14 +82,17 @@ pub(super) struct OneSided {
 
 impl OneSided {
     fn new(hardware: &Hardware, runtime: Handle) -> Result<Self> {
-        let depth = hardware.depths().remote;
+        let abilities = Abilities::of(hardware)?;
+        // A write and its receipt take a slot each.
+        let depth = hardware.depths().remote / if abilities.is_iwarp { 2 } else { 1 };
         Ok(Self {
             depth,
-            abilities: Abilities::of(hardware)?,
+            abilities,
             grants: Grants::new(runtime),
             regions: HashMap::new(),
             results: register(&hardware.domain, Depths::OWN.remote * size_of::<u64>())?,
             operations: VecDeque::with_capacity(depth),
+            receipts: abilities.is_iwarp.then(|| Receipts::new(&hardware.domain)).transpose()?,
             has_failed: false,
             in_flight: VecDeque::with_capacity(depth),
             next_request: ONE_SIDED,
@@ -89,10 +107,18 @@ impl OneSided {
         poster: &Poster,
     ) -> Result<()> {
         link.hold_data(self.grants.is_revoking());
+        while let Some(id) = self.receipts.as_mut().and_then(|it| it.next_echoed(link)) {
+            self.finish_request(id);
+        }
         while link.may_send() && self.in_flight.len() < self.depth {
             let id = self.next_request;
+            // If the request needs a receipt, the byte that it may read for one.
+            let mut readable = None;
             let (request, purpose) = if let Some((step, request)) = self.grants.next_request(id) {
-                (request, Purpose::Window(step))
+                (Some(request), Purpose::Window(step))
+            } else if let Some(grant) = self.grants.next_to_drain() {
+                readable = Some(None);
+                (None, Purpose::Drain { grant })
             } else if let Some(index) = self.operations.iter().position(Operation::has_unposted) {
                 let operation = &mut self.operations[index];
                 match operation.clear_next_piece(link, poster) {
@@ -108,20 +134,30 @@ impl OneSided {
                     Some(registration) => (&self.regions[&registration], 0),
                     None => (&self.results, result_offset(id)),
                 };
+                let needs_receipt = self.receipts.is_some() && operation.is_write();
+                readable = needs_receipt.then(|| operation.readable_byte());
+                let piece_id = if needs_receipt { id | HANDOVER } else { id };
                 (
-                    operation.take_piece(id, region, offset),
+                    Some(operation.take_piece(piece_id, region, offset)),
                     Purpose::Piece { operation: operation.id },
                 )
             } else {
                 break;
             };
+            let receipts = self.receipts.as_mut().zip(readable);
+            let receipt = receipts.and_then(|(receipts, from)| receipts.follow(id, from, link));
             self.in_flight.push_back((id, purpose));
             self.next_request += 1;
-            let request = request.signalled(true);
+            let chain = request.map(|request| request.signalled(true)).into_iter().chain(receipt);
             // SAFETY: an operation keeps its buffer, and so its region, until its pieces complete
             // or that region is deregistered. A result's word is reused `depth` requests later. A
             // window stays until its invalidation completes, or `fail` has stopped the queue pair.
-            unsafe { sends.post([request]) }.map_err(post_error)?;
+            // Nothing looks at the byte that a receipt fills.
+            unsafe { sends.post(chain) }.map_err(post_error)?;
+            // The echo goes next, or all that follows would delay it. A completion brings us back.
+            if readable == Some(None) {
+                break;
+            }
         }
         Ok(())
     }
@@ -134,9 +170,16 @@ impl OneSided {
     /// Takes the successful completion of one of these requests.
     pub(super) fn complete(&mut self, completion: &WorkCompletion, sends: &mut SendQueue) {
         sends.complete(completion);
-        let position = self.in_flight.iter().position(|&(id, _)| id == completion.id());
+        if !self.receipts.as_mut().is_some_and(|it| it.take_handover(completion.id())) {
+            self.finish_request(completion.id());
+        }
+    }
+
+    fn finish_request(&mut self, request: u64) {
+        let position = self.in_flight.iter().position(|&(id, _)| id == request);
         match position.and_then(|position| self.in_flight.remove(position)) {
             Some((_, Purpose::Window(step))) => self.grants.complete(step),
+            Some((_, Purpose::Drain { grant })) => self.grants.release(grant),
             Some((id, Purpose::Piece { operation })) => {
                 let Some(index) = self.position(operation) else { return };
                 let word = self.results.memory().as_ptr().wrapping_add(result_offset(id));
@@ -159,10 +202,10 @@ impl OneSided {
                 Status::REMOTE_ACCESS | Status::REMOTE_INVALID_REQUEST | Status::REMOTE_OPERATION,
             ) => {
                 let operation = &self.operations[self.position(operation)?];
-                format!(
-                    "the peer refused {operation}: {status}; {}, and connect again",
-                    operation.advice()
-                )
+                format!("the peer refused {operation}: {status}; {REFUSAL_ADVICE}")
+            }
+            (_, Status::FLUSHED | Status::LOCAL_OPERATION) if self.abilities.is_iwarp => {
+                return self.infer_refusal(slot_of(completion).is_none());
             }
             // Without a receive to fail, a device that refuses its peer only flushes.
             (_, Status::FLUSHED | Status::LOCAL_ACCESS | Status::REMOTE_ACCESS)
@@ -178,6 +221,23 @@ impl OneSided {
         Some(Error::fatal(ErrorKind::RemoteAccess, text))
     }
 
+    /// An iWARP peer refuses an operation by ending the connection, so that is the likely cause of an
+    /// end that leaves one wholly unanswered. `cut_short` says that the end flushed the send queue;
+    /// otherwise only what was seen to leave can have reached the peer.
+    fn infer_refusal(&self, cut_short: bool) -> Option<Error> {
+        let receipts = self.receipts.as_ref()?;
+        let operation = self.in_flight.iter().find_map(|&(id, purpose)| {
+            let Purpose::Piece { operation } = purpose else { return None };
+            let operation = &self.operations[self.position(operation)?];
+            (!operation.was_accepted && (cut_short || receipts.has_left(id))).then_some(operation)
+        })?;
+        let text = format!(
+            "the connection ended before the peer answered {operation}, so it refused that or a later \
+             operation, unless it died just then; {REFUSAL_ADVICE}"
+        );
+        Some(Error::fatal(ErrorKind::RemoteAccess, text))
+    }
+
     /// Sends every waiter to look at the connection's fault. Buffers stay until this is dropped.
     pub(super) fn fail(&mut self, queue_pair: &QueuePairControl) {
         if std::mem::replace(&mut self.has_failed, true) {
@@ -185,7 +245,8 @@ impl OneSided {
         }
         self.operations.iter_mut().for_each(Operation::abandon);
         self.grants.abandon();
-        if self.in_flight.iter().any(|(_, purpose)| matches!(purpose, Purpose::Window(_))) {
+        // Deregistering does not stop a request that Soft-iWARP has begun.
+        if !self.in_flight.is_empty() {
             // If this fails, the device is gone and runs nothing.
             let _ = queue_pair.fail();
         }

@@ -4,8 +4,8 @@ use std::fmt;
 
 use tokio::sync::oneshot;
 use verbstream_proto::Link;
-use verbstream_verbs::MemoryRegion;
 use verbstream_verbs::raw::SendRequest;
+use verbstream_verbs::{MemoryRegion, RemoteAddress};
 
 use crate::rdma::poster::Poster;
 use crate::remote::{Access, Buffer, Descriptor};
@@ -38,6 +38,48 @@ impl Work {
     pub(super) fn len(&self) -> usize {
         self.buffer().map_or(size_of::<u64>(), Buffer::selected_len)
     }
+
+    pub(crate) fn into_buffer(self) -> Option<Buffer> {
+        match self {
+            Self::Read(buffer) | Self::Write(buffer, _) => Some(buffer),
+            Self::CompareAndSwap { .. } | Self::FetchAdd(_) => None,
+        }
+    }
+
+    /// Refuses what the peer's device would, since that would end the connection.
+    pub(super) fn check(&self, target: Descriptor, offset: u64) -> Result<()> {
+        let (len, right) = (target.len(), self.name_and_right().1);
+        let (kind, problem) = if offset.checked_add(self.len() as u64).is_none_or(|end| end > len) {
+            (
+                ErrorKind::RemoteAccess,
+                format!("is out of bounds; stay within the region's {len} bytes"),
+            )
+        } else if !target.access().contains(right) {
+            let remedy = format!("have the peer expose the region with `Access::{right:?}`");
+            (ErrorKind::RemoteAccess, format!("is not allowed; {remedy}"))
+        } else if right == Access::ATOMIC
+            && !target.start.offset(offset).address.is_multiple_of(size_of::<u64>() as u64)
+        {
+            let remedy = "use a multiple of 8, in a region that starts at one";
+            (ErrorKind::InvalidInput, format!("is not aligned; {remedy}"))
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(kind, format_args!("{} {problem}", self.describe(offset))))
+    }
+
+    fn describe(&self, offset: u64) -> String {
+        format!("a {} of {} bytes at offset {offset}", self.name_and_right().0, self.len())
+    }
+
+    fn name_and_right(&self) -> (&'static str, Access) {
+        match self {
+            Self::Read(_) => ("read", Access::READ),
+            Self::Write(..) => ("write", Access::WRITE),
+            Self::CompareAndSwap { .. } => ("compare-and-swap", Access::ATOMIC),
+            Self::FetchAdd(_) => ("fetch-add", Access::ATOMIC),
+        }
+    }
 }
 
 /// The work, handed back, and the old value if it was an atomic.
@@ -53,6 +95,8 @@ pub(super) struct Operation {
     /// Where the next piece starts, if there is to be one.
     next: Option<usize>,
     pieces_in_flight: usize,
+    /// The peer has carried out a piece.
+    pub(super) was_accepted: bool,
     /// Dropped unused, it sends the caller to look at the connection's fault.
     reply: Option<oneshot::Sender<Outcome>>,
 }
@@ -67,13 +111,31 @@ impl Operation {
         let after = matches!(work, Work::Write(_, Some(_))).then(|| Box::new(poster.start_flush()));
         let (reply, outcome) = oneshot::channel();
         let reply = Some(reply);
-        let operation =
-            Self { id, work, target, offset, after, next: Some(0), pieces_in_flight: 0, reply };
+        let operation = Self {
+            id,
+            work,
+            target,
+            offset,
+            after,
+            next: Some(0),
+            pieces_in_flight: 0,
+            was_accepted: false,
+            reply,
+        };
         (operation, outcome)
     }
 
     pub(super) fn registration(&self) -> Option<u64> {
         self.work.buffer().map(|buffer| buffer.registration().id)
+    }
+
+    pub(super) fn is_write(&self) -> bool {
+        matches!(self.work, Work::Write(..))
+    }
+
+    /// A byte of its region, if the peer lets us read that.
+    pub(super) fn readable_byte(&self) -> Option<RemoteAddress> {
+        self.target.access().contains(Access::READ).then_some(self.target.start)
     }
 
     pub(super) fn has_unposted(&self) -> bool {
@@ -129,6 +191,7 @@ impl Operation {
 
     pub(super) fn complete_piece(&mut self) {
         self.pieces_in_flight -= 1;
+        self.was_accepted = true;
     }
 
     /// Posts no more pieces, and tells the caller why if there is one to tell.
@@ -147,38 +210,10 @@ impl Operation {
         // If the caller has gone, the buffer goes back to its pool.
         let _ = self.reply.map(|reply| reply.send(Ok((self.work, result))));
     }
-
-    /// What to mend after the peer has refused this. Its device gives no reason.
-    pub(super) fn advice(&self) -> String {
-        let (len, right) = (self.target.len(), self.name_and_right().1);
-        if self.offset.checked_add(self.work.len() as u64).is_none_or(|end| end > len) {
-            format!("stay within the region's {len} bytes")
-        } else if !self.target.access().contains(right) {
-            format!("have the peer expose the region with `Access::{right:?}`")
-        } else {
-            "check that the descriptor came from this peer and that it has not revoked the region"
-                .into()
-        }
-    }
-
-    fn name_and_right(&self) -> (&'static str, Access) {
-        match self.work {
-            Work::Read(_) => ("read", Access::READ),
-            Work::Write(..) => ("write", Access::WRITE),
-            Work::CompareAndSwap { .. } => ("compare-and-swap", Access::ATOMIC),
-            Work::FetchAdd(_) => ("fetch-add", Access::ATOMIC),
-        }
-    }
 }
 
 impl fmt::Display for Operation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "a {} of {} bytes at offset {}",
-            self.name_and_right().0,
-            self.work.len(),
-            self.offset
-        )
+        f.write_str(&self.work.describe(self.offset))
     }
 }

@@ -64,22 +64,36 @@ impl Port {
     /// Queues `work` at its first poll, which alone sets the order, and waits for the device. If
     /// cancelled, what is not yet posted never is.
     pub(crate) async fn perform(&self, work: Work, target: Descriptor, offset: u64) -> Outcome {
-        self.abilities.check_work(&work)?;
         let (id, outcome) = self.change(|state, poster| {
-            if work.buffer().is_some_and(|buffer| !state.regions.contains_key(&buffer.registration().id)) {
-                let text = "the buffer is registered with another connection; use one of this connection's";
-                return Err(Error::new(ErrorKind::InvalidInput, text));
-            }
+            self.admit(state, &work, target, offset)?;
             // Under the lock, so that the queue is sorted by id.
             let id = unique_id();
             let (operation, outcome) = Operation::new(id, work, (target, offset), poster);
             state.operations.push_back(operation);
-            Ok((id, outcome))
+            Ok::<_, Error>((id, outcome))
         })??;
         let withdrawal = Withdrawal { port: self, id };
         let outcome = outcome.await;
         std::mem::forget(withdrawal);
         outcome.unwrap_or_else(|_| Err(self.fault()))
+    }
+
+    /// Fails where [`perform`](Self::perform) would before it queues anything.
+    pub(crate) fn check(&self, work: &Work, target: Descriptor, offset: u64) -> Result<()> {
+        self.change(|state, _| self.admit(state, work, target, offset))?
+    }
+
+    fn admit(&self, state: &OneSided, work: &Work, target: Descriptor, offset: u64) -> Result<()> {
+        self.abilities.check_work(work)?;
+        if work
+            .buffer()
+            .is_some_and(|buffer| !state.regions.contains_key(&buffer.registration().id))
+        {
+            let text =
+                "the buffer is registered with another connection; use one of this connection's";
+            return Err(Error::new(ErrorKind::InvalidInput, text));
+        }
+        work.check(target, offset)
     }
 
     /// Runs `change` and posts what it made due, unless the connection is over.

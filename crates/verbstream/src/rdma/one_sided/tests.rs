@@ -1,4 +1,4 @@
-//! Devices that the lab lacks, imitated by taking abilities away from Soft-RoCE.
+//! Devices that the lab lacks, imitated by taking abilities away from those that it has.
 
 use std::sync::mpsc;
 
@@ -77,7 +77,7 @@ fn a_message_waits_for_a_revocation_that_is_slow() {
 }
 
 #[tokio::test]
-#[ignore = "needs an RDMA device"]
+#[ignore = "needs a RoCE device"]
 async fn a_shared_domain_is_opened_only_by_a_window() {
     let [client, mut server] = pair(|abilities| abilities.domain_is_shared = true).await;
     let exposure = client.memory.expose(region(), Access::READ).await.unwrap();

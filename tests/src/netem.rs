@@ -1,0 +1,39 @@
+//! Slowing, delaying or cutting one direction of the lab's link.
+
+use std::process::Command;
+use std::time::Duration;
+
+use crate::lab;
+
+/// A netem rule, in force until this is dropped.
+#[derive(Debug)]
+#[must_use = "dropping it mends the link"]
+pub struct Netem(&'static str);
+
+impl Netem {
+    /// Applies `rule` to what leaves `interface`: `lab0` is the client's, and `lab1` the server's.
+    pub fn on(interface: &'static str, rule: &str) -> Self {
+        lab::configure(&format!("tc qdisc replace dev {interface} root netem {rule}"));
+        Self(interface)
+    }
+
+    /// Waits until the rule has passed on `len` bytes, which shows that a transfer has begun.
+    pub async fn has_passed(&self, len: usize) {
+        while self.passed() < len {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    }
+
+    fn passed(&self) -> usize {
+        let shown = Command::new("tc").args(["-s", "qdisc", "show", "dev", self.0]).output();
+        let shown = String::from_utf8(shown.unwrap().stdout).unwrap();
+        let mut words = shown.split_whitespace().skip_while(|&word| word != "Sent");
+        words.nth(1).expect("tc shows a count").parse().unwrap()
+    }
+}
+
+impl Drop for Netem {
+    fn drop(&mut self) {
+        lab::configure(&format!("tc qdisc del dev {} root", self.0));
+    }
+}
