@@ -8,16 +8,22 @@ use verbstream_tests::*;
 use crate::plain;
 
 lab_tests!(
-    private_and_immediate_data_cross_both_ways,
-    a_slow_receiver_with_few_receives_loses_nothing,
+    private_data_crosses_both_ways,
     batches_peek_and_streams_work_as_ever,
     a_disconnect_is_the_end_and_fails_only_later_sends,
-    a_message_too_long_for_its_receive_is_named_at_both_ends,
     the_largest_message_crosses_whole,
     plain_peers_share_one_queue,
 );
+lab_tests!(roce: immediate_data_crosses, a_slow_receiver_with_few_receives_loses_nothing);
+lab_tests!(roce: a_message_too_long_for_its_receive_is_named_at_both_ends);
+lab_tests!(iwarp: immediate_data_is_unsupported_and_ends_nothing);
 
-async fn private_and_immediate_data_cross_both_ways() {
+/// Only RoCE repeats a send that finds no receive, so iWARP gets one for each of `messages`.
+fn with_receives(few: usize, messages: usize) -> Config {
+    plain().queue_depth(if lab::is_iwarp() { messages } else { few })
+}
+
+async fn private_data_crosses_both_ways() {
     let listener = plain().private_data("welcome").listen(Rdma.free_address()).await.unwrap();
     let connect =
         |data: &[u8]| Rdma.client(plain().private_data(data)).connect(listener.local_addr());
@@ -27,8 +33,17 @@ async fn private_and_immediate_data_cross_both_ways() {
         client.private_data().starts_with(b"welcome")
             && server.private_data().starts_with(b"knock")
     );
+}
 
-    let (client, mut server) = (End::from(client), End::from(server));
+async fn immediate_data_is_unsupported_and_ends_nothing() {
+    let (tx, mut rx) = Rdma.one_way_with(plain()).await;
+    assert_error(&tx.send_with_immediate(b"", 1).await.unwrap_err(), ErrorKind::Unsupported, &[]);
+    queue(&tx, 0..1).await;
+    expect_numbers(&mut rx, 0..1).await;
+}
+
+async fn immediate_data_crosses() {
+    let (client, mut server) = Rdma.pair_with(plain()).await;
     client.tx.send_with_immediate(b"", 0).await.unwrap();
     client.tx.send(b"bare").await.unwrap();
     client.tx.send_with_immediate(&[9; 5000], 0x0102_0304).await.unwrap();
@@ -44,7 +59,7 @@ async fn a_slow_receiver_with_few_receives_loses_nothing() {
 }
 
 async fn batches_peek_and_streams_work_as_ever() {
-    let (tx, mut rx) = Rdma.one_way_with(plain().queue_depth(16)).await;
+    let (tx, mut rx) = Rdma.one_way_with(with_receives(16, 100)).await;
     queue(&tx, 0..10).await;
     assert_eq!(rx.wait_for(10).await.unwrap(), 10);
     assert_eq!(numbers(&rx.peek(3).await.unwrap().unwrap()), [0, 1, 2]);
@@ -82,7 +97,9 @@ async fn a_message_too_long_for_its_receive_is_named_at_both_ends() {
         &["100"],
     );
     client.tx.send_batch([patterned(0, 100), patterned(1, 101)]).await.unwrap();
-    assert_error(&client.tx.flush().await.unwrap_err(), ErrorKind::MessageTooLarge, &["receive"]);
+    // iWARP tells the sender only that the connection has ended.
+    let kind = if lab::is_iwarp() { ErrorKind::PeerLost } else { ErrorKind::MessageTooLarge };
+    assert_error(&client.tx.flush().await.unwrap_err(), kind, &["receive"]);
     expect_numbers(&mut server.rx, 0..1).await;
     assert_error(
         &server.rx.recv().await.unwrap_err(),
@@ -92,18 +109,20 @@ async fn a_message_too_long_for_its_receive_is_named_at_both_ends() {
 }
 
 async fn the_largest_message_crosses_whole() {
-    let (tx, mut rx) = Rdma.one_way_with(plain().max_message_size(MIB)).await;
+    let (tx, mut rx) = Rdma.one_way_with(with_receives(2, 4).max_message_size(MIB)).await;
     assert_eq!(tx.max_message_size(), MIB - 64);
     let send = async {
         tx.send(&patterned(0, MIB - 64)).await.unwrap();
         tx.send_batch([patterned(1, MIB - 64), patterned(2, 8)]).await.unwrap();
-        tx.send_with_immediate(&patterned(3, MIB - 64), 1).await.unwrap();
+        let last = patterned(3, MIB - 64);
+        if lab::is_iwarp() { tx.send(&last).await } else { tx.send_with_immediate(&last, 1).await }
+            .unwrap();
     };
     tokio::join!(send, expect_numbers(&mut rx, 0..4));
 }
 
 async fn plain_peers_share_one_queue() {
-    let listener = plain().queue_depth(4).listen(Rdma.free_address()).await.unwrap();
+    let listener = with_receives(4, 20).listen(Rdma.free_address()).await.unwrap();
     let (addr, mut rx) = (listener.local_addr(), listener.into_recv_queue());
     let connect = || Rdma.client(plain()).connect(addr.clone());
     let mut clients = [End::from(connect().await.unwrap()), End::from(connect().await.unwrap())];

@@ -8,6 +8,7 @@ use verbstream::{Config, ErrorKind};
 use verbstream_tests::*;
 
 lab_tests!(
+    roce:
     two_endpoints_join_over_either_ip_version,
     the_default_gid_is_routable_ipv4,
     wrong_details_are_refused_with_their_cause,

@@ -2,6 +2,8 @@
 
 mod connections;
 mod endpoints;
+mod foreign;
+mod losses;
 mod programs;
 
 use verbstream::Config;

@@ -12,7 +12,8 @@ use verbstream_tests::*;
 
 use crate::plain;
 
-lab_tests!(rdma_client_is_answered, rdma_server_answers, ibv_rc_pingpong_is_answered);
+lab_tests!(rdma_client_is_answered, rdma_server_answers);
+lab_tests!(roce: ibv_rc_pingpong_is_answered);
 
 fn start(program: &str, arguments: &str) -> Child {
     let mut command = Command::new(program);

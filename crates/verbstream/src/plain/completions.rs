@@ -14,6 +14,8 @@ pub(super) struct Completions {
     pub(super) queue: CompletionQueue,
     channel: Channel,
     polled: [WorkCompletion; POLL_LEN],
+    /// Taken from the device by `peek`, for the next drain.
+    peeked: Vec<WorkCompletion>,
 }
 
 impl Completions {
@@ -23,6 +25,7 @@ impl Completions {
             queue: CompletionQueue::with_channel(&channel, depth as u32).map_err(verbs_error)?,
             channel: Channel::new(channel)?,
             polled: [WorkCompletion::default(); POLL_LEN],
+            peeked: Vec::new(),
         })
     }
 
@@ -30,10 +33,27 @@ impl Completions {
     #[inline]
     pub(super) fn drain(&mut self, mut take: impl FnMut(&WorkCompletion)) -> Result<()> {
         loop {
-            let count = self.queue.poll(&mut self.polled).map_err(verbs_error)?;
-            self.polled[..count].iter().for_each(&mut take);
-            if count < POLL_LEN {
+            let (taken, is_last) = if self.peeked.is_empty() {
+                let count = self.queue.poll(&mut self.polled).map_err(verbs_error)?;
+                (&self.polled[..count], count < POLL_LEN)
+            } else {
+                (&self.peeked[..], false)
+            };
+            taken.iter().for_each(&mut take);
+            if is_last {
                 return Ok(());
+            }
+            self.peeked.clear();
+        }
+    }
+
+    /// The completions that the next drain will start with: all that have come by now.
+    pub(super) fn peek(&mut self) -> Result<&[WorkCompletion]> {
+        loop {
+            let count = self.queue.poll(&mut self.polled).map_err(verbs_error)?;
+            self.peeked.extend_from_slice(&self.polled[..count]);
+            if count < POLL_LEN {
+                return Ok(&self.peeked);
             }
         }
     }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use tracing::Instrument;
 use verbstream_cq::Watcher;
 use verbstream_verbs::{
-    Capacity, CmEvent, CompletionQueue, Device, ProtectionDomain, QueuePairControl, raw,
+    Capacity, CmEvent, CompletionQueue, Device, ProtectionDomain, QueuePairControl, Transport, raw,
 };
 
 use super::completions::Completions;
@@ -19,7 +19,7 @@ use super::source::{self, PlainSource, Receives};
 use crate::fan_in::{Fitting, Ticket, Tie, Watch};
 use crate::rdma::{Events, device_removed, needing, verbs_error};
 use crate::recv::AnySource;
-use crate::{Config, Connection, Error, RecvQueue, Result, datagram, lock};
+use crate::{Config, Connection, Error, ErrorKind, RecvQueue, Result, datagram, lock};
 
 /// How long a flushed request waits for the disconnect or the error behind it. A guess.
 const CAUSE_LIMIT: Duration = Duration::from_millis(100);
@@ -44,7 +44,8 @@ impl Prepared {
             Capacity,
         ) -> verbstream_verbs::Result<raw::QueuePair>,
     ) -> Result<Self> {
-        let (max_len, slots) = super::settings::sizes(config);
+        let link = Arc::new(Link::new(device.transport() == Transport::Iwarp));
+        let (max_len, slots) = super::settings::sizes(config, link.is_iwarp);
         let domain = ProtectionDomain::new(device).map_err(verbs_error)?;
         let (sent, received) =
             (Completions::new(device, sender::DEPTH)?, Completions::new(device, slots)?);
@@ -52,7 +53,7 @@ impl Prepared {
             Capacity::new(sender::DEPTH as u32, slots as u32).inline_size(sender::INLINE_SIZE);
         let raw::QueuePair { sends, receives, control } =
             make(&domain, [&sent.queue, &received.queue], capacity).map_err(verbs_error)?;
-        let (link, inline_size) = (Arc::<Link>::default(), control.capacity().inline_size as usize);
+        let inline_size = control.capacity().inline_size as usize;
         let lens = [source::memory_len(max_len, slots), sender::context_len(max_len)];
         let explain = |error| needing(error, "each connection", &lens);
         Ok(Self {
@@ -128,9 +129,7 @@ impl Driver {
             tokio::select! {
                 biased;
                 outcome = poll_fn(|cx| poll_outcome(&mut self.events, cx)) => {
-                    // A failed receive says more than the event that it causes.
-                    self.queue.drain();
-                    self.link.stop(outcome);
+                    return self.wind_up(outcome).await;
                 }
                 () = self.link.attention.notified() => {}
                 () = tokio::time::sleep(CAUSE_LIMIT), if flushed => {
@@ -138,6 +137,26 @@ impl Driver {
                 }
             }
         }
+    }
+
+    /// Lets each direction have its say, since a failed request tells more than the event it causes.
+    async fn wind_up(&mut self, outcome: Result<()>) -> Result<()> {
+        let is_hang_up = self.link.is_iwarp
+            && outcome.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::PeerLost);
+        if is_hang_up {
+            self.link.change(|state| state.flushed = true);
+            // The event can come before the completions, and this waits for them.
+            let _ = self.control.fail();
+        }
+        self.queue.drain();
+        if is_hang_up {
+            self.link.hang_up();
+            while !self.link.read(|state| state.sending_over) {
+                self.link.attention.notified().await;
+            }
+        }
+        self.link.stop(outcome.clone());
+        self.link.read(|state| state.outcome.clone()).unwrap_or(outcome)
     }
 }
 

@@ -14,6 +14,8 @@ pub(super) struct State {
     pub(super) outcome: Option<Result<()>>,
     /// A request was flushed, so the queue pair has failed, for a cause that may yet be reported.
     pub(super) flushed: bool,
+    /// An iWARP connection has ended. Its outcome waits until the sender has said what it lost.
+    pub(super) hung_up: bool,
     pub(super) sending_over: bool,
     pub(super) receiving_over: bool,
 }
@@ -21,14 +23,19 @@ pub(super) struct State {
 /// Its lock is the last one taken.
 #[derive(Debug, Default)]
 pub(super) struct Link {
+    pub(super) is_iwarp: bool,
     state: Mutex<State>,
     /// Wakes the driver.
     pub(super) attention: Notify,
-    /// Tells the sender of the outcome.
+    /// Tells the sender of the outcome, or of a hang-up.
     pub(super) stopped: Signal,
 }
 
 impl Link {
+    pub(super) fn new(is_iwarp: bool) -> Self {
+        Self { is_iwarp, ..Self::default() }
+    }
+
     pub(super) fn read<R>(&self, read: impl FnOnce(&State) -> R) -> R {
         read(&lock(&self.state))
     }
@@ -43,11 +50,20 @@ impl Link {
         self.stopped.notify();
     }
 
+    pub(super) fn hang_up(&self) {
+        self.change(|state| state.hung_up = true);
+        self.stopped.notify();
+    }
+
     /// Takes the status of a request that failed.
     #[cold]
     pub(super) fn note_failure(&self, status: Status, is_receive: bool) {
         let (kind, advice) = match (status, is_receive) {
             (Status::FLUSHED, _) => return self.change(|state| state.flushed = true),
+            // Soft-iWARP gives this to a send that TCP refuses.
+            (Status::LOCAL_OPERATION, false) if self.is_iwarp => {
+                return self.change(|state| state.flushed = true);
+            }
             // Devices differ in the codes that they give for an overflow.
             (
                 Status::LOCAL_LENGTH | Status::LOCAL_OPERATION | Status::REMOTE_INVALID_REQUEST,

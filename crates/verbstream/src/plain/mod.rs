@@ -8,6 +8,7 @@ mod driver;
 mod endpoint;
 mod handshake;
 mod link;
+mod overrun;
 mod sender;
 mod settings;
 mod source;

@@ -4,7 +4,7 @@
 use std::any::Any;
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 
 use verbstream_proto::{MAX_CONTEXTS, PIECE_PREFIX};
 use verbstream_ring::{BLOCK, MAX_CLAIM_BLOCKS};
@@ -31,6 +31,12 @@ pub(super) fn context_len(max_len: usize) -> usize {
     CONTEXT_LEN.max((MESSAGES_PER_CONTEXT * message).next_power_of_two())
 }
 
+fn lost_messages() -> Error {
+    let text = "the connection ended before the peer was known to have every message; check that it \
+                is running and posts a long enough receive for each, and connect again";
+    Error::fatal(ErrorKind::PeerLost, text)
+}
+
 pub(super) struct Sender {
     queue: SendQueue,
     completions: Completions,
@@ -40,6 +46,9 @@ pub(super) struct Sender {
     inline_size: usize,
     pub(super) max_len: usize,
     in_flight: usize,
+    /// A message came too late to be posted.
+    has_held_back: bool,
+    has_heard_of_stop: bool,
 }
 
 impl Sender {
@@ -53,17 +62,32 @@ impl Sender {
     ) -> Result<Self> {
         let (contexts, domain, max_len) =
             (Default::default(), domain.clone(), max_len.min(MAX_SEND_LEN));
-        let mut sender =
-            Self { queue, completions, contexts, domain, link, inline_size, max_len, in_flight: 0 };
+        let mut sender = Self {
+            queue,
+            completions,
+            contexts,
+            domain,
+            link,
+            inline_size,
+            max_len,
+            in_flight: 0,
+            has_held_back: false,
+            has_heard_of_stop: false,
+        };
         sender.open_context(0)?;
         Ok(sender)
     }
 
-    fn check(&self) -> Result<()> {
+    /// Why nothing more can be sent, once the link has stopped or hung up.
+    fn refusal(&self) -> Error {
+        if let Some(Err(error)) = self.link.read(|state| state.outcome.clone()) {
+            return error;
+        }
+        if self.link.is_iwarp && (self.in_flight > 0 || self.has_held_back) {
+            return lost_messages();
+        }
         let text = "the peer has disconnected, so nothing more can be sent; stop sending, or connect again";
-        let outcome = self.link.read(|state| state.outcome.clone());
-        outcome
-            .map_or(Ok(()), |outcome| outcome.and(Err(Error::fatal(ErrorKind::PeerClosed, text))))
+        Error::fatal(ErrorKind::PeerClosed, text)
     }
 }
 
@@ -93,6 +117,7 @@ unsafe impl Transmitter for Sender {
     ) -> Result<usize> {
         // The driver finds the cause, and `poll_notified` then reports it.
         if self.link.read(|state| state.flushed || state.outcome.is_some()) {
+            self.has_held_back = true;
             return Ok(0);
         }
         let mut messages = messages.peekable();
@@ -130,10 +155,17 @@ unsafe impl Transmitter for Sender {
     }
 
     fn poll_notified(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        if self.link.stopped.poll_notified(cx).is_pending() {
-            ready!(self.completions.poll_notified(cx))?;
+        if !self.has_heard_of_stop {
+            if self.link.stopped.poll_notified(cx).is_pending() {
+                return self.completions.poll_notified(cx);
+            }
+            self.has_heard_of_stop = true;
+            // What completed before a disconnect still counts, so look once more.
+            if self.link.read(|state| !matches!(state.outcome, Some(Err(_)))) {
+                return Poll::Ready(Ok(()));
+            }
         }
-        Poll::Ready(self.check())
+        Poll::Ready(Err(self.refusal()))
     }
 
     fn too_large(len: usize, limit: usize) -> String {
@@ -149,7 +181,10 @@ impl Drop for Sender {
         if self.in_flight > 0 {
             let text =
                 "sends were abandoned, which ends a plain connection; see the sender's error";
-            self.link.stop(Err(Error::new(ErrorKind::Closed, text)));
+            // A send of ours may be what ended it, and cut off the peer's messages.
+            let hung_up = self.link.read(|state| state.hung_up);
+            let error = if hung_up { lost_messages() } else { Error::new(ErrorKind::Closed, text) };
+            self.link.stop(Err(error));
         }
         self.link.change(|state| state.sending_over = true);
     }

@@ -46,6 +46,9 @@ impl Config {
     /// [`max_message_size`](Self::max_message_size) is then the size of each receive, 16 KiB by
     /// default, and [`queue_depth`](Self::queue_depth) their number: by default as many as fit in
     /// 2 MiB, from 2 to 512. A message of up to 1 MiB less 64 bytes can be sent.
+    ///
+    /// On iWARP a message that finds no receive ends the connection, so the depth must cover all
+    /// that the peer sends ahead of the reader.
     pub fn plain(mut self) -> Self {
         self.plain.is_on = true;
         self
@@ -85,9 +88,10 @@ impl Config {
     }
 }
 
-/// The size of the largest message, and the number of receives.
-pub(super) fn sizes(config: &Config) -> (usize, usize) {
+/// The size of the largest message, and the number of receives. iWARP gets a spare one, since only
+/// a receive that stays empty shows that no message was lost.
+pub(super) fn sizes(config: &Config, is_iwarp: bool) -> (usize, usize) {
     let len = config.plain.message_size.unwrap_or(DEFAULT_MESSAGE_LEN);
     let fitting = (DEFAULT_WINDOW / len.max(1)).clamp(*DEFAULT_SLOTS.start(), *DEFAULT_SLOTS.end());
-    (len, config.datagram_slots.unwrap_or(fitting))
+    (len, config.datagram_slots.unwrap_or(fitting) + usize::from(is_iwarp))
 }

@@ -13,7 +13,8 @@ use verbstream_verbs::raw::{ReceiveQueue, ReceiveRequest};
 use verbstream_verbs::{MemoryRegion, Opcode, ProtectionDomain};
 
 use super::completions::Completions;
-use super::link::Link;
+use super::link::{Link, State};
+use super::overrun::OverrunCheck;
 use crate::datagram::{Pool, Spill};
 use crate::rdma::{post_error, register};
 use crate::recv::{Details, Run};
@@ -36,6 +37,10 @@ pub(super) struct PlainSource {
     spill: Spill,
     max_len: usize,
     posted: usize,
+    /// How many free slots may wait to be posted together.
+    slack: usize,
+    /// Only on iWARP.
+    overruns: Option<OverrunCheck>,
 }
 
 fn slot_len(max_len: usize) -> usize {
@@ -57,7 +62,7 @@ impl PlainSource {
         // In a queue of many peers, this tells one's slots from another's. Relaxed: they only differ.
         static NEXT_MARK: AtomicU64 = AtomicU64::new(1 << 63);
 
-        let (max_len, slots) = super::settings::sizes(config);
+        let (max_len, slots) = super::settings::sizes(config, link.is_iwarp);
         let region = register(domain, memory_len(max_len, slots))?;
         let memory = region.memory().clone();
         let start = NonNull::new(memory.as_ptr()).expect("a mapping is not null");
@@ -65,14 +70,16 @@ impl PlainSource {
         // SAFETY: the mapping is zeroed and that long, and the device writes only posted slots.
         let pool = unsafe { Pool::new((start, memory), slots, slot_len(max_len), mark) };
         let receives = Arc::new(Mutex::new(Some(Receives { queue, completions, region })));
-        let mut source =
-            Self { receives, link, pool, spill: Spill::new(config), max_len, posted: 0 };
+        // On iWARP a receive that is posted late ends the connection.
+        let slack = if link.is_iwarp { 0 } else { slots / CHAIN_DIVISOR };
+        let (spill, overruns) = (Spill::new(config), link.is_iwarp.then(OverrunCheck::default));
+        let mut source = Self { receives, link, pool, spill, max_len, posted: 0, slack, overruns };
         source.post_free()?;
         Ok(source)
     }
 
     fn post_free(&mut self) -> Result<()> {
-        let Some(Receives { queue, region, .. }) = &mut *lock(&self.receives) else {
+        let Some(Receives { queue, region, completions }) = &mut *lock(&self.receives) else {
             return Ok(());
         };
         let (stride, len) = (slot_len(self.max_len), self.max_len);
@@ -81,13 +88,23 @@ impl PlainSource {
         // region's memory stays mapped until it is deregistered.
         let posted = unsafe { queue.post(self.pool.take().map(request)) };
         // The front of a chain that was refused still completes.
-        self.posted += posted.as_ref().map_or_else(|error| error.posted, |&count| count);
+        let count = posted.as_ref().map_or_else(|error| error.posted, |&count| count);
+        self.posted += count;
+        if let Some(overruns) = self.overruns.as_mut().filter(|_| count > 0) {
+            let filled = completions.peek().map(|all| {
+                all.iter().filter(|completion| completion.status().is_success()).count()
+            });
+            overruns.count_chain(count, filled.is_ok_and(|filled| filled < self.posted - count));
+        }
         posted.map(drop).map_err(post_error)
     }
 
     fn refill(&mut self) {
-        if self.link.read(|state| state.outcome.is_none() && !state.flushed)
+        let is_live = |state: &State| state.outcome.is_none() && !state.flushed;
+        // A post that the end of the connection overtakes is not the cause of that end.
+        if self.link.read(is_live)
             && let Err(error) = self.post_free()
+            && self.link.read(is_live)
         {
             self.link.stop(Err(error));
         }
@@ -106,6 +123,7 @@ impl CompletionSource for PlainSource {
                 self.posted -= 1;
                 if !completion.status().is_success() {
                     self.pool.put_back(slot);
+                    self.overruns.iter_mut().for_each(OverrunCheck::count_failure);
                     return self.link.note_failure(completion.status(), true);
                 }
                 let is_write = completion.opcode() == Some(Opcode::ReceiveWriteImmediate);
@@ -117,7 +135,10 @@ impl CompletionSource for PlainSource {
             drained.unwrap_or_else(|error| self.link.stop(Err(error)));
         }
         self.refill();
-        outcome.map_or(Ok(Drained::Empty), |outcome| Ok(outcome.map(|()| Drained::Ended)?))
+        let Some(outcome) = outcome else { return Ok(Drained::Empty) };
+        outcome?;
+        self.overruns.as_ref().map_or(Ok(()), |overruns| overruns.verdict(self.posted))?;
+        Ok(Drained::Ended)
     }
 
     fn arm(&mut self) -> io::Result<()> {
@@ -132,7 +153,7 @@ impl CompletionSource for PlainSource {
 
     fn release(&mut self, runs: &mut dyn Iterator<Item = Run>) {
         runs.filter_map(|run| self.spill.release(run)).for_each(|lease| self.pool.release(lease));
-        if self.pool.room() - self.posted > self.pool.slots() / CHAIN_DIVISOR {
+        if self.pool.room() - self.posted > self.slack {
             self.refill();
         }
     }
