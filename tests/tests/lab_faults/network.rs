@@ -21,11 +21,11 @@ faults!(
     a_cut_link_fails_an_end_that_sends_now_and_then: CurrentThread [connection],
     a_cut_link_fails_busy_and_idle_ends_in_the_set_time: MultiThread [connection, queue],
     a_cut_link_fails_both_ends_in_ten_seconds_by_default: CurrentThread [connection],
-    a_cut_link_fails_a_plain_sender: CurrentThread [plain],
     a_cut_link_ends_a_handshake_in_the_set_time: CurrentThread [connection, datagrams],
 );
-// iWARP has no atomics.
+// iWARP has no atomics, and a plain peer there answers no probe.
 faults!(roce;
+    a_cut_link_fails_a_plain_sender: CurrentThread [plain],
     a_bad_link_runs_each_remote_operation_once: CurrentThread [connection],
 );
 
@@ -186,7 +186,9 @@ async fn a_cut_link_fails_both_ends_in_ten_seconds_by_default(kind: Kind) {
 async fn cut_under(kind: Kind, config: Config, limit: Duration) {
     let (mut idle, Flow { near, mut far, .. }) =
         (kind.open(&config).await, kind.open(&config).await);
-    let (ours, theirs) = (far.tx.remote_memory().unwrap(), near.tx.remote_memory().unwrap());
+    // On iWARP a queue cannot expose memory.
+    let ends = if lab::is_iwarp() { [&far.tx, &near.tx] } else { [&near.tx, &far.tx] };
+    let [ours, theirs] = ends.map(|tx| tx.remote_memory().unwrap());
     let exposure = theirs.expose(Region::new(8).unwrap(), Access::WRITE).await.unwrap();
     let buffer = ours.pool(1, 8).await.unwrap().acquire().await;
     queue(&idle.near.tx, 0..3).await;
