@@ -15,13 +15,15 @@ use crate::isolation::{configure, undo_with};
 
 faults!(
     every_waiter_fails_and_held_handles_do_not_delay_it: MultiThread [connection, queue, plain, datagrams],
-    busy_ends_fail_after_whole_messages_in_order: CurrentThread [connection, queue, plain],
+    busy_ends_fail_after_whole_messages_in_order: CurrentThread [connection, queue],
     a_wildcard_listener_lives_on: CurrentThread [connection, queue, plain],
     a_wildcard_listener_whose_peers_have_left_does_not_delay_it: CurrentThread [connection],
     handles_whose_runtime_is_gone_do_not_delay_it: CurrentThread [connection, queue],
 );
 // siw's library cannot make this many small queues on one device; see `docs/lab.md`.
 faults!(roce; a_listener_with_a_full_backlog_does_not_delay_it: MultiThread [connection]);
+// On iWARP a flood ends a plain connection by itself.
+faults!(roce; busy_plain_ends_fail_in_the_same_way: CurrentThread [plain]);
 
 fn restore() -> String {
     let (device, driver) = (lab::server_device(), lab::driver());
@@ -88,7 +90,10 @@ pub(crate) async fn strike_waiters(kind: Kind, strike: impl Future<Output = ()>)
 
 #[track_caller]
 fn assert_device_failed(error: &Error) {
-    assert_error(error, ErrorKind::Device, &["removed"]);
+    // iWARP closes every connection as it tells of the removal, so either may be seen first.
+    if !lab::is_iwarp() || error.kind() != ErrorKind::PeerLost {
+        assert_error(error, ErrorKind::Device, &["removed"]);
+    }
     assert!(error.is_fatal());
 }
 
@@ -124,6 +129,10 @@ async fn busy_ends_fail_after_whole_messages_in_order(kind: Kind) {
     let error = error.expect("a fault");
     assert!(matches!(error.kind(), ErrorKind::Device | ErrorKind::PeerLost), "{error}");
     assert!(within(limit, "the peer", sending).await.unwrap().is_fatal());
+}
+
+async fn busy_plain_ends_fail_in_the_same_way(kind: Kind) {
+    busy_ends_fail_after_whole_messages_in_order(kind).await;
 }
 
 async fn a_wildcard_listener_lives_on(kind: Kind) {
