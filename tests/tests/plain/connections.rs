@@ -11,11 +11,11 @@ lab_tests!(
     private_data_crosses_both_ways,
     batches_peek_and_streams_work_as_ever,
     a_disconnect_is_the_end_and_fails_only_later_sends,
+    a_message_too_long_for_its_receive_is_named_at_both_ends,
     the_largest_message_crosses_whole,
     plain_peers_share_one_queue,
 );
 lab_tests!(roce: immediate_data_crosses, a_slow_receiver_with_few_receives_loses_nothing);
-lab_tests!(roce: a_message_too_long_for_its_receive_is_named_at_both_ends);
 lab_tests!(iwarp: immediate_data_is_unsupported_and_ends_nothing);
 
 /// Only RoCE repeats a send that finds no receive, so iWARP gets one for each of `messages`.

@@ -4,7 +4,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::runtime::Builder;
 use tokio::task::{spawn_blocking, yield_now};
+use verbstream::ErrorKind;
 use verbstream_tests::*;
 use verbstream_verbs::{
     Capacity, CmChannel, CmEvent, CmId, CompletionQueue, ConnectParams, Memory, ProtectionDomain,
@@ -14,6 +16,23 @@ use verbstream_verbs::{
 use crate::plain;
 
 lab_tests!(a_peer_that_allows_no_reads_is_sent_none);
+lab_tests!(iwarp: a_peer_that_vanishes_under_a_sender_is_lost);
+
+/// Whether a send or the disconnect fails first is a race, hence the rounds.
+async fn a_peer_that_vanishes_under_a_sender_is_lost() {
+    for round in 1..=8 {
+        let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+        let listen = plain().listen(Transport::Rdma.free_address());
+        let listener = runtime.spawn(listen).await.unwrap().unwrap();
+        let client = Transport::Rdma.client(plain()).connect(listener.local_addr()).await;
+        let (client, _server) = (End::from(client.unwrap()), listener.accept().await.unwrap());
+        client.tx.send_batch((0..round).map(numbered)).await.unwrap();
+        // This blocks, so on one thread the next send finds the peer gone before the driver does.
+        std::thread::spawn(move || drop(runtime)).join().unwrap();
+        let outcome = client.tx.send(b"too late").await.and(client.tx.flush().await);
+        assert_error(&outcome.unwrap_err(), ErrorKind::PeerLost, &[]);
+    }
+}
 
 /// A client that agrees to no reads, with two receives posted.
 fn connect_without_reads(to: SocketAddr) -> (QueuePair, CompletionQueue) {

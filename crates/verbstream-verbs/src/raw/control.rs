@@ -66,11 +66,14 @@ impl QueuePairControl {
     /// Asks the device how many reads and atomics may be under way at once on the established
     /// connection. More than that wait in the send queue; with 0, none may be posted.
     pub fn initiator_depth(&self) -> Result<u8> {
-        let (mut attr, mut init) = Default::default();
+        let (mut attr, mut init): (sys::ibv_qp_attr, _) = Default::default();
+        let mask = sys::IBV_QP_MAX_QP_RD_ATOMIC | sys::IBV_QP_MAX_DEST_RD_ATOMIC;
         let (query, qp) = (self.0.domain.device().verbs().ibv_query_qp, self.0.handle.as_ptr());
         // SAFETY: the queue pair is alive, and both structures are valid for writes.
-        let mut ask = || unsafe { query(qp, &mut attr, sys::IBV_QP_MAX_QP_RD_ATOMIC, &mut init) };
+        let mut ask = || unsafe { query(qp, &mut attr, mask, &mut init) };
         match self.0.exclusively(&mut ask) {
+            // siw swaps the two depths, so only the smaller is sure.
+            0 if self.0.is_iwarp => Ok(attr.max_rd_atomic.min(attr.max_dest_rd_atomic)),
             0 => Ok(attr.max_rd_atomic),
             errno => Err(Error::os("query a queue pair", errno)),
         }

@@ -173,10 +173,8 @@ impl Backlog {
         self.readers.each_ref().map(|reader| reader.as_ref().map_or(0, Reader::committed_end))
     }
 
-    pub(super) fn is_flushed(&self, ticket: &FlushTicket) -> bool {
-        let reached = |(reader, &end): (&Option<Reader>, _)| {
-            reader.as_ref().is_none_or(|reader| reader.released() >= end)
-        };
-        self.readers.iter().zip(ticket).all(reached)
+    /// How far each context has left.
+    pub(super) fn released(&self) -> FlushTicket {
+        self.readers.each_ref().map(|reader| reader.as_ref().map_or(0, Reader::released))
     }
 }

@@ -10,8 +10,9 @@ use tokio::sync::Notify;
 use verbstream_ring::{BLOCK, Context, Memory};
 
 use super::Transmitter;
+use super::arrivals::{Arrivals, reaches};
 use super::backlog::Backlog;
-use crate::send::{Bell, Outbox};
+use crate::send::{Bell, FlushTicket, Outbox};
 use crate::{Error, ErrorKind, Result};
 
 /// Locked before the outbox.
@@ -19,6 +20,7 @@ pub(super) struct Dispatch<T> {
     /// Taken by the driver when the sender is over. Before `backlog`, whose memory it reads.
     pub(super) transmitter: Option<T>,
     pub(super) backlog: Backlog,
+    arrivals: Option<Box<Arrivals>>,
     /// Armed while no notification is to come that would cause another look at the contexts.
     pub(super) bell: Bell,
     pub(super) outbox: Arc<Outbox>,
@@ -35,6 +37,7 @@ impl<T: Transmitter> Dispatch<T> {
         let bell = Bell::on_heap();
         bell.arm();
         Self {
+            arrivals: transmitter.needs_receipts().then(Box::default),
             transmitter: Some(transmitter),
             backlog: Backlog::default(),
             bell,
@@ -63,8 +66,12 @@ impl<T: Transmitter> Dispatch<T> {
         if self.over.is_some() {
             return;
         }
-        match self.exchange() {
-            Ok(_) if self.closing && self.backlog.is_finished() => {
+        let mut progress = self.exchange();
+        if self.arrivals.is_some() {
+            progress = progress.and_then(|freed| Ok(self.confirm()? | freed));
+        }
+        match progress {
+            Ok(_) if self.closing && self.is_finished() => {
                 self.outbox.delivered();
                 self.stop(self.outbox.refusal());
             }
@@ -75,6 +82,34 @@ impl<T: Transmitter> Dispatch<T> {
             Ok(false) => {}
             Err(error) => self.stop(error),
         }
+    }
+
+    pub(super) fn start_flush(&mut self) -> FlushTicket {
+        let ticket = self.backlog.start_flush();
+        self.arrivals.iter_mut().for_each(|arrivals| arrivals.wanted = ticket);
+        self.advance();
+        ticket
+    }
+
+    pub(super) fn is_flushed(&self, ticket: &FlushTicket) -> bool {
+        let done = self.arrivals.as_ref().map_or(self.backlog.released(), |it| it.arrived);
+        reaches(&done, ticket)
+    }
+
+    fn is_finished(&self) -> bool {
+        self.backlog.is_finished() && self.is_flushed(&self.backlog.released())
+    }
+
+    /// Returns whether more is known to have arrived.
+    fn confirm(&mut self) -> Result<bool> {
+        let (Some(arrivals), Some(transmitter)) = (&mut self.arrivals, &mut self.transmitter)
+        else {
+            return Ok(false);
+        };
+        if self.closing && self.backlog.is_finished() {
+            arrivals.wanted = self.backlog.released();
+        }
+        arrivals.advance(self.backlog.released(), transmitter)
     }
 
     /// Returns whether blocks were freed.

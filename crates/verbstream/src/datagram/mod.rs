@@ -3,6 +3,7 @@
 //! A receiver fills the slots of a [`Pool`], and bounds what it moves out of them with a [`Spill`].
 //! A sender is a [`Transmitter`], of which [`send_queue`] makes a `SendQueue`.
 
+mod arrivals;
 mod backlog;
 mod dispatch;
 mod open;

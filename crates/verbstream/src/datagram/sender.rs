@@ -70,13 +70,11 @@ impl<T: Transmitter> Wire for Sender<T> {
     fn abort(&self, _: usize, _: u32) {}
 
     fn start_flush(&self) -> FlushTicket {
-        let mut dispatch = lock(&self.0);
-        dispatch.advance();
-        dispatch.backlog.start_flush()
+        lock(&self.0).start_flush()
     }
 
     fn is_flushed(&self, ticket: &FlushTicket) -> bool {
-        lock(&self.0).backlog.is_flushed(ticket)
+        lock(&self.0).is_flushed(ticket)
     }
 
     fn end(&self) {

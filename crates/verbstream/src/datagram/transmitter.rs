@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::any::Any;
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -60,6 +61,19 @@ pub(crate) unsafe trait Transmitter: Send + 'static {
 
     /// How many more of the accepted datagrams have left, oldest first.
     fn completed(&mut self) -> Result<usize>;
+
+    /// Whether a flush must wait for more than [`completed`](Self::completed). It never changes.
+    fn needs_receipts(&self) -> bool {
+        false
+    }
+
+    /// The datagrams that have left and are not known to have arrived, numbered from 0.
+    fn unconfirmed(&mut self) -> Result<Range<u64>> {
+        Ok(0..0)
+    }
+
+    /// Starts to find out whether they have, unless it already has. A notification follows.
+    fn ask_for_receipt(&mut self) {}
 
     /// Asks for one notification.
     fn arm(&mut self) -> Result<()>;

@@ -14,6 +14,7 @@ use verbstream_verbs::{
 
 use super::completions::Completions;
 use super::link::Link;
+use super::prober::{self, Receipts};
 use super::sender::{self, Sender};
 use super::source::{self, PlainSource, Receives};
 use crate::fan_in::{Fitting, Ticket, Tie, Watch};
@@ -74,7 +75,9 @@ impl Prepared {
         events: Events,
         ticket: Option<Ticket>,
     ) -> Result<Connection> {
-        let Self { control, source, sender, link, device } = self;
+        let Self { control, source, mut sender, link, device } = self;
+        let probes = link.is_iwarp && control.initiator_depth().map_err(verbs_error)? > 0;
+        sender.receipts = probes.then(Receipts::default);
         let (receives, max_len, tie) =
             (source.receives.clone(), sender.max_len, Arc::<Tie>::default());
         let tx = datagram::send_queue(sender, max_len, config)?;
@@ -82,7 +85,9 @@ impl Prepared {
         let fitting = Fitting { tie: tie.clone(), watch: Watch::Itself, ticket: ticket.clone() };
         let driver =
             Driver { link, control, receives, queue: rx.0.watcher(), tie, events, _ticket: ticket };
-        tokio::spawn(driver.run().in_current_span());
+        let prober =
+            probes.then(|| prober::run(driver.link.clone(), rx.0.watcher(), config.link_timeout));
+        tokio::spawn(driver.run(prober).in_current_span());
         Ok(Connection {
             rx,
             tx,
@@ -105,8 +110,15 @@ struct Driver {
 }
 
 impl Driver {
-    async fn run(mut self) {
-        let outcome = self.drive().await;
+    async fn run(mut self, prober: Option<impl Future<Output = Error>>) {
+        let outcome = match prober {
+            Some(prober) => tokio::select! {
+                biased;
+                outcome = self.drive() => outcome,
+                error = prober => Err(error),
+            },
+            None => self.drive().await,
+        };
         match &outcome {
             Ok(()) => tracing::debug!("closed"),
             Err(error) => tracing::warn!(%error, "failed"),

@@ -6,6 +6,7 @@ use tokio::sync::Notify;
 use verbstream_cq::Signal;
 use verbstream_verbs::Status;
 
+use super::prober::ProbeSignals;
 use crate::{Error, ErrorKind, Result, lock};
 
 #[derive(Debug, Default)]
@@ -18,6 +19,11 @@ pub(super) struct State {
     pub(super) hung_up: bool,
     pub(super) sending_over: bool,
     pub(super) receiving_over: bool,
+    /// For probing, and so only on iWARP: the messages that have come, whether any of ours is not
+    /// known to have arrived, and the driver's leave for one probe.
+    pub(super) arrivals: u64,
+    pub(super) has_unconfirmed: bool,
+    pub(super) may_probe: bool,
 }
 
 /// Its lock is the last one taken.
@@ -27,8 +33,9 @@ pub(super) struct Link {
     state: Mutex<State>,
     /// Wakes the driver.
     pub(super) attention: Notify,
-    /// Tells the sender of the outcome, or of a hang-up.
-    pub(super) stopped: Signal,
+    /// Wakes the sender, for the outcome, a hang-up or a probe.
+    pub(super) sender: Signal,
+    pub(super) probe: ProbeSignals,
 }
 
 impl Link {
@@ -40,19 +47,24 @@ impl Link {
         read(&lock(&self.state))
     }
 
+    /// Like `change`, but lets the driver sleep.
+    pub(super) fn update<R>(&self, update: impl FnOnce(&mut State) -> R) -> R {
+        update(&mut lock(&self.state))
+    }
+
     pub(super) fn change(&self, change: impl FnOnce(&mut State)) {
-        change(&mut lock(&self.state));
+        self.update(change);
         self.attention.notify_one();
     }
 
     pub(super) fn stop(&self, outcome: Result<()>) {
         self.change(|state| _ = state.outcome.get_or_insert(outcome.map_err(Error::into_fatal)));
-        self.stopped.notify();
+        self.sender.notify();
     }
 
     pub(super) fn hang_up(&self) {
         self.change(|state| state.hung_up = true);
-        self.stopped.notify();
+        self.sender.notify();
     }
 
     /// Takes the status of a request that failed.

@@ -9,6 +9,7 @@ mod endpoint;
 mod handshake;
 mod link;
 mod overrun;
+mod prober;
 mod sender;
 mod settings;
 mod source;

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::any::Any;
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -13,6 +14,7 @@ use verbstream_verbs::{MemoryRegion, ProtectionDomain, Transport};
 
 use super::completions::Completions;
 use super::link::Link;
+use super::prober::Receipts;
 use crate::datagram::{CONTEXT_LEN, Datagram, Transmitter};
 use crate::rdma::{post_error, register};
 use crate::{Error, ErrorKind, Result};
@@ -21,6 +23,8 @@ use crate::{Error, ErrorKind, Result};
 pub(super) const DEPTH: usize = 128;
 /// Larger requests make every slot of the send queue larger.
 pub(super) const INLINE_SIZE: u32 = 128;
+/// The id of a probe. Every message has 0.
+const PROBE: u64 = 1;
 /// A message is one claim, with room for its immediate data.
 const MAX_SEND_LEN: usize = MAX_CLAIM_BLOCKS * BLOCK - BLOCK;
 /// A context holds at least this many of the largest message, less the padding at its wrap.
@@ -49,6 +53,8 @@ pub(super) struct Sender {
     /// A message came too late to be posted.
     has_held_back: bool,
     has_heard_of_stop: bool,
+    /// Only on iWARP, and only if the peer allows reads.
+    pub(super) receipts: Option<Receipts>,
 }
 
 impl Sender {
@@ -73,9 +79,32 @@ impl Sender {
             in_flight: 0,
             has_held_back: false,
             has_heard_of_stop: false,
+            receipts: None,
         };
         sender.open_context(0)?;
         Ok(sender)
+    }
+
+    /// `completed`, where a probe may be among the completions, or due.
+    fn completed_with_probe(&mut self) -> Result<usize> {
+        let (mut count, mut is_answered) = (0, false);
+        self.completions.drain(|completion| match completion.status() {
+            status if status.is_success() => {
+                let is_probe = completion.id() == PROBE;
+                count += self.queue.complete(completion) - usize::from(is_probe);
+                is_answered |= is_probe;
+            }
+            status => self.link.note_failure(status, false),
+        })?;
+        self.in_flight -= count;
+        let Some(receipts) = &mut self.receipts else { return Ok(count) };
+        receipts.complete(count, is_answered, &self.link);
+        if receipts.take_turn(self.in_flight, self.queue.free_slots() > 0, &self.link) {
+            // SAFETY: it names no memory.
+            let posted = unsafe { self.queue.post([SendRequest::empty_read(PROBE)]) };
+            posted.map_err(post_error).inspect_err(|error| self.link.stop(Err(error.clone())))?;
+        }
+        Ok(count)
     }
 
     /// Why nothing more can be sent, once the link has stopped or hung up.
@@ -83,7 +112,8 @@ impl Sender {
         if let Some(Err(error)) = self.link.read(|state| state.outcome.clone()) {
             return error;
         }
-        if self.link.is_iwarp && (self.in_flight > 0 || self.has_held_back) {
+        let is_unconfirmed = self.receipts.as_ref().is_some_and(|it| !it.unconfirmed().is_empty());
+        if self.link.is_iwarp && (self.in_flight > 0 || self.has_held_back || is_unconfirmed) {
             return lost_messages();
         }
         let text = "the peer has disconnected, so nothing more can be sent; stop sending, or connect again";
@@ -141,6 +171,9 @@ unsafe impl Transmitter for Sender {
     }
 
     fn completed(&mut self) -> Result<usize> {
+        if self.receipts.is_some() {
+            return self.completed_with_probe();
+        }
         let mut count = 0;
         self.completions.drain(|completion| match completion.status() {
             status if status.is_success() => count += self.queue.complete(completion),
@@ -150,20 +183,36 @@ unsafe impl Transmitter for Sender {
         Ok(count)
     }
 
+    fn needs_receipts(&self) -> bool {
+        self.receipts.is_some()
+    }
+
+    fn unconfirmed(&mut self) -> Result<Range<u64>> {
+        // With nothing in flight nobody calls `completed`, which then has nothing to count.
+        if self.in_flight == 0 {
+            self.completed_with_probe()?;
+        }
+        Ok(self.receipts.as_ref().map_or(0..0, Receipts::unconfirmed))
+    }
+
+    fn ask_for_receipt(&mut self) {
+        self.receipts.iter_mut().for_each(|receipts| receipts.ask(&self.link));
+    }
+
     fn arm(&mut self) -> Result<()> {
         self.completions.arm()
     }
 
     fn poll_notified(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         if !self.has_heard_of_stop {
-            if self.link.stopped.poll_notified(cx).is_pending() {
+            if self.link.sender.poll_notified(cx).is_pending() {
                 return self.completions.poll_notified(cx);
             }
-            self.has_heard_of_stop = true;
+            let outcome = self.link.read(|state| state.outcome.clone());
+            outcome.clone().unwrap_or(Ok(()))?;
+            self.has_heard_of_stop = outcome.is_some() || self.link.read(|state| state.hung_up);
             // What completed before a disconnect still counts, so look once more.
-            if self.link.read(|state| !matches!(state.outcome, Some(Err(_)))) {
-                return Poll::Ready(Ok(()));
-            }
+            return Poll::Ready(Ok(()));
         }
         Poll::Ready(Err(self.refusal()))
     }
@@ -178,10 +227,10 @@ unsafe impl Transmitter for Sender {
 
 impl Drop for Sender {
     fn drop(&mut self) {
-        if self.in_flight > 0 {
+        if self.in_flight > 0 || self.receipts.as_ref().is_some_and(Receipts::is_probing) {
             let text =
                 "sends were abandoned, which ends a plain connection; see the sender's error";
-            // A send of ours may be what ended it, and cut off the peer's messages.
+            // A request of ours may be what ended it, and cut off the peer's messages.
             let hung_up = self.link.read(|state| state.hung_up);
             let error = if hung_up { lost_messages() } else { Error::new(ErrorKind::Closed, text) };
             self.link.stop(Err(error));

@@ -134,6 +134,9 @@ impl CompletionSource for PlainSource {
             });
             drained.unwrap_or_else(|error| self.link.stop(Err(error)));
         }
+        if let Some(overruns) = &self.overruns {
+            self.link.update(|state| state.arrivals = overruns.arrivals(self.posted));
+        }
         self.refill();
         let Some(outcome) = outcome else { return Ok(Drained::Empty) };
         outcome?;
