@@ -1,10 +1,12 @@
 //! Operations that the peer's device refuses, and connections that end under an operation.
 
+use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
 use futures::future::join_all;
 use tokio::runtime::{Builder, Runtime};
+use tokio::sync::oneshot;
 use verbstream::remote::{Access, Descriptor, Exposure, Region};
 use verbstream::{Error, ErrorKind};
 use verbstream_tests::*;
@@ -19,6 +21,7 @@ lab_tests!(
     a_revoked_region_is_out_of_reach_when_it_comes_back,
     a_descriptor_is_useless_on_another_connection,
     a_refusal_fails_every_operation_behind_it_and_returns_the_buffers,
+    a_stalled_peer_delays_neither_a_write_nor_a_revocation,
     an_operation_that_gets_no_answer_fails,
     a_close_leaves_regions_and_buffers_readable,
 );
@@ -189,6 +192,22 @@ async fn an_operation_that_gets_no_answer_fails() {
     thread::spawn(move || drop(runtime)).join().unwrap();
     let error = client.memory.read(exposure.descriptor(), 0, buffer).await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::PeerLost, "{error}");
+}
+
+async fn a_stalled_peer_delays_neither_a_write_nor_a_revocation() {
+    let (mut client, server, runtime) = pair_apart().await;
+    let (theirs, ours) =
+        (server.expose(8, Access::WRITE).await, client.expose(8, Access::READ).await);
+    queue(&server.tx, 0..1).await;
+    expect_numbers(&mut client.rx, 0..1).await;
+    let (resume, resumed) = mpsc::channel::<()>();
+    let (stalled, has_stalled) = oneshot::channel();
+    runtime.spawn(async move { (stalled.send(()), resumed.recv()) });
+    has_stalled.await.unwrap();
+    write(&client, theirs.descriptor(), 0).await.unwrap();
+    ours.revoke().await.unwrap();
+    drop(resume);
+    runtime.shutdown_background();
 }
 
 async fn a_peer_that_leaves_during_a_transfer_is_lost() {

@@ -311,6 +311,11 @@ impl Poster {
         }
     }
 
+    /// The peer's beacon, if it has one.
+    pub(super) fn beacon(&self) -> Option<RemoteAddress> {
+        self.prober.as_ref()?.beacon()
+    }
+
     /// Has the next post make the peer answer.
     pub(super) fn request_probe(&mut self) {
         match &mut self.prober {

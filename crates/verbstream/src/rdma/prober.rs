@@ -65,6 +65,13 @@ impl Prober {
         }
     }
 
+    pub(super) fn beacon(&self) -> Option<RemoteAddress> {
+        match self.method {
+            Method::Beacon(at) => Some(at),
+            Method::Echo { .. } => None,
+        }
+    }
+
     /// Asks for a probe, whatever was sent.
     pub(super) fn request(&mut self) {
         self.requested = true;

@@ -117,7 +117,7 @@ impl OneSided {
             let (request, purpose) = if let Some((step, request)) = self.grants.next_request(id) {
                 (Some(request), Purpose::Window(step))
             } else if let Some(grant) = self.grants.next_to_drain() {
-                readable = Some(None);
+                readable = Some(poster.beacon());
                 (None, Purpose::Drain { grant })
             } else if let Some(index) = self.operations.iter().position(Operation::has_unposted) {
                 let operation = &mut self.operations[index];
@@ -135,7 +135,7 @@ impl OneSided {
                     None => (&self.results, result_offset(id)),
                 };
                 let needs_receipt = self.receipts.is_some() && operation.is_write();
-                readable = needs_receipt.then(|| operation.readable_byte());
+                readable = needs_receipt.then(|| poster.beacon().or(operation.readable_byte()));
                 let piece_id = if needs_receipt { id | HANDOVER } else { id };
                 (
                     Some(operation.take_piece(piece_id, region, offset)),
