@@ -36,7 +36,10 @@ pub(crate) fn status(outcome: Result<()>) -> ExitCode {
     {
         return ExitCode::SUCCESS;
     }
-    note(format_args!("error: {error:#}"));
+    // The text of the library's error includes its sources.
+    let ours = error.chain().position(|cause| cause.is::<verbstream::Error>());
+    let causes = error.chain().take(ours.map_or(usize::MAX, |ours| ours + 1));
+    note(format_args!("error: {}", Vec::from_iter(causes.map(ToString::to_string)).join(": ")));
     ExitCode::from(match error.downcast_ref::<verbstream::Error>() {
         Some(error) => of_kind(error.kind()),
         None if error.is::<Usage>() => USAGE,

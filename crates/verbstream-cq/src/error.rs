@@ -60,6 +60,14 @@ impl Error {
             _ => None,
         }
     }
+
+    /// [`io_error`](Self::io_error), to keep as the source of another error.
+    pub fn shared_io_error(&self) -> Option<Arc<io::Error>> {
+        match &self.0 {
+            Cause::Source(error) => Some(error.clone()),
+            _ => None,
+        }
+    }
 }
 
 impl From<Error> for io::Error {

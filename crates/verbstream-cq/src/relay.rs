@@ -3,7 +3,7 @@
 use std::task::{Context, Poll};
 use std::{fmt, io};
 
-use crate::waiters::{Interest, Seat};
+use crate::waiters::{Interest, SleeperSlot};
 use crate::{CompletionSource, CompletionStream, Drained, Prefetch, Room};
 
 /// A stream that passes its items on, for a source that merges several streams.
@@ -13,12 +13,12 @@ use crate::{CompletionSource, CompletionStream, Drained, Prefetch, Room};
 /// [`drain`](CompletionSource::drain) wraps the stream's [`Error`](crate::Error).
 pub struct Relay<S: CompletionSource> {
     stream: CompletionStream<S>,
-    seat: Seat,
+    slot: SleeperSlot,
 }
 
 impl<S: CompletionSource> Relay<S> {
     pub(crate) fn new(stream: CompletionStream<S>) -> Self {
-        Self { stream, seat: Seat::new(Interest::Messages) }
+        Self { stream, slot: SleeperSlot::new(Interest::Messages) }
     }
 }
 
@@ -32,7 +32,7 @@ impl<S: CompletionSource> CompletionSource for Relay<S> {
 
     /// Arms the stream's own source, so `arm` has nothing to do.
     fn poll_notified(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.stream.queue.lock().poll_any(cx, &mut self.seat).map(Ok)
+        self.stream.queue.lock().poll_any(cx, &mut self.slot).map(Ok)
     }
 
     #[inline]

@@ -82,12 +82,12 @@ impl Wake for Waiters {
 
 /// One caller's place among the sleepers. Dropping it leaves no waker behind.
 #[derive(Debug)]
-pub(crate) struct Seat {
+pub(crate) struct SleeperSlot {
     pub(crate) interest: Interest,
     taken: Option<(Arc<Waiters>, u64)>,
 }
 
-impl Seat {
+impl SleeperSlot {
     pub(crate) fn new(interest: Interest) -> Self {
         Self { interest, taken: None }
     }
@@ -112,7 +112,7 @@ impl Seat {
     }
 }
 
-impl Drop for Seat {
+impl Drop for SleeperSlot {
     fn drop(&mut self) {
         self.leave();
     }

@@ -38,6 +38,8 @@ pub const SLOT_PAYLOAD: usize = 16 * 1024;
 pub const PACKET_LEN: usize = SLOT_PAYLOAD + BLOCK;
 /// The deepest receive window, in slots.
 pub const MAX_DEPTH: usize = 4096;
+/// The most that a sender on a verbs link can have committed and not yet sent, in all its contexts.
+pub const MAX_SEND_MEMORY: usize = MAX_CONTEXTS * 256 * 1024;
 /// The largest message that an end may offer to take.
 pub const MAX_MESSAGE_SIZE: usize = 1 << 30;
 

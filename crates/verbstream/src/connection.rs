@@ -1,10 +1,12 @@
 //! Both directions to one peer.
 
-use tracing::Instrument;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
-use crate::addr::Place;
-use crate::fan_in::Fitting;
-use crate::{Addr, ByteStream, Config, Error, RecvQueue, Result, SendQueue, ToAddr, rdma, shm};
+use tokio::sync::OwnedSemaphorePermit;
+
+use crate::recv::Membership;
+use crate::{Addr, ByteStream, Config, Error, RecvQueue, Result, SendQueue};
 
 /// A reliable connection: messages arrive once, whole and in order.
 ///
@@ -22,34 +24,51 @@ pub struct Connection {
     pub(crate) rx: RecvQueue,
     pub(crate) tx: SendQueue,
     pub(crate) device: Option<String>,
+    pub(crate) local_addr: Option<Addr>,
     pub(crate) peer_addr: Option<Addr>,
     pub(crate) private_data: Vec<u8>,
-    pub(crate) fitting: Fitting,
+    pub(crate) join_state: JoinState,
+}
+
+/// One of `max_peers`. It is free once the connection is over and its messages are read.
+pub(crate) type PeerPermit = Arc<OwnedSemaphorePermit>;
+
+/// What a connection needs to join a queue.
+#[derive(Debug)]
+pub(crate) struct JoinState {
+    pub(crate) membership: Arc<Membership>,
+    pub(crate) watch: Watch,
+    #[expect(dead_code, reason = "it is held, and never read")]
+    pub(crate) ticket: Option<PeerPermit>,
+}
+
+/// Where a peer's first message after a sleep shows.
+#[derive(Debug)]
+pub(crate) enum Watch {
+    /// As an edge on this descriptor.
+    Descriptor(Arc<OwnedFd>),
+    /// In the completion queue of one of the listener's hubs.
+    Hub,
+    /// Only in a drain of its own.
+    Itself,
 }
 
 impl Connection {
-    /// Connects to a [`Listener`](crate::Listener), with the default [`Config`]. It does not wait
-    /// for the listener to call `accept`.
-    ///
-    /// # Cancel safety
-    ///
-    /// Cancelling it frees all that it took. The listener may see a connection that fails at once.
-    ///
-    /// # Errors
-    ///
-    /// A bad address, no listener, an incompatible peer, a timeout, or over `rdma://` a missing
-    /// library or device, or too little locked memory.
-    pub fn connect<A: ToAddr>(addr: A) -> impl Future<Output = Result<Self>> + Send + use<A> {
-        Config::new().connect(addr)
+    pub(crate) fn new(rx: RecvQueue, tx: SendQueue, join_state: JoinState) -> Self {
+        Self {
+            rx,
+            tx,
+            device: None,
+            local_addr: None,
+            peer_addr: None,
+            private_data: Vec::new(),
+            join_state,
+        }
     }
 
-    /// Two ends joined by shared memory, with no name: for tests.
-    ///
-    /// # Errors
-    ///
-    /// Outside a Tokio runtime, or when descriptors or memory run out.
-    pub fn pair() -> Result<(Self, Self)> {
-        Config::new().pair()
+    /// The two directions, borrowed, so that one task can receive and send at once.
+    pub fn split(&mut self) -> (&mut RecvQueue, &SendQueue) {
+        (&mut self.rx, &self.tx)
     }
 
     /// The two directions. Each lives and ends by itself.
@@ -73,27 +92,16 @@ impl Connection {
         &self.private_data
     }
 
+    /// This end's address: its IP address and port over `rdma://`, and over `shm://` the listener's
+    /// name, at the end that accepted.
+    pub fn local_addr(&self) -> Option<&Addr> {
+        self.local_addr.as_ref()
+    }
+
     /// The peer's address, over `rdma://`.
     pub fn peer_addr(&self) -> Option<&Addr> {
         self.peer_addr.as_ref()
     }
-}
-
-pub(crate) async fn connect(config: Config, addr: Addr) -> Result<Connection> {
-    let attempt = async {
-        match &addr.0 {
-            Place::Shm(name) => {
-                config.plain.refuse()?;
-                shm::connect(&config, name).await
-            }
-            Place::Rdma(endpoint) => rdma::connect(&config, endpoint).await,
-            Place::RdmaUd(_) | Place::Udp(_) | Place::Pcap(_) => {
-                Err(addr.wrong_call("SendQueue::connect", "sender"))
-            }
-        }
-    };
-    let span = tracing::info_span!("connection", %addr, role = "connect");
-    within_handshake_timeout(&config, attempt).instrument(span).await
 }
 
 pub(crate) async fn within_handshake_timeout(

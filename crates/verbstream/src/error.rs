@@ -63,11 +63,14 @@ pub enum ErrorKind {
 #[derive(Clone)]
 pub struct Error(Arc<Inner>);
 
+#[derive(Clone)]
 struct Inner {
     kind: ErrorKind,
     fatal: bool,
     text: String,
     io_kind: Option<io::ErrorKind>,
+    os_error: Option<i32>,
+    source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
 
 impl Error {
@@ -82,27 +85,56 @@ impl Error {
         self.0.fatal
     }
 
+    /// The system's error number, such as `EMFILE`, if a system call or a device gave one.
+    pub fn raw_os_error(&self) -> Option<i32> {
+        self.0.os_error
+    }
+
     /// An error of one call.
     pub(crate) fn new(kind: ErrorKind, text: impl fmt::Display) -> Self {
-        Self(Arc::new(Inner { kind, fatal: false, text: text.to_string(), io_kind: None }))
+        let text = text.to_string();
+        Self(Arc::new(Inner {
+            kind,
+            fatal: false,
+            text,
+            io_kind: None,
+            os_error: None,
+            source: None,
+        }))
     }
 
     pub(crate) fn fatal(kind: ErrorKind, text: impl fmt::Display) -> Self {
         Self::new(kind, text).into_fatal()
     }
 
+    fn with(mut self, change: impl FnOnce(&mut Inner)) -> Self {
+        change(Arc::make_mut(&mut self.0));
+        self
+    }
+
     pub(crate) fn into_fatal(self) -> Self {
-        Self(Arc::new(Inner { fatal: true, text: self.0.text.clone(), ..*self.0 }))
+        self.with(|inner| inner.fatal = true)
     }
 
     /// The error of one peer, for a handle that goes on without it.
     pub(crate) fn into_passing(self) -> Self {
-        Self(Arc::new(Inner { fatal: false, text: self.0.text.clone(), ..*self.0 }))
+        self.with(|inner| inner.fatal = false)
+    }
+
+    /// The same error in other words.
+    pub(crate) fn reworded(&self, text: impl fmt::Display) -> Self {
+        self.clone().with(|inner| inner.text = text.to_string())
     }
 
     /// The same error, saying which `address` it is about.
     pub(crate) fn at(self, address: impl fmt::Display) -> Self {
-        Self(Arc::new(Inner { text: format!("{address}: {}", self.0.text), ..*self.0 }))
+        self.reworded(format_args!("{address}: {self}"))
+    }
+
+    pub(crate) fn caused_by(self, source: io::Error) -> Self {
+        self.with(|inner| {
+            (inner.os_error, inner.source) = (source.raw_os_error(), Some(Arc::new(source) as _))
+        })
     }
 
     /// A system call failed while we were `doing` something.
@@ -126,7 +158,30 @@ impl Error {
             _ => (ErrorKind::Io, ""),
         };
         let text = format!("{doing}: {error}{remedy}");
-        Self(Arc::new(Inner { kind, fatal: false, text, io_kind: Some(error.kind()) }))
+        Self::new(kind, text).with(|inner| inner.io_kind = Some(error.kind())).caused_by(error)
+    }
+
+    pub(crate) fn verbs(error: verbstream_verbs::Error) -> Self {
+        use verbstream_verbs::ErrorKind as Verbs;
+        let new = |kind| Self::new(kind, &error);
+        let ours = match error.kind() {
+            Verbs::LibraryMissing => new(ErrorKind::LibraryMissing),
+            Verbs::NoDevice => new(ErrorKind::NoDevice),
+            Verbs::LockedMemory => new(ErrorKind::LockedMemory),
+            Verbs::PermissionDenied => new(ErrorKind::PermissionDenied),
+            Verbs::AddressInUse => new(ErrorKind::AddrInUse),
+            Verbs::AddressNotAvailable => new(ErrorKind::InvalidAddress),
+            Verbs::Unsupported => new(ErrorKind::Unsupported),
+            Verbs::InvalidInput => new(ErrorKind::InvalidInput),
+            Verbs::ConnectionRefused => new(ErrorKind::ConnectionRefused),
+            Verbs::Unreachable => new(ErrorKind::TimedOut),
+            Verbs::QueuePairFailed => Self::peer_lost(&error),
+            Verbs::DeviceFailed => new(ErrorKind::Device),
+            _ => new(ErrorKind::Io),
+        };
+        ours.with(|inner| {
+            (inner.os_error, inner.source) = (error.raw_os_error(), Some(Arc::new(error) as _))
+        })
     }
 
     pub(crate) fn peer_lost(how: impl fmt::Display) -> Self {
@@ -135,6 +190,11 @@ impl Error {
              purpose, have it await `shutdown` first"
         );
         Self::fatal(ErrorKind::PeerLost, text)
+    }
+
+    /// What calls would fail with after an orderly end, although by then none is left to make.
+    pub(crate) fn closed() -> Self {
+        Self::fatal(ErrorKind::Closed, "the connection is closed; connect again")
     }
 
     pub(crate) fn runtime_gone() -> Self {
@@ -197,12 +257,11 @@ impl Error {
                     Some(ours) if ours.is_fatal() => ours.clone(),
                     _ => {
                         let text = format!("the source of messages failed: {source}");
-                        Self(Arc::new(Inner {
-                            kind: ErrorKind::Io,
-                            fatal: true,
-                            text,
-                            io_kind: Some(source.kind()),
-                        }))
+                        Self::fatal(ErrorKind::Io, text).with(|inner| {
+                            (inner.io_kind, inner.os_error) =
+                                (Some(source.kind()), source.raw_os_error());
+                            inner.source = error.shared_io_error().map(|source| source as _);
+                        })
                     }
                 }
             }
@@ -229,7 +288,13 @@ impl fmt::Debug for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    /// The error of the system, of the verbs libraries or of a user's source that caused this one.
+    /// This error's own text includes it.
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.source.as_deref().map(|source| source as _)
+    }
+}
 
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {

@@ -38,33 +38,32 @@ mod byte_stream;
 mod config;
 mod connection;
 mod datagram;
+mod driver;
 mod error;
 mod fan_in;
 mod listener;
-#[cfg(feature = "pcap")]
-mod pcap;
+mod nic;
+mod open;
 pub mod plain;
 mod rdma;
 mod recv;
 pub mod remote;
 mod send;
-mod shm;
-mod ud;
-mod udp;
+mod transport;
 
 pub use addr::{Addr, ToAddr};
 pub use byte_stream::ByteStream;
-pub use config::Config;
+pub use config::{Config, UdpPath};
 pub use connection::Connection;
 pub use error::{Error, ErrorKind, Result, TryRecvError, TrySendError};
-pub use fan_in::{PeerEvent, PeerId, Peers};
+pub use fan_in::{PeerEvent, Peers};
 pub use listener::Listener;
 pub use recv::{
-    Batch, BatchStream, Message, MessageRef, MessageStream, Messages, RecvQueue, SharedRecvQueue,
-    Watcher,
+    Batch, BatchStream, Message, MessageRef, MessageStream, Messages, PeerId, RecvQueue,
+    SharedRecvQueue, Watcher,
 };
 pub use send::{MessageSink, Permit, PermitPart, SendQueue, SendStats};
-pub use udp::{UdpBinding, UdpPath};
+pub use transport::udp::UdpBinding;
 pub use verbstream_cq::{Discarded, Drops, Stats, Wait};
 
 /// What it takes to write a source for [`RecvQueue::from_source`].
@@ -72,16 +71,4 @@ pub mod source {
     pub use verbstream_cq::{CompletionSource, Drained, Notifier, Prefetch, Room, Signal};
 }
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-/// No user code runs under these locks, so poison would only spread one panic to every task.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Runs `work` away from the runtime's own threads.
-async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.unwrap_or_else(|_| Err(Error::runtime_gone()))
-}
+use driver::{blocking, lock};

@@ -1,5 +1,7 @@
 //! Accepting connections, on any transport.
 
+mod admission;
+
 use std::fmt;
 use std::future::poll_fn;
 use std::pin::Pin;
@@ -12,12 +14,9 @@ use tokio::sync::{Notify, mpsc};
 use tokio::task::{AbortHandle, JoinSet};
 use tracing::Instrument;
 
-use crate::addr::Place;
+pub(crate) use self::admission::Admission;
 use crate::connection::within_handshake_timeout;
-use crate::fan_in::{self, Admission};
-use crate::{
-    Addr, Config, Connection, Error, ErrorKind, RecvQueue, Result, ToAddr, lock, rdma, shm,
-};
+use crate::{Addr, Config, Connection, Error, ErrorKind, Result, lock};
 
 /// Connections in their handshake or waiting for `accept`; the usual backlog of a socket.
 pub(crate) const BACKLOG: usize = 128;
@@ -25,6 +24,8 @@ pub(crate) const BACKLOG: usize = 128;
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(50);
 
 pub(crate) type Handshake = Pin<Box<dyn Future<Output = Result<Connection>> + Send>>;
+
+pub(crate) type Refresh = Box<dyn Fn() + Send + Sync>;
 
 /// A transport's listening socket.
 pub(crate) trait Acceptor: Send {
@@ -36,6 +37,14 @@ pub(crate) trait Acceptor: Send {
         admission: &Arc<Admission>,
     ) -> Poll<Result<Handshake>>;
 
+    /// The default of `Config::max_peers`.
+    fn max_peers(&self) -> usize;
+
+    /// What hands idle peers their completions, if they share a completion queue.
+    fn shared_completions(&self) -> Option<Refresh> {
+        None
+    }
+
     /// Polled in its place while the backlog is full, for a fault that cannot wait.
     fn poll_fault(&mut self, _: &mut Context<'_>) -> Poll<Error> {
         Poll::Pending
@@ -46,9 +55,9 @@ pub(crate) trait Acceptor: Send {
 type SharedAcceptor = Arc<Mutex<Result<Box<dyn Acceptor>>>>;
 
 /// Empties it too if the listener's task is dropped with its runtime.
-struct Keeper(SharedAcceptor);
+struct AcceptorGuard(SharedAcceptor);
 
-impl Keeper {
+impl AcceptorGuard {
     fn fail(&self, error: Error) {
         let mut acceptor = lock(&self.0);
         if acceptor.is_ok() {
@@ -57,7 +66,7 @@ impl Keeper {
     }
 }
 
-impl Drop for Keeper {
+impl Drop for AcceptorGuard {
     fn drop(&mut self) {
         self.fail(Error::runtime_gone());
     }
@@ -82,46 +91,39 @@ impl Drop for Keeper {
 /// ```
 pub struct Listener {
     addr: Addr,
-    config: Config,
-    door: Door,
-    lobby: Lobby,
+    pub(crate) config: Config,
+    pub(crate) listen_guard: ListenGuard,
+    pub(crate) accept_queue: AcceptQueue,
 }
 
 /// Keeps a listener open.
-pub(crate) struct Door {
+pub(crate) struct ListenGuard {
     pub(crate) admission: Arc<Admission>,
     pub(crate) runtime: Handle,
+    pub(crate) max_peers: usize,
+    pub(crate) shared_completions: Option<Refresh>,
     acceptor: SharedAcceptor,
     task: AbortHandle,
 }
 
 /// The connections whose handshakes are over.
-pub(crate) struct Lobby {
+pub(crate) struct AcceptQueue {
     acceptor: SharedAcceptor,
     accepted: Mutex<mpsc::Receiver<Result<Connection>>>,
-    arrivals: Arc<Arrivals>,
+    arrivals: Arc<AcceptWaker>,
 }
 
 /// Wakes every call of `accept`, so that one which is left unpolled holds up no other.
 #[derive(Default)]
-struct Arrivals(Notify);
+struct AcceptWaker(Notify);
 
-impl Wake for Arrivals {
+impl Wake for AcceptWaker {
     fn wake(self: Arc<Self>) {
         self.0.notify_waiters();
     }
 }
 
 impl Listener {
-    /// Listens at `addr`, with the default [`Config`]. Port 0 picks a free port.
-    ///
-    /// # Errors
-    ///
-    /// A bad address or one in use, or over `rdma://` a missing library or device.
-    pub fn bind<A: ToAddr>(addr: A) -> impl Future<Output = Result<Self>> + Send + use<A> {
-        Config::new().listen(addr)
-    }
-
     /// The next connection.
     ///
     /// # Cancel safety
@@ -133,41 +135,7 @@ impl Listener {
     /// This end could not take a peer, such as for want of descriptors or locked memory. Unless
     /// the error [is fatal](Error::is_fatal), the listener goes on.
     pub async fn accept(&self) -> Result<Connection> {
-        self.lobby.accept().await
-    }
-
-    /// One queue for the messages of every peer, up to [`Config::max_peers`] at once.
-    ///
-    /// Each message has its [`peer`](crate::MessageRef::peer) and a way to
-    /// [`reply_to`](crate::MessageRef::reply_to) it. Joins, leaves and faults are events of
-    /// [`RecvQueue::peers`]. The queue never ends, and fails only after the listener has.
-    ///
-    /// ```
-    /// # #[tokio::main]
-    /// # async fn main() -> verbstream::Result<()> {
-    /// let mut rx = verbstream::Listener::bind("shm://echo-all").await?.into_recv_queue();
-    /// # let (mut back, tx) = verbstream::Connection::connect("shm://echo-all").await?.into_split();
-    /// # tx.send(b"hello").await?;
-    /// while let Some(batch) = rx.next_batch(64).await? {
-    ///     for message in &batch {
-    ///         // Awaiting `send` would let one stalled peer hold up the rest.
-    ///         let _ = message.reply_to().unwrap().try_send(&message);
-    ///     }
-    /// #   assert_eq!(back.recv().await?.unwrap(), "hello");
-    /// #   break;
-    /// }
-    /// # Ok(()) }
-    /// ```
-    ///
-    /// Call it straight after binding. Peers that have connected already join too, but keep
-    /// buffers of their own and do not count towards the limit.
-    pub fn into_recv_queue(self) -> RecvQueue {
-        let default = match self.addr.0 {
-            Place::Shm(_) => shm::MAX_PEERS,
-            _ => rdma::MAX_PEERS,
-        };
-        let max_peers = self.config.max_peers.unwrap_or(default);
-        fan_in::start(&self.config, max_peers, self.door, self.lobby)
+        self.accept_queue.accept().await
     }
 
     /// The address that it listens at, with the port that was picked.
@@ -176,7 +144,7 @@ impl Listener {
     }
 }
 
-impl Lobby {
+impl AcceptQueue {
     pub(crate) async fn accept(&self) -> Result<Connection> {
         let waker = Waker::from(self.arrivals.clone());
         let accepted = loop {
@@ -193,7 +161,7 @@ impl Lobby {
     }
 }
 
-impl Drop for Door {
+impl Drop for ListenGuard {
     fn drop(&mut self) {
         *lock(&self.acceptor) = Err(Error::fatal(ErrorKind::Closed, "the listener was dropped"));
         self.task.abort();
@@ -206,46 +174,57 @@ impl fmt::Debug for Listener {
     }
 }
 
-pub(crate) async fn bind(config: Config, addr: Addr) -> Result<Listener> {
-    let (acceptor, addr) = match &addr.0 {
-        Place::Shm(name) => (config.plain.refuse().and_then(|()| shm::listen(name))?, addr),
-        Place::Rdma(endpoint) => rdma::listen(endpoint).await?,
-        Place::RdmaUd(_) | Place::Udp(_) | Place::Pcap(_) => {
-            return Err(addr.wrong_call("RecvQueue::bind", "bind"));
-        }
-    };
+/// Starts the task that takes the requests of `acceptor`, which listens at `addr`.
+pub(crate) fn start(config: Config, addr: Addr, acceptor: Box<dyn Acceptor>) -> Listener {
     tracing::debug!(%addr, "listening");
+    let max_peers = config.max_peers.unwrap_or(acceptor.max_peers());
+    let shared_completions = acceptor.shared_completions();
     let acceptor = Arc::new(Mutex::new(Ok(acceptor)));
     let (results, accepted) = mpsc::channel(BACKLOG);
     let admission = Arc::<Admission>::default();
-    let task =
-        run(config.clone(), addr.clone(), Keeper(acceptor.clone()), admission.clone(), results);
+    let task = run(
+        config.clone(),
+        addr.clone(),
+        AcceptorGuard(acceptor.clone()),
+        admission.clone(),
+        results,
+    );
     let task = tokio::spawn(task).abort_handle();
-    let lobby =
-        Lobby { acceptor: acceptor.clone(), accepted: accepted.into(), arrivals: Arc::default() };
-    Ok(Listener {
+    let accept_queue = AcceptQueue {
+        acceptor: acceptor.clone(),
+        accepted: accepted.into(),
+        arrivals: Arc::default(),
+    };
+    Listener {
         addr,
         config,
-        door: Door { admission, runtime: Handle::current(), acceptor, task },
-        lobby,
-    })
+        listen_guard: ListenGuard {
+            admission,
+            runtime: Handle::current(),
+            max_peers,
+            shared_completions,
+            acceptor,
+            task,
+        },
+        accept_queue,
+    }
 }
 
 async fn run(
     config: Config,
     addr: Addr,
-    keeper: Keeper,
+    guard: AcceptorGuard,
     admission: Arc<Admission>,
     results: mpsc::Sender<Result<Connection>>,
 ) {
     let mut handshakes = JoinSet::new();
     let mut failing = false;
     loop {
-        let fault = poll_fn(|cx| match &mut *lock(&keeper.0) {
+        let fault = poll_fn(|cx| match &mut *lock(&guard.0) {
             Ok(acceptor) => acceptor.poll_fault(cx),
             Err(error) => Poll::Ready(error.clone()),
         });
-        let request = poll_fn(|cx| match &mut *lock(&keeper.0) {
+        let request = poll_fn(|cx| match &mut *lock(&guard.0) {
             Ok(acceptor) => acceptor.poll_request(cx, &config, &admission),
             Err(error) => Poll::Ready(Err(error.clone())),
         });
@@ -265,9 +244,12 @@ async fn run(
             Ok((place, handshake)) => {
                 failing = false;
                 while handshakes.try_join_next().is_some() {}
-                let config = config.clone();
+                let (config, local) = (config.clone(), addr.clone());
                 let finish = async move {
-                    let outcome = within_handshake_timeout(&config, handshake).await;
+                    let mut outcome = within_handshake_timeout(&config, handshake).await;
+                    if let Ok(connection) = &mut outcome {
+                        connection.local_addr.get_or_insert(local);
+                    }
                     if !outcome.as_ref().is_err_and(is_the_peers_fault) {
                         place.send(outcome.map_err(Error::into_passing));
                     }
@@ -278,7 +260,7 @@ async fn run(
             }
             Err(error) if error.is_fatal() => {
                 tracing::warn!(%addr, %error, "the listener failed");
-                return keeper.fail(error);
+                return guard.fail(error);
             }
             Err(error) => {
                 if !std::mem::replace(&mut failing, true) {

@@ -7,7 +7,7 @@ use tokio::task::coop;
 use super::{Locked, MAX_PASSES, Queue};
 use crate::error::Cause;
 use crate::spinner::yield_now;
-use crate::waiters::{Interest, Seat};
+use crate::waiters::{Interest, SleeperSlot};
 use crate::{CompletionSource, Drained, Error, Options, Room, Spinner, Spun, TryRecvError, Wait};
 
 /// A call waits for `least` messages and has a use for `most`.
@@ -31,13 +31,13 @@ impl Demand {
 /// What one caller keeps between polls.
 #[derive(Debug)]
 pub(crate) struct Caller {
-    seat: Seat,
+    slot: SleeperSlot,
     spinner: Spinner,
 }
 
 impl Caller {
     pub(crate) fn new(wait: Wait) -> Self {
-        Self { seat: Seat::new(Interest::Messages), spinner: Spinner::new(wait) }
+        Self { slot: SleeperSlot::new(Interest::Messages), spinner: Spinner::new(wait) }
     }
 }
 
@@ -100,7 +100,7 @@ impl<S: CompletionSource> Queue<S> {
             return Poll::Pending;
         }
         if !locked.can_serve(demand) {
-            ready!(locked.poll_sleep(cx, &mut caller.seat, |locked| {
+            ready!(locked.poll_sleep(cx, &mut caller.slot, |locked| {
                 let empty = locked.state.source.is_quiet() || locked.fill(demand.most);
                 if locked.can_serve(demand) {
                     return Look::Done(Ok(()));
@@ -136,14 +136,14 @@ impl<S: CompletionSource> Queue<S> {
 
     /// Keeps the source drained and armed for a task that wants no messages. Ready only if the
     /// source can no longer be waited on.
-    pub(crate) fn poll_pump(&self, cx: &mut Context<'_>, seat: &mut Seat) -> Poll<Error> {
+    pub(crate) fn poll_pump(&self, cx: &mut Context<'_>, slot: &mut SleeperSlot) -> Poll<Error> {
         let mut locked = self.lock();
         if self.wait == Wait::Busy {
             locked.drain(0);
             yield_now(cx);
             return Poll::Pending;
         }
-        let slept = locked.poll_sleep(cx, seat, |locked| match locked.drain(0) {
+        let slept = locked.poll_sleep(cx, slot, |locked| match locked.drain(0) {
             Drained::More => Look::More,
             _ => Look::Empty,
         });
@@ -188,8 +188,8 @@ impl<S: CompletionSource> Locked<'_, S> {
     }
 
     /// Waits for a message or the outcome, and never spins.
-    pub(crate) fn poll_any(&mut self, cx: &mut Context<'_>, seat: &mut Seat) -> Poll<()> {
-        let slept = self.poll_sleep(cx, seat, |locked| match locked.fill(1) {
+    pub(crate) fn poll_any(&mut self, cx: &mut Context<'_>, slot: &mut SleeperSlot) -> Poll<()> {
+        let slept = self.poll_sleep(cx, slot, |locked| match locked.fill(1) {
             _ if locked.can_serve(Demand::up_to(1)) => Look::Done(Ok(())),
             true => Look::Empty,
             false => Look::More,
@@ -201,7 +201,7 @@ impl<S: CompletionSource> Locked<'_, S> {
     fn poll_sleep(
         &mut self,
         cx: &mut Context<'_>,
-        seat: &mut Seat,
+        slot: &mut SleeperSlot,
         mut look: impl FnMut(&mut Self) -> Look,
     ) -> Poll<Result<(), Error>> {
         let queue = self.queue;
@@ -218,16 +218,16 @@ impl<S: CompletionSource> Locked<'_, S> {
                 Look::Empty => {}
             }
             if failure.is_none() {
-                seat.register(&queue.waiters, cx.waker());
+                slot.register(&queue.waiters, cx.waker());
                 let Poll::Ready(notified) =
                     self.state.source.poll_notified(&mut Context::from_waker(&queue.waker))
                 else {
                     self.state.buffer.stats.sleeps +=
-                        u64::from(seat.interest == Interest::Messages);
+                        u64::from(slot.interest == Interest::Messages);
                     return Poll::Pending;
                 };
                 // Other sleepers are safe: the notification woke them, and they arm again.
-                seat.leave();
+                slot.leave();
                 self.state.armed = false;
                 failure = notified.err();
             }
@@ -235,7 +235,7 @@ impl<S: CompletionSource> Locked<'_, S> {
                 // What is still in the source arrived before the fault.
                 self.fill(Options::MAX_PREFETCH);
                 let error = self.fail(error);
-                return Poll::Ready(match seat.interest {
+                return Poll::Ready(match slot.interest {
                     Interest::Notifications => Err(error),
                     Interest::Messages => Ok(()),
                 });

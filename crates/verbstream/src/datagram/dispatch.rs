@@ -4,15 +4,16 @@
 //! leave together when it completes, or when a writer stops by.
 #![allow(unsafe_code)]
 
+use std::ptr::NonNull;
 use std::sync::Arc;
 
-use tokio::sync::Notify;
 use verbstream_ring::{BLOCK, Context, Memory};
 
 use super::Transmitter;
 use super::arrivals::{Arrivals, reaches};
 use super::backlog::Backlog;
-use crate::send::{Bell, FlushTicket, Outbox};
+use crate::driver::Lifecycle;
+use crate::send::{FlushTicket, Outbox, SharedDoorbell};
 use crate::{Error, ErrorKind, Result};
 
 /// Locked before the outbox.
@@ -22,19 +23,17 @@ pub(super) struct Dispatch<T> {
     pub(super) backlog: Backlog,
     arrivals: Option<Box<Arrivals>>,
     /// Armed while no notification is to come that would cause another look at the contexts.
-    pub(super) bell: Bell,
+    pub(super) bell: SharedDoorbell,
     pub(super) outbox: Arc<Outbox>,
-    /// Wakes the driver, to look at its deadline and the end again.
-    pub(super) attention: Arc<Notify>,
+    /// Nothing is transmitted once it is over: after a failure, or a shutdown that is complete.
+    pub(super) lifecycle: Arc<Lifecycle>,
     pub(super) closing: bool,
-    /// Why nothing more is transmitted: a failure, or a shutdown that is complete.
-    pub(super) over: Option<Error>,
     pub(super) doorbells: u64,
 }
 
 impl<T: Transmitter> Dispatch<T> {
     pub(super) fn new(transmitter: T, outbox: Arc<Outbox>) -> Self {
-        let bell = Bell::on_heap();
+        let bell = SharedDoorbell::on_heap();
         bell.arm();
         Self {
             arrivals: transmitter.needs_receipts().then(Box::default),
@@ -42,18 +41,18 @@ impl<T: Transmitter> Dispatch<T> {
             backlog: Backlog::default(),
             bell,
             outbox,
-            attention: Arc::default(),
+            lifecycle: Lifecycle::new(),
             closing: false,
-            over: None,
             doorbells: 0,
         }
     }
 
     pub(super) fn open_context(&mut self, index: usize) -> Result<Arc<Context>> {
-        let (None, Some(transmitter)) = (&self.over, &mut self.transmitter) else {
+        let (None, Some(transmitter)) = (self.lifecycle.outcome(), &mut self.transmitter) else {
             return Err(self.outbox.refusal());
         };
-        let (start, owner) = transmitter.open_context(index)?;
+        let owner = transmitter.open_context(index)?;
+        let start = NonNull::new(owner.as_ptr()).expect("a mapping is not null");
         // SAFETY: a transmitter promises such memory, and reads only records that are not released.
         let memory = unsafe { Memory::private(start, transmitter.context_len() / BLOCK, owner) };
         let (context, reader) = Context::with_reader(memory);
@@ -63,7 +62,7 @@ impl<T: Transmitter> Dispatch<T> {
 
     /// Frees what has left, and transmits what is committed.
     pub(super) fn advance(&mut self) {
-        if self.over.is_some() {
+        if self.lifecycle.is_over() {
             return;
         }
         let mut progress = self.exchange();
@@ -145,7 +144,8 @@ impl<T: Transmitter> Dispatch<T> {
             self.outbox.fail(error.clone());
             self.outbox.peer_closed(true);
         }
-        self.outbox.fail(self.over.get_or_insert_with(|| error.into_fatal()).clone());
-        self.attention.notify_one();
+        if let Err(first) = self.lifecycle.finish(Err(error)) {
+            self.outbox.fail(first.clone());
+        }
     }
 }

@@ -5,18 +5,16 @@
 
 use std::future::poll_fn;
 use std::io;
-use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
-use std::time::Duration;
 
-use tracing::Instrument;
-use verbstream_cq::{CompletionSource, CompletionStream, Drained, Options, Prefetch};
+use verbstream_cq::{CompletionSource, CompletionStream, Drained, Options, Prefetch, Pump};
 use verbstream_proto::SLOT_PAYLOAD;
 use verbstream_ring::BLOCK;
 
 use super::Transmitter;
 use super::dispatch::Dispatch;
+use crate::driver::{self, Driver, destroy};
 use crate::send::{CloseDeadline, FlushTicket, Geometry, Outbox, Wire};
 use crate::{Config, Error, ErrorKind, Result, SendQueue, Wait, lock};
 
@@ -40,10 +38,14 @@ pub(crate) fn send_queue(
     };
     let outbox = Outbox::new(config.wait);
     let dispatch = Dispatch::new(transmitter, outbox.clone());
-    let bell = dispatch.bell.clone();
+    let (bell, lifecycle) = (dispatch.bell.clone(), dispatch.lifecycle.clone());
     let sender = Arc::new(Sender(Mutex::new(dispatch)));
-    let queue = SendQueue::new(outbox, sender.clone(), bell, geometry)?;
-    tokio::spawn(drive(Completions(sender), config.close_timeout).in_current_span());
+    let queue = SendQueue::new(outbox.clone(), sender.clone(), bell, geometry)?;
+    // Writers that spin reap for themselves, so the driver never has to.
+    let options = Options::new().wait(Wait::Sleep);
+    let pump = CompletionStream::with_options(Notifications(sender.clone()), options).pump();
+    let deadline = CloseDeadline::new(config.close_timeout);
+    driver::spawn(lifecycle, SendDriver { sender, pump, outbox, deadline });
     Ok(queue)
 }
 
@@ -81,7 +83,7 @@ impl<T: Transmitter> Wire for Sender<T> {
         let mut dispatch = lock(&self.0);
         dispatch.closing = true;
         dispatch.advance();
-        dispatch.attention.notify_one();
+        dispatch.lifecycle.wake();
     }
 
     fn doorbells(&self) -> u64 {
@@ -94,9 +96,9 @@ impl<T: Transmitter> Wire for Sender<T> {
 }
 
 /// The transmitter's notifications, for the wait loop. It yields no items.
-struct Completions<T: Transmitter>(Arc<Sender<T>>);
+struct Notifications<T: Transmitter>(Arc<Sender<T>>);
 
-impl<T: Transmitter> CompletionSource for Completions<T> {
+impl<T: Transmitter> CompletionSource for Notifications<T> {
     type Item = ();
 
     fn drain(&mut self, _: &mut Prefetch<()>) -> io::Result<Drained> {
@@ -119,50 +121,34 @@ impl<T: Transmitter> CompletionSource for Completions<T> {
     }
 }
 
-/// Fails every waiter if the driver is dropped with its runtime.
-impl<T: Transmitter> Drop for Completions<T> {
-    fn drop(&mut self) {
-        let mut dispatch = lock(&self.0.0);
-        dispatch.stop(Error::runtime_gone());
-        dispatch.transmitter = None;
-    }
+struct SendDriver<T: Transmitter> {
+    sender: Arc<Sender<T>>,
+    pump: Pump<Notifications<T>>,
+    outbox: Arc<Outbox>,
+    deadline: CloseDeadline,
 }
 
-async fn drive<T: Transmitter>(completions: Completions<T>, close_timeout: Duration) {
-    let sender = completions.0.clone();
-    let (attention, outbox) = {
-        let dispatch = lock(&sender.0);
-        (dispatch.attention.clone(), dispatch.outbox.clone())
-    };
-    // Writers that spin reap for themselves, so the driver never has to.
-    let stream = CompletionStream::with_options(completions, Options::new().wait(Wait::Sleep));
-    let mut pump = stream.pump();
-    let mut failed = pin!(poll_fn(|cx| pump.poll_drain(cx)));
-    let mut deadline = CloseDeadline::new(close_timeout);
-    while lock(&sender.0).over.is_none() {
-        let error = tokio::select! {
+impl<T: Transmitter> Driver for SendDriver<T> {
+    async fn step(&mut self) -> Result<()> {
+        tokio::select! {
             biased;
-            error = &mut failed => Error::from_queue(error),
-            () = attention.notified() => continue,
-            _ = deadline.expired(&outbox) => stuck(close_timeout),
-        };
-        lock(&sender.0).stop(error);
-    }
-    let mut dispatch = lock(&sender.0);
-    match &dispatch.over {
-        Some(error) if !matches!(error.kind(), ErrorKind::Closed | ErrorKind::PeerClosed) => {
-            tracing::warn!(%error, "failed")
+            error = poll_fn(|cx| self.pump.poll_drain(cx)) => Err(Error::from_queue(error)),
+            _ = self.deadline.expired(&self.outbox) => {
+                let text = format!(
+                    "the last datagrams did not leave within {:?}; check the link, or raise \
+                     `Config::close_timeout`",
+                    self.deadline.limit
+                );
+                Err(Error::fatal(ErrorKind::TimedOut, text))
+            }
         }
-        _ => tracing::debug!("closed"),
     }
-    // Destroying a queue pair and its regions can take milliseconds.
-    let transmitter = dispatch.transmitter.take();
-    tokio::task::spawn_blocking(move || drop(transmitter));
-}
 
-fn stuck(limit: Duration) -> Error {
-    let text = format!(
-        "the last datagrams did not leave within {limit:?}; check the link, or raise `Config::close_timeout`"
-    );
-    Error::fatal(ErrorKind::TimedOut, text)
+    fn stop(&mut self, outcome: &Result<()>) {
+        let mut dispatch = lock(&self.sender.0);
+        outcome.clone().unwrap_or_else(|error| dispatch.stop(error));
+        let transmitter = dispatch.transmitter.take();
+        drop(dispatch);
+        destroy(transmitter);
+    }
 }

@@ -1,10 +1,8 @@
 //! The sending side, on a transmitter that completes only when it is told to.
 #![allow(unsafe_code)]
 
-use std::any::Any;
 use std::collections::VecDeque;
 use std::pin::pin;
-use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -57,10 +55,10 @@ impl Card {
 
 // SAFETY: each context is a mapping of its own, and `next` reads a datagram before reporting it.
 unsafe impl Transmitter for Card {
-    fn open_context(&mut self, _: usize) -> Result<(NonNull<u8>, Arc<dyn Any + Send + Sync>)> {
+    fn open_context(&mut self, _: usize) -> Result<Arc<Memory>> {
         let memory = Arc::new(Memory::new(CONTEXT_LEN).unwrap());
         lock(&self.0).contexts.push(memory.clone());
-        Ok((NonNull::new(memory.as_ptr()).unwrap(), memory))
+        Ok(memory)
     }
 
     fn transmit<'a>(&mut self, datagrams: impl Iterator<Item = Datagram<'a>>) -> Result<usize> {
@@ -178,12 +176,4 @@ async fn a_failed_datagram_fails_every_call_from_then_on() {
         }
     })
     .await;
-}
-
-#[cfg(not(feature = "pcap"))]
-#[tokio::test]
-async fn a_capture_names_the_feature_that_it_needs() {
-    let error = crate::RecvQueue::bind("pcap://run.pcap").await.unwrap_err();
-    assert_eq!(error.kind(), crate::ErrorKind::Unsupported);
-    assert!(error.to_string().contains("`pcap` feature"), "{error}");
 }

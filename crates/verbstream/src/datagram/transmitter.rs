@@ -1,13 +1,13 @@
 //! What a transport does for a sender of datagrams.
 #![allow(unsafe_code)]
 
-use std::any::Any;
 use std::ops::Range;
-use std::ptr::NonNull;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use crate::Result;
+use verbstream_verbs::Memory;
+
+use crate::{Error, ErrorKind, Result};
 
 /// The bytes of a send context: 64 datagrams of the largest MTU. A guess.
 pub(crate) const CONTEXT_LEN: usize = 256 * 1024;
@@ -26,8 +26,8 @@ pub(crate) struct Datagram<'a> {
 ///
 /// # Safety
 ///
-/// What `open_context` gives is aligned to 64, and valid for reads and writes of `context_len`
-/// initialised bytes while its owner lives. The transmitter reads only datagrams that it has
+/// What `open_context` gives has `context_len` bytes, and no other user. The transmitter
+/// reads only datagrams that it has
 /// accepted and not yet reported as completed, and writes nothing.
 pub(crate) unsafe trait Transmitter: Send + 'static {
     /// A power of two that holds at least two of the largest message, and never changes.
@@ -48,8 +48,8 @@ pub(crate) unsafe trait Transmitter: Send + 'static {
         )
     }
 
-    /// New memory for context `index`, and its owner. It succeeds at most once for each.
-    fn open_context(&mut self, index: usize) -> Result<(NonNull<u8>, Arc<dyn Any + Send + Sync>)>;
+    /// New memory for context `index`. It succeeds at most once for each.
+    fn open_context(&mut self, index: usize) -> Result<Arc<Memory>>;
 
     /// Accepts as many as fit, from the front, and says how many. There is at least one on offer.
     ///
@@ -80,4 +80,10 @@ pub(crate) unsafe trait Transmitter: Send + 'static {
 
     /// Consumes a notification or reports a fault, or has `cx` woken by the next of either.
     fn poll_notified(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>>;
+}
+
+pub(crate) fn wildcard_peer() -> Error {
+    let text = "a wildcard address or port 0 cannot be sent to; give one of the receiver's \
+                addresses, and the port of its `local_addr()`";
+    Error::new(ErrorKind::InvalidAddress, text)
 }

@@ -7,8 +7,8 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex};
 
-use super::{PeerId, Tie};
-use crate::lock;
+use crate::recv::Membership;
+use crate::{PeerId, lock};
 
 /// The whole lengths of one peer's large messages.
 #[derive(Clone, Copy, Debug, Default)]
@@ -27,7 +27,7 @@ impl Need {
 struct Account {
     need: Need,
     granted: usize,
-    tie: Arc<Tie>,
+    membership: Arc<Membership>,
 }
 
 impl Account {
@@ -46,7 +46,7 @@ impl Account {
 }
 
 #[derive(Debug, Default)]
-struct Ledger {
+struct BudgetState {
     limit: usize,
     granted: usize,
     accounts: HashMap<PeerId, Account>,
@@ -57,22 +57,24 @@ struct Ledger {
 }
 
 #[derive(Debug)]
-pub(super) struct Budget(Mutex<Ledger>);
+pub(super) struct Budget(Mutex<BudgetState>);
 
 impl Budget {
     pub(super) fn new(limit: usize) -> Self {
-        Self(Mutex::new(Ledger { limit, ..Ledger::default() }))
+        Self(Mutex::new(BudgetState { limit, ..BudgetState::default() }))
     }
 
-    pub(super) fn open(&self, peer: PeerId, tie: Arc<Tie>) {
-        lock(&self.0).accounts.insert(peer, Account { need: Need::default(), granted: 0, tie });
+    pub(super) fn open(&self, peer: PeerId, membership: Arc<Membership>) {
+        lock(&self.0)
+            .accounts
+            .insert(peer, Account { need: Need::default(), granted: 0, membership });
     }
 
     pub(super) fn close(&self, peer: PeerId) {
-        let mut ledger = lock(&self.0);
-        ledger.settle(peer, Need::default());
-        ledger.overdrawn_by.take_if(|by| *by == peer);
-        ledger.accounts.remove(&peer);
+        let mut state = lock(&self.0);
+        state.settle(peer, Need::default());
+        state.overdrawn_by.take_if(|by| *by == peer);
+        state.accounts.remove(&peer);
     }
 
     pub(super) fn settle(&self, peer: PeerId, need: Need) {
@@ -85,23 +87,23 @@ impl Budget {
 
     /// Whether the next in line can go on only after some messages are read.
     pub(super) fn awaits_reading(&self) -> bool {
-        let ledger = lock(&self.0);
-        ledger.line.front().is_some_and(|next| {
-            let unread: usize = ledger.accounts.values().map(|account| account.need.unread).sum();
-            let never_fits = unread + ledger.accounts[next].need.unfinished > ledger.limit;
-            unread > 0 && (never_fits || !ledger.accounts.values().any(Account::is_free_to_send))
+        let state = lock(&self.0);
+        state.line.front().is_some_and(|next| {
+            let unread: usize = state.accounts.values().map(|account| account.need.unread).sum();
+            let never_fits = unread + state.accounts[next].need.unfinished > state.limit;
+            unread > 0 && (never_fits || !state.accounts.values().any(Account::is_free_to_send))
         })
     }
 
     /// Whether others wait while `peer` is free to send the rest of a message.
     pub(super) fn is_held_up_by(&self, peer: PeerId) -> bool {
-        let ledger = lock(&self.0);
+        let state = lock(&self.0);
 
-        !ledger.line.is_empty() && ledger.accounts.get(&peer).is_some_and(Account::is_free_to_send)
+        !state.line.is_empty() && state.accounts.get(&peer).is_some_and(Account::is_free_to_send)
     }
 }
 
-impl Ledger {
+impl BudgetState {
     fn settle(&mut self, peer: PeerId, need: Need) {
         let Some(account) = self.accounts.get_mut(&peer) else { return };
         let was_in_line = account.lack() > 0;
@@ -119,7 +121,7 @@ impl Ledger {
             self.grant(next);
         }
         let account = &self.accounts[&peer];
-        account.tie.set_blocked(account.lack() > 0);
+        account.membership.set_blocked(account.lack() > 0);
     }
 
     fn next_to_serve(&mut self) -> Option<usize> {
@@ -139,7 +141,7 @@ impl Ledger {
         let Some(account) = self.accounts.get_mut(&peer) else { return };
         self.granted += account.lack();
         account.granted = account.need.total();
-        account.tie.set_blocked(false);
+        account.membership.set_blocked(false);
         if self.granted > self.limit {
             self.overdrawn_by.get_or_insert(peer);
         }
@@ -150,19 +152,19 @@ impl Ledger {
 mod tests {
     use super::*;
 
-    struct Bank<const N: usize>(Budget, [(PeerId, Arc<Tie>); N]);
+    struct Bank<const N: usize>(Budget, [(PeerId, Arc<Membership>); N]);
 
     impl<const N: usize> Bank<N> {
         fn new(limit: usize) -> Self {
             let bank = Self(Budget::new(limit), [(); N].map(|()| (PeerId::next(), Arc::default())));
-            bank.1.iter().for_each(|(peer, tie)| bank.0.open(*peer, tie.clone()));
+            bank.1.iter().for_each(|(peer, membership)| bank.0.open(*peer, membership.clone()));
             bank
         }
 
         /// Gives who is blocked afterwards.
         fn need(&self, who: usize, unread: usize, unfinished: usize) -> [bool; N] {
             self.0.settle(self.1[who].0, Need { unread, unfinished });
-            self.1.each_ref().map(|(_, tie)| tie.is_blocked())
+            self.1.each_ref().map(|(_, membership)| membership.is_blocked())
         }
     }
 

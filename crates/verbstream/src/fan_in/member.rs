@@ -5,24 +5,16 @@ use std::task::{Context, Waker};
 
 use verbstream_cq::{CompletionSource, Drained, Prefetch, Relay};
 
-use super::{Fitting, PeerId};
-use crate::recv::{AnySource, Details, Run};
-use crate::{Connection, Error, Result, SendQueue};
-
-/// Who sent a run.
-#[derive(Clone, Debug)]
-pub(crate) struct Peer {
-    pub(crate) id: PeerId,
-    pub(crate) reply_to: SendQueue,
-    /// Its place among the members, which it keeps while the queue holds any run of its.
-    pub(super) index: usize,
-}
+use crate::PeerId;
+use crate::connection::JoinState;
+use crate::recv::{AnySource, HeapQuota, Metadata, Peer, Run};
+use crate::{Connection, Error, Result};
 
 pub(super) struct Member {
     pub(super) id: PeerId,
     pub(super) relay: Relay<AnySource>,
-    pub(super) fitting: Fitting,
-    details: Arc<Details>,
+    pub(super) join_state: JoinState,
+    metadata: Arc<Metadata>,
     waker: Waker,
     /// It is in the round that each drain makes. Otherwise it is armed, or has stopped.
     pub(super) active: bool,
@@ -42,14 +34,14 @@ pub(super) struct Member {
 
 impl Member {
     pub(super) fn new(id: PeerId, index: usize, connection: Connection) -> Self {
-        let Connection { rx, tx, fitting, .. } = connection;
+        let Connection { rx, tx, join_state, .. } = connection;
         let peer = Some(Peer { id, reply_to: tx, index });
         Self {
             id,
-            relay: rx.0.into_relay(),
-            details: Arc::new(Details { peer, ..Details::default() }),
-            waker: Waker::from(fitting.tie.clone()),
-            fitting,
+            relay: rx.stream.into_relay(),
+            metadata: Arc::new(Metadata { peer, ..Metadata::default() }),
+            waker: Waker::from(join_state.membership.clone()),
+            join_state,
             active: false,
             quiet: 0,
             runs_out: 0,
@@ -61,32 +53,31 @@ impl Member {
         }
     }
 
-    /// Moves its runs to `buffer`, marked as its own. Gives their cost, and whether more may wait.
+    /// Moves its runs to `buffer`, marked as its own. Returns whether more may wait.
     #[inline]
-    pub(super) fn drain(&mut self, buffer: &mut Prefetch<Run>) -> (usize, bool) {
+    pub(super) fn drain(&mut self, buffer: &mut Prefetch<Run>, quota: &mut HeapQuota) -> bool {
         let before = buffer.iter_mut().len();
         let drained = self.relay.drain(buffer);
         let runs = buffer.iter_mut().len() - before;
-        let mut cost = 0;
         for run in buffer.iter_mut().rev().take(runs) {
-            match &mut run.details {
-                None => run.details = Some(self.details.clone()),
-                Some(own) => Arc::make_mut(own).peer.clone_from(&self.details.peer),
+            match &mut run.metadata {
+                None => run.metadata = Some(self.metadata.clone()),
+                Some(own) => Arc::make_mut(own).peer.clone_from(&self.metadata.peer),
             }
-            cost += run.heap_cost();
+            quota.charge(run);
         }
         self.runs_out += runs;
 
         self.quiet = if runs == 0 { self.quiet.saturating_add(1) } else { 0 };
         match drained {
             Ok(Drained::Ended) => self.outcome = Some(Ok(())),
-            Ok(drained) => return (cost, drained == Drained::More),
+            Ok(drained) => return drained == Drained::More,
             Err(error) => {
                 let unwrapped = error.downcast().map(Error::from_queue);
                 self.outcome = Some(Err(unwrapped.unwrap_or_else(Error::peer_lost)));
             }
         }
-        (cost, false)
+        false
     }
 
     /// Arms it, and returns whether it then had nothing, so that its waker will report what comes.
@@ -98,12 +89,12 @@ impl Member {
     /// The receiver holds none of its window, or frees that as it fills.
     #[inline]
     pub(super) fn note_room(&mut self) {
-        self.had_room_at = Some(self.fitting.tie.pieces());
+        self.had_room_at = Some(self.join_state.membership.pieces());
     }
 
     /// Returns whether it has sent no piece since the last audit, with nothing to stop it.
     pub(super) fn fails_audit(&mut self, holds_others_up: bool) -> bool {
-        let pieces = self.fitting.tie.pieces();
+        let pieces = self.join_state.membership.pieces();
         let had_room = self.runs_out == 0 || self.had_room_at == Some(pieces);
         let now = (holds_others_up && had_room).then_some(pieces);
         std::mem::replace(&mut self.audited, now) == now && now.is_some()
@@ -111,6 +102,6 @@ impl Member {
 
     pub(super) fn stop(&mut self, outcome: Result<()>) {
         self.outcome.get_or_insert(outcome);
-        self.details.peer.iter().for_each(|peer| peer.reply_to.close());
+        self.metadata.peer.iter().for_each(|peer| peer.reply_to.close());
     }
 }

@@ -2,34 +2,15 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::fmt;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use tokio::sync::Notify;
 
-use super::news::Common;
-use crate::{Addr, Error, SendQueue, lock};
+use super::mailbox::FanInShared;
+use crate::{Addr, Error, PeerId, RecvQueue, SendQueue, lock};
 
 /// Unread events that are kept, beyond a join and a leave for each of `max_peers`.
 const SPARE_EVENTS: usize = 1024;
-
-/// Names one peer of a queue. A process never uses an id twice, and later peers have higher ones.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct PeerId(u64);
-
-impl PeerId {
-    pub(super) fn next() -> Self {
-        // Relaxed: ids only have to differ.
-        static NEXT: AtomicU64 = AtomicU64::new(1);
-        Self(NEXT.fetch_add(1, Relaxed))
-    }
-}
-
-impl fmt::Display for PeerId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "peer {}", self.0)
-    }
-}
 
 /// A change in a queue's peers.
 ///
@@ -87,7 +68,7 @@ struct Inner {
     roster: Mutex<Roster>,
     changed: Notify,
     max_events: usize,
-    common: Arc<Common>,
+    shared: Arc<FanInShared>,
 }
 
 /// The peers of a queue that [`Listener::into_recv_queue`](crate::Listener::into_recv_queue) made.
@@ -164,18 +145,18 @@ impl Peers {
     /// sent to it leaves within [`Config::close_timeout`](crate::Config::close_timeout), or is lost.
     pub fn disconnect(&self, peer: PeerId) -> bool {
         let Some(sender) = lock(&self.0.roster).senders.remove(&peer) else { return false };
-        self.0.common.tell_task(|news| news.dismissed.push(peer));
+        self.0.shared.tell_task(|news| news.dismissed.push(peer));
         sender.close();
         true
     }
 
-    pub(super) fn new(max_peers: usize, common: Arc<Common>) -> Self {
+    pub(super) fn new(max_peers: usize, shared: Arc<FanInShared>) -> Self {
         let max_events = 2 * max_peers + SPARE_EVENTS;
         Self(Arc::new(Inner {
             roster: Mutex::default(),
             changed: Notify::new(),
             max_events,
-            common,
+            shared,
         }))
     }
 
@@ -206,7 +187,7 @@ impl Peers {
     pub(super) fn close(&self) {
         lock(&self.0.roster).closed = true;
         self.0.changed.notify_waiters();
-        self.0.common.attention.notify_one();
+        self.0.shared.attention.notify_one();
     }
 
     pub(super) fn is_closed(&self) -> bool {
@@ -217,5 +198,13 @@ impl Peers {
 impl fmt::Debug for Peers {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Peers").field("count", &self.count()).finish_non_exhaustive()
+    }
+}
+
+impl RecvQueue {
+    /// The peers and their events, if [`into_recv_queue`](crate::Listener::into_recv_queue) made
+    /// this queue.
+    pub fn peers(&self) -> Option<Peers> {
+        self.extension.as_ref()?.downcast_ref().cloned()
     }
 }

@@ -9,13 +9,13 @@ use std::time::Duration;
 use slab::Slab;
 use verbstream_cq::{CompletionSource, Drained, Prefetch, Room};
 
-use super::lookout::Lookout;
+use super::Peers;
+use super::idle_peers::IdlePeers;
+use super::mailbox::{FanInShared, Mailbox};
 use super::member::Member;
-use super::news::{Common, News};
-use super::{Admission, PeerId, Peers};
-use crate::listener::Door;
-use crate::recv::Run;
-use crate::{Config, Connection, Error};
+use crate::listener::ListenGuard;
+use crate::recv::{HeapQuota, Run};
+use crate::{Config, Connection, Error, PeerId};
 
 /// Empty drains after which a peer leaves the round. Arming costs its sender a system call, and
 /// this many looks cost about as much.
@@ -27,47 +27,48 @@ pub(super) struct FanIn {
     members: Slab<Member>,
     /// The active members, in the order of their turns.
     round: VecDeque<usize>,
-    lookout: Lookout,
+    idle_peers: IdlePeers,
     messages_since_look: usize,
     /// What the runs that are out would cost on the heap.
-    cost: usize,
+    quota: HeapQuota,
     releases: u64,
-    spare_news: News,
+    spare_news: Mailbox,
     failure: Option<Error>,
-    common: Arc<Common>,
+    shared: Arc<FanInShared>,
     peers: Peers,
-    admission: Arc<Admission>,
     /// Dropping it closes the listener, and so ends the queue's task.
-    door: Option<Door>,
+    listen_guard: Option<ListenGuard>,
     depth: usize,
-    spill_limit: usize,
     link_timeout: Duration,
 }
 
 impl FanIn {
-    pub(super) fn new(config: &Config, door: Door, common: Arc<Common>, peers: Peers) -> Self {
+    pub(super) fn new(
+        config: &Config,
+        listen_guard: ListenGuard,
+        shared: Arc<FanInShared>,
+        peers: Peers,
+    ) -> Self {
         Self {
             members: Slab::new(),
             round: VecDeque::new(),
-            lookout: Lookout::default(),
+            idle_peers: IdlePeers::default(),
             messages_since_look: 0,
-            cost: 0,
+            quota: HeapQuota::new(config.spill_limit),
             releases: 0,
-            spare_news: News::default(),
+            spare_news: Mailbox::default(),
             failure: None,
-            common,
+            shared,
             peers,
-            admission: door.admission.clone(),
-            door: Some(door),
+            listen_guard: Some(listen_guard),
             depth: config.queue_depth,
-            spill_limit: config.spill_limit,
             link_timeout: config.link_timeout,
         }
     }
 
     #[inline]
     fn take_news(&mut self) {
-        if !self.common.take(&mut self.spare_news) {
+        if !self.shared.take(&mut self.spare_news) {
             return;
         }
         let mut news = std::mem::take(&mut self.spare_news);
@@ -85,10 +86,10 @@ impl FanIn {
 
     fn join(&mut self, mut connection: Connection) {
         let (peer, index) = (PeerId::next(), self.members.vacant_key());
-        let fitting = &mut connection.fitting;
-        self.common.budget.open(peer, fitting.tie.clone());
-        fitting.tie.join(peer, index, self.common.clone());
-        self.lookout.add(index, &mut fitting.watch);
+        let join_state = &mut connection.join_state;
+        self.shared.budget.open(peer, join_state.membership.clone());
+        join_state.membership.join(peer, index, self.shared.clone());
+        self.idle_peers.add(index, &mut join_state.watch);
         self.peers.add(peer, connection.peer_addr.take(), connection.tx.clone());
         self.members.insert(Member::new(peer, index, connection));
         activate(&mut self.members, &mut self.round, index);
@@ -96,10 +97,10 @@ impl FanIn {
 
     /// Fails each peer that holds memory for a message which it has stopped sending.
     fn audit(&mut self) {
-        let (common, limit) = (self.common.clone(), self.link_timeout);
+        let (shared, limit) = (self.shared.clone(), self.link_timeout);
         let what = "others waited for the memory of its large message, and no more of that came";
         self.stop_where(|member| {
-            let silent = member.fails_audit(common.budget.is_held_up_by(member.id));
+            let silent = member.fails_audit(shared.budget.is_held_up_by(member.id));
             silent.then(|| Err(Error::timed_out(what, limit, "link_timeout")))
         });
     }
@@ -110,7 +111,7 @@ impl FanIn {
         });
         for index in stopped.collect::<Vec<_>>() {
             // Its runs may be held by a caller who waits for the messages of others.
-            self.common.budget.close(self.members[index].id);
+            self.shared.budget.close(self.members[index].id);
             self.leave_if_done(index);
         }
     }
@@ -127,14 +128,14 @@ impl FanIn {
     fn leave(&mut self, index: usize) {
         let mut member = self.members.remove(index);
         self.round.retain(|active| *active != index);
-        self.lookout.remove(index, &member.fitting.watch);
-        self.common.budget.close(member.id);
+        self.idle_peers.remove(index, &member.join_state.watch);
+        self.shared.budget.close(member.id);
         let (peer, fault) = (member.id, member.outcome.take().and_then(Result::err));
         drop(member);
         self.peers.remove(peer, fault);
         // A sleeper may have to hear of the listener's failure now.
         if self.failure.is_some() {
-            self.common.signal.notify();
+            self.shared.signal.notify();
         }
     }
 
@@ -150,9 +151,7 @@ impl FanIn {
             let Some(index) = self.round.pop_front() else { break };
             let member = &mut self.members[index];
             if member.outcome.is_none() {
-                let (cost, more) = member.drain(buffer);
-                self.cost += cost;
-                any_more |= more;
+                any_more |= member.drain(buffer, &mut self.quota);
             }
             // The last stays, so that a receiver which only spins costs its sender no system call.
             let is_idle = member.quiet >= QUIET_DRAINS && !self.round.is_empty();
@@ -175,8 +174,11 @@ impl FanIn {
         if known == self.members.len() {
             return 0;
         }
-        self.lookout.look(|index| activate(&mut self.members, &mut self.round, index));
-        self.admission.hubs.refresh();
+        self.idle_peers.look(|index| activate(&mut self.members, &mut self.round, index));
+        self.listen_guard
+            .iter()
+            .flat_map(|listen_guard| &listen_guard.shared_completions)
+            .for_each(|refresh| refresh());
         self.take_news();
         let found = self.round.len().saturating_sub(known);
         self.round.rotate_right(found);
@@ -228,7 +230,7 @@ impl CompletionSource for FanIn {
             member.active = false;
             self.round.pop_front();
         }
-        self.common.signal.poll_notified(cx).map(Ok)
+        self.shared.signal.poll_notified(cx).map(Ok)
     }
 
     fn release(&mut self, runs: &mut dyn Iterator<Item = Run>) {
@@ -239,7 +241,7 @@ impl CompletionSource for FanIn {
             member.relay.release(&mut std::iter::from_fn(|| {
                 let run = runs.next_if(|run| index_of(run) == Some(index))?;
                 member.runs_out -= 1;
-                self.cost -= run.heap_cost();
+                self.quota.refund(&run);
                 Some(run)
             }));
             member.last_release = self.releases;
@@ -253,7 +255,7 @@ impl CompletionSource for FanIn {
     }
 
     fn make_room(&mut self, buffer: &mut Prefetch<Run>) -> Room {
-        if self.cost > self.spill_limit || self.common.budget.awaits_reading() {
+        if self.quota.used() > self.quota.limit() || self.shared.budget.awaits_reading() {
             return Room::Full;
         }
         let mut room = Room::Enough;
@@ -278,7 +280,7 @@ impl CompletionSource for FanIn {
     }
 
     fn close(&mut self, unread: usize) {
-        self.door = None;
+        self.listen_guard = None;
         self.take_news();
         while let Some((index, member)) = self.members.iter_mut().next() {
             // What was unread went back in the last release.

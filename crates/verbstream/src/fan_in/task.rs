@@ -8,50 +8,81 @@ use tokio::time::{Instant, sleep_until};
 use verbstream_cq::Watcher;
 
 use super::budget::Budget;
-use super::news::Common;
+use super::mailbox::FanInShared;
 use super::source::FanIn;
 use super::{PeerEvent, Peers};
-use crate::listener::{Door, Lobby};
+use crate::listener::AcceptQueue;
 use crate::recv::AnySource;
-use crate::{Config, Error, RecvQueue};
+use crate::{Error, Listener, RecvQueue};
 
-pub(crate) fn start(config: &Config, max_peers: usize, door: Door, lobby: Lobby) -> RecvQueue {
-    door.admission.limit(max_peers);
-    let runtime = door.runtime.clone();
-    let common =
-        Arc::new(Common::new(Budget::new(config.spill_limit.max(config.max_message_size))));
-    let peers = Peers::new(max_peers, common.clone());
-    let mut queue = RecvQueue::new(FanIn::new(config, door, common.clone(), peers.clone()), config);
-    queue.1.peers = Some(peers.clone());
-    let task = Task { common, peers, queue: queue.0.watcher() };
-    runtime.spawn(task.run(lobby, config.link_timeout));
-    queue
+impl Listener {
+    /// One queue for the messages of every peer, up to [`Config::max_peers`](crate::Config::max_peers) at once.
+    ///
+    /// Each message has its [`peer`](crate::MessageRef::peer) and a way to
+    /// [`reply_to`](crate::MessageRef::reply_to) it. Joins, leaves and faults are events of
+    /// [`RecvQueue::peers`]. The queue never ends, and fails only after the listener has.
+    ///
+    /// ```
+    /// # #[tokio::main]
+    /// # async fn main() -> verbstream::Result<()> {
+    /// let mut rx = verbstream::Listener::bind("shm://echo-all").await?.into_recv_queue();
+    /// # let (mut back, tx) = verbstream::Connection::connect("shm://echo-all").await?.into_split();
+    /// # tx.send(b"hello").await?;
+    /// while let Some(batch) = rx.next_batch(64).await? {
+    ///     for message in &batch {
+    ///         // Awaiting `send` would let one stalled peer hold up the rest.
+    ///         let _ = message.reply_to().unwrap().try_send(&message);
+    ///     }
+    /// #   assert_eq!(back.recv().await?.unwrap(), "hello");
+    /// #   break;
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// Call it straight after binding. Peers that have connected already join too, but keep
+    /// buffers of their own and do not count towards the limit.
+    pub fn into_recv_queue(self) -> RecvQueue {
+        let Self { config, listen_guard, accept_queue, .. } = self;
+        let (config, max_peers) = (&config, listen_guard.max_peers);
+        listen_guard.admission.limit(max_peers);
+        let runtime = listen_guard.runtime.clone();
+        let shared = Arc::new(FanInShared::new(Budget::new(
+            config.spill_limit.max(config.max_message_size),
+        )));
+        let peers = Peers::new(max_peers, shared.clone());
+        let mut queue =
+            RecvQueue::new(FanIn::new(config, listen_guard, shared.clone(), peers.clone()), config);
+        queue.extension = Some(Box::new(peers.clone()));
+        let task = FanInTask { shared, peers, queue: queue.stream.watcher() };
+        runtime.spawn(task.run(accept_queue, config.link_timeout));
+        queue
+    }
 }
 
-struct Task {
-    common: Arc<Common>,
+struct FanInTask {
+    shared: Arc<FanInShared>,
     peers: Peers,
     queue: Watcher<AnySource>,
 }
 
-impl Task {
-    async fn run(self, lobby: Lobby, audit_period: Duration) {
+impl FanInTask {
+    async fn run(self, accept_queue: AcceptQueue, audit_period: Duration) {
         let (mut listening, mut audit_at) = (true, None);
         loop {
             tokio::select! {
-                accepted = lobby.accept(), if listening => match accepted {
-                    Ok(connection) => self.common.tell(|news| news.joining.push(connection)),
+                accepted = accept_queue.accept(), if listening => match accepted {
+                    Ok(connection) => self.shared.tell(|news| news.joining.push(connection)),
                     Err(error) if error.is_fatal() => {
                         listening = false;
-                        self.common.tell(|news| news.failure = Some(error));
+                        self.shared.tell(|news| news.failure = Some(error));
                     }
                     Err(error) => self.peers.report(PeerEvent::Refused { error }),
                 },
                 // Our own look may ask for the next, and `Notify` never gives way.
-                () = self.common.attention.notified() => tokio::task::yield_now().await,
+                () = self.shared.attention.notified() => tokio::task::yield_now().await,
                 () = sleep_until(audit_at.unwrap_or_else(Instant::now)), if audit_at.is_some() => {
                     audit_at = None;
-                    self.common.tell(|news| news.audit_due = true);
+                    self.shared.tell(|news| news.audit_due = true);
                 }
             }
             let _ = self.queue.waiting();
@@ -59,18 +90,18 @@ impl Task {
                 return;
             }
             let next_audit = || audit_at.unwrap_or_else(|| Instant::now() + audit_period);
-            audit_at = self.common.budget.has_line().then(next_audit);
+            audit_at = self.shared.budget.has_line().then(next_audit);
         }
     }
 }
 
 /// If the runtime goes first, the queue fails once its peers have.
-impl Drop for Task {
+impl Drop for FanInTask {
     fn drop(&mut self) {
-        self.common.tell(|news| _ = news.failure.get_or_insert_with(Error::runtime_gone));
+        self.shared.tell(|news| _ = news.failure.get_or_insert_with(Error::runtime_gone));
         if self.peers.is_closed() {
             // A connection that came too late must not live as long as the user's handles.
-            self.common.take(&mut Default::default());
+            self.shared.take(&mut Default::default());
         }
     }
 }

@@ -1,26 +1,26 @@
 //! Makes a plain connection, and runs its task. That ends when both directions have, at a
 //! disconnect or at a fault, and then destroys the verbs objects, whatever handles the user holds.
 
-use std::future::poll_fn;
-use std::sync::{Arc, Mutex};
+use std::future::{pending, poll_fn};
+use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use tracing::Instrument;
 use verbstream_cq::Watcher;
 use verbstream_verbs::{
     Capacity, CmEvent, CompletionQueue, Device, ProtectionDomain, QueuePairControl, Transport, raw,
 };
 
-use super::completions::Completions;
 use super::link::Link;
 use super::prober::{self, Receipts};
+use super::receiver::{PlainReceiver, slot_len};
 use super::sender::{self, Sender};
-use super::source::{self, PlainSource, Receives};
-use crate::fan_in::{Fitting, Ticket, Tie, Watch};
-use crate::rdma::{Events, device_removed, needing, verbs_error};
-use crate::recv::AnySource;
-use crate::{Config, Connection, Error, ErrorKind, RecvQueue, Result, datagram, lock};
+use crate::connection::{JoinState, PeerPermit, Watch};
+use crate::driver::{self, Driver};
+use crate::nic::{Completions, Events, device_removed, needing};
+use crate::recv::{AnySource, Membership, SlotSource};
+use crate::{Config, Connection, Error, ErrorKind, RecvQueue, Result, datagram};
 
 /// How long a flushed request waits for the disconnect or the error behind it. A guess.
 const CAUSE_LIMIT: Duration = Duration::from_millis(100);
@@ -28,7 +28,7 @@ const CAUSE_LIMIT: Duration = Duration::from_millis(100);
 /// One end, with its receives posted, before the peer can send.
 pub(super) struct Prepared {
     pub(super) control: QueuePairControl,
-    source: PlainSource,
+    receiver: PlainReceiver,
     sender: Sender,
     link: Arc<Link>,
     device: String,
@@ -46,20 +46,25 @@ impl Prepared {
         ) -> verbstream_verbs::Result<raw::QueuePair>,
     ) -> Result<Self> {
         let link = Arc::new(Link::new(device.transport() == Transport::Iwarp));
-        let (max_len, slots) = super::settings::sizes(config, link.is_iwarp);
-        let domain = ProtectionDomain::new(device).map_err(verbs_error)?;
+        let (max_len, slots) = config.plain.sizes(config.datagram_slots, link.is_iwarp);
+        let domain = ProtectionDomain::new(device).map_err(Error::verbs)?;
         let (sent, received) =
             (Completions::new(device, sender::DEPTH)?, Completions::new(device, slots)?);
         let capacity =
             Capacity::new(sender::DEPTH as u32, slots as u32).inline_size(sender::INLINE_SIZE);
         let raw::QueuePair { sends, receives, control } =
-            make(&domain, [&sent.queue, &received.queue], capacity).map_err(verbs_error)?;
+            make(&domain, [sent.queue(), received.queue()], capacity).map_err(Error::verbs)?;
         let inline_size = control.capacity().inline_size as usize;
-        let lens = [source::memory_len(max_len, slots), sender::context_len(max_len)];
+        let lens = [slots.saturating_mul(slot_len(max_len)), sender::context_len(max_len)];
         let explain = |error| needing(error, "each connection", &lens);
         Ok(Self {
-            source: PlainSource::new(config, &domain, (receives, received), link.clone())
-                .map_err(explain)?,
+            receiver: PlainReceiver::new(
+                &domain,
+                (receives, received),
+                link.clone(),
+                (max_len, slots),
+            )
+            .map_err(explain)?,
             sender: Sender::new(&domain, (sends, sent), link.clone(), inline_size, max_len)
                 .map_err(explain)?,
             control,
@@ -73,102 +78,98 @@ impl Prepared {
         self,
         config: &Config,
         events: Events,
-        ticket: Option<Ticket>,
+        ticket: Option<PeerPermit>,
     ) -> Result<Connection> {
-        let Self { control, source, mut sender, link, device } = self;
-        let probes = link.is_iwarp && control.initiator_depth().map_err(verbs_error)? > 0;
+        let Self { control, receiver, mut sender, link, device } = self;
+        let probes = link.is_iwarp && control.initiator_depth().map_err(Error::verbs)? > 0;
         sender.receipts = probes.then(Receipts::default);
-        let (receives, max_len, tie) =
-            (source.receives.clone(), sender.max_len, Arc::<Tie>::default());
+        let (max_len, slots) =
+            (sender.max_len, config.plain.sizes(config.datagram_slots, link.is_iwarp).1);
         let tx = datagram::send_queue(sender, max_len, config)?;
-        let rx = RecvQueue::new(source, config);
-        let fitting = Fitting { tie: tie.clone(), watch: Watch::Itself, ticket: ticket.clone() };
-        let driver =
-            Driver { link, control, receives, queue: rx.0.watcher(), tie, events, _ticket: ticket };
-        let prober =
-            probes.then(|| prober::run(driver.link.clone(), rx.0.watcher(), config.link_timeout));
-        tokio::spawn(driver.run(prober).in_current_span());
-        Ok(Connection {
-            rx,
-            tx,
-            device: Some(device),
-            peer_addr: None,
-            private_data: Vec::new(),
-            fitting,
-        })
-    }
-}
-
-struct Driver {
-    link: Arc<Link>,
-    control: QueuePairControl,
-    receives: Arc<Mutex<Option<Receives>>>,
-    queue: Watcher<AnySource>,
-    tie: Arc<Tie>,
-    events: Events,
-    _ticket: Option<Ticket>,
-}
-
-impl Driver {
-    async fn run(mut self, prober: Option<impl Future<Output = Error>>) {
-        let outcome = match prober {
-            Some(prober) => tokio::select! {
-                biased;
-                outcome = self.drive() => outcome,
-                error = prober => Err(error),
-            },
-            None => self.drive().await,
+        let lifecycle = link.lifecycle.clone();
+        let rx =
+            RecvQueue::new(SlotSource::new(receiver, slots, lifecycle.clone(), config), config);
+        let (membership, queue) = (Arc::<Membership>::default(), rx.stream.watcher());
+        let prober: Prober = match probes {
+            true => Box::pin(prober::run(link.clone(), queue.clone(), config.link_timeout)),
+            false => Box::pin(pending()),
         };
-        match &outcome {
-            Ok(()) => tracing::debug!("closed"),
-            Err(error) => tracing::warn!(%error, "failed"),
-        }
-        self.link.stop(outcome);
-        self.queue.drain();
-        // Destroying a queue pair and its regions can take milliseconds.
-        tokio::task::spawn_blocking(move || drop(self));
+        let join_state = JoinState {
+            membership: membership.clone(),
+            watch: Watch::Itself,
+            ticket: ticket.clone(),
+        };
+        let verbs = Some(Verbs { control, events, _ticket: ticket });
+        driver::spawn(
+            lifecycle,
+            PlainDriver { link, verbs, queue, membership, prober, hang_up: None },
+        );
+        Ok(Connection { device: Some(device), ..Connection::new(rx, tx, join_state) })
     }
+}
 
-    async fn drive(&mut self) -> Result<()> {
-        loop {
-            let (outcome, flushed) = self.link.read(|state| {
-                let finished = (state.sending_over && state.receiving_over).then_some(Ok(()));
-                (state.outcome.clone().or(finished), state.flushed)
-            });
-            if let Some(outcome) = outcome {
-                return outcome;
-            }
-            tokio::select! {
-                biased;
-                outcome = poll_fn(|cx| poll_outcome(&mut self.events, cx)) => {
-                    return self.wind_up(outcome).await;
-                }
-                () = self.link.attention.notified() => {}
-                () = tokio::time::sleep(CAUSE_LIMIT), if flushed => {
-                    return Err(Error::peer_lost("the queue pair has failed"));
-                }
-            }
+/// Ends only if a probe goes unanswered.
+type Prober = Pin<Box<dyn Future<Output = Error> + Send>>;
+
+struct Verbs {
+    control: QueuePairControl,
+    events: Events,
+    _ticket: Option<PeerPermit>,
+}
+
+struct PlainDriver {
+    link: Arc<Link>,
+    /// Until it stops.
+    verbs: Option<Verbs>,
+    queue: Watcher<AnySource>,
+    membership: Arc<Membership>,
+    prober: Prober,
+    /// The outcome of an iWARP connection, while the sender has yet to say what it lost.
+    hang_up: Option<Result<()>>,
+}
+
+impl Driver for PlainDriver {
+    async fn step(&mut self) -> Result<()> {
+        let (sending_over, receiving_over, flushed) =
+            self.link.read(|state| (state.sending_over, state.receiving_over, state.flushed));
+        if sending_over && (receiving_over || self.hang_up.is_some()) {
+            self.link.stop(self.hang_up.take().unwrap_or(Ok(())));
+            return Ok(());
         }
-    }
-
-    /// Lets each direction have its say, since a failed request tells more than the event it causes.
-    async fn wind_up(&mut self, outcome: Result<()>) -> Result<()> {
+        let (Some(verbs), None) = (&mut self.verbs, &self.hang_up) else { return pending().await };
+        let outcome = tokio::select! {
+            biased;
+            outcome = poll_fn(|cx| poll_outcome(&mut verbs.events, cx)) => outcome,
+            error = &mut self.prober => return Err(error),
+            () = tokio::time::sleep(CAUSE_LIMIT), if flushed => {
+                return Err(Error::peer_lost("the queue pair has failed"));
+            }
+        };
         let is_hang_up = self.link.is_iwarp
             && outcome.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::PeerLost);
         if is_hang_up {
             self.link.change(|state| state.flushed = true);
             // The event can come before the completions, and this waits for them.
-            let _ = self.control.fail();
+            let _ = verbs.control.fail();
         }
+        // Each direction has its say first, since a failed request tells more than its event.
         self.queue.drain();
         if is_hang_up {
             self.link.hang_up();
-            while !self.link.read(|state| state.sending_over) {
-                self.link.attention.notified().await;
-            }
+            self.hang_up = Some(outcome);
+        } else {
+            self.link.stop(outcome);
         }
-        self.link.stop(outcome.clone());
-        self.link.read(|state| state.outcome.clone()).unwrap_or(outcome)
+        Ok(())
+    }
+
+    fn stop(&mut self, _: &Result<()>) {
+        self.link.sender.notify();
+        self.queue.drain();
+        // If this fails, the device is gone and runs nothing.
+        let _ = self.verbs.as_ref().map(|verbs| verbs.control.fail());
+        self.membership.alert();
+        driver::destroy(self.verbs.take());
     }
 }
 
@@ -182,18 +183,5 @@ fn poll_outcome(events: &mut Events, cx: &mut Context<'_>) -> Poll<Result<()>> {
             }
             _ => continue,
         });
-    }
-}
-
-/// Also fails every waiter if the task is dropped with its runtime.
-impl Drop for Driver {
-    fn drop(&mut self) {
-        self.link.stop(Err(Error::runtime_gone()));
-        // If this fails, the device is gone and runs nothing.
-        let _ = self.control.fail();
-        self.queue.drain();
-        self.tie.alert();
-        let receives = lock(&self.receives).take();
-        drop(receives);
     }
 }

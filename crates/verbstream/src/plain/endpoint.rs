@@ -8,7 +8,8 @@ use verbstream_verbs::{Device, Gid, GidKind, Port, Route, raw};
 
 use super::RNR_TIMER;
 use super::driver::Prepared;
-use crate::rdma::{Cm, Events, ack_timeout, verbs_error};
+use crate::nic::{Cm, Events};
+use crate::rdma::ack_timeout;
 use crate::{Config, Connection, Error, ErrorKind, Result, blocking};
 
 /// What one queue pair must know of the other.
@@ -90,7 +91,7 @@ impl Endpoint {
             .timeouts(ack_timeout(&config), RNR_TIMER);
         // The kernel looks the neighbour up meanwhile.
         let connected =
-            blocking(move || end.control.connect(&route).map(|()| end).map_err(verbs_error));
+            blocking(move || end.control.connect(&route).map(|()| end).map_err(Error::verbs));
         let span = tracing::info_span!("connection", peer.qp_num, role = "plain");
         async { connected.await?.start(&config, events, None) }.instrument(span).await
     }
@@ -106,7 +107,23 @@ impl fmt::Debug for Endpoint {
     }
 }
 
-pub(crate) async fn open(config: Config) -> Result<Endpoint> {
+impl Config {
+    /// A [plain](Self::plain) queue pair, for a peer that does not use rdma_cm.
+    ///
+    /// It takes the best GID of an active port that [`device`](Self::device),
+    /// [`gid_index`](Self::gid_index) and [`local_addr`](Self::local_addr) allow: one that is not
+    /// link-local, then RoCE v2 before v1, then IPv4 before IPv6, then the first.
+    ///
+    /// # Errors
+    ///
+    /// A missing library, no such GID, or too little locked memory.
+    pub fn endpoint(&self) -> impl Future<Output = Result<Endpoint>> + Send + use<> {
+        let config = self.clone().plain();
+        async move { open(config.checked()?).await }
+    }
+}
+
+async fn open(config: Config) -> Result<Endpoint> {
     blocking(move || {
         let local = choose(&config)?;
         let end = Prepared::new(&config, &local.device, |domain, [sent, received], capacity| {
@@ -135,7 +152,7 @@ fn rank(gid: &Gid) -> impl Ord + use<> {
 fn choose(config: &Config) -> Result<Local> {
     let names = match &config.plain.device {
         Some(name) => vec![name.clone()],
-        None => Device::names().map_err(verbs_error)?,
+        None => Device::names().map_err(Error::verbs)?,
     };
     let allows = |gid: &Gid| {
         config.plain.gid_index.is_none_or(|index| index == gid.index)
@@ -145,9 +162,9 @@ fn choose(config: &Config) -> Result<Local> {
     };
     let mut found = Vec::new();
     for name in names {
-        let device = Device::open(&name).map_err(verbs_error)?;
-        for number in 1..=device.limits().map_err(verbs_error)?.ports {
-            let port = device.port(number).map_err(verbs_error)?;
+        let device = Device::open(&name).map_err(Error::verbs)?;
+        for number in 1..=device.limits().map_err(Error::verbs)?.ports {
+            let port = device.port(number).map_err(Error::verbs)?;
             let gids =
                 device.gid_table(number).into_iter().filter(|gid| port.is_active && allows(gid));
             found.extend(gids.map(|gid| Local { device: device.clone(), port, gid }));

@@ -4,15 +4,16 @@ use verbstream_verbs::{CmId, ConnectParams, raw};
 
 use super::RNR_TIMER;
 use super::driver::Prepared;
-use crate::fan_in::Ticket;
-use crate::rdma::{Cm, Events, RETRY_FOR_EVER, ack_timeout, dial, rdma_addr, reject, verbs_error};
+use crate::connection::PeerPermit;
+use crate::nic::{Cm, Events, dial};
+use crate::rdma::{RETRY_FOR_EVER, ack_timeout, rdma_addr, reject};
 use crate::{Config, Connection, Error, Result, blocking};
 
 /// `cm` has a route to the peer.
 pub(crate) async fn connect(config: &Config, cm: Cm) -> Result<Connection> {
     let (end, events) = prepare(config, cm, |_, error| error).await?;
     let (end, mut events) = dial(end, events, config.plain.private_data.to_vec(), params).await?;
-    let private_data = events.established(|error, _| verbs_error(error)).await?;
+    let private_data = events.established(|error, _| Error::verbs(error)).await?;
     finish(config, end, events, private_data, None)
 }
 
@@ -20,13 +21,13 @@ pub(crate) async fn accept(
     config: &Config,
     cm: Cm,
     private_data: Vec<u8>,
-    ticket: Option<Ticket>,
+    ticket: Option<PeerPermit>,
 ) -> Result<Connection> {
     let (end, mut events) = prepare(config, cm, refuse).await?;
     let id = &events.cm.id;
     id.accept(&params(&config.plain.private_data))
-        .map_err(|error| refuse(id, verbs_error(error)))?;
-    events.established(|error, _| verbs_error(error)).await?;
+        .map_err(|error| refuse(id, Error::verbs(error)))?;
+    events.established(|error, _| Error::verbs(error)).await?;
     finish(config, end, events, private_data, ticket)
 }
 
@@ -48,8 +49,8 @@ async fn prepare(
     let config = config.clone();
     blocking(move || {
         let build = || {
-            cm.id.set_ack_timeout(ack_timeout(&config)).map_err(verbs_error)?;
-            let device = cm.id.device().map_err(verbs_error)?;
+            cm.id.set_ack_timeout(ack_timeout(&config)).map_err(Error::verbs)?;
+            let device = cm.id.device().map_err(Error::verbs)?;
             Prepared::new(&config, &device, |domain, [sent, received], capacity| {
                 raw::QueuePair::new(&cm.id, domain, sent, received, capacity)
             })
@@ -69,10 +70,11 @@ fn finish(
     end: Prepared,
     events: Events,
     private_data: Vec<u8>,
-    ticket: Option<Ticket>,
+    ticket: Option<PeerPermit>,
 ) -> Result<Connection> {
     // iWARP has no such timer.
     let _ = end.control.set_min_rnr_timer(RNR_TIMER);
     let peer_addr = events.cm.id.peer_addr().map(rdma_addr);
-    Ok(Connection { peer_addr, private_data, ..end.start(config, events, ticket)? })
+    let local_addr = events.cm.id.local_addr().map(rdma_addr);
+    Ok(Connection { local_addr, peer_addr, private_data, ..end.start(config, events, ticket)? })
 }

@@ -1,18 +1,16 @@
 //! What the two directions and the driver of a plain connection share.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
-use tokio::sync::Notify;
 use verbstream_cq::Signal;
 use verbstream_verbs::Status;
 
 use super::prober::ProbeSignals;
+use crate::driver::Lifecycle;
 use crate::{Error, ErrorKind, Result, lock};
 
 #[derive(Debug, Default)]
 pub(super) struct State {
-    /// How the connection stopped; `Ok` is a disconnect. The first outcome stands.
-    pub(super) outcome: Option<Result<()>>,
     /// A request was flushed, so the queue pair has failed, for a cause that may yet be reported.
     pub(super) flushed: bool,
     /// An iWARP connection has ended. Its outcome waits until the sender has said what it lost.
@@ -27,12 +25,12 @@ pub(super) struct State {
 }
 
 /// Its lock is the last one taken.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct Link {
     pub(super) is_iwarp: bool,
     state: Mutex<State>,
-    /// Wakes the driver.
-    pub(super) attention: Notify,
+    /// An outcome of `Ok` is a disconnect.
+    pub(super) lifecycle: Arc<Lifecycle>,
     /// Wakes the sender, for the outcome, a hang-up or a probe.
     pub(super) sender: Signal,
     pub(super) probe: ProbeSignals,
@@ -40,7 +38,8 @@ pub(super) struct Link {
 
 impl Link {
     pub(super) fn new(is_iwarp: bool) -> Self {
-        Self { is_iwarp, ..Self::default() }
+        let (state, sender, probe) = Default::default();
+        Self { is_iwarp, state, lifecycle: Lifecycle::new(), sender, probe }
     }
 
     pub(super) fn read<R>(&self, read: impl FnOnce(&State) -> R) -> R {
@@ -54,11 +53,16 @@ impl Link {
 
     pub(super) fn change(&self, change: impl FnOnce(&mut State)) {
         self.update(change);
-        self.attention.notify_one();
+        self.lifecycle.wake();
+    }
+
+    /// Whether the queue pair still takes requests.
+    pub(super) fn is_live(&self) -> bool {
+        !self.lifecycle.is_over() && !self.read(|state| state.flushed)
     }
 
     pub(super) fn stop(&self, outcome: Result<()>) {
-        self.change(|state| _ = state.outcome.get_or_insert(outcome.map_err(Error::into_fatal)));
+        self.lifecycle.finish(outcome);
         self.sender.notify();
     }
 

@@ -3,20 +3,17 @@
 //! [`Config::plain`](crate::Config::plain) connects through rdma_cm. An [`Endpoint`] is for programs
 //! that exchange their queue pairs' [`Details`] in some other way.
 
-mod completions;
 mod driver;
 mod endpoint;
 mod handshake;
 mod link;
 mod overrun;
 mod prober;
+mod receiver;
 mod sender;
-mod settings;
-mod source;
 
 pub use endpoint::{Details, Endpoint};
 pub(crate) use handshake::{accept, connect};
-pub(crate) use settings::Settings;
 
 use std::time::Duration;
 

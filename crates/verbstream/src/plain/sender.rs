@@ -1,22 +1,19 @@
 //! The sending direction: one SEND for each message, posted in chains.
 #![allow(unsafe_code)]
 
-use std::any::Any;
 use std::ops::Range;
-use std::ptr::NonNull;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use verbstream_proto::{MAX_CONTEXTS, PIECE_PREFIX};
+use verbstream_proto::PIECE_PREFIX;
 use verbstream_ring::{BLOCK, MAX_CLAIM_BLOCKS};
 use verbstream_verbs::raw::{SendQueue, SendRequest};
-use verbstream_verbs::{MemoryRegion, ProtectionDomain, Transport};
+use verbstream_verbs::{Memory, ProtectionDomain, Transport};
 
-use super::completions::Completions;
 use super::link::Link;
 use super::prober::Receipts;
 use crate::datagram::{CONTEXT_LEN, Datagram, Transmitter};
-use crate::rdma::{post_error, register};
+use crate::nic::{Completions, SendRegions, post_error};
 use crate::{Error, ErrorKind, Result};
 
 /// Sends in flight, as in perftest.
@@ -44,10 +41,9 @@ fn lost_messages() -> Error {
 pub(super) struct Sender {
     queue: SendQueue,
     completions: Completions,
-    contexts: [Option<MemoryRegion>; MAX_CONTEXTS],
-    domain: ProtectionDomain,
+    regions: SendRegions,
+    carries_immediates: bool,
     link: Arc<Link>,
-    inline_size: usize,
     pub(super) max_len: usize,
     in_flight: usize,
     /// A message came too late to be posted.
@@ -66,35 +62,32 @@ impl Sender {
         inline_size: usize,
         max_len: usize,
     ) -> Result<Self> {
-        let (contexts, domain, max_len) =
-            (Default::default(), domain.clone(), max_len.min(MAX_SEND_LEN));
-        let mut sender = Self {
+        Ok(Self {
             queue,
             completions,
-            contexts,
-            domain,
+            regions: SendRegions::new(domain, context_len(max_len), inline_size)?,
+            carries_immediates: domain.device().transport() == Transport::InfiniBand,
             link,
-            inline_size,
-            max_len,
+            max_len: max_len.min(MAX_SEND_LEN),
             in_flight: 0,
             has_held_back: false,
             has_heard_of_stop: false,
             receipts: None,
-        };
-        sender.open_context(0)?;
-        Ok(sender)
+        })
     }
 
-    /// `completed`, where a probe may be among the completions, or due.
-    fn completed_with_probe(&mut self) -> Result<usize> {
+    /// Counts the messages that have left. A probe may be among the completions, or due.
+    fn reap(&mut self) -> Result<usize> {
         let (mut count, mut is_answered) = (0, false);
-        self.completions.drain(|completion| match completion.status() {
-            status if status.is_success() => {
+        self.completions.drain(|completion| {
+            if completion.status().is_success() {
                 let is_probe = completion.id() == PROBE;
                 count += self.queue.complete(completion) - usize::from(is_probe);
                 is_answered |= is_probe;
+            } else {
+                self.link.note_failure(completion.status(), false);
             }
-            status => self.link.note_failure(status, false),
+            Ok(())
         })?;
         self.in_flight -= count;
         let Some(receipts) = &mut self.receipts else { return Ok(count) };
@@ -109,7 +102,7 @@ impl Sender {
 
     /// Why nothing more can be sent, once the link has stopped or hung up.
     fn refusal(&self) -> Error {
-        if let Some(Err(error)) = self.link.read(|state| state.outcome.clone()) {
+        if let Some(Err(error)) = self.link.lifecycle.outcome().cloned() {
             return error;
         }
         let is_unconfirmed = self.receipts.as_ref().is_some_and(|it| !it.unconfirmed().is_empty());
@@ -128,17 +121,11 @@ unsafe impl Transmitter for Sender {
     }
 
     fn carries_immediates(&self) -> bool {
-        self.domain.device().transport() == Transport::InfiniBand
+        self.carries_immediates
     }
 
-    fn open_context(&mut self, index: usize) -> Result<(NonNull<u8>, Arc<dyn Any + Send + Sync>)> {
-        let len = self.context_len();
-        let region = match &mut self.contexts[index] {
-            Some(region) => region,
-            place => place.insert(register(&self.domain, len)?),
-        };
-        let memory = region.memory().clone();
-        Ok((NonNull::new(memory.as_ptr()).expect("a mapping is not null"), memory))
+    fn open_context(&mut self, index: usize) -> Result<Arc<Memory>> {
+        self.regions.open(index)
     }
 
     fn transmit<'a>(
@@ -146,19 +133,14 @@ unsafe impl Transmitter for Sender {
         messages: impl Iterator<Item = Datagram<'a>> + Clone,
     ) -> Result<usize> {
         // The driver finds the cause, and `poll_notified` then reports it.
-        if self.link.read(|state| state.flushed || state.outcome.is_some()) {
+        if !self.link.is_live() {
             self.has_held_back = true;
             return Ok(0);
         }
         let mut messages = messages.peekable();
         let requests = std::iter::from_fn(|| {
             let Datagram { context, offset, bytes, immediate } = messages.next()?;
-            let send = match &self.contexts[context] {
-                Some(region) if bytes.len() > self.inline_size => {
-                    SendRequest::new(0, region, offset, bytes.len())
-                }
-                _ => SendRequest::inline(0, bytes),
-            };
+            let send = self.regions.request(context, offset, bytes);
             // A chain that fills the queue is cut short, and its last request signalled for us.
             Some(send.with_immediate(immediate).signalled(messages.peek().is_none()))
         });
@@ -171,16 +153,7 @@ unsafe impl Transmitter for Sender {
     }
 
     fn completed(&mut self) -> Result<usize> {
-        if self.receipts.is_some() {
-            return self.completed_with_probe();
-        }
-        let mut count = 0;
-        self.completions.drain(|completion| match completion.status() {
-            status if status.is_success() => count += self.queue.complete(completion),
-            status => self.link.note_failure(status, false),
-        })?;
-        self.in_flight -= count;
-        Ok(count)
+        self.reap()
     }
 
     fn needs_receipts(&self) -> bool {
@@ -190,7 +163,7 @@ unsafe impl Transmitter for Sender {
     fn unconfirmed(&mut self) -> Result<Range<u64>> {
         // With nothing in flight nobody calls `completed`, which then has nothing to count.
         if self.in_flight == 0 {
-            self.completed_with_probe()?;
+            self.reap()?;
         }
         Ok(self.receipts.as_ref().map_or(0..0, Receipts::unconfirmed))
     }
@@ -208,7 +181,7 @@ unsafe impl Transmitter for Sender {
             if self.link.sender.poll_notified(cx).is_pending() {
                 return self.completions.poll_notified(cx);
             }
-            let outcome = self.link.read(|state| state.outcome.clone());
+            let outcome = self.link.lifecycle.outcome().cloned();
             outcome.clone().unwrap_or(Ok(()))?;
             self.has_heard_of_stop = outcome.is_some() || self.link.read(|state| state.hung_up);
             // What completed before a disconnect still counts, so look once more.

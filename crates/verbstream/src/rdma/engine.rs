@@ -77,7 +77,7 @@ impl Engine {
             self.outbox.notify();
         }
         // In a queue of many peers, the others change what this one may have.
-        if any || self.inbox.tie.peer().is_some() {
+        if any || self.inbox.membership.peer().is_some() {
             self.advance();
         }
         if let Some(fault) = &fault {

@@ -11,8 +11,7 @@ use verbstream_verbs::Memory;
 
 /// The bytes of a send context: 15 full packets in flight. A guess, which leaves room for five
 /// connections in 8 MiB of locked memory.
-pub(super) const CONTEXT_LEN: usize = 256 * 1024;
-pub(crate) const MAX_SEND_MEMORY: usize = MAX_CONTEXTS * CONTEXT_LEN;
+pub(super) const CONTEXT_LEN: usize = verbstream_proto::MAX_SEND_MEMORY / MAX_CONTEXTS;
 
 pub(super) struct Feed {
     reader: Reader,

@@ -9,22 +9,25 @@ use verbstream_verbs::{
     CmId, ConnectParams, MemoryRegion, RemoteAddress, Transport, WorkCompletion,
 };
 
-use super::cm::Cm;
-use super::dial::dial;
-use super::driver::{self, Events};
+use super::driver::{self};
 use super::engine::{Engine, POLL_LEN, SharedEngine};
 use super::hardware::Hardware;
-use super::hub::Seat;
+use super::hub::{Hubs, Seat};
 use super::listening::Listening;
 use super::poster::Poster;
 use super::prober::{Method, Prober};
 use super::slots::Slots;
 use super::source::RdmaSource;
-use super::verbs_error;
 use super::wire::{self, RdmaWire};
-use crate::addr::{Endpoint, Place};
-use crate::fan_in::{Admission, Fitting, Ticket, Watch};
+use crate::addr::{AddrKind, HostPort};
+use crate::connection::JoinState;
+use crate::connection::PeerPermit;
+use crate::connection::Watch;
+use crate::listener::Admission;
 use crate::listener::{Acceptor, BACKLOG};
+use crate::nic::Cm;
+use crate::nic::Events;
+use crate::nic::dial;
 use crate::recv::Inbox;
 use crate::send::Outbox;
 use crate::{
@@ -66,7 +69,7 @@ impl Peer {
     }
 
     fn prober(&self, hardware: &Hardware) -> Result<Prober> {
-        let allows_reads = hardware.qp.control.initiator_depth().map_err(verbs_error)? > 0;
+        let allows_reads = hardware.qp.control.initiator_depth().map_err(Error::verbs)? > 0;
         Ok(Prober::new(match self.beacon.filter(|_| allows_reads) {
             Some(Beacon { address, key }) => Method::Beacon(RemoteAddress { address, key }),
             None => Method::Echo { allows_reads },
@@ -88,9 +91,9 @@ pub(crate) fn ack_timeout(config: &Config) -> Duration {
     config.link_timeout / ACK_TIMEOUTS_PER_LINK_TIMEOUT
 }
 
-pub(crate) async fn listen(endpoint: &Endpoint) -> Result<(Box<dyn Acceptor>, Addr)> {
+pub(crate) async fn listen(endpoint: &HostPort) -> Result<(Box<dyn Acceptor>, Addr)> {
     endpoint
-        .first_success(None, Place::Rdma, async |address| {
+        .first_success(None, AddrKind::Rdma, async |address| {
             if is_loopback(address) {
                 route(None, address).await?;
             }
@@ -99,7 +102,7 @@ pub(crate) async fn listen(endpoint: &Endpoint) -> Result<(Box<dyn Acceptor>, Ad
                 cm.id
                     .bind(address)
                     .and_then(|()| cm.id.listen(BACKLOG as u32))
-                    .map_err(verbs_error)?;
+                    .map_err(Error::verbs)?;
                 let addr = rdma_addr(cm.id.local_addr().unwrap_or(address));
                 Ok((Box::new(Listening::new(cm, address)) as Box<dyn Acceptor>, addr))
             })
@@ -108,9 +111,9 @@ pub(crate) async fn listen(endpoint: &Endpoint) -> Result<(Box<dyn Acceptor>, Ad
         .await
 }
 
-pub(crate) async fn connect(config: &Config, endpoint: &Endpoint) -> Result<Connection> {
+pub(crate) async fn connect(config: &Config, endpoint: &HostPort) -> Result<Connection> {
     endpoint
-        .first_success(config.local_addr, Place::Rdma, |address| connect_to(config, address))
+        .first_success(config.local_addr, AddrKind::Rdma, |address| connect_to(config, address))
         .await
 }
 
@@ -153,6 +156,7 @@ async fn connect_to(config: &Config, peer: SocketAddr) -> Result<Connection> {
 pub(super) async fn accept(
     mut config: Config,
     admission: Arc<Admission>,
+    hubs: Arc<Hubs>,
     cm: Cm,
     private_data: Vec<u8>,
 ) -> Result<Connection> {
@@ -161,11 +165,11 @@ pub(super) async fn accept(
     }
     let peer = Peer::decode(&private_data).map_err(|error| refuse(&cm.id, error))?;
     let ticket = admission.admit(&config).await.map_err(|error| refuse(&cm.id, error))?;
-    let hub = ticket.clone().map(|ticket| (admission, ticket));
+    let hub = ticket.clone().map(|ticket| (hubs, ticket));
     let (end, mut events) = prepare(&config, cm, Role::Passive, hub).await?;
     let id = &events.cm.id;
     let offer = |hello| Beacon::offer(peer.beacon.and(end.beacon()), hello);
-    let failed = |error| refuse(id, verbs_error(error));
+    let failed = |error| refuse(id, Error::verbs(error));
     if let Some(seat) = end.hardware.seat() {
         let ours =
             Hello { depth: Link::POOLED_DEPTH, packet_len: seat.packet_len(), ..config.hello() };
@@ -201,15 +205,15 @@ async fn prepare(
     config: &Config,
     cm: Cm,
     role: Role,
-    hub: Option<(Arc<Admission>, Ticket)>,
+    hub: Option<(Arc<Hubs>, PeerPermit)>,
 ) -> Result<(Prepared, Events)> {
     let config = config.clone();
     blocking(move || {
         let build = || {
-            cm.id.set_ack_timeout(ack_timeout(&config)).map_err(verbs_error)?;
+            cm.id.set_ack_timeout(ack_timeout(&config)).map_err(Error::verbs)?;
             let (first_context, mut hardware) = match hub {
-                Some((admission, ticket)) => {
-                    let hub = admission.hubs.on(&cm.id.device().map_err(verbs_error)?, &config)?;
+                Some((hubs, ticket)) => {
+                    let hub = hubs.on(&cm.id.device().map_err(Error::verbs)?, &config)?;
                     (None, Hardware::in_hub(&cm.id, hub, ticket)?)
                 }
                 None => {
@@ -233,7 +237,7 @@ async fn prepare(
 
 fn explain_rejection(error: verbstream_verbs::Error, private_data: &[u8]) -> Error {
     match Hello::decode(private_data) {
-        Ok(_) | Err(HandshakeError::OtherProtocol) => verbs_error(error),
+        Ok(_) | Err(HandshakeError::OtherProtocol) => Error::verbs(error),
         Err(reason) => Error::handshake(reason),
     }
 }
@@ -244,7 +248,7 @@ fn assemble(
     events: Events,
     role: Role,
     peer: Peer,
-    ticket: Option<Ticket>,
+    ticket: Option<PeerPermit>,
 ) -> Result<Connection> {
     let Prepared { hardware, slots, first_context } = end;
     let device = hardware.domain.device().clone();
@@ -278,30 +282,26 @@ fn assemble(
     let first_context = wire::add_context(&mut engine, 0, first_context)?;
     engine.advance();
     let bell = engine.poster.bell.clone();
-    let fitting = Fitting { tie: engine.inbox.tie.clone(), watch, ticket };
+    let join_state = JoinState { membership: engine.inbox.membership.clone(), watch, ticket };
     let engine = SharedEngine::new(engine);
 
     let rx =
         RecvQueue::new(RdmaSource { engine: engine.clone(), depth: config.queue_depth }, config);
-    let wire = Arc::new(RdmaWire { engine: engine.clone(), queue: rx.0.watcher(), first_context });
+    let wire =
+        Arc::new(RdmaWire { engine: engine.clone(), queue: rx.stream.watcher(), first_context });
     let tx = SendQueue::new(
         outbox,
         wire,
         bell,
         wire::geometry(config.max_message_size.min(peer.max_message_size), peer.packet_len),
     )?;
+    let local_addr = events.cm.id.local_addr().map(rdma_addr);
     let peer_addr = events.cm.id.peer_addr().map(rdma_addr);
-    driver::spawn(config.clone(), engine, rx.0.watcher(), rx.0.pump(), events);
-    Ok(Connection {
-        rx,
-        tx,
-        device: Some(device.name().to_owned()),
-        peer_addr,
-        private_data: Vec::new(),
-        fitting,
-    })
+    driver::spawn(config.clone(), engine, rx.stream.watcher(), rx.stream.pump(), events);
+    let device = Some(device.name().to_owned());
+    Ok(Connection { device, local_addr, peer_addr, ..Connection::new(rx, tx, join_state) })
 }
 
 pub(crate) fn rdma_addr(socket: SocketAddr) -> Addr {
-    Addr(Place::Rdma(Endpoint::Ip(socket)))
+    Addr(AddrKind::Rdma(HostPort::Ip(socket)))
 }

@@ -10,12 +10,13 @@ use verbstream_verbs::{
     RemoteAccess, Transport, WorkCompletion, raw,
 };
 
-use super::cm::Channel;
 use super::feed::CONTEXT_LEN;
 use super::hub::{Hub, Seat};
 use super::one_sided::OneSided;
-use super::{needing, slots, verbs_error};
-use crate::fan_in::Ticket;
+use super::slots;
+use crate::connection::PeerPermit;
+use crate::nic::Channel;
+use crate::nic::needing;
 use crate::{Error, Result};
 
 /// Covers a lone message of 240 bytes. Larger requests make every slot of the send queue larger.
@@ -67,9 +68,9 @@ pub(super) struct Own {
 impl Hardware {
     /// Also gives the region of the first send context. It registers memory, so it blocks.
     pub(super) fn new(id: &CmId, depth: usize) -> Result<(MemoryRegion, Self)> {
-        let device = id.device().map_err(verbs_error)?;
-        let domain = ProtectionDomain::new(&device).map_err(verbs_error)?;
-        let channel = CompletionChannel::new(&device).map_err(verbs_error)?;
+        let device = id.device().map_err(Error::verbs)?;
+        let domain = ProtectionDomain::new(&device).map_err(Error::verbs)?;
+        let channel = CompletionChannel::new(&device).map_err(Error::verbs)?;
         let (sends, receives) = (Depths::OWN.total() as u32, Link::slots(depth) as u32);
         // A device may round each queue up to a power of two, and all of it must have room.
         let entries = 2 * (sends + receives);
@@ -77,7 +78,7 @@ impl Hardware {
         let region =
             |len| register(&domain, len).map_err(|error| needing(error, "each connection", &lens));
         let own = Box::new(Own {
-            cq: CompletionQueue::with_channel(&channel, entries).map_err(verbs_error)?,
+            cq: CompletionQueue::with_channel(&channel, entries).map_err(Error::verbs)?,
             channel: Channel::new(channel)?,
             slots: region(lens[0])?,
             control: region(lens[1])?,
@@ -86,11 +87,11 @@ impl Hardware {
         });
         let capacity = Capacity::new(sends, receives).inline_size(INLINE_SIZE);
         let qp =
-            raw::QueuePair::new(id, &domain, &own.cq, &own.cq, capacity).map_err(verbs_error)?;
+            raw::QueuePair::new(id, &domain, &own.cq, &own.cq, capacity).map_err(Error::verbs)?;
         Ok((region(lens[2])?, Self { one_sided: None, qp, queues: Queues::Own(own), domain }))
     }
 
-    pub(super) fn in_hub(id: &CmId, hub: Arc<Hub>, ticket: Ticket) -> Result<Self> {
+    pub(super) fn in_hub(id: &CmId, hub: Arc<Hub>, ticket: PeerPermit) -> Result<Self> {
         let capacity =
             Capacity::new(Depths::SHARED.total() as u32, 0).inline_size(SHARED_INLINE_SIZE);
         let (qp, seat) = Seat::take(hub, ticket, id, capacity)?;
@@ -139,14 +140,14 @@ impl Queues {
     #[inline]
     pub(super) fn poll(&mut self, into: &mut [WorkCompletion]) -> Result<usize> {
         match self {
-            Self::Own(own) => own.cq.poll(into).map_err(verbs_error),
+            Self::Own(own) => own.cq.poll(into).map_err(Error::verbs),
             Self::Shared(seat) => seat.poll(into),
         }
     }
 
     pub(super) fn arm(&self) -> Result<()> {
         match self {
-            Self::Own(own) => own.cq.arm().map_err(|error| verbs_error(error).into_fatal()),
+            Self::Own(own) => own.cq.arm().map_err(|error| Error::verbs(error).into_fatal()),
             Self::Shared(_) => Ok(()),
         }
     }
@@ -188,17 +189,9 @@ pub(super) fn beacon(domain: &ProtectionDomain) -> Result<Option<MemoryRegion>> 
     let access = RemoteAccess::READ | RemoteAccess::WRITE;
     let register = || domain.register_remote(Arc::new(Memory::new(1)?), access);
     let is_iwarp = domain.device().transport() == Transport::Iwarp;
-    is_iwarp.then(register).transpose().map_err(verbs_error)
+    is_iwarp.then(register).transpose().map_err(Error::verbs)
 }
 
 pub(crate) fn register(domain: &ProtectionDomain, len: usize) -> Result<MemoryRegion> {
-    Memory::new(len).and_then(|memory| domain.register(Arc::new(memory))).map_err(|error| {
-        let error = verbs_error(error);
-        match error.kind() {
-            kind @ crate::ErrorKind::LockedMemory => {
-                Error::new(kind, format_args!("{error}; or lower `Config::queue_depth`"))
-            }
-            _ => error,
-        }
-    })
+    crate::nic::register(domain, len).map_err(|error| crate::nic::or_lower(error, "queue_depth"))
 }

@@ -7,18 +7,20 @@ use std::task::{Context, Poll, ready};
 
 use verbstream_verbs::{CmEvent, CmId};
 
-use super::cm::Cm;
-use super::device_removed;
 use super::handshake::{accept, refuse};
+use super::hub::{Hubs, MAX_PEERS};
 use super::removals::Removals;
-use crate::fan_in::Admission;
-use crate::listener::{Acceptor, BACKLOG, Handshake};
+use crate::listener::Admission;
+use crate::listener::{Acceptor, BACKLOG, Handshake, Refresh};
+use crate::nic::Cm;
+use crate::nic::device_removed;
 use crate::{Config, Error, ErrorKind, Result};
 
 pub(super) struct Listening {
     /// Each with its private data. They were read only to reach the events behind them.
     waiting: VecDeque<(CmId, Vec<u8>)>,
     cm: Cm,
+    hubs: Arc<Hubs>,
     /// A wildcard's id is on no device, so it hears of no removal.
     removals: Option<Removals>,
 }
@@ -26,7 +28,7 @@ pub(super) struct Listening {
 impl Listening {
     pub(super) fn new(cm: Cm, address: SocketAddr) -> Self {
         let removals = address.ip().is_unspecified().then(Removals::open).flatten();
-        Self { waiting: VecDeque::new(), cm, removals }
+        Self { waiting: VecDeque::new(), cm, hubs: Arc::default(), removals }
     }
 
     /// Deals with one event.
@@ -60,12 +62,26 @@ impl Acceptor for Listening {
         loop {
             if let Some((id, private_data)) = self.waiting.pop_front() {
                 // Moved at once, so that it keeps nothing of the listener alive.
-                let handshake =
-                    accept(config.clone(), admission.clone(), Cm::adopt(id)?, private_data);
+                let handshake = accept(
+                    config.clone(),
+                    admission.clone(),
+                    self.hubs.clone(),
+                    Cm::adopt(id)?,
+                    private_data,
+                );
                 return Poll::Ready(Ok(Box::pin(handshake)));
             }
             ready!(self.poll_event(cx))?;
         }
+    }
+
+    fn max_peers(&self) -> usize {
+        MAX_PEERS
+    }
+
+    fn shared_completions(&self) -> Option<Refresh> {
+        let hubs = self.hubs.clone();
+        Some(Box::new(move || hubs.refresh()))
     }
 
     fn poll_fault(&mut self, cx: &mut Context<'_>) -> Poll<Error> {

@@ -14,10 +14,10 @@ use verbstream_verbs::{MemoryRegion, RemoteAddress, WorkCompletion};
 use super::feed::Feed;
 use super::hardware::{Hardware, Queues};
 use super::hub::Seat;
-use super::post_error;
 use super::prober::{Probe, Prober};
 use crate::Result;
-use crate::send::{Bell, FlushTicket};
+use crate::nic::post_error;
+use crate::send::{FlushTicket, SharedDoorbell};
 
 /// Data leaves this many requests free, for control messages and probes.
 const CONTROL_ROOM: usize = 8;
@@ -50,7 +50,7 @@ pub(super) struct Poster {
     /// By context, and only as long as the highest open one needs.
     pub(super) feeds: Vec<Option<Feed>>,
     /// Armed while nothing in flight will cause another look at the contexts.
-    pub(super) bell: Bell,
+    pub(super) bell: SharedDoorbell,
     /// Oldest first. The last `planned` are not posted yet.
     requests: VecDeque<Request>,
     planned: usize,
@@ -77,7 +77,7 @@ impl Poster {
     pub(super) fn new(depth: usize, prober: Option<Prober>) -> Self {
         Self {
             feeds: Default::default(),
-            bell: Bell::on_heap(),
+            bell: SharedDoorbell::on_heap(),
             requests: VecDeque::with_capacity(depth),
             planned: 0,
             depth,

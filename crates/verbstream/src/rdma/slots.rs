@@ -10,9 +10,9 @@ use verbstream_verbs::{Memory, MemoryRegion, Opcode, WorkCompletion};
 
 use super::hardware::{Hardware, Queues};
 use super::hub::Place;
-use super::post_error;
 use crate::Result;
-use crate::recv::{Details, Inbox, Lease, Origin, Run};
+use crate::nic::post_error;
+use crate::recv::{Inbox, Lease, Metadata, Origin, Run};
 
 /// Marks the ids of receives, since a failed completion has no opcode.
 const RECEIVE: u64 = 1 << 63;
@@ -123,7 +123,7 @@ impl Slots {
         inbox: &mut Inbox,
         buffer: &mut Prefetch<Run>,
     ) -> Result<Option<Control>, Violation> {
-        let lease = Lease { place: slot, mark: 0 };
+        let lease = Lease { index: slot, mark: 0 };
         let origin = |context, link: &Link| Origin {
             context,
             lease,
@@ -137,8 +137,9 @@ impl Slots {
             // SAFETY: the body is empty and static.
             unsafe { inbox.unpack(buffer, origin(0, link), lone_message_tag(0), &[], leased) }?;
             if let Some(run) = buffer.iter_mut().next_back() {
-                let details = Details { immediate: completion.immediate(), ..Details::default() };
-                run.details = Some(Arc::new(details));
+                let metadata =
+                    Metadata { immediate: completion.immediate(), ..Metadata::default() };
+                run.metadata = Some(Arc::new(metadata));
             }
             return Ok(None);
         }
@@ -163,7 +164,7 @@ impl Slots {
     }
 
     pub(super) fn unlease(&mut self, lease: Lease, link: &mut Link) {
-        if self.drop_lease(lease.place) {
+        if self.drop_lease(lease.index) {
             link.free_slot();
         }
     }

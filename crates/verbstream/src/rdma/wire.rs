@@ -13,7 +13,6 @@ use super::feed::{CONTEXT_LEN, Feed};
 use super::hardware::{Queues, register};
 use super::hub::Seat;
 use super::one_sided::Port;
-use super::verbs_error;
 use crate::recv::AnySource;
 use crate::send::{FlushTicket, Geometry, Wire};
 use crate::{Error, ErrorKind, Result};
@@ -52,7 +51,7 @@ pub(super) fn add_context(
         }
         _ => {
             let len = hardware.seat().map_or(CONTEXT_LEN, Seat::context_len);
-            (Arc::new(Memory::new(len).map_err(verbs_error)?), len)
+            (Arc::new(Memory::new(len).map_err(Error::verbs)?), len)
         }
     };
     let (feed, context) = Feed::new(memory, len, engine.peer_packet_len);

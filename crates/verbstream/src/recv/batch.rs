@@ -47,6 +47,16 @@ impl Batch<'_> {
         Messages { runs: self.0.items(), index: self.0.skip(), left: self.len() }
     }
 
+    /// Message `index`, counting from the oldest.
+    pub fn get(&self, index: usize) -> Option<MessageRef<'_>> {
+        let mut index = (index < self.len()).then(|| self.0.skip() + index)?;
+        self.0.items().iter().find_map(|run| {
+            let message = MessageRef::new(run, index);
+            index = index.saturating_sub(run.count());
+            message
+        })
+    }
+
     /// Returns the buffers now, so that the sender can go on. Peeked messages stay queued.
     pub fn release(self) {
         self.0.release();

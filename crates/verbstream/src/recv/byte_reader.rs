@@ -35,7 +35,7 @@ impl ByteReader {
 
     /// The rest of the current message.
     pub(crate) fn bytes(&self) -> &[u8] {
-        let run = self.queue.0.lent().get(self.run).filter(|_| self.left > 0);
+        let run = self.queue.stream.lent().get(self.run).filter(|_| self.left > 0);
         run.and_then(|run| run.message(self.message)).map_or(&[], |message| &message[self.offset..])
     }
 
@@ -46,8 +46,8 @@ impl ByteReader {
             (self.left, self.message, self.offset) = (self.left - 1, self.message + 1, 0);
             if self.left == 0 {
                 // The reader may now write for a long time, and the peer must be able to as well.
-                self.queue.0.release();
-            } else if self.message == self.queue.0.lent()[self.run].count() {
+                self.queue.stream.release();
+            } else if self.message == self.queue.stream.lent()[self.run].count() {
                 (self.run, self.message) = (self.run + 1, 0);
             }
         }

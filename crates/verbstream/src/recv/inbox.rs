@@ -5,13 +5,15 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use verbstream_cq::{Prefetch, Room};
-use verbstream_proto::{Assembler, Frame, Frames, MAX_CONTEXTS, Piece, Urgency, Violation};
+use verbstream_proto::{
+    Assembler, Frame, Frames, MAX_CONTEXTS, MAX_SEND_MEMORY, Piece, Urgency, Violation,
+};
 
+use super::membership::Membership;
+use super::quota::{HeapQuota, Spilled};
 use super::run::Shape;
 use super::{Lease, Run};
 use crate::Config;
-use crate::fan_in::Tie;
-use crate::rdma::MAX_SEND_MEMORY;
 
 /// The overhead of a piece, where passing a skipped record is 1. A guess, as is the next.
 const PIECE_OVERHEAD: usize = 4;
@@ -33,15 +35,13 @@ pub(crate) struct Origin {
 #[derive(Debug)]
 pub(crate) struct Inbox {
     assemblers: [Assembler; MAX_CONTEXTS],
-    /// The cost of the runs on the heap that were not read yet.
-    heap: usize,
+    heap: HeapQuota,
     /// A window, or more while a caller waits for more than is here.
     heap_limit: usize,
     window_bytes: usize,
-    spill_limit: usize,
     max_message_size: usize,
     copy_payloads: bool,
-    pub(crate) tie: Arc<Tie>,
+    pub(crate) membership: Arc<Membership>,
     /// The bytes of the large messages that are whole and unread.
     assembled: usize,
     /// The queue that it joined knows of its large messages.
@@ -57,13 +57,12 @@ impl Inbox {
     pub(crate) fn new(config: &Config) -> Self {
         Self {
             assemblers: Default::default(),
-            heap: 0,
+            heap: HeapQuota::new(config.spill_limit),
             heap_limit: config.window_bytes(),
             window_bytes: config.window_bytes(),
-            spill_limit: config.spill_limit,
             max_message_size: config.max_message_size,
             copy_payloads: config.copy_payloads,
-            tie: Arc::default(),
+            membership: Arc::default(),
             assembled: 0,
             ended: false,
             charged: false,
@@ -121,12 +120,13 @@ impl Inbox {
         data: &[u8],
     ) -> Result<usize, Violation> {
         let assembler = &mut self.assemblers[context];
-        let joined = self.tie.peer().is_some();
+        let joined = self.membership.peer().is_some();
         if joined {
             // The rest is allocated once the queue's budget lets it come.
             assembler.allocate_at_first(self.window_bytes);
-            self.tie.count_piece();
-            self.overshoot = if self.tie.is_blocked() { self.overshoot + data.len() } else { 0 };
+            self.membership.count_piece();
+            self.overshoot =
+                if self.membership.is_blocked() { self.overshoot + data.len() } else { 0 };
         }
         let wasted = if piece.first { assembler.held() } else { 0 };
         let whole = assembler.push(piece, data, self.max_message_size)?;
@@ -142,7 +142,8 @@ impl Inbox {
     }
 
     fn charge(&self) {
-        self.tie.charge(self.assembled, self.assemblers.iter().map(Assembler::awaited).sum());
+        self.membership
+            .charge(self.assembled, self.assemblers.iter().map(Assembler::awaited).sum());
     }
 
     /// Adds `count` records that each hold one message of `len` bytes, `stride` apart, as one run.
@@ -184,7 +185,7 @@ impl Inbox {
     }
 
     fn push_heap(&mut self, buffer: &mut Prefetch<Run>, run: Run) {
-        self.heap += run.heap_cost();
+        self.heap.charge(&run);
         buffer.push(run);
     }
 
@@ -198,7 +199,7 @@ impl Inbox {
         self.assemblers = Default::default();
         if !std::mem::replace(&mut self.ended, true) {
             self.charge();
-            self.tie.alert();
+            self.membership.alert();
         }
     }
 
@@ -207,7 +208,7 @@ impl Inbox {
     pub(crate) fn release(&mut self, run: Run) -> Option<Lease> {
         self.heap_limit = self.window_bytes;
         if run.lease().is_none() {
-            self.heap -= run.heap_cost();
+            self.heap.refund(&run);
             if run.assembled_len() > 0 {
                 self.assembled -= run.assembled_len();
                 self.charge();
@@ -224,13 +225,13 @@ impl Inbox {
         let extra = match urgency {
             None => 0,
             Some(Urgency::Flush) => self.window_bytes,
-            Some(Urgency::Close) if self.tie.peer().is_some() => MAX_SEND_MEMORY,
-            Some(Urgency::Close) => self.spill_limit + 2 * self.max_message_size + MAX_SEND_MEMORY,
+            Some(Urgency::Close) if self.membership.peer().is_some() => MAX_SEND_MEMORY,
+            Some(Urgency::Close) => self.heap.limit() + 2 * self.max_message_size + MAX_SEND_MEMORY,
         };
         // A close has a deadline, so it cannot wait for what other peers do with the budget.
         let may_overshoot = || urgency == Some(Urgency::Close) && self.overshoot < MAX_SEND_MEMORY;
-        self.heap >= self.heap_limit.saturating_add(extra)
-            || (self.tie.is_blocked() && !may_overshoot())
+        self.heap.used() >= self.heap_limit.saturating_add(extra)
+            || (self.membership.is_blocked() && !may_overshoot())
     }
 
     /// A caller wants more than is waiting. If the window is `crowded`, waiting runs move to the
@@ -239,43 +240,28 @@ impl Inbox {
         &mut self,
         buffer: &mut Prefetch<Run>,
         crowded: bool,
-        mut unlease: impl FnMut(Lease),
+        unlease: impl FnMut(Lease),
     ) -> Room {
-        let was_full = self.heap >= self.heap_limit;
+        let was_full = self.heap.used() >= self.heap_limit;
         // A queue of many peers has one limit for all, and checks it before each step.
-        let step =
-            if self.tie.peer().is_some() { self.heap + self.window_bytes } else { usize::MAX };
-        self.heap_limit = self.spill_limit.min(step).max(self.window_bytes);
-        if self.heap >= self.heap_limit {
+        let step = if self.membership.peer().is_some() {
+            self.heap.used() + self.window_bytes
+        } else {
+            usize::MAX
+        };
+        self.heap_limit = self.heap.limit().min(step).max(self.window_bytes);
+        if self.heap.used() >= self.heap_limit {
             return Room::Full;
         }
-        let (mut copied, mut out_of_memory) = (0, false);
-        if crowded {
-            // In a queue of many peers, the buffer has the runs of others too.
-            let peer = self.tie.peer();
-            let is_ours = |run: &&mut Run| run.peer().map(|peer| peer.id) == peer;
-            let leased = buffer.iter_mut().filter(is_ours).filter(|run| run.lease().is_some());
-            let cost: usize = leased.map(|run| run.heap_cost()).sum();
-            if cost > 0 && self.heap + cost > self.spill_limit {
-                return Room::Full;
-            }
-            for run in buffer.iter_mut().filter(is_ours) {
-                if let Some(lease) = run.lease() {
-                    let Some(copy) = run.try_copy_to_heap() else {
-                        out_of_memory = true;
-                        break;
-                    };
-                    *run = copy;
-                    self.heap += run.heap_cost();
-                    copied += run.count();
-                    unlease(lease);
-                }
-            }
-            buffer.count_copied(copied);
+        // In a queue of many peers, the buffer has the runs of others too.
+        let peer = self.membership.peer();
+        let is_ours = |run: &Run, _| run.peer().map(|peer| peer.id) == peer;
+        let spilled =
+            if crowded { self.heap.spill(buffer, is_ours, unlease) } else { Spilled::default() };
+        match spilled {
+            Spilled { at_limit: true, .. } => Room::Full,
+            Spilled { messages: 0, .. } if !was_full => Room::Enough,
+            _ => Room::Made,
         }
-        if out_of_memory {
-            return Room::Full;
-        }
-        if was_full || copied > 0 { Room::Made } else { Room::Enough }
     }
 }

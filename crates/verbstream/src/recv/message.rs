@@ -8,8 +8,8 @@ use std::time::SystemTime;
 
 use bytes::Bytes;
 
-use super::loan::Loan;
-use super::{Details, Run};
+use super::lender::LentSlot;
+use super::{Metadata, Run};
 use crate::{PeerId, SendQueue};
 
 /// A message of a [`Batch`](crate::Batch), read in place. It derefs to its payload.
@@ -46,25 +46,25 @@ impl<'a> MessageRef<'a> {
         };
         Message(
             self.run.lend(self.payload).map_or_else(bytes, Payload::Lent),
-            self.run.details.clone(),
+            self.run.metadata.clone(),
         )
     }
 
     #[inline]
-    fn details(&self) -> Option<&'a Details> {
-        self.run.details.as_deref()
+    fn metadata(&self) -> Option<&'a Metadata> {
+        self.run.metadata.as_deref()
     }
 }
 
 /// An owned message. It may be kept for ever, and never stalls its queue. It derefs to its payload.
 #[derive(Clone)]
-pub struct Message(Payload, Option<Arc<Details>>);
+pub struct Message(Payload, Option<Arc<Metadata>>);
 
 /// A loan could be a `Bytes` too, but only at the cost of an allocation.
 #[derive(Clone)]
 enum Payload {
     Heap(Bytes),
-    Lent(Loan),
+    Lent(LentSlot),
 }
 
 impl Message {
@@ -80,7 +80,7 @@ impl Message {
     /// The way back to the sender, in a queue of many peers. It stays open while this message is
     /// kept, so keep [`into_bytes`](Self::into_bytes) if the peer waits for the end mark.
     pub fn reply_to(&self) -> Option<&SendQueue> {
-        self.details()?.peer.as_ref().map(|peer| &peer.reply_to)
+        self.metadata()?.peer.as_ref().map(|peer| &peer.reply_to)
     }
 
     /// The payload, without a copy.
@@ -91,7 +91,7 @@ impl Message {
         }
     }
 
-    fn details(&self) -> Option<&Details> {
+    fn metadata(&self) -> Option<&Metadata> {
         self.1.as_deref()
     }
 
@@ -118,31 +118,31 @@ macro_rules! impl_message {
             /// Who sent it, in a queue of many peers.
             #[inline]
             pub fn peer(&self) -> Option<PeerId> {
-                self.details()?.peer.as_ref().map(|peer| peer.id)
+                self.metadata()?.peer.as_ref().map(|peer| peer.id)
             }
 
             /// The sender's address, for a datagram.
             #[inline]
             pub fn source(&self) -> Option<SocketAddr> {
-                self.details()?.source
+                self.metadata()?.source
             }
 
             /// The address or group that a datagram was sent to.
             #[inline]
             pub fn destination(&self) -> Option<SocketAddr> {
-                self.details()?.destination
+                self.metadata()?.destination
             }
 
             /// When it arrived, if the transport records that.
             #[inline]
             pub fn timestamp(&self) -> Option<SystemTime> {
-                self.details()?.timestamp
+                self.metadata()?.timestamp
             }
 
             /// The immediate data that came with it, over verbs.
             #[inline]
             pub fn immediate(&self) -> Option<u32> {
-                self.details()?.immediate
+                self.metadata()?.immediate
             }
         }
 

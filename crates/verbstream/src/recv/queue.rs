@@ -1,5 +1,6 @@
 //! The receiving half.
 
+use std::any::Any;
 use std::future::poll_fn;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -7,11 +8,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use verbstream_cq::{CompletionSource, CompletionStream};
 
+use super::quota::HeapQuota;
 use super::source::UserSource;
-use super::{AnySource, Batch, BatchStream, Message, MessageStream, Run, SharedRecvQueue, Watcher};
-use crate::{
-    Addr, Config, Discarded, Error, Peers, Result, Stats, ToAddr, TryRecvError, UdpBinding,
-};
+use super::{AnySource, Batch, Message, Run, SharedRecvQueue, Watcher};
+use crate::{Addr, Config, Discarded, Error, Result, Stats, TryRecvError};
 
 /// Receives messages, a batch at a time. Dropping it fails the peer's sends.
 ///
@@ -35,14 +35,11 @@ use crate::{
 /// An `n` of 0 is [`InvalidInput`](crate::ErrorKind::InvalidInput). A fault comes after every
 /// message that arrived before it, and then repeats. Only the peer's end mark gives `None`.
 #[derive(Debug)]
-pub struct RecvQueue(pub(crate) CompletionStream<AnySource>, pub(crate) Extras);
-
-/// What only some queues have.
-#[derive(Debug, Default)]
-pub(crate) struct Extras {
+pub struct RecvQueue {
+    pub(crate) stream: CompletionStream<AnySource>,
     pub(crate) local_addr: Option<Addr>,
-    pub(crate) peers: Option<Peers>,
-    pub(crate) udp: Option<UdpBinding>,
+    /// What a higher layer shows of this queue: its `Peers`, or its `UdpBinding`.
+    pub(crate) extension: Option<Box<dyn Any + Send + Sync>>,
 }
 
 #[inline]
@@ -52,45 +49,27 @@ fn batch(
     result.map(|batch| batch.map(Batch)).map_err(Error::from_queue)
 }
 
-impl RecvQueue {
-    /// A receiver of the datagrams that are [sent](crate::SendQueue::connect) to `addr`, which may be
-    /// a multicast group, with the default [`Config`]. Port 0 picks a free port.
-    ///
-    /// The queue never ends, and nothing slows its senders: what finds no free slot is lost.
-    /// `pcap://PATH` differs: it gives the UDP packets of a capture file at the pace of the receive
-    /// calls, and then ends.
-    ///
-    /// ```no_run
-    /// # async fn run() -> verbstream::Result<()> {
-    /// let mut rx = verbstream::RecvQueue::bind("rdma-ud://0.0.0.0:7471").await?;
-    /// while let Some(batch) = rx.next_batch(64).await? {
-    ///     for message in &batch {
-    ///         println!("{} bytes from {:?}", message.len(), message.source());
-    ///     }
-    /// }
-    /// # Ok(()) }
-    /// ```
-    ///
-    /// # Cancel safety
-    ///
-    /// Cancelling it frees all that it took.
+impl Config {
+    /// [`RecvQueue::from_source`] with these settings, of which [`wait`](Self::wait),
+    /// [`prefetch`](Self::prefetch) and [`spill_limit`](Self::spill_limit) apply.
     ///
     /// # Errors
     ///
-    /// A bad address, one in use or one for connections, a missing library or device, or too little
-    /// locked memory. A file that cannot be opened, or is not a capture.
-    pub fn bind<A: ToAddr>(addr: A) -> impl Future<Output = Result<Self>> + Send + use<A> {
-        Config::new().bind(addr)
+    /// A setting that is out of range.
+    pub fn from_source<S>(&self, source: S) -> Result<RecvQueue>
+    where
+        S: CompletionSource + 'static,
+        S::Item: Into<Bytes>,
+    {
+        self.check_ranges()?;
+        Ok(RecvQueue::from_user_source(source, self))
     }
+}
 
+impl RecvQueue {
     /// The address that the queue was [bound](Self::bind) to, with the port that was picked.
     pub fn local_addr(&self) -> Option<Addr> {
-        self.1.local_addr.clone()
-    }
-
-    /// The path that a `udp://` queue uses and why, and its destinations.
-    pub fn udp(&self) -> Option<&UdpBinding> {
-        self.1.udp.as_ref()
+        self.local_addr.clone()
     }
 
     /// A queue over a source of your own, with one message for each of its items.
@@ -101,16 +80,15 @@ impl RecvQueue {
         S: CompletionSource + 'static,
         S::Item: Into<Bytes>,
     {
-        let config = Config::new();
-        Self::new(
-            UserSource {
-                source,
-                staging: Default::default(),
-                waiting: 0,
-                limit: config.spill_limit,
-            },
-            &config,
-        )
+        Self::from_user_source(source, &Config::new())
+    }
+
+    fn from_user_source<S>(source: S, config: &Config) -> Self
+    where
+        S: CompletionSource<Item: Into<Bytes>> + 'static,
+    {
+        let quota = HeapQuota::new(config.spill_limit.max(1));
+        Self::new(UserSource { source, staging: Default::default(), quota }, config)
     }
 
     pub(crate) fn new(
@@ -118,14 +96,15 @@ impl RecvQueue {
         config: &Config,
     ) -> Self {
         let source = AnySource(Box::new(source));
-        Self(CompletionStream::with_options(source, config.queue_options()), Extras::default())
+        let stream = CompletionStream::with_options(source, config.queue_options());
+        Self { stream, local_addr: None, extension: None }
     }
 
     /// Waits for one message, and gives from 1 to `n`. `None` is the end.
     ///
     /// If the pre-fetch buffer holds `n`, the device is not touched.
     pub async fn next_batch(&mut self, n: usize) -> Result<Option<Batch<'_>>> {
-        batch(self.0.next_batch(n).await)
+        batch(self.stream.next_batch(n).await)
     }
 
     /// Waits for `n` messages. Gives fewer only at the end or before a fault.
@@ -136,7 +115,7 @@ impl RecvQueue {
     ///
     /// [`Overflow`](crate::ErrorKind::Overflow) past [`Config::spill_limit`]. Nothing is lost.
     pub async fn next_batch_exact(&mut self, n: usize) -> Result<Option<Batch<'_>>> {
-        batch(self.0.next_batch_exact(n).await)
+        batch(self.stream.next_batch_exact(n).await)
     }
 
     /// Waits for `n` messages, or until the oldest has waited `linger` in the pre-fetch buffer, or
@@ -146,12 +125,12 @@ impl RecvQueue {
         n: usize,
         linger: Duration,
     ) -> Result<Option<Batch<'_>>> {
-        batch(self.0.next_batch_within(n, linger).await)
+        batch(self.stream.next_batch_within(n, linger).await)
     }
 
     /// Like [`next_batch`](Self::next_batch), but the messages stay queued.
     pub async fn peek(&mut self, n: usize) -> Result<Option<Batch<'_>>> {
-        batch(self.0.peek(n).await)
+        batch(self.stream.peek(n).await)
     }
 
     /// Waits for one message, and gives it owned. `None` is the end.
@@ -161,18 +140,18 @@ impl RecvQueue {
 
     /// [`next_batch`](Self::next_batch) without waiting.
     pub fn try_next_batch(&mut self, n: usize) -> Result<Batch<'_>, TryRecvError> {
-        self.0.try_next_batch(n).map(Batch).map_err(TryRecvError::from_queue)
+        self.stream.try_next_batch(n).map(Batch).map_err(TryRecvError::from_queue)
     }
 
     /// [`peek`](Self::peek) without waiting.
     pub fn try_peek(&mut self, n: usize) -> Result<Batch<'_>, TryRecvError> {
-        self.0.try_peek(n).map(Batch).map_err(TryRecvError::from_queue)
+        self.stream.try_peek(n).map(Batch).map_err(TryRecvError::from_queue)
     }
 
     /// [`recv`](Self::recv) without waiting.
     pub fn try_recv(&mut self) -> Result<Message, TryRecvError> {
         let mut message = None;
-        self.0
+        self.stream
             .try_copy(1, |run, indices| message = Message::from_run(run, indices).next())
             .map_err(TryRecvError::from_queue)?;
         message.ok_or(TryRecvError::Empty)
@@ -185,21 +164,21 @@ impl RecvQueue {
         cx: &mut Context<'_>,
         n: usize,
     ) -> Poll<Result<Option<Batch<'_>>>> {
-        self.0.poll_next_batch(cx, n).map(batch)
+        self.stream.poll_next_batch(cx, n).map(batch)
     }
 
     /// [`recv`](Self::recv) for hand-written futures. Only the waker of the latest call is kept.
     pub fn poll_recv(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Message>>> {
         let mut message = None;
         let copied = self
-            .0
+            .stream
             .poll_copy(cx, 1, |run, indices| message = Message::from_run(run, indices).next());
         copied.map_ok(|_| message).map_err(Error::from_queue)
     }
 
     /// How many messages are waiting, those still in the device too. It takes none.
     pub fn waiting(&mut self) -> Result<usize> {
-        self.0.waiting().map_err(Error::from_queue)
+        self.stream.waiting().map_err(Error::from_queue)
     }
 
     /// Waits until `n` messages are waiting, and says how many are: fewer only at the end or
@@ -209,48 +188,32 @@ impl RecvQueue {
     ///
     /// As for [`next_batch_exact`](Self::next_batch_exact).
     pub async fn wait_for(&mut self, n: usize) -> Result<usize> {
-        self.0.wait_for(n).await.map_err(Error::from_queue)
+        self.stream.wait_for(n).await.map_err(Error::from_queue)
     }
 
     /// Drops every waiting message, those still in the device too. It returns under continuing
     /// traffic. A large message that is only partly here is kept.
     pub fn discard(&mut self) -> Result<Discarded> {
-        self.0.discard().map_err(Error::from_queue)
+        self.stream.discard().map_err(Error::from_queue)
     }
 
     /// The running totals.
     pub fn stats(&self) -> Stats {
-        self.0.stats()
+        self.stream.stats()
     }
 
     /// The receive window in slots; see [`Config::queue_depth`] and [`Config::slots`].
     pub fn capacity(&self) -> usize {
-        self.0.capacity()
+        self.stream.capacity()
     }
 
     /// A handle that counts waiting messages from any task.
     pub fn watcher(&self) -> Watcher {
-        Watcher(self.0.watcher())
-    }
-
-    /// The peers and their events, if [`into_recv_queue`](crate::Listener::into_recv_queue) made
-    /// this queue.
-    pub fn peers(&self) -> Option<Peers> {
-        self.1.peers.clone()
-    }
-
-    /// A `Stream` of owned messages.
-    pub fn into_stream(self) -> MessageStream {
-        MessageStream(Some(self))
-    }
-
-    /// A `Stream` of from 1 to `n` owned messages at a time.
-    pub fn into_batches(self, n: usize) -> BatchStream {
-        BatchStream(Some(self), n)
+        Watcher(self.stream.watcher())
     }
 
     /// A handle for several consumers.
     pub fn into_shared(self) -> SharedRecvQueue {
-        SharedRecvQueue(self.0.into_shared())
+        SharedRecvQueue(self.stream.into_shared())
     }
 }

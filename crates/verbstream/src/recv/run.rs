@@ -6,15 +6,15 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::loan::Loan;
-use super::{Details, Lender};
-use crate::fan_in::Peer;
+use super::lender::LentSlot;
+use super::peer::Peer;
+use super::{Metadata, SlotLender};
 
 /// A run's claim on its transport's window, which the transport gets back when the run is read.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Lease {
     /// A send context, or a receive slot.
-    pub(crate) place: usize,
+    pub(crate) index: usize,
     /// In a ring, the position below which nothing is needed after this run.
     pub(crate) mark: u64,
 }
@@ -23,7 +23,7 @@ pub(crate) struct Lease {
 enum Backing {
     Window(Lease),
     /// A window whose slots may be lent.
-    Slot(Lease, Arc<Lender>),
+    Slot(Lease, Arc<SlotLender>),
     Heap(Bytes),
 }
 
@@ -47,7 +47,7 @@ pub(crate) struct Run {
     start: NonNull<u8>,
     shape: Shape,
     backing: Backing,
-    pub(crate) details: Option<Arc<Details>>,
+    pub(crate) metadata: Option<Arc<Metadata>>,
 }
 
 // SAFETY: a run only reads bytes that nobody writes while it lives.
@@ -62,10 +62,10 @@ impl Run {
     /// must stay so, and unchanged, until the source gets `lease` back or is dropped.
     #[inline]
     pub(crate) unsafe fn in_window(start: NonNull<u8>, shape: Shape, lease: Lease) -> Self {
-        Self { start, shape, backing: Backing::Window(lease), details: None }
+        Self { start, shape, backing: Backing::Window(lease), metadata: None }
     }
 
-    /// Messages in slot `lease.place` of the memory of `lender`.
+    /// Messages in slot `lease.index` of the memory of `lender`.
     ///
     /// # Safety
     ///
@@ -75,15 +75,15 @@ impl Run {
         start: NonNull<u8>,
         shape: Shape,
         lease: Lease,
-        lender: Arc<Lender>,
+        lender: Arc<SlotLender>,
     ) -> Self {
-        Self { start, shape, backing: Backing::Slot(lease, lender), details: None }
+        Self { start, shape, backing: Backing::Slot(lease, lender), metadata: None }
     }
 
     pub(crate) fn on_heap(bytes: Bytes, shape: Shape) -> Self {
         assert!(shape.count > 0 && shape.extent() <= bytes.len());
         let start = NonNull::from(&bytes[..]).cast();
-        Self { start, shape, backing: Backing::Heap(bytes), details: None }
+        Self { start, shape, backing: Backing::Heap(bytes), metadata: None }
     }
 
     pub(crate) fn lone(message: Bytes) -> Self {
@@ -92,8 +92,8 @@ impl Run {
     }
 
     #[inline]
-    pub(crate) fn with_details(self, details: Arc<Details>) -> Self {
-        Self { details: Some(details), ..self }
+    pub(crate) fn with_details(self, metadata: Arc<Metadata>) -> Self {
+        Self { metadata: Some(metadata), ..self }
     }
 
     #[inline]
@@ -116,7 +116,7 @@ impl Run {
 
     #[inline]
     pub(crate) fn peer(&self) -> Option<&Peer> {
-        self.details.as_ref()?.peer.as_ref()
+        self.metadata.as_ref()?.peer.as_ref()
     }
 
     /// The length of a message that was put together from pieces; 0 for any other run.
@@ -152,26 +152,18 @@ impl Run {
 
     /// One of the run's messages where it lies, if its slot can be spared.
     #[inline]
-    pub(super) fn lend(&self, message: &[u8]) -> Option<Loan> {
+    pub(super) fn lend(&self, message: &[u8]) -> Option<LentSlot> {
         let Backing::Slot(lease, lender) = &self.backing else { return None };
         let offset = message.as_ptr().addr().checked_sub(self.start.addr().get())?;
         assert!(offset + message.len() <= self.shape.extent());
         // SAFETY: the message is in that slot, and a run that can be borrowed is not released.
-        unsafe { lender.lend(lease.place, message) }
-    }
-
-    pub(crate) fn copied_to_heap(&self) -> Self {
-        self.copied_into(Vec::with_capacity(self.count() * self.len_each()))
+        unsafe { lender.lend(lease.index, message) }
     }
 
     /// `None` if there is no memory for the copy.
     pub(crate) fn try_copy_to_heap(&self) -> Option<Self> {
         let mut packed = Vec::new();
         packed.try_reserve_exact(self.count() * self.len_each()).ok()?;
-        Some(self.copied_into(packed))
-    }
-
-    fn copied_into(&self, mut packed: Vec<u8>) -> Self {
         // Eight bytes of a peer's can hold thousands of empty messages, so those take no step each.
         if self.len_each() > 0 {
             (0..)
@@ -179,6 +171,6 @@ impl Run {
                 .for_each(|message| packed.extend_from_slice(message));
         }
         let shape = Shape { stride: self.shape.len as u32, ..self.shape };
-        Self { details: self.details.clone(), ..Self::on_heap(packed.into(), shape) }
+        Some(Self { metadata: self.metadata.clone(), ..Self::on_heap(packed.into(), shape) })
     }
 }

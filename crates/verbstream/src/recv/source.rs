@@ -7,6 +7,25 @@ use bytes::Bytes;
 use verbstream_cq::{CompletionSource, Discarded, Drained, Prefetch, Room};
 
 use super::Run;
+use super::quota::HeapQuota;
+use crate::Result;
+use crate::driver::Lifecycle;
+
+/// Runs `drain`, and then reports the outcome if the endpoint has stopped. An outcome counts only if
+/// it was known before the drain, which has then found everything that came first.
+#[inline]
+pub(crate) fn drain_then_report(
+    lifecycle: &Lifecycle,
+    drain: impl FnOnce() -> Result<Drained>,
+) -> Result<Drained> {
+    let known = lifecycle.outcome();
+    let drained = drain().map_err(|error| lifecycle.fail(error));
+    match (known, drained) {
+        (Some(outcome), _) => outcome.clone().map(|()| Drained::Ended),
+        (None, Ok(drained)) if !lifecycle.is_over() => Ok(drained),
+        (None, _) => Ok(Drained::More),
+    }
+}
 
 /// Dispatches once a drain, never once a message.
 pub(crate) struct AnySource(pub(crate) Box<dyn CompletionSource<Item = Run>>);
@@ -81,9 +100,7 @@ const ITEMS_PER_STEP: usize = 16;
 pub(super) struct UserSource<S: CompletionSource> {
     pub(super) source: S,
     pub(super) staging: Prefetch<S::Item>,
-    /// The heap cost of what is waiting, and its bound.
-    pub(super) waiting: usize,
-    pub(super) limit: usize,
+    pub(super) quota: HeapQuota,
 }
 
 impl<S: CompletionSource<Item: Into<Bytes>>> CompletionSource for UserSource<S> {
@@ -91,12 +108,12 @@ impl<S: CompletionSource<Item: Into<Bytes>>> CompletionSource for UserSource<S> 
 
     fn drain(&mut self, buffer: &mut Prefetch<Run>) -> io::Result<Drained> {
         // At the limit, reading or `make_room` comes before any sleep.
-        while self.waiting < self.limit {
+        while !self.quota.is_full() {
             let before = buffer.len();
             let drained =
                 buffer.drain_from(&mut self.source, &mut self.staging, ITEMS_PER_STEP, |item| {
                     let run = Run::lone(item.into());
-                    self.waiting += run.heap_cost();
+                    self.quota.charge(&run);
                     run
                 })?;
             if drained != Drained::More || buffer.is_full() || buffer.len() == before {
@@ -115,11 +132,11 @@ impl<S: CompletionSource<Item: Into<Bytes>>> CompletionSource for UserSource<S> 
     }
 
     fn release(&mut self, runs: &mut dyn Iterator<Item = Run>) {
-        runs.for_each(|run| self.waiting -= run.heap_cost());
+        runs.for_each(|run| self.quota.refund(&run));
     }
 
     fn make_room(&mut self, _: &mut Prefetch<Run>) -> Room {
-        if self.waiting >= self.limit { Room::Full } else { Room::Enough }
+        if self.quota.is_full() { Room::Full } else { Room::Enough }
     }
 
     fn capacity(&self) -> usize {

@@ -9,7 +9,7 @@ use std::{fmt, slice};
 use verbstream_verbs::Memory;
 
 use crate::Result;
-use crate::rdma::verbs_error;
+use crate::error::Error;
 
 /// Bytes to [expose](super::RemoteMemory::expose) or to [register](super::RemoteMemory::register).
 ///
@@ -24,7 +24,7 @@ impl Region {
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) unless `len` is from 1 to `isize::MAX`, or
     /// [`Io`](crate::ErrorKind::Io) if that much cannot be mapped.
     pub fn new(len: usize) -> Result<Self> {
-        Ok(Self(Arc::new(Memory::new(len).map_err(verbs_error)?)))
+        Ok(Self(Arc::new(Memory::new(len).map_err(Error::verbs)?)))
     }
 
     /// Memory that you already have, such as a vector or a mapping, which `owner` keeps alive.
@@ -57,7 +57,7 @@ impl Region {
     ) -> Result<Self> {
         // SAFETY: the caller's promise.
         let memory = unsafe { Memory::from_raw_parts(bytes, owner) };
-        Ok(Self(Arc::new(memory.map_err(verbs_error)?)))
+        Ok(Self(Arc::new(memory.map_err(Error::verbs)?)))
     }
 
     /// `None` while anything else holds the memory, as every registration does.

@@ -9,7 +9,7 @@ use crate::Error;
 
 /// Kept by a driver, so that the deadline holds for a shutdown that nobody awaits.
 pub(crate) struct CloseDeadline {
-    limit: Duration,
+    pub(crate) limit: Duration,
     at: Option<Instant>,
 }
 

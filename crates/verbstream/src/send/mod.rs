@@ -18,4 +18,4 @@ pub(crate) use outbox::Outbox;
 pub use permit::{Permit, PermitPart};
 pub use queue::{SendQueue, SendStats};
 pub use sink::MessageSink;
-pub(crate) use wire::{Bell, FlushTicket, Geometry, Wire};
+pub(crate) use wire::{FlushTicket, Geometry, SharedDoorbell, Wire};

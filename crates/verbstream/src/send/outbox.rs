@@ -25,7 +25,7 @@ pub(super) struct ContextState {
 }
 
 #[derive(Debug, Default)]
-struct Status {
+struct SendStatus {
     /// Which contexts have a handle.
     in_use: [bool; MAX_CONTEXTS],
     /// Which are still sending a large message that `try_send` accepted. They close after it.
@@ -42,7 +42,7 @@ struct Status {
 #[derive(Debug)]
 pub(crate) struct Outbox {
     contexts: [OnceLock<Arc<ContextState>>; MAX_CONTEXTS],
-    status: Mutex<Status>,
+    status: Mutex<SendStatus>,
     changed: Notify,
     wait: Wait,
     /// A statistic, so relaxed.
@@ -110,7 +110,7 @@ impl Outbox {
         due
     }
 
-    fn stop(&self, change: impl FnOnce(&mut Status)) {
+    fn stop(&self, change: impl FnOnce(&mut SendStatus)) {
         let mut status = lock(&self.status);
         change(&mut status);
         let may_finish =
@@ -243,7 +243,7 @@ impl Outbox {
     }
 }
 
-impl Status {
+impl SendStatus {
     fn is_stopped(&self) -> bool {
         self.closing || self.error.is_some()
     }

@@ -2,10 +2,12 @@
 
 use std::borrow::Cow;
 use std::fmt;
+use std::future::poll_fn;
 use std::ops::{Deref, DerefMut};
 
+use tokio::task::coop;
 use verbstream_proto::lone_message_tag;
-use verbstream_ring::{Part, Reservation};
+use verbstream_ring::{ClaimError, Part, Reservation};
 
 use super::SendQueue;
 use crate::{Error, ErrorKind, Result};
@@ -72,7 +74,7 @@ pub struct Permit<'a> {
 }
 
 impl<'a> Permit<'a> {
-    pub(super) fn new(queue: Cow<'a, SendQueue>, blocks: Reservation, len: usize) -> Self {
+    fn new(queue: Cow<'a, SendQueue>, blocks: Reservation, len: usize) -> Self {
         Self { blocks, notice: Notice { queue, len, due: true } }
     }
 
@@ -197,5 +199,52 @@ impl DerefMut for PermitPart {
 impl fmt::Debug for PermitPart {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("PermitPart").field("len", &self.len()).finish_non_exhaustive()
+    }
+}
+
+impl SendQueue {
+    /// Waits for room for a message of `len` bytes, to fill in place.
+    ///
+    /// Later messages of this context wait behind the permit until it is committed or dropped.
+    ///
+    /// # Cancel safety
+    ///
+    /// If cancelled, nothing was reserved.
+    pub async fn reserve(&self, len: usize) -> Result<Permit<'_>> {
+        Ok(Permit::new(Cow::Borrowed(self), self.reservation(len).await?, len))
+    }
+
+    /// Like [`reserve`](Self::reserve), but the permit can move to another task, and be split.
+    pub async fn reserve_owned(&self, len: usize) -> Result<Permit<'static>> {
+        Ok(Permit::new(Cow::Owned(self.clone()), self.reservation(len).await?, len))
+    }
+
+    async fn reservation(&self, len: usize) -> Result<Reservation> {
+        let limit = self.max_reserve();
+        if len > limit {
+            coop::consume_budget().await;
+        }
+        if limit == self.max_message_size() {
+            // Here `send` is no remedy.
+            self.0.check_size(len)?;
+        } else if len > limit {
+            let text = format!(
+                "cannot reserve {len} bytes, since `max_reserve()` is {limit}; reserve less, or use `send`"
+            );
+            return Err(Error::new(ErrorKind::MessageTooLarge, text));
+        }
+        let (blocks, mut ticket) = (self.0.blocks_for(len), None);
+        let attempt = |keep| match Reservation::new(&self.0.context, blocks, keep)? {
+            // It could keep that message's last pieces waiting for ever; see `WaitList::defer`.
+            raced if self.0.waiters.is_deferring() => {
+                drop(raced);
+                self.0.abandoned();
+                Err(ClaimError::Full)
+            }
+            reserved => Ok(reserved),
+        };
+        let reserved = poll_fn(|cx| self.0.poll_room(cx, &mut ticket, blocks, attempt)).await;
+        // A reservation that lost a race with `shutdown` has left a skip record.
+        reserved.inspect_err(|_| self.0.abandoned())
     }
 }

@@ -1,6 +1,5 @@
 //! The sending half.
 
-use std::borrow::Cow;
 use std::fmt;
 use std::future::poll_fn;
 use std::ops::Deref;
@@ -9,13 +8,12 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use tokio::runtime::Handle;
 use tokio::task::coop;
-use verbstream_ring::{ClaimError, Reservation};
 
 use super::batch::BatchSend;
 use super::writer::{Sending, Writer};
-use super::{Bell, Geometry, MessageSink, Outbox, Permit, Wire};
+use super::{Geometry, Outbox, SharedDoorbell, Wire};
 use crate::remote::RemoteMemory;
-use crate::{Config, Error, ErrorKind, Result, ToAddr, TrySendError};
+use crate::{Error, ErrorKind, Result, TrySendError};
 
 /// Sends messages. Clones share one send context, and each task's messages keep their order in it.
 ///
@@ -73,28 +71,10 @@ pub struct SendStats {
 }
 
 impl SendQueue {
-    /// A sender of datagrams to a [bound](crate::RecvQueue::bind) receiver or a multicast group, with
-    /// the default [`Config`].
-    ///
-    /// Each message is one datagram, of up to [`max_message_size`](Self::max_message_size), and may
-    /// be lost. [`flush`](Self::flush) and [`shutdown`](Self::shutdown) wait only until all have left.
-    ///
-    /// # Cancel safety
-    ///
-    /// Cancelling it frees all that it took.
-    ///
-    /// # Errors
-    ///
-    /// A bad address or one for connections, no receiver, a timeout, a missing library or device, or
-    /// too little locked memory.
-    pub fn connect<A: ToAddr>(addr: A) -> impl Future<Output = Result<Self>> + Send + use<A> {
-        Config::new().sender(addr)
-    }
-
     pub(crate) fn new(
         outbox: Arc<Outbox>,
         wire: Arc<dyn Wire>,
-        bell: Bell,
+        bell: SharedDoorbell,
         geometry: Geometry,
     ) -> Result<Self> {
         let runtime = Handle::current();
@@ -202,22 +182,6 @@ impl SendQueue {
         })
     }
 
-    /// Waits for room for a message of `len` bytes, to fill in place.
-    ///
-    /// Later messages of this context wait behind the permit until it is committed or dropped.
-    ///
-    /// # Cancel safety
-    ///
-    /// If cancelled, nothing was reserved.
-    pub async fn reserve(&self, len: usize) -> Result<Permit<'_>> {
-        Ok(Permit::new(Cow::Borrowed(self), self.reservation(len).await?, len))
-    }
-
-    /// Like [`reserve`](Self::reserve), but the permit can move to another task, and be split.
-    pub async fn reserve_owned(&self, len: usize) -> Result<Permit<'static>> {
-        Ok(Permit::new(Cow::Owned(self.clone()), self.reservation(len).await?, len))
-    }
-
     /// The largest `len` to reserve: by default 128 KiB over `shm://` and 16 KiB over `rdma://`.
     pub fn max_reserve(&self) -> usize {
         self.0.geometry.max_whole
@@ -293,40 +257,6 @@ impl SendQueue {
     /// The running totals, of all contexts.
     pub fn stats(&self) -> SendStats {
         SendStats { doorbells: self.0.wire.doorbells(), waits: self.0.outbox.waits.load(Relaxed) }
-    }
-
-    /// A `Sink` of messages. Closing it is [`shutdown`](Self::shutdown).
-    pub fn into_sink(self) -> MessageSink {
-        MessageSink::new(self)
-    }
-
-    async fn reservation(&self, len: usize) -> Result<Reservation> {
-        let limit = self.max_reserve();
-        if len > limit {
-            coop::consume_budget().await;
-        }
-        if limit == self.max_message_size() {
-            // Here `send` is no remedy.
-            self.0.check_size(len)?;
-        } else if len > limit {
-            let text = format!(
-                "cannot reserve {len} bytes, since `max_reserve()` is {limit}; reserve less, or use `send`"
-            );
-            return Err(Error::new(ErrorKind::MessageTooLarge, text));
-        }
-        let (blocks, mut ticket) = (self.0.blocks_for(len), None);
-        let attempt = |keep| match Reservation::new(&self.0.context, blocks, keep)? {
-            // It could keep that message's last pieces waiting for ever; see `WaitList::defer`.
-            raced if self.0.waiters.is_deferring() => {
-                drop(raced);
-                self.0.abandoned();
-                Err(ClaimError::Full)
-            }
-            reserved => Ok(reserved),
-        };
-        let reserved = poll_fn(|cx| self.0.poll_room(cx, &mut ticket, blocks, attempt)).await;
-        // A reservation that lost a race with `shutdown` has left a skip record.
-        reserved.inspect_err(|_| self.0.abandoned())
     }
 }
 

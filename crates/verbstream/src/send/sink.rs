@@ -27,9 +27,17 @@ pub struct MessageSink {
     queue: SendQueue,
 }
 
+impl SendQueue {
+    /// A `Sink` of messages. Closing it is [`shutdown`](Self::shutdown).
+    pub fn into_sink(self) -> MessageSink {
+        MessageSink { pending: None, closing: None, ticket: None, queue: self }
+    }
+}
+
 impl MessageSink {
-    pub(super) fn new(queue: SendQueue) -> Self {
-        Self { pending: None, closing: None, ticket: None, queue }
+    /// The queue. Flush the sink first: a message that it still holds is not sent.
+    pub fn into_inner(self) -> SendQueue {
+        self.queue
     }
 
     /// For a byte stream: sends the start of `slices` as one message, and says how much that was.

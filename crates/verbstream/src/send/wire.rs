@@ -83,17 +83,17 @@ pub(crate) trait Wire: Send + Sync {
 
 /// A doorbell, wherever it lives.
 #[derive(Clone, Debug)]
-pub(crate) struct Bell {
+pub(crate) struct SharedDoorbell {
     doorbell: NonNull<Doorbell>,
     _owner: Arc<dyn Any + Send + Sync>,
 }
 
 // SAFETY: it is a shared reference to an atomic, with the `Send + Sync` owner of that atomic.
-unsafe impl Send for Bell {}
+unsafe impl Send for SharedDoorbell {}
 // SAFETY: as above.
-unsafe impl Sync for Bell {}
+unsafe impl Sync for SharedDoorbell {}
 
-impl Bell {
+impl SharedDoorbell {
     pub(crate) fn on_heap() -> Self {
         let owner = Arc::new(Doorbell::default());
         Self { doorbell: NonNull::from(&*owner), _owner: owner }
@@ -110,7 +110,7 @@ impl Bell {
     }
 }
 
-impl Deref for Bell {
+impl Deref for SharedDoorbell {
     type Target = Doorbell;
 
     #[inline]

@@ -14,7 +14,7 @@ use super::large::LargeSend;
 use super::outbox::ContextState;
 use super::room::poll_budget;
 use super::wait_list::{RoomTicket, WaitList};
-use super::{Bell, Geometry, Outbox, Wire};
+use super::{Geometry, Outbox, SharedDoorbell, Wire};
 use crate::{Error, ErrorKind, Result, TrySendError};
 
 /// What it takes to write to one context.
@@ -26,7 +26,7 @@ pub(super) struct Writer {
     pub(super) waiters: Arc<WaitList>,
     pub(super) outbox: Arc<Outbox>,
     pub(super) wire: Arc<dyn Wire>,
-    pub(super) bell: Bell,
+    pub(super) bell: SharedDoorbell,
     pub(super) geometry: Geometry,
     pub(super) runtime: Handle,
 }

@@ -22,7 +22,7 @@ use verbstream_verbs::{
 };
 
 use super::hardware::{beacon, register};
-use super::{needing, verbs_error};
+use crate::nic::needing;
 use crate::{Config, Error, ErrorKind, Result, Wait, lock};
 use layout::Layout;
 use pool::Pool;
@@ -95,13 +95,13 @@ pub(crate) struct Hub {
 impl Hub {
     fn new(device: &Device, config: &Config, locked: mpsc::Sender<()>) -> Result<Self> {
         let layout = Layout::new(config.max_peers.unwrap_or(MAX_PEERS), config.window_bytes());
-        let domain = ProtectionDomain::new(device).map_err(verbs_error)?;
-        let channel = CompletionChannel::new(device).map_err(verbs_error)?;
+        let domain = ProtectionDomain::new(device).map_err(Error::verbs)?;
+        let channel = CompletionChannel::new(device).map_err(Error::verbs)?;
         let completions = CompletionQueue::with_channel(&channel, layout.completions() as u32);
-        let completions = Arc::new(completions.map_err(verbs_error)?);
+        let completions = Arc::new(completions.map_err(Error::verbs)?);
         let receives = SharedReceiveQueue::new(&domain, &completions, layout.slots() as u32);
-        let receives = receives.map_err(verbs_error)?;
-        let events = Mutex::new(receives.events().map_err(verbs_error)?);
+        let receives = receives.map_err(Error::verbs)?;
+        let events = Mutex::new(receives.events().map_err(Error::verbs)?);
         let lens = [layout.slots() * layout.packet_len, layout.send_memory()];
         let region =
             |len| register(&domain, len).map_err(|error| needing(error, "the queue", &lens));

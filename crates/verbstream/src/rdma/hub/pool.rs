@@ -11,7 +11,7 @@ use verbstream_verbs::{Memory, MemoryRegion, WorkCompletion};
 use super::layout::Layout;
 use super::loans::Loans;
 use crate::Error;
-use crate::rdma::post_error;
+use crate::nic::post_error;
 use crate::rdma::slots::{receive_request, slot_of};
 
 /// What waits for one seat. The receives and sends that are posted bound it.

@@ -9,9 +9,9 @@ use verbstream_cq::{CompletionSource, Drained, Prefetch};
 use verbstream_verbs::{CompletionChannel, CompletionQueue, WorkCompletion};
 
 use super::pool::Pool;
-use crate::rdma::cm::Channel;
+use crate::error::Error;
+use crate::nic::Channel;
 use crate::rdma::engine::POLL_LEN;
-use crate::rdma::verbs_error;
 use crate::{Result, lock};
 
 pub(super) struct Router {
@@ -40,7 +40,7 @@ impl CompletionSource for Router {
         // Other seats post meanwhile, so the queue may never be empty.
         for _ in 0..(self.queue.depth() as usize).div_ceil(POLL_LEN) {
             let count = self.queue.poll(&mut self.polled).unwrap_or_else(|error| {
-                lock(&pool).fail(verbs_error(error));
+                lock(&pool).fail(Error::verbs(error));
                 0
             });
             if count > 0 {
@@ -55,7 +55,7 @@ impl CompletionSource for Router {
     }
 
     fn arm(&mut self) -> io::Result<()> {
-        Ok(self.queue.arm().map_err(|error| verbs_error(error).into_fatal())?)
+        Ok(self.queue.arm().map_err(|error| Error::verbs(error).into_fatal())?)
     }
 
     fn poll_notified(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {

@@ -13,15 +13,14 @@ use verbstream_verbs::{
 };
 
 use super::Hub;
-use crate::fan_in::Ticket;
-use crate::rdma::verbs_error;
+use crate::connection::PeerPermit;
 use crate::{Error, ErrorKind, Result, lock};
 
 /// A seat's reserve and loan. They return once the queue pair is gone and no run reads a slot.
 pub(crate) struct Place {
     hub: Weak<Hub>,
     index: usize,
-    _ticket: Ticket,
+    _ticket: PeerPermit,
 }
 
 impl Place {
@@ -63,7 +62,7 @@ impl Seat {
     /// Takes a seat, and makes the queue pair of `id` in it.
     pub(crate) fn take(
         hub: Arc<Hub>,
-        ticket: Ticket,
+        ticket: PeerPermit,
         id: &CmId,
         capacity: Capacity,
     ) -> Result<(raw::QueuePair, Self)> {
@@ -71,7 +70,7 @@ impl Seat {
         hub.refresh();
         let qp =
             raw::QueuePair::with_shared_receives(id, &hub.receives, &hub.completions, capacity);
-        let qp = qp.map_err(verbs_error)?;
+        let qp = qp.map_err(Error::verbs)?;
         let mut pool = lock(&hub.pool);
         // There are as many seats as tickets.
         let full =

@@ -4,7 +4,6 @@ use verbstream_verbs::Transport;
 
 use super::Work;
 use crate::rdma::hardware::Hardware;
-use crate::rdma::verbs_error;
 use crate::remote::Access;
 use crate::{Error, ErrorKind, Result};
 
@@ -23,13 +22,13 @@ pub(super) struct Abilities {
 impl Abilities {
     pub(super) fn of(hardware: &Hardware) -> Result<Self> {
         let device = hardware.domain.device();
-        let limits = device.limits().map_err(verbs_error)?;
+        let limits = device.limits().map_err(Error::verbs)?;
         let is_iwarp = device.transport() == Transport::Iwarp;
         Ok(Self {
             has_windows: limits.has_windows,
             has_atomics: limits.has_atomics,
             // Every iWARP device has reads, though some report a depth of 0.
-            has_reads: is_iwarp || hardware.qp.control.initiator_depth().map_err(verbs_error)? > 0,
+            has_reads: is_iwarp || hardware.qp.control.initiator_depth().map_err(Error::verbs)? > 0,
             is_iwarp,
             domain_is_shared: hardware.seat().is_some(),
         })

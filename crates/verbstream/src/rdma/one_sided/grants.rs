@@ -11,7 +11,7 @@ use verbstream_verbs::{Memory, MemoryRegion, MemoryWindow, RemoteAddress};
 use super::Port;
 use super::port::unique_id;
 use crate::Result;
-use crate::rdma::verbs_error;
+use crate::error::Error;
 use crate::remote::Access;
 
 /// How the peer gets in.
@@ -47,7 +47,7 @@ impl Drop for Grant {
     fn drop(&mut self) {
         self.close();
         self.lent = None;
-        let outcome = self.outcome.clone().map_err(verbs_error);
+        let outcome = self.outcome.clone().map_err(Error::verbs);
         let _ = self.closed.take().map(|closed| closed.send(outcome));
     }
 }
@@ -206,7 +206,7 @@ impl Granted {
                 .register_remote(memory, access)
                 .map(|region| (region.remote_address(), Door::Region(region)))
         };
-        let (start, door) = door.map_err(verbs_error)?;
+        let (start, door) = door.map_err(Error::verbs)?;
         let (id, opened, closed) = (unique_id(), oneshot::channel(), oneshot::channel());
         let grant = Grant {
             door: Some(door),

@@ -27,9 +27,9 @@ use verbstream_verbs::raw::SendQueue;
 use verbstream_verbs::{MemoryRegion, QueuePairControl, Status, WorkCompletion};
 
 use super::hardware::{Depths, Hardware, register};
-use super::post_error;
 use super::poster::Poster;
 use super::slots::slot_of;
+use crate::nic::post_error;
 use crate::{Error, ErrorKind, Result};
 use abilities::Abilities;
 use grants::{Grants, Step};

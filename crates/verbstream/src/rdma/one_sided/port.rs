@@ -10,7 +10,6 @@ use super::operation::{Operation, Outcome};
 use super::{Abilities, OneSided, Work};
 use crate::rdma::engine::SharedEngine;
 use crate::rdma::poster::Poster;
-use crate::rdma::verbs_error;
 use crate::rdma::wire::over;
 use crate::remote::Descriptor;
 use crate::{Error, ErrorKind, Result};
@@ -153,7 +152,8 @@ pub(crate) struct Registration {
 
 impl Registration {
     fn new(port: Port, memory: Arc<Memory>, access: RemoteAccess) -> Result<Self> {
-        let region = port.domain()?.register_remote(memory.clone(), access).map_err(verbs_error)?;
+        let region =
+            port.domain()?.register_remote(memory.clone(), access).map_err(Error::verbs)?;
         let id = unique_id();
         port.change(|state, _| _ = state.regions.insert(id, region))?;
         Ok(Self { memory, id, port })

@@ -12,7 +12,7 @@ use verbstream_verbs::raw::SendRequest;
 use verbstream_verbs::{Memory, MemoryRegion, ProtectionDomain, RemoteAccess, RemoteAddress};
 
 use crate::Result;
-use crate::rdma::verbs_error;
+use crate::error::Error;
 
 /// Marks the id of a write, whose completion says only that TCP has it. Its receipt has the bare id.
 pub(super) const HANDOVER: u64 = 1 << 61;
@@ -30,7 +30,7 @@ impl Receipts {
     pub(super) fn new(domain: &ProtectionDomain) -> Result<Self> {
         let sink = Memory::new(1)
             .and_then(|memory| domain.register_remote(Arc::new(memory), RemoteAccess::WRITE))
-            .map_err(verbs_error)?;
+            .map_err(Error::verbs)?;
         Ok(Self { sink, unechoed: VecDeque::new(), handed_over: 0 })
     }
 

@@ -1,0 +1,80 @@
+//! The `HOST:PORT` of an address.
+
+use std::fmt;
+use std::net::SocketAddr;
+
+use crate::error::{Error, ErrorKind, Result};
+
+/// The limit of DNS.
+const MAX_HOST_LEN: usize = 253;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum HostPort {
+    Ip(SocketAddr),
+    Host(String, u16),
+}
+
+impl HostPort {
+    pub(crate) fn parse(text: &str) -> Result<Self, &'static str> {
+        // Whatever handles URLs tends to add one.
+        let text = text.trim_end_matches('/');
+        if text.contains('/') {
+            return Err(
+                "it has a slash before its end; write HOST:PORT, with one scheme and no path",
+            );
+        }
+        if let Ok(socket) = text.parse() {
+            return Ok(Self::Ip(socket));
+        }
+        let split = text.rsplit_once(':').filter(|_| !text.ends_with(']'));
+        let (host, port) = split.ok_or("it has no port; write HOST:PORT")?;
+        let digits = port.bytes().all(|byte| byte.is_ascii_digit());
+        let port = port
+            .parse()
+            .ok()
+            .filter(|_| digits)
+            .ok_or("its port is not a number from 0 to 65535")?;
+        if host.contains([':', '[', ']']) {
+            return Err(
+                "its IPv6 host is malformed; write it in brackets, as in [fd00::1]:7471, with any scope as a number",
+            );
+        }
+        let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-._".contains(&byte);
+        if host.is_empty() || host.len() > MAX_HOST_LEN || !host.bytes().all(allowed) {
+            return Err("its host is not a name or an IP address; 0.0.0.0 listens on every device");
+        }
+        // The resolver would take 192.0.2.010 as octal, and 192.0.2 as 192.0.0.2.
+        if host.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.') {
+            return Err(
+                "its IPv4 host is malformed; write four numbers up to 255, without leading zeros",
+            );
+        }
+        Ok(Self::Host(host.to_owned(), port))
+    }
+
+    /// The lookup of a name runs on a blocking thread. The list is never empty.
+    pub(crate) async fn resolve(&self) -> Result<Vec<SocketAddr>> {
+        let (host, port) = match self {
+            Self::Ip(socket) => return Ok(vec![*socket]),
+            Self::Host(host, port) => (host.as_str(), *port),
+        };
+        let cause = match tokio::net::lookup_host((host, port)).await.map(Vec::from_iter) {
+            Ok(found) if found.is_empty() => "it has no address".to_owned(),
+            Ok(found) => return Ok(found),
+            Err(error) => error.to_string(),
+        };
+        let text = format!(
+            "cannot resolve the host {host:?}: {cause}; check the name, or give an IP address"
+        );
+        Err(Error::new(ErrorKind::InvalidAddress, text))
+    }
+}
+
+impl fmt::Display for HostPort {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ip(socket) => write!(f, "{socket}"),
+            Self::Host(host, port) => write!(f, "{host}:{port}"),
+        }
+    }
+}

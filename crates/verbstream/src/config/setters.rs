@@ -1,0 +1,110 @@
+//! The setters of `udp://` and of plain mode.
+
+use super::settings::Config;
+use super::udp::UdpPath;
+
+/// The settings of `udp://`.
+impl Config {
+    /// How many slots a `udp://` receiver has: from 1 to 1,048,576, and by default 8,192, or on the
+    /// verbs path as many of those as locked memory allows. They are allocated once.
+    pub fn slots(mut self, count: usize) -> Self {
+        self.udp.slots = Some(count);
+        self
+    }
+
+    /// The longest payload that a `udp://` slot holds: 9,000 bytes by default, from 1 to 65,535.
+    /// A longer packet is dropped, and counted as [too long](crate::Drops::too_long).
+    pub fn slot_size(mut self, bytes: usize) -> Self {
+        self.udp.slot_size = bytes;
+        self
+    }
+
+    /// Insists on one path for a `udp://` receiver, so that binding fails if it cannot be had. By
+    /// default the verbs path is tried, and then the kernel's.
+    pub fn udp_path(mut self, path: UdpPath) -> Self {
+        self.udp.path = Some(path);
+        self
+    }
+
+    /// The network interface, such as `eth0`, that `udp://` receives on, joins groups on and sends
+    /// through. By default [`local_addr`](Self::local_addr) decides for a group, and else the route.
+    pub fn interface(mut self, name: impl Into<String>) -> Self {
+        self.udp.interface = Some(name.into());
+        self
+    }
+
+    /// The kernel's buffer for each `udp://` socket, which holds packets between receive calls:
+    /// 8 MiB by default, and under 1 GiB. Without `CAP_NET_ADMIN` the kernel cuts it to
+    /// `net.core.rmem_max`, or for a sender to `net.core.wmem_max`.
+    pub fn socket_buffer(mut self, bytes: usize) -> Self {
+        self.udp.socket_buffer = Some(bytes);
+        self
+    }
+
+    /// Whether `udp://` packets of one length may cross the kernel joined (GSO and GRO). On by
+    /// default. Packets that were joined share an arrival time, and count as one if they find no
+    /// room.
+    pub fn udp_offload(mut self, offload: bool) -> Self {
+        self.udp.offload = offload;
+        self
+    }
+
+    /// The time to live of what `udp://` sends to a group: 1 by default, which no router passes on.
+    pub fn multicast_hops(mut self, hops: u8) -> Self {
+        self.udp.multicast_hops = hops;
+        self
+    }
+
+    /// Paces a `udp://` sender to this many packets a second, at least 1. It sends what is due about
+    /// once a millisecond, and after a pause at most 4 ms' worth at once.
+    pub fn packets_per_second(mut self, rate: u64) -> Self {
+        self.udp.packets_per_second = Some(rate);
+        self
+    }
+
+    /// Like [`packets_per_second`](Self::packets_per_second), in bytes of payload. If both are set,
+    /// both hold.
+    pub fn bytes_per_second(mut self, rate: u64) -> Self {
+        self.udp.bytes_per_second = Some(rate);
+        self
+    }
+}
+
+/// The settings of plain mode.
+impl Config {
+    /// Speaks [plain verbs](crate::plain) over `rdma://`: one message is one SEND, with no header,
+    /// hello, credit or end mark.
+    ///
+    /// [`max_message_size`](Self::max_message_size) is then the size of each receive, 16 KiB by
+    /// default, and [`queue_depth`](Self::queue_depth) their number: by default as many as fit in
+    /// 2 MiB, from 2 to 512. A message of up to 1 MiB less 64 bytes can be sent.
+    ///
+    /// On iWARP a message that finds no receive ends the connection, so the depth must cover all
+    /// that the peer sends ahead of the reader.
+    pub fn plain(mut self) -> Self {
+        self.plain.is_on = true;
+        self
+    }
+
+    /// What a plain end tells its peer through rdma_cm: up to 56 bytes when connecting, and 196
+    /// when accepting. The peer's is [`Connection::private_data`](crate::Connection::private_data).
+    pub fn private_data(mut self, bytes: impl Into<Vec<u8>>) -> Self {
+        self.plain.private_data = bytes.into();
+        self
+    }
+
+    /// The device of an [`endpoint`](Self::endpoint), such as `mlx5_0`. By default any will do.
+    ///
+    /// Everywhere else the address decides, and this is ignored with a warning; see
+    /// [`local_addr`](Self::local_addr).
+    pub fn device(mut self, name: impl Into<String>) -> Self {
+        self.plain.device = Some(name.into());
+        self
+    }
+
+    /// The index of an [`endpoint`](Self::endpoint)'s GID, for when the choice must be exact.
+    pub fn gid_index(mut self, index: u8) -> Self {
+        self.plain.gid_index = Some(index);
+        self
+    }
+}

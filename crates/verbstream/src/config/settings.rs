@@ -1,0 +1,213 @@
+//! The settings that every transport has.
+
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use verbstream_cq::{Options, Wait};
+use verbstream_proto::{Features, Hello, MAX_DEPTH, MAX_MESSAGE_SIZE, PACKET_LEN, SLOT_PAYLOAD};
+
+use super::check::check;
+use super::plain::PlainSettings;
+use super::udp::UdpSettings;
+use crate::error::{Error, ErrorKind, Result};
+
+const TIMEOUTS: RangeInclusive<Duration> =
+    Duration::from_millis(1)..=Duration::from_secs(24 * 3600);
+const MAX_PEERS: usize = 1 << 16;
+const MAX_SPILL_LIMIT: usize = isize::MAX as usize / 2;
+
+/// The settings of one end. The two ends need not agree.
+///
+/// A value out of range makes the call that uses it fail with [`ErrorKind::InvalidInput`].
+///
+/// ```
+/// use verbstream::{Config, Wait};
+///
+/// # #[tokio::main]
+/// # async fn main() -> verbstream::Result<()> {
+/// let listener = Config::new().wait(Wait::Sleep).queue_depth(256).listen("shm://quotes").await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Config {
+    pub(crate) wait: Wait,
+    pub(crate) queue_depth: usize,
+    /// `queue_depth` if it was set, since datagrams have defaults of their own.
+    pub(crate) datagram_slots: Option<usize>,
+    prefetch: usize,
+    pub(crate) max_message_size: usize,
+    pub(crate) spill_limit: usize,
+    pub(crate) max_peers: Option<usize>,
+    pub(crate) copy_payloads: bool,
+    pub(crate) local_addr: Option<IpAddr>,
+    pub(crate) handshake_timeout: Duration,
+    pub(crate) close_timeout: Duration,
+    pub(crate) link_timeout: Duration,
+    pub(crate) plain: PlainSettings,
+    pub(crate) udp: UdpSettings,
+    pub(crate) port_filter: Option<Vec<u16>>,
+}
+
+impl Config {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self {
+            wait: Wait::default(),
+            queue_depth: 64,
+            datagram_slots: None,
+            prefetch: Options::DEFAULT_PREFETCH,
+            max_message_size: 16 << 20,
+            spill_limit: 64 << 20,
+            max_peers: None,
+            copy_payloads: false,
+            local_addr: None,
+            handshake_timeout: Duration::from_secs(10),
+            close_timeout: Duration::from_secs(10),
+            link_timeout: Duration::from_secs(10),
+            plain: PlainSettings::default(),
+            udp: UdpSettings::new(),
+            port_filter: None,
+        }
+    }
+
+    /// How long to poll before sleeping. The default is [`Wait::Adaptive`].
+    pub fn wait(mut self, wait: Wait) -> Self {
+        self.wait = wait;
+        self
+    }
+
+    /// The receive window, in slots of 16 KiB: 64 by default, from 1 to 4,096. Many small messages
+    /// share a slot. Over verbs each slot is locked memory; over shared memory the window is
+    /// rounded up to a power of two. Over `rdma-ud://` a slot is one datagram, and the default 512.
+    /// In [plain](Self::plain) mode it is one message. `udp://` has [`slots`](Self::slots) in its place.
+    pub fn queue_depth(mut self, slots: usize) -> Self {
+        self.queue_depth = slots;
+        self.datagram_slots = Some(slots);
+        self
+    }
+
+    /// How many messages a receive call drains beyond those asked for: 1,048,576 by default, at
+    /// most 4,194,304. With 0 every call goes to the device. Messages packed together are drained
+    /// together.
+    pub fn prefetch(mut self, messages: usize) -> Self {
+        self.prefetch = messages;
+        self
+    }
+
+    /// The largest message that this end sends or takes: 16 MiB by default, at most 1 GiB. A sender
+    /// keeps to the smaller of its own limit and its peer's.
+    pub fn max_message_size(mut self, bytes: usize) -> Self {
+        self.max_message_size = bytes;
+        self.plain.message_size = Some(bytes);
+        self
+    }
+
+    /// How much heap waiting messages may fill while a call waits for more than the window holds:
+    /// 64 MiB by default, at most a quarter of the address space. In a queue of many peers it also
+    /// bounds their large messages together, unless `max_message_size` is higher.
+    pub fn spill_limit(mut self, bytes: usize) -> Self {
+        self.spill_limit = bytes;
+        self
+    }
+
+    /// How many peers a [queue of many](crate::Listener::into_recv_queue) takes at once: by default 4,096
+    /// over `shm://` and 256 over `rdma://`; from 1 to 65,536. Over verbs each has a reserve of
+    /// locked memory, and fewer peers get larger packets.
+    pub fn max_peers(mut self, peers: usize) -> Self {
+        self.max_peers = Some(peers);
+        self
+    }
+
+    /// Copies each message to the heap on arrival, so that a `shm://` peer cannot change it while
+    /// it is read. Off by default, since it costs a copy and an allocation for each record.
+    pub fn copy_payloads(mut self, copy: bool) -> Self {
+        self.copy_payloads = copy;
+        self
+    }
+
+    /// The address, and so the device, that `rdma://` connects from, and that `rdma-ud://` and
+    /// `udp://` send from or join a group on. By default the route decides.
+    pub fn local_addr(mut self, ip: IpAddr) -> Self {
+        self.local_addr = Some(ip);
+        self
+    }
+
+    /// The destination ports whose packets `pcap://` gives: at least one, and by default all.
+    /// Packets to other ports do not count as drops.
+    pub fn port_filter(mut self, ports: impl IntoIterator<Item = u16>) -> Self {
+        self.port_filter = Some(ports.into_iter().collect());
+        self
+    }
+
+    /// How long connecting, or accepting one peer, may take: 10 s by default, from 1 ms to a day.
+    pub fn handshake_timeout(mut self, limit: Duration) -> Self {
+        self.handshake_timeout = limit;
+        self
+    }
+
+    /// How long a shutdown waits for its acknowledgement: 10 s by default, from 1 ms to a day.
+    pub fn close_timeout(mut self, limit: Duration) -> Self {
+        self.close_timeout = limit;
+        self
+    }
+
+    /// How long an `rdma://` link may be dead before it fails: 10 s by default, from 1 ms to a day.
+    /// An idle link is probed up to five times in that period.
+    pub fn link_timeout(mut self, limit: Duration) -> Self {
+        self.link_timeout = limit;
+        self
+    }
+
+    pub(crate) fn check_ranges(&self) -> Result<()> {
+        check("queue_depth", self.queue_depth, 1..=MAX_DEPTH)?;
+        check("prefetch", self.prefetch, 0..=Options::MAX_PREFETCH)?;
+        check("max_message_size", self.max_message_size, 0..=MAX_MESSAGE_SIZE)?;
+        check("spill_limit", self.spill_limit, 0..=MAX_SPILL_LIMIT)?;
+        check("max_peers", self.max_peers.unwrap_or(1), 1..=MAX_PEERS)?;
+        check("handshake_timeout", self.handshake_timeout, TIMEOUTS)?;
+        check("close_timeout", self.close_timeout, TIMEOUTS)?;
+        check("link_timeout", self.link_timeout, TIMEOUTS)?;
+        self.plain.check()?;
+        self.udp.check()?;
+        if self.port_filter.as_ref().is_some_and(Vec::is_empty) {
+            let text = "`port_filter` is empty; give it a port, or leave it unset for all ports";
+            return Err(Error::new(ErrorKind::InvalidInput, text));
+        }
+        Ok(())
+    }
+
+    /// The settings, for a call that needs a runtime.
+    pub(crate) fn checked(self) -> Result<Self> {
+        self.check_ranges()?;
+        if tokio::runtime::Handle::try_current().is_err() {
+            let text = "no Tokio runtime is running here; make this call inside one";
+            return Err(Error::new(ErrorKind::InvalidInput, text));
+        }
+        Ok(self)
+    }
+
+    pub(crate) fn hello(&self) -> Hello {
+        Hello {
+            depth: self.queue_depth,
+            max_message_size: self.max_message_size,
+            packet_len: PACKET_LEN,
+            features: Features::SUPPORTED,
+        }
+    }
+
+    pub(crate) fn queue_options(&self) -> Options {
+        Options::new().wait(self.wait).prefetch(self.prefetch)
+    }
+
+    pub(crate) fn window_bytes(&self) -> usize {
+        self.queue_depth * SLOT_PAYLOAD
+    }
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self::new()
+    }
+}

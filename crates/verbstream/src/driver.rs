@@ -1,0 +1,139 @@
+//! The background task that each connection or datagram endpoint has, and work that may block.
+
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use tokio::runtime::Handle;
+use tokio::sync::Notify;
+use tracing::{Instrument, Span};
+
+use crate::error::{Error, ErrorKind, Result};
+
+/// What a driver shares with the user's handles: how the endpoint stopped, and a way to wake it.
+#[derive(Debug)]
+pub(crate) struct Lifecycle {
+    outcome: OnceLock<Result<()>>,
+    attention: Notify,
+    span: Span,
+}
+
+impl Lifecycle {
+    /// Its outcome is logged in the current span.
+    pub(crate) fn new() -> Arc<Self> {
+        Arc::new(Self { outcome: OnceLock::new(), attention: Notify::new(), span: Span::current() })
+    }
+
+    /// `Ok` after an orderly end, and `None` while it runs.
+    #[inline]
+    pub(crate) fn outcome(&self) -> Option<&Result<()>> {
+        self.outcome.get()
+    }
+
+    #[inline]
+    pub(crate) fn is_over(&self) -> bool {
+        self.outcome().is_some()
+    }
+
+    /// Stops the endpoint. The first outcome stands, and the driver gives it to every waiter.
+    #[cold]
+    pub(crate) fn finish(&self, outcome: Result<()>) -> &Result<()> {
+        let outcome = self.outcome.get_or_init(|| {
+            match &outcome {
+                Err(error)
+                    if !matches!(error.kind(), ErrorKind::Closed | ErrorKind::PeerClosed) =>
+                {
+                    tracing::warn!(parent: &self.span, %error, "failed");
+                }
+                _ => tracing::debug!(parent: &self.span, "closed"),
+            }
+            outcome.map_err(Error::into_fatal)
+        });
+        self.wake();
+        outcome
+    }
+
+    pub(crate) fn fail(&self, error: Error) {
+        self.finish(Err(error));
+    }
+
+    /// Has the driver start a new step, and so look at its deadlines and at the end again.
+    pub(crate) fn wake(&self) {
+        self.attention.notify_one();
+    }
+}
+
+/// What is particular to one kind of background task. Messages never pass through it.
+pub(crate) trait Driver: Send + 'static {
+    /// Waits for one event and handles it. An error stops the endpoint.
+    ///
+    /// It is cancelled and started again whenever the [`Lifecycle`] is woken.
+    fn step(&mut self) -> impl Future<Output = Result<()>> + Send;
+
+    /// Gives every waiter what has arrived and then `outcome`. It is called once, even if the task
+    /// is dropped with its runtime.
+    fn stop(&mut self, outcome: &Result<()>);
+
+    /// Waits for the device to let go, after `stop` and before the driver is dropped.
+    fn linger(&mut self) -> impl Future<Output = ()> + Send {
+        async {}
+    }
+}
+
+/// Runs `driver` on the current runtime until `lifecycle` has an outcome.
+pub(crate) fn spawn(lifecycle: Arc<Lifecycle>, driver: impl Driver) {
+    let mut task = Task { driver, lifecycle, stopped: false };
+    let run = async move {
+        while !task.lifecycle.is_over() {
+            tokio::select! {
+                biased;
+                step = task.driver.step() => step.unwrap_or_else(|error| task.lifecycle.fail(error)),
+                () = task.lifecycle.attention.notified() => {}
+            }
+            tokio::task::coop::consume_budget().await;
+        }
+        task.stop();
+        task.driver.linger().await;
+    };
+    tokio::spawn(run.in_current_span());
+}
+
+struct Task<D: Driver> {
+    driver: D,
+    lifecycle: Arc<Lifecycle>,
+    stopped: bool,
+}
+
+impl<D: Driver> Task<D> {
+    fn stop(&mut self) {
+        if !std::mem::replace(&mut self.stopped, true) {
+            self.driver.stop(self.lifecycle.finish(Err(Error::runtime_gone())));
+        }
+    }
+}
+
+impl<D: Driver> Drop for Task<D> {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+/// Runs `work` away from the runtime's own threads.
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let span = Span::current();
+    let done = tokio::task::spawn_blocking(move || span.in_scope(work)).await;
+    done.unwrap_or_else(|_| Err(Error::runtime_gone()))
+}
+
+/// Drops verbs objects away from the runtime's own threads, since that can take milliseconds.
+pub(crate) fn destroy(objects: impl Send + 'static) {
+    if let Ok(runtime) = Handle::try_current() {
+        runtime.spawn_blocking(move || drop(objects));
+    }
+}
+
+/// No user code runs under these locks, so poison would only spread one panic to every task.
+#[inline]
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,37 @@
+//! The places of a listener that has become a queue.
+
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use tokio::sync::Semaphore;
+
+use crate::connection::PeerPermit;
+use crate::{Config, Error, ErrorKind, Result};
+
+/// How long a peer waits for a place, so that one which is being freed is not missed. A guess.
+const GRACE: Duration = Duration::from_secs(1);
+
+/// Shared by a listener's handshakes.
+#[derive(Default)]
+pub(crate) struct Admission {
+    places: OnceLock<Arc<Semaphore>>,
+}
+
+impl Admission {
+    pub(crate) fn limit(&self, max_peers: usize) {
+        self.places.get_or_init(|| Arc::new(Semaphore::new(max_peers)));
+    }
+
+    /// Gives `None` while the listener hands out separate connections.
+    pub(crate) async fn admit(&self, config: &Config) -> Result<Option<PeerPermit>> {
+        let Some(places) = self.places.get() else { return Ok(None) };
+        let grace = GRACE.min(config.handshake_timeout / 2);
+        match tokio::time::timeout(grace, places.clone().acquire_owned()).await {
+            Ok(Ok(place)) => Ok(Some(Arc::new(place))),
+            _ => {
+                let text = "the queue has no place for another peer; raise `Config::max_peers`";
+                Err(Error::new(ErrorKind::Overflow, text))
+            }
+        }
+    }
+}

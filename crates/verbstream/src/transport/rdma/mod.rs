@@ -1,0 +1,3 @@
+//! The transports over verbs.
+
+pub(crate) mod ud;

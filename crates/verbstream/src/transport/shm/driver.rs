@@ -1,0 +1,87 @@
+//! The task of one connection. The handshake starts it; it ends when both directions have, or at
+//! a fault. It never touches a message.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::io::Interest;
+use verbstream_proto::{CONTROL_LEN, Violation};
+
+use super::control::ControlSocket;
+use super::process::PeerProcess;
+use crate::connection::PeerPermit;
+use crate::driver::{self, Driver};
+use crate::send::CloseDeadline;
+use crate::{Error, Result};
+
+/// Reads after which the other work gets a turn, so that a peer which never stops talking cannot
+/// put off the close deadline. Otherwise reads come first, and an acknowledgement beats it.
+const READS_PER_TURN: u32 = 1000;
+
+struct ShmDriver {
+    control_socket: Arc<ControlSocket>,
+    lost: Pin<Box<dyn Future<Output = Error> + Send>>,
+    deadline: CloseDeadline,
+    /// The control message that is being read, and how much of it has come.
+    message: [u8; CONTROL_LEN],
+    filled: usize,
+    reads: u32,
+    _ticket: Option<PeerPermit>,
+}
+
+pub(super) fn spawn(
+    control_socket: Arc<ControlSocket>,
+    peer: PeerProcess,
+    close_timeout: Duration,
+    ticket: Option<PeerPermit>,
+) {
+    let (lifecycle, watched) = (control_socket.lifecycle.clone(), control_socket.clone());
+    let driver = ShmDriver {
+        control_socket,
+        lost: Box::pin(async move { peer.lost(&watched).await }),
+        deadline: CloseDeadline::new(close_timeout),
+        message: [0; CONTROL_LEN],
+        filled: 0,
+        reads: 0,
+        _ticket: ticket,
+    };
+    driver::spawn(lifecycle, driver);
+}
+
+impl Driver for ShmDriver {
+    async fn step(&mut self) -> Result<()> {
+        let Self { control_socket, lost, deadline, message, filled, reads, .. } = self;
+        if control_socket.is_finished() {
+            return control_socket.lifecycle.finish(Ok(())).clone();
+        }
+        let socket = &control_socket.socket;
+        let read = || socket.receive(&mut message[*filled..]);
+        tokio::select! {
+            biased;
+            read = socket.async_io(Interest::READABLE, read), if *reads < READS_PER_TURN => match read {
+                Ok(read) if read.len == 0 => return Err(Error::peer_lost("its process closed the connection or died")),
+                Ok(read) if read.truncated || !read.descriptors.0.is_empty() => {
+                    return Err(Error::violation(Violation("it passed descriptors after its hello")));
+                }
+                Ok(read) => (*filled, *reads) = (*filled + read.len, *reads + 1),
+                Err(error) => return Err(Error::peer_lost(&error).caused_by(error)),
+            },
+            _ = socket.async_io(Interest::WRITABLE, || control_socket.write_unsent()), if control_socket.has_unsent() => {}
+            error = deadline.expired(&control_socket.outbox) => return Err(error),
+            error = lost => return Err(error),
+            () = std::future::ready(()), if *reads == READS_PER_TURN => *reads = 0,
+            // A commit tells nobody on this side, but a send in progress never waits.
+            () = tokio::task::yield_now(), if control_socket.is_end_due() => control_socket.end(),
+        }
+        if *filled == CONTROL_LEN {
+            *filled = 0;
+            control_socket.receive(message)?;
+        }
+        Ok(())
+    }
+
+    fn stop(&mut self, outcome: &Result<()>) {
+        self.control_socket.fail(outcome.clone().err().unwrap_or_else(Error::closed));
+    }
+}

@@ -1,0 +1,250 @@
+//! Finding the peer, and exchanging hellos. With its hello each end sends the memory and the
+//! eventfd that it receives through.
+
+use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use rustix::io::Errno;
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+use tokio::io::Interest;
+use tokio::net::{UnixListener, UnixStream};
+use verbstream_proto::{HELLO_LEN, Hello, Violation};
+
+use super::control::ControlSocket;
+use super::eventfd::{PeerWaker, Wakeups};
+use super::foreign::{Foreign, Kind};
+use super::process::PeerProcess;
+use super::segment::Segment;
+use super::socket::{Socket, identify_senders};
+use super::source::ShmSource;
+use super::{driver, user, wire};
+use crate::connection::JoinState;
+use crate::connection::PeerPermit;
+use crate::connection::Watch;
+use crate::listener::Admission;
+use crate::listener::{Acceptor, Handshake};
+use crate::recv::Inbox;
+use crate::send::Outbox;
+use crate::{Config, Connection, Error, ErrorKind, RecvQueue, Result};
+
+/// What this end receives through.
+struct Inbound {
+    segment: Arc<Segment>,
+    file: OwnedFd,
+    wakeups: Wakeups,
+}
+
+impl Inbound {
+    fn create(config: &Config) -> Result<Self> {
+        let (segment, file) = Segment::create(config.queue_depth)?;
+        Ok(Self { segment, file, wakeups: Wakeups::new()? })
+    }
+
+    async fn offer(&self, config: &Config, socket: &Socket) -> Result<()> {
+        let descriptors = [self.file.as_fd(), self.wakeups.descriptor().as_fd()];
+        send_hello(socket, config.hello().encode(), &descriptors).await
+    }
+}
+
+/// What the peer receives through.
+struct Outbound {
+    hello: Hello,
+    segment: Arc<Segment>,
+    waker: PeerWaker,
+    process: PeerProcess,
+}
+
+impl Outbound {
+    fn open(hello: Hello, file: impl AsFd, eventfd: Foreign, process: PeerProcess) -> Result<Self> {
+        if !matches!(eventfd.kind, Kind::Eventfd | Kind::Unknown) {
+            return Err(Error::violation(Violation("its eventfd is another kind of descriptor")));
+        }
+        let segment = Segment::open(file, hello.depth)?;
+        Ok(Self { hello, segment, waker: PeerWaker::new(eventfd), process })
+    }
+}
+
+/// An abstract name, so that a dead process leaves nothing behind.
+fn socket_path(name: &str) -> String {
+    format!("\0verbstream/{name}")
+}
+
+pub(crate) fn listen(name: &str) -> Result<Box<dyn Acceptor>> {
+    // It could admit nobody.
+    user::own_uid()?;
+    let listener = UnixListener::bind(socket_path(name))
+        .map_err(|error| Error::io(format_args!("cannot listen at shm://{name}"), error))?;
+    identify_senders(&listener, true);
+    Ok(Box::new(listener))
+}
+
+impl Acceptor for UnixListener {
+    /// Each peer takes four descriptors.
+    fn max_peers(&self) -> usize {
+        4096
+    }
+
+    fn poll_request(
+        &mut self,
+        cx: &mut Context<'_>,
+        config: &Config,
+        admission: &Arc<Admission>,
+    ) -> Poll<Result<Handshake>> {
+        let (socket, _) = ready!(self.poll_accept(cx))
+            .map_err(|error| Error::io("cannot accept a peer", error))?;
+        Poll::Ready(Ok(Box::pin(accept(config.clone(), admission.clone(), Socket::new(socket)))))
+    }
+}
+
+pub(crate) async fn connect(config: &Config, name: &str) -> Result<Connection> {
+    let socket = match UnixStream::connect(socket_path(name)).await {
+        Ok(stream) => Socket::new(stream),
+        Err(error) => return Err(connect_error(name, error).await),
+    };
+    user::check_peer(&socket)?;
+    identify_senders(&socket, true);
+    let inbound = Inbound::create(config)?;
+    // A listener that refuses may have hung up already, and its answer says why.
+    let outbound = match inbound.offer(config, &socket).await {
+        Err(error) if error.kind() != ErrorKind::PeerLost => return Err(error),
+        _ => receive_hello(&socket).await?,
+    };
+    assemble(config, socket, inbound, outbound, None)
+}
+
+async fn connect_error(name: &str, error: io::Error) -> Error {
+    let doing = format!("cannot connect to shm://{name}");
+    if error.kind() != io::ErrorKind::ConnectionRefused {
+        return Error::io(doing, error);
+    }
+    const SLASH: &str = "a trailing slash is part of the name";
+    let bare = name.trim_end_matches('/');
+    let remedy = if bare != name && !bare.is_empty() {
+        format!("{SLASH}, so try shm://{bare}, or start the listener first")
+    } else if UnixStream::connect(socket_path(&format!("{name}/"))).await.is_ok() {
+        format!("{SLASH}, and there is a listener at shm://{name}/")
+    } else {
+        "check the address, and start the listener first, in the same network namespace".to_owned()
+    };
+    Error::new(ErrorKind::ConnectionRefused, format_args!("{doing}: {error}; {remedy}"))
+        .caused_by(error)
+}
+
+async fn accept(config: Config, admission: Arc<Admission>, socket: Socket) -> Result<Connection> {
+    // Our hello makes the peer's `connect` succeed, so all that can fail comes before it.
+    let prepared = async {
+        user::check_peer(&socket)?;
+        let outbound = receive_hello(&socket).await?;
+        let ticket = admission.admit(&config).await?;
+        let inbound = Inbound::create(&config)?;
+        inbound.offer(&config, &socket).await?;
+        Ok::<_, Error>((inbound, outbound, ticket))
+    };
+    match prepared.await {
+        Ok((inbound, outbound, ticket)) => assemble(&config, socket, inbound, outbound, ticket),
+        Err(error) => {
+            let _ = send_hello(&socket, error.refusal().encode(), &[]).await;
+            Err(error)
+        }
+    }
+}
+
+pub(crate) fn pair(config: &Config) -> Result<(Connection, Connection)> {
+    let failed = |error| Error::io("cannot make a pair of connections", error);
+    let direction = || {
+        let inbound = Inbound::create(config)?;
+        let eventfd = Foreign::new(inbound.wakeups.descriptor().try_clone().map_err(failed)?);
+        let outbound =
+            Outbound::open(config.hello(), &inbound.file, eventfd, PeerProcess::Unwatched)?;
+        Ok::<_, Error>((inbound, outbound))
+    };
+    let (near, far) = UnixStream::pair().map_err(failed)?;
+    let ((near_in, far_out), (far_in, near_out)) = (direction()?, direction()?);
+    Ok((
+        assemble(config, Socket::new(near), near_in, near_out, None)?,
+        assemble(config, Socket::new(far), far_in, far_out, None)?,
+    ))
+}
+
+/// Takes no further descriptor or mapping.
+fn assemble(
+    config: &Config,
+    socket: Socket,
+    inbound: Inbound,
+    outbound: Outbound,
+    ticket: Option<PeerPermit>,
+) -> Result<Connection> {
+    let (inbox, eventfd) = (Inbox::new(config), inbound.wakeups.descriptor().clone());
+    let membership = inbox.membership.clone();
+    let control_socket =
+        Arc::new(ControlSocket::new(socket, Outbox::new(config.wait), membership.clone()));
+    let max_message = config.max_message_size.min(outbound.hello.max_message_size);
+    let tx =
+        wire::send_queue(control_socket.clone(), outbound.segment, outbound.waker, max_message)?;
+    let rx = RecvQueue::new(
+        ShmSource::new(config, control_socket.clone(), inbound.segment, inbound.wakeups, inbox),
+        config,
+    );
+    driver::spawn(control_socket, outbound.process, config.close_timeout, ticket.clone());
+    let join_state = JoinState { membership, watch: Watch::Descriptor(eventfd), ticket };
+    Ok(Connection::new(rx, tx, join_state))
+}
+
+async fn send_hello(
+    socket: &UnixStream,
+    hello: [u8; HELLO_LEN],
+    descriptors: &[BorrowedFd<'_>],
+) -> Result<()> {
+    // A new socket has room for so few bytes, so they go whole.
+    let sent = socket.async_io(Interest::WRITABLE, || {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+        let mut ancillary = SendAncillaryBuffer::new(&mut space);
+        if !descriptors.is_empty() {
+            ancillary.push(SendAncillaryMessage::ScmRights(descriptors));
+        }
+        Ok(rustix::net::sendmsg(
+            socket,
+            &[IoSlice::new(&hello)],
+            &mut ancillary,
+            SendFlags::NOSIGNAL,
+        )?)
+    });
+    sent.await.map(drop).map_err(socket_error)
+}
+
+async fn receive_hello(socket: &Socket) -> Result<Outbound> {
+    let mut hello = [0; HELLO_LEN];
+    // A hello is sent in one call, so it comes in one.
+    let received = socket.async_io(Interest::READABLE, || socket.receive(&mut hello)).await;
+    let mut received = received.map_err(socket_error)?;
+    identify_senders(socket, false);
+    if received.len == 0 {
+        return Err(socket_error(io::ErrorKind::BrokenPipe.into()));
+    }
+    let hello = Hello::decode(&hello[..received.len]).map_err(Error::handshake)?;
+    let descriptors = &mut received.descriptors.0;
+    if descriptors.len() < 2 && received.truncated {
+        return Err(Error::io("cannot take the peer's shared memory", Errno::MFILE));
+    }
+    let [file, eventfd] = match <[OwnedFd; 2]>::try_from(std::mem::take(descriptors)) {
+        Ok(both) => both.map(Foreign::new),
+        Err(others) => {
+            *descriptors = others;
+            let what = "its hello came without its memory and eventfd, or with more";
+            return Err(Error::violation(Violation(what)));
+        }
+    };
+    Outbound::open(hello, file, eventfd, PeerProcess::new(received.pid, received.pidfd)?)
+}
+
+fn socket_error(error: io::Error) -> Error {
+    match error.kind() {
+        io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => {
+            Error::peer_lost("it hung up during the handshake")
+        }
+        _ => Error::io("the handshake failed", error),
+    }
+}

@@ -1,0 +1,20 @@
+//! `shm://`: the send contexts are the wire, in memory that both processes map.
+//!
+//! A Unix socket carries the handshake and control messages, and its end or a pidfd shows a peer's
+//! death. An eventfd is signalled only when the receiver sleeps.
+
+mod aio;
+mod control;
+mod driver;
+mod eventfd;
+mod foreign;
+mod handshake;
+mod poll_pacer;
+mod process;
+mod segment;
+mod socket;
+mod source;
+mod user;
+mod wire;
+
+pub(crate) use handshake::{connect, listen, pair};

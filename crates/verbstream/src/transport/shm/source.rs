@@ -1,0 +1,357 @@
+//! The receiving side: reads the peer's send contexts in place.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll};
+use std::time::Instant;
+
+use verbstream_cq::{CompletionSource, Drained, Prefetch, Room};
+use verbstream_proto::{Gone, MAX_CONTEXTS, Violation, lone_message_len};
+use verbstream_ring::{Reader, Record, Rung};
+
+use super::control::ControlSocket;
+use super::eventfd::Wakeups;
+use super::poll_pacer::PollPacer;
+use super::segment::Segment;
+use crate::recv::{Inbox, Lease, Origin, Run};
+use crate::send::SharedDoorbell;
+use crate::{Config, Error};
+
+/// Loads of a commit word between the drains of a spin: about 0.3 µs.
+const WATCH_LOADS: u32 = 12;
+/// The work that one drain may spend on what gives no message, in skipped records or the like: a
+/// few milliseconds. Two laps of the default ring, so that a sound peer hardly ever meets it.
+const MAX_OVERHEAD: usize = 32 * 1024;
+
+/// One of the peer's send contexts.
+struct Ring {
+    reader: Reader,
+    /// Runs that still point into the ring.
+    leases: usize,
+    /// While there are any, the position below which none points.
+    needed_from: u64,
+}
+
+/// Why the reading of a ring stopped.
+enum Stop {
+    Empty,
+    Full,
+    Overhead,
+}
+
+pub(super) struct ShmSource {
+    /// Indexed by context.
+    rings: Vec<Ring>,
+    /// The ring that the next drain starts with, so that none starves the others.
+    first_ring: usize,
+    inbox: Inbox,
+    segment: Arc<Segment>,
+    data_bell: SharedDoorbell,
+    credit_bell: SharedDoorbell,
+    wakeups: Wakeups,
+    /// A drain stopped at `MAX_OVERHEAD`, so the next sleep is only a yield.
+    cut_short: bool,
+    control_socket: Arc<ControlSocket>,
+    peer_ended: bool,
+    fault: Option<Error>,
+    depth: usize,
+    pacer: PollPacer,
+}
+
+impl ShmSource {
+    pub(super) fn new(
+        config: &Config,
+        control_socket: Arc<ControlSocket>,
+        segment: Arc<Segment>,
+        wakeups: Wakeups,
+        inbox: Inbox,
+    ) -> Self {
+        // SAFETY: each index once, and this side makes no other use of the segment.
+        let reader = |index| Reader::new(unsafe { segment.context(index) });
+        Self {
+            rings: (0..MAX_CONTEXTS)
+                .map(|index| Ring { reader: reader(index), leases: 0, needed_from: 0 })
+                .collect(),
+            first_ring: 0,
+            inbox,
+            data_bell: segment.data_bell(),
+            credit_bell: segment.credit_bell(),
+            segment,
+            wakeups,
+            cut_short: false,
+            control_socket,
+            peer_ended: false,
+            fault: None,
+            depth: config.queue_depth,
+            pacer: PollPacer::new(config.wait),
+        }
+    }
+
+    /// The contexts that the peer has opened, as bits.
+    #[inline]
+    fn open(&self) -> u16 {
+        self.segment.open_contexts().load(Relaxed) as u16
+    }
+
+    /// Gives `None` if it stopped at [`MAX_OVERHEAD`].
+    #[inline]
+    fn drain_rings(&mut self, buffer: &mut Prefetch<Run>) -> Result<Option<Drained>, Violation> {
+        let (mut drained, mut overhead) = (Some(Drained::Empty), 0);
+        let first = self.first_ring;
+        for offset in bits(self.open().rotate_right(first as u32)) {
+            let index = (first + offset) % MAX_CONTEXTS;
+            let before = self.rings[index].reader.position();
+            let stop = self.drain_ring(index, buffer, &mut overhead)?;
+            if self.rings[index].reader.position() != before {
+                self.first_ring = (index + 1) % MAX_CONTEXTS;
+                self.return_credit(index);
+            }
+            match stop {
+                Stop::Empty => {}
+                Stop::Full => drained = Some(Drained::More),
+                Stop::Overhead => return Ok(None),
+            }
+        }
+        Ok(drained)
+    }
+
+    /// Reads at most one lap, since no credit returns meanwhile.
+    #[inline]
+    fn drain_ring(
+        &mut self,
+        index: usize,
+        buffer: &mut Prefetch<Run>,
+        overhead: &mut usize,
+    ) -> Result<Stop, Violation> {
+        loop {
+            let reader = &mut self.rings[index].reader;
+            reader.prefetch();
+            let peeked = reader
+                .peek()
+                .map_err(|_| Violation("a commit word names blocks outside its ring"))?;
+            let Some(record) = peeked else {
+                // A dead writer's open claims must not hide what others committed behind them.
+                if self.fault.is_some() && reader.salvage() {
+                    *overhead += 1;
+                    if *overhead > MAX_OVERHEAD {
+                        return Ok(Stop::Overhead);
+                    }
+                    continue;
+                }
+                return Ok(Stop::Empty);
+            };
+            if self.inbox.is_full(None) {
+                // Reading or `make_room` comes before any sleep that could miss this record.
+                return Ok(Stop::Empty);
+            }
+            if buffer.is_full() {
+                return Ok(Stop::Full);
+            }
+            reader.advance(&record);
+            let spent = match record.tag {
+                Some(tag) => self.take_record(index, &record, tag, buffer)?,
+                None => 1,
+            };
+            if spent > 0 {
+                *overhead += spent;
+                if *overhead > MAX_OVERHEAD {
+                    return Ok(Stop::Overhead);
+                }
+            }
+        }
+    }
+
+    /// Gives the record's overhead.
+    #[inline]
+    fn take_record(
+        &mut self,
+        index: usize,
+        record: &Record,
+        tag: u64,
+        buffer: &mut Prefetch<Run>,
+    ) -> Result<usize, Violation> {
+        let ring = &mut self.rings[index];
+        if ring.leases == 0 {
+            ring.needed_from = record.start;
+        }
+        let stride = record.bytes.len();
+        if let Some(len) = lone_message_len(tag).filter(|&len| len <= stride) {
+            // Credit returns a run at a time, so a run is kept to one step of it.
+            let most = self.segment.max_claim() / (record.end - record.start) as usize;
+            let count =
+                1 + ring.reader.advance_alike(record, most.min(buffer.room()).saturating_sub(1));
+            let lease = Lease { index, mark: ring.reader.position() };
+            // SAFETY: these records are adjacent and inside the ring. No credit returns for them
+            // while they are leased, and we hold the mapping.
+            let leased = unsafe {
+                self.inbox.push_alike(buffer, lease, record.bytes.cast(), (len, stride, count))
+            }?;
+            ring.leases += usize::from(leased);
+
+            return Ok(0);
+        }
+
+        let lease = Lease { index, mark: record.end };
+        let origin = Origin { context: index, lease, start_mark: record.start, copy: false };
+        // SAFETY: as above.
+        unsafe {
+            self.inbox.unpack(buffer, origin, tag, record.bytes.as_ref(), || ring.leases += 1)
+        }
+    }
+
+    #[inline]
+    fn return_credit(&mut self, index: usize) {
+        let ring = &mut self.rings[index];
+        let free = if ring.leases == 0 { ring.reader.position() } else { ring.needed_from };
+        if free >= ring.reader.released() + self.segment.max_claim() as u64 {
+            ring.reader.release(free);
+            if self.credit_bell.ring() == Rung::Wake {
+                self.control_socket.announce_credit();
+            }
+        }
+    }
+
+    /// Whether a writer may lack room for the largest claim and its padding.
+    fn is_crowded(&self) -> bool {
+        let roomy = (self.segment.blocks() - 2 * self.segment.max_claim()) as u64;
+        self.rings.iter().any(|ring| ring.reader.position() - ring.reader.released() > roomy)
+    }
+
+    fn has_committed(&self) -> bool {
+        bits(self.open()).any(|index| {
+            let reader = &self.rings[index].reader;
+            reader.committed_end() > reader.position()
+        })
+    }
+
+    /// Ends a drain that has more to read. `More` would bring many further drains within this call.
+    #[cold]
+    fn give_way(&mut self) -> Drained {
+        self.cut_short = true;
+        if self.peer_ended || self.fault.is_some() {
+            // A queue of many peers reports a leave even while nobody receives.
+            self.inbox.membership.alert();
+        }
+        Drained::Empty
+    }
+
+    /// What a drain that found nothing more means, now that the peer has ended or failed.
+    #[cold]
+    fn conclude(&mut self) -> io::Result<Drained> {
+        let finished = self.peer_ended
+            && bits(self.open()).all(|index| self.rings[index].reader.is_finished());
+        let outcome = match &self.fault {
+            _ if finished => Ok(Drained::Ended),
+            None => return Ok(Drained::Empty),
+            // The heap is full, or a writer that still lives has just committed.
+            Some(_) if self.has_committed() => {
+                return Ok(if self.inbox.is_full(None) { Drained::Empty } else { Drained::More });
+            }
+            Some(_) if self.peer_ended => Ok(Drained::Ended),
+            Some(fault) => Err(fault.clone().into()),
+        };
+        self.inbox.end();
+        outcome
+    }
+}
+
+#[inline]
+fn bits(mut set: u16) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let bit = (set != 0).then(|| set.trailing_zeros() as usize)?;
+        set &= set - 1;
+        Some(bit)
+    })
+}
+
+impl CompletionSource for ShmSource {
+    type Item = Run;
+
+    fn drain(&mut self, buffer: &mut Prefetch<Run>) -> io::Result<Drained> {
+        // The news first: all that was committed before it is then in the rings.
+        if let Some(news) = self.control_socket.take_news() {
+            (self.peer_ended, self.fault) = (news.peer_ended, news.fault);
+            for (context, id) in news.aborts.into_iter().enumerate() {
+                id.inspect(|&id| self.inbox.abort(context, id));
+            }
+        }
+        self.pacer.before_look();
+        let before = buffer.len();
+        let drained = self.drain_rings(buffer);
+        let reached_head = matches!(drained, Ok(Some(Drained::Empty)));
+        self.pacer.after_look(buffer.len() - before, reached_head, Instant::now);
+        match drained {
+            Ok(Some(Drained::Empty)) if self.peer_ended || self.fault.is_some() => self.conclude(),
+            Ok(Some(drained)) => Ok(drained),
+            Ok(None) => Ok(self.give_way()),
+            Err(violation) => {
+                let error = Error::violation(violation);
+                self.inbox.end();
+                self.control_socket.fail(error.clone());
+                Err(error.into())
+            }
+        }
+    }
+
+    fn watch(&mut self) {
+        if self.open() == 1 {
+            self.rings[0].reader.watch(WATCH_LOADS);
+        }
+    }
+
+    fn arm(&mut self) -> io::Result<()> {
+        self.data_bell.arm();
+        Ok(())
+    }
+
+    fn poll_notified(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if std::mem::take(&mut self.cut_short) {
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        if self.control_socket.news_signal.poll_notified(cx).is_ready() {
+            return Poll::Ready(Ok(()));
+        }
+        self.wakeups.poll(cx).map_err(|_| Error::runtime_gone().into())
+    }
+
+    fn release(&mut self, runs: &mut dyn Iterator<Item = Run>) {
+        for run in runs {
+            if let Some(Lease { index: place, mark }) = self.inbox.release(run) {
+                self.rings[place].leases -= 1;
+                self.rings[place].needed_from = mark;
+                self.return_credit(place);
+            }
+        }
+    }
+
+    fn make_room(&mut self, buffer: &mut Prefetch<Run>) -> Room {
+        let crowded = self.is_crowded();
+        // A batch may still read older runs, so these do not move `needed_from`.
+        let room =
+            self.inbox.make_room(buffer, crowded, |lease| self.rings[lease.index].leases -= 1);
+        bits(self.open()).for_each(|index| self.return_credit(index));
+        room
+    }
+
+    fn capacity(&self) -> usize {
+        self.depth
+    }
+
+    fn close(&mut self, unread: usize) {
+        if unread == 0 {
+            // Tells a writer that finds the bell closed that its message was read.
+            for index in bits(self.open()) {
+                let reader = &mut self.rings[index].reader;
+                reader.release(reader.position());
+            }
+        }
+        // A send either sees this, and fails, or is seen below.
+        self.data_bell.close();
+        let read_all = unread == 0 && !self.has_committed();
+        self.inbox.end();
+        self.control_socket.say(|session| session.drop_receiver(Gone { read_all, packets: 0 }));
+    }
+}

@@ -1,0 +1,74 @@
+//! The sending side: a commit is already in the peer's memory.
+#![allow(unsafe_code)]
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use verbstream_ring::{BLOCK, Context};
+
+use super::control::ControlSocket;
+use super::eventfd::PeerWaker;
+use super::segment::Segment;
+use crate::send::{Geometry, SharedDoorbell, Wire};
+use crate::{Result, SendQueue};
+
+struct ShmWire {
+    segment: Arc<Segment>,
+    credit_bell: SharedDoorbell,
+    wake_peer: PeerWaker,
+    control_socket: Arc<ControlSocket>,
+    /// A statistic, so relaxed.
+    doorbells: AtomicU64,
+}
+
+pub(super) fn send_queue(
+    control_socket: Arc<ControlSocket>,
+    segment: Arc<Segment>,
+    wake_peer: PeerWaker,
+    max_message: usize,
+) -> Result<SendQueue> {
+    let max_body = segment.max_claim() * BLOCK;
+    let geometry = Geometry {
+        headroom: 0,
+        max_body,
+        max_whole: max_body.min(max_message),
+        max_message,
+        immediates: false,
+        reap_mask: 0,
+    };
+    let (outbox, data_bell, credit_bell) =
+        (control_socket.outbox.clone(), segment.data_bell(), segment.credit_bell());
+    let wire =
+        ShmWire { segment, credit_bell, wake_peer, control_socket, doorbells: AtomicU64::new(0) };
+    SendQueue::new(outbox, Arc::new(wire), data_bell, geometry)
+}
+
+impl Wire for ShmWire {
+    fn open_context(&self, index: usize) -> Result<Arc<Context>> {
+        self.segment.open_contexts().fetch_or(1 << index, Relaxed);
+        // SAFETY: the outbox opens each index once, and this side makes no other use of the segment.
+        Ok(Arc::new(Context::new(unsafe { self.segment.context(index) })))
+    }
+
+    fn wake(&self) {
+        self.wake_peer.wake(self.control_socket.socket.as_fd());
+        self.doorbells.fetch_add(1, Relaxed);
+    }
+
+    fn await_credit(&self) {
+        self.credit_bell.arm();
+    }
+
+    fn abort(&self, context: usize, id: u32) {
+        self.control_socket.say(|session| session.abort(context, id));
+    }
+
+    fn end(&self) {
+        self.control_socket.end();
+    }
+
+    fn doorbells(&self) -> u64 {
+        self.doorbells.load(Relaxed)
+    }
+}

@@ -1,0 +1,115 @@
+//! The receive queue's view of its sockets.
+
+use std::collections::VecDeque;
+use std::io;
+use std::task::{Context, Poll};
+
+use verbstream_cq::{Discarded, Drained, Prefetch};
+use verbstream_udp::socket::RecvSocket;
+
+use super::reader::SocketReader;
+use super::sockets::Sockets;
+use crate::driver::Lifecycle;
+use crate::recv::{Run, SlotDevice, SlotPool, SlotSource};
+use crate::{Config, Error, RecvQueue, Result};
+
+/// A queue over `sockets`, and the buffer that each was granted. This blocks.
+pub(in crate::transport::udp) fn open(
+    config: &Config,
+    sockets: Vec<RecvSocket>,
+) -> Result<(RecvQueue, usize)> {
+    let ready = VecDeque::with_capacity(sockets.len());
+    let sockets = Sockets::new(config, sockets)
+        .map_err(|error| Error::io("cannot wait on a UDP socket", error))?;
+    let granted = sockets.all[0].buffer;
+    if let Some(asked) = config.udp.socket_buffer.filter(|&asked| granted < asked) {
+        tracing::warn!(asked, granted, "the socket buffer was cut; raise net.core.rmem_max");
+    }
+    let reader = SocketReader::new(config)?;
+    let device = SocketDevice { sockets: Some(sockets), ready, next: 0, quiet: false, reader };
+    let source = SlotSource::new(device, config.udp.slot_count(), Lifecycle::new(), config);
+    Ok((RecvQueue::new(source, config), granted))
+}
+
+struct SocketDevice {
+    /// `None` once it is unbound.
+    sockets: Option<Sockets>,
+    /// The sockets that this drain has yet to see empty, in their turn.
+    ready: VecDeque<usize>,
+    /// The socket whose turn is first, so that none starves another of slots.
+    next: usize,
+    /// The last drain saw every socket empty, and no notification was consumed since.
+    quiet: bool,
+    reader: SocketReader,
+}
+
+impl SocketDevice {
+    fn read(&mut self, buffer: &mut Prefetch<Run>) -> io::Result<Drained> {
+        let Some(sockets) = &mut self.sockets else { return Ok(Drained::Empty) };
+        self.quiet = false;
+        self.ready.clear();
+        sockets.find_ready(&mut self.ready)?;
+        if self.ready.is_empty() && self.reader.store.has_parked() {
+            self.ready.push_back(0);
+        }
+        self.ready.make_contiguous().sort_unstable_by_key(|&index| index.wrapping_sub(self.next));
+        // Packets that are dropped take no slot, so the slots alone would not end a drain.
+        let mut allowance = self.reader.store.pool.slots();
+        while let Some(index) = self.ready.pop_front() {
+            let socket = &mut sockets.all[index];
+            let Some((count, more)) = self.reader.read(socket, buffer)? else {
+                // A slot that comes back, or `make_room`, leads to another drain.
+                socket.count_drops(buffer.drops());
+                self.ready.drain(..).for_each(|rest| sockets.all[rest].count_drops(buffer.drops()));
+                return Ok(Drained::Empty);
+            };
+            socket.count_drops_if_due(buffer.drops());
+            self.next = index + 1;
+            self.ready.extend(more.then_some(index));
+            allowance = allowance.saturating_sub(count);
+            if (allowance == 0 || buffer.is_full()) && !self.ready.is_empty() {
+                return Ok(Drained::More);
+            }
+        }
+        self.quiet = !self.reader.store.has_parked();
+        Ok(Drained::Empty)
+    }
+}
+
+impl SlotDevice for SocketDevice {
+    fn pools(&mut self) -> impl Iterator<Item = &mut SlotPool> {
+        std::iter::once(&mut self.reader.store.pool)
+    }
+
+    fn drain(&mut self, buffer: &mut Prefetch<Run>) -> Result<Drained> {
+        self.read(buffer).map_err(read_error)
+    }
+
+    fn discard(&mut self, buffer: &mut Prefetch<Run>, total: &mut Discarded) -> Result<bool> {
+        self.reader.discard_parked(total);
+        for socket in self.sockets.iter_mut().flat_map(|sockets| &mut sockets.all) {
+            self.reader.discard(socket, total).map_err(read_error)?;
+            socket.count_drops(buffer.drops());
+        }
+        Ok(true)
+    }
+
+    fn is_quiet(&self) -> bool {
+        self.quiet
+    }
+
+    fn poll_notified(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        let Some(sockets) = &self.sockets else { return Poll::Pending };
+        let notified = sockets.poll_notified(cx);
+        self.quiet &= notified.is_pending();
+        notified
+    }
+
+    fn unbind(&mut self) {
+        self.sockets = None;
+    }
+}
+
+fn read_error(error: io::Error) -> Error {
+    Error::io("cannot read a UDP socket", error)
+}

@@ -1,0 +1,171 @@
+//! Sends datagrams through a socket, at a pace if one is set.
+//!
+//! The kernel has copied a packet when the call returns, but it is reported complete only at the
+//! next look. So what a task sends before it yields piles up, and leaves together.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use tokio::net::UdpSocket;
+use tokio::time::{Instant, Sleep};
+use verbstream_cq::Signal;
+use verbstream_udp::socket::{SendSocket, Writer};
+use verbstream_verbs::Memory;
+
+use super::errors::socket_error;
+use super::interface::chosen_interface;
+use super::pacer::SendPacer;
+use crate::UdpPath;
+use crate::addr::{AddrKind, Target, Targets};
+use crate::datagram::{self, CONTEXT_LEN, Datagram, Transmitter};
+use crate::{Config, Error, ErrorKind, Result, SendQueue, blocking};
+
+pub(crate) async fn connect(config: &Config, targets: &Targets) -> Result<SendQueue> {
+    let [Target { endpoint, source: None }] = &targets.0[..] else {
+        let text = format!(
+            "udp://{targets}: a sender has one destination and no source; write udp://HOST:PORT, \
+             and choose the source with `Config::local_addr`"
+        );
+        return Err(Error::new(ErrorKind::InvalidAddress, text));
+    };
+    if config.udp.path == Some(UdpPath::Verbs) {
+        let text = "udp:// sends only through the kernel; leave `Config::udp_path` unset";
+        return Err(Error::new(ErrorKind::Unsupported, text));
+    }
+    let open = |peer| {
+        let config = config.clone();
+        blocking(move || open(&config, peer))
+    };
+    let socket = endpoint.first_success(config.local_addr, AddrKind::udp, open).await?;
+    let max_len = socket.max_payload();
+    let transmitter = SocketTransmitter {
+        writer: Writer::new(socket, config.udp.offload),
+        pacer: SendPacer::new(&config.udp, Instant::now()),
+        unreported: 0,
+        obstacle: None,
+        changed: Signal::default(),
+        timer: Box::pin(tokio::time::sleep_until(Instant::now())),
+        registration: None,
+    };
+    datagram::send_queue(transmitter, max_len, config)
+}
+
+/// This blocks.
+fn open(config: &Config, peer: SocketAddr) -> Result<SendSocket> {
+    if peer.port() == 0 || peer.ip().is_unspecified() {
+        return Err(datagram::wildcard_peer());
+    }
+    let (interface, udp) = (chosen_interface(config, peer)?, &config.udp);
+    SendSocket::connect(
+        peer,
+        config.local_addr,
+        interface.as_ref(),
+        udp.buffer(),
+        udp.multicast_hops,
+    )
+    .map_err(|error| socket_error("cannot connect", error))
+}
+
+/// Why the last datagrams on offer were not taken.
+#[derive(Clone, Copy, PartialEq)]
+enum Obstacle {
+    NotDueUntil(Instant),
+    FullBuffer,
+}
+
+struct SocketTransmitter {
+    writer: Writer,
+    pacer: Option<SendPacer>,
+    unreported: usize,
+    obstacle: Option<Obstacle>,
+    /// Has the driver look again: for completions, or at a new obstacle.
+    changed: Signal,
+    timer: Pin<Box<Sleep>>,
+    /// Only while the buffer is full, or every packet that left would wake the runtime.
+    registration: Option<UdpSocket>,
+}
+
+impl SocketTransmitter {
+    fn write<'a>(&mut self, payloads: impl Iterator<Item = &'a [u8]> + Clone) -> io::Result<usize> {
+        let Some(pacer) = &mut self.pacer else { return self.writer.write(payloads) };
+        let mut trial = *pacer;
+        let sent = self.writer.write(payloads.clone().take_while(|due| trial.admit(due.len())))?;
+        payloads.take(sent).for_each(|sent| _ = pacer.admit(sent.len()));
+        Ok(sent)
+    }
+
+    fn poll_writable(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let registration = match &mut self.registration {
+            Some(registration) => registration,
+            place => {
+                let descriptor = self.writer.socket().as_fd().try_clone_to_owned()?;
+                place.insert(UdpSocket::from_std(descriptor.into())?)
+            }
+        };
+        let writable = ready!(registration.poll_send_ready(cx));
+        self.registration = None;
+        Poll::Ready(writable)
+    }
+}
+
+// SAFETY: each context is a zeroed mapping of its own, which is read only during `transmit`.
+unsafe impl Transmitter for SocketTransmitter {
+    fn open_context(&mut self, _: usize) -> Result<Arc<Memory>> {
+        Memory::new(CONTEXT_LEN).map(Arc::new).map_err(Error::verbs)
+    }
+
+    fn transmit<'a>(
+        &mut self,
+        datagrams: impl Iterator<Item = Datagram<'a>> + Clone,
+    ) -> Result<usize> {
+        let not_due = self.pacer.as_mut().and_then(|pacer| {
+            pacer.set_time(Instant::now());
+            pacer.next_due()
+        });
+        let (sent, obstacle) = match not_due {
+            Some(due) => (0, Some(Obstacle::NotDueUntil(due))),
+            None => match self.write(datagrams.map(|datagram| datagram.bytes)) {
+                Ok(sent) => (sent, None),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    (0, Some(Obstacle::FullBuffer))
+                }
+                Err(error) => return Err(socket_error("cannot send", error)),
+            },
+        };
+        self.unreported += sent;
+        if std::mem::replace(&mut self.obstacle, obstacle) != obstacle || obstacle.is_none() {
+            self.changed.notify();
+        }
+        Ok(sent)
+    }
+
+    fn completed(&mut self) -> Result<usize> {
+        Ok(std::mem::take(&mut self.unreported))
+    }
+
+    fn arm(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn poll_notified(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        if self.changed.poll_notified(cx).is_ready() {
+            return Poll::Ready(Ok(()));
+        }
+        match self.obstacle {
+            None => return Poll::Pending,
+            Some(Obstacle::NotDueUntil(due)) => {
+                self.timer.as_mut().reset(due);
+                ready!(self.timer.as_mut().poll(cx));
+            }
+            Some(Obstacle::FullBuffer) => ready!(self.poll_writable(cx))
+                .map_err(|error| Error::io("cannot wait on a UDP socket", error))?,
+        }
+        self.obstacle = None;
+        Poll::Ready(Ok(()))
+    }
+}
