@@ -24,7 +24,8 @@ pub(crate) struct Events {
 
 impl Events {
     pub(crate) fn new(queue_pair: &QueuePairControl, cm: Cm) -> Result<Self> {
-        let transport = cm.id.device().map_err(Error::verbs)?.transport();
+        // The id of a hand-connected queue pair may be on no device, and is never on iWARP.
+        let transport = cm.id.device().map_or(Transport::InfiniBand, |device| device.transport());
         Ok(Self {
             device: queue_pair.events().map_err(Error::verbs)?,
             cm,
