@@ -41,21 +41,3 @@ pub fn configure(script: &str) {
     let status = Command::new("sh").args(["-ec", script]).status().unwrap();
     assert!(status.success(), "`{script}` gave {status}");
 }
-
-/// Applies a `tc netem` rule to both directions of the link, until it is dropped.
-#[derive(Debug)]
-pub struct Impairment(());
-
-impl Impairment {
-    /// `rule` is such as `loss 5%`.
-    pub fn new(rule: &str) -> Self {
-        configure(&format!("for n in 0 1; do tc qdisc replace dev lab$n root netem {rule}; done"));
-        Self(())
-    }
-}
-
-impl Drop for Impairment {
-    fn drop(&mut self) {
-        configure("for n in 0 1; do tc qdisc del dev lab$n root; done");
-    }
-}

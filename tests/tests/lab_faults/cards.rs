@@ -57,9 +57,7 @@ async fn fault_under_load(kind: Kind, near: &End, far: &mut RecvQueue) -> Error 
 }
 
 async fn slots_that_only_a_poll_frees_never_run_out(kind: Kind) {
-    // On iWARP a plain message that finds no receive ends the connection.
-    let needs_receives = kind == Kind::Plain && lab::is_iwarp();
-    let config = if needs_receives { Config::new().queue_depth(600) } else { Config::new() };
+    let config = with_receives(kind, Config::new());
     let Flow { mut near, mut far, .. } = kind.open(&config).await;
     // Replies go unsignalled.
     for n in 0..150 {
@@ -91,7 +89,7 @@ async fn slots_that_only_a_poll_frees_never_run_out(kind: Kind) {
 
 async fn sends_posted_in_part_fail_the_sender_after_whole_messages(kind: Kind) {
     for how in REFUSALS {
-        let Flow { near, mut far, .. } = kind.open(&narrow()).await;
+        let Flow { near, mut far, .. } = kind.open(&with_receives(kind, narrow())).await;
         shim::refuse(lab::client_device(), Posts::Sends, how);
         let receiving = async {
             if kind != Kind::Datagrams {

@@ -188,3 +188,8 @@ pub(crate) async fn within<F: Future>(limit: Duration, what: &str, future: F) ->
 pub(crate) async fn soon<F: Future>(what: &str, future: F) -> F::Output {
     within(Duration::ZERO, what, future).await
 }
+
+/// On iWARP a plain message that finds no receive ends the connection, so there this posts enough.
+pub(crate) fn with_receives(kind: Kind, config: Config) -> Config {
+    if kind == Kind::Plain && lab::is_iwarp() { config.queue_depth(600) } else { config }
+}

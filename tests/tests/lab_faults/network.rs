@@ -54,9 +54,7 @@ fn assert_link_died(error: &Error) {
 
 pub(crate) async fn a_bad_link_loses_doubles_and_reorders_nothing(kind: Kind) {
     const COUNT: u64 = 200;
-    // On iWARP a plain message that finds no receive ends the connection.
-    let config =
-        if kind == Kind::Plain && lab::is_iwarp() { config().queue_depth(256) } else { config() };
+    let config = with_receives(kind, config());
     let Flow { mut near, mut far, .. } = kind.open(&config).await;
     impair(BAD).await;
     let send = async |tx: &SendQueue| {

@@ -36,7 +36,8 @@ fn random_calls_match_the_model_over_rdma() {
 #[test]
 #[ignore = "needs an RDMA device"]
 fn random_calls_match_the_model_over_a_bad_link() {
-    let _link = lab::Impairment::new("rate 20mbit delay 2ms loss 1% reorder 5%");
+    let _link =
+        ["lab0", "lab1"].map(|end| Netem::on(end, "rate 20mbit delay 2ms loss 1% reorder 5%"));
     // The link's timeout also sets how long RoCE takes to repeat a lost packet.
     let config = Config::new().link_timeout(Duration::from_secs(6));
     check(Transport::Rdma, 0..6, &config.close_timeout(Duration::from_secs(30)));
