@@ -7,7 +7,7 @@ use crate::{CompletionSource, CompletionStream};
 /// Completions read in place. Never empty.
 ///
 /// It has no destructor: the items go back to the source at the stream's next call, or at
-/// [`release`](Self::release).
+/// [`release`](Self::release). See also [`CompletionSource::lookahead`].
 pub struct Batch<'a, S: CompletionSource> {
     pub(crate) stream: &'a mut CompletionStream<S>,
 }
@@ -15,24 +15,27 @@ pub struct Batch<'a, S: CompletionSource> {
 #[expect(clippy::len_without_is_empty, reason = "a batch is never empty")]
 impl<S: CompletionSource> Batch<'_, S> {
     /// The number of messages.
+    #[inline]
     pub fn len(&self) -> usize {
-        self.stream.lent.len
+        self.stream.cursor.len
     }
 
     /// The number of messages in the pre-fetch buffer behind these.
     pub fn backlog(&self) -> usize {
-        self.stream.lent.backlog
+        self.stream.cursor.backlog
     }
 
     /// The completions, oldest first. If they [carry several messages](CompletionSource::count),
     /// the batch is the [`len`](Self::len) messages after the first [`skip`](Self::skip).
+    #[inline]
     pub fn items(&self) -> &[S::Item] {
-        &self.stream.lent.items
+        self.stream.lent()
     }
 
     /// The messages of the first item that an earlier batch held.
+    #[inline]
     pub fn skip(&self) -> usize {
-        self.stream.lent.skip
+        self.stream.cursor.skip
     }
 
     /// Iterates over [`items`](Self::items).

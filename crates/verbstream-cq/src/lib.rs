@@ -43,6 +43,7 @@
 
 mod adapters;
 mod batch;
+mod cursor;
 mod error;
 mod notifier;
 mod options;
@@ -82,6 +83,7 @@ pub use watcher::Watcher;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// A panic in a user's source or closure leaves our own state whole, so poison is ignored.
+#[inline]
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -18,8 +18,12 @@ pub struct Prefetch<T> {
     removed: u64,
     /// `(added, time)`: the messages up to that total were here at that time.
     arrivals: VecDeque<(u64, Instant)>,
+    /// The total at the newest of `arrivals`, or at an older one that has gone.
+    stamped: u64,
     wanted: usize,
-    ahead: usize,
+    /// How many messages this drain should leave waiting.
+    target: usize,
+    pub(crate) ahead: usize,
     count: fn(&T) -> usize,
 }
 
@@ -32,7 +36,9 @@ impl<T> Prefetch<T> {
             added: 0,
             removed: 0,
             arrivals: VecDeque::with_capacity(capacity),
+            stamped: 0,
             wanted: 0,
+            target: ahead.min(Options::MAX_PREFETCH),
             ahead,
             count,
         }
@@ -59,14 +65,13 @@ impl<T> Prefetch<T> {
     /// How many more messages this drain should add, at most.
     #[inline]
     pub fn room(&self) -> usize {
-        let target = self.wanted.saturating_add(self.ahead);
-        target.min(Options::MAX_PREFETCH).saturating_sub(self.len())
+        self.target.saturating_sub(self.len())
     }
 
     /// Whether this drain has added enough.
     #[inline]
     pub fn is_full(&self) -> bool {
-        self.room() == 0
+        self.len() >= self.target
     }
 
     /// Whether the caller of this drain has a use for more than is waiting.
@@ -108,14 +113,23 @@ impl<T> Prefetch<T> {
         &mut self.stats.drops
     }
 
+    #[inline]
     pub(crate) fn set_wanted(&mut self, wanted: usize) {
+        self.target = wanted.saturating_add(self.ahead).min(Options::MAX_PREFETCH);
         self.wanted = wanted;
     }
 
+    #[inline]
+    pub(crate) fn removed(&self) -> u64 {
+        self.removed
+    }
+
+    #[inline]
     pub(crate) fn added(&self) -> u64 {
         self.added
     }
 
+    #[inline]
     pub(crate) fn remove(&mut self, messages: usize) {
         self.removed += messages as u64;
         while self.arrivals.front().is_some_and(|a| a.0 <= self.removed) {
@@ -126,9 +140,15 @@ impl<T> Prefetch<T> {
     /// Notes the time for messages that stay behind. Those taken at once cost no clock read.
     #[inline]
     pub(crate) fn stamp(&mut self) {
-        if self.arrivals.back().map_or(self.removed, |a| a.0) < self.added {
-            self.arrivals.push_back((self.added, Instant::now()));
+        if self.removed < self.added && self.stamped < self.added {
+            self.stamp_now();
         }
+    }
+
+    #[inline(never)]
+    fn stamp_now(&mut self) {
+        self.stamped = self.added;
+        self.arrivals.push_back((self.added, Instant::now()));
     }
 
     pub(crate) fn oldest_arrival(&mut self) -> Option<Instant> {

@@ -1,5 +1,6 @@
 //! One stream as the source of another.
 
+use std::ops::Range;
 use std::task::{Context, Poll};
 use std::{fmt, io};
 
@@ -59,6 +60,10 @@ impl<S: CompletionSource> CompletionSource for Relay<S> {
 
     fn bytes_each(item: &S::Item) -> usize {
         S::bytes_each(item)
+    }
+
+    fn bytes(item: &S::Item, messages: Range<usize>) -> usize {
+        S::bytes(item, messages)
     }
 }
 

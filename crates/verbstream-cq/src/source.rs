@@ -1,6 +1,7 @@
 //! What a stream needs from the thing it drains.
 
 use std::io;
+use std::ops::Range;
 use std::task::{Context, Poll};
 
 use crate::{Discarded, Prefetch};
@@ -79,6 +80,19 @@ pub trait CompletionSource: Send {
         items.for_each(drop);
     }
 
+    /// [`release`](Self::release) for all of `items`, which it must leave empty. A source may do
+    /// this in fewer instructions.
+    #[inline]
+    fn release_all(&mut self, items: &mut Vec<Self::Item>) {
+        self.release(&mut items.drain(..));
+    }
+
+    /// How many items the consumer may hold beyond those of its batch, up to about 16 KiB of them.
+    /// Later calls then take no lock, but what they read is released only with the last of those.
+    fn lookahead(&self) -> usize {
+        0
+    }
+
     /// Called when a caller is about to wait for more than `buffer` holds. A source with a window
     /// frees it here.
     fn make_room(&mut self, buffer: &mut Prefetch<Self::Item>) -> Room {
@@ -112,5 +126,25 @@ pub trait CompletionSource: Send {
     {
         let _ = item;
         0
+    }
+
+    /// The size of these `messages` of `item` together, for items whose messages differ in size.
+    #[inline]
+    fn bytes(item: &Self::Item, messages: Range<usize>) -> usize
+    where
+        Self: Sized,
+    {
+        messages.len() * Self::bytes_each(item)
+    }
+
+    /// A copy of the first few of these `messages` of `item`, which needs nothing of the source and
+    /// is never released to it. [`poll_copy`](crate::CompletionStream::poll_copy) then shows those
+    /// messages from the copy, without the lock.
+    fn copy_ahead(item: &Self::Item, messages: Range<usize>) -> Option<Self::Item>
+    where
+        Self: Sized,
+    {
+        let _ = (item, messages);
+        None
     }
 }

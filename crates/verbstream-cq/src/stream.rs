@@ -3,18 +3,24 @@
 use std::fmt;
 use std::future::poll_fn;
 use std::ops::Range;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use tokio::time::{Instant, Sleep, sleep_until};
+use tokio::task::coop;
+use tokio::time::{Instant, Sleep, sleep};
 
-use crate::queue::{Caller, Demand, Lent, Queue};
+use crate::cursor::Cursor;
+use crate::queue::{Caller, Demand, Locked, Queue};
 use crate::{
     Batch, Batches, CompletionSource, Discarded, Error, ErrorKind, Items, Options, Pump, Relay,
     SharedStream, Stats, TryRecvError, Watcher,
 };
+
+/// A call that the cursor serves spends a unit of Tokio's budget once in this many, since that costs
+/// half as much as the rest of the call. So a consumer yields at least every 1,024 calls.
+const HITS_PER_BUDGET: u64 = 8;
 
 /// Takes completions from a source, a batch at a time.
 ///
@@ -28,7 +34,7 @@ use crate::{
 /// arrived before it, and then repeats.
 pub struct CompletionStream<S: CompletionSource> {
     pub(crate) queue: Arc<Queue<S>>,
-    pub(crate) lent: Lent<S::Item>,
+    pub(crate) cursor: Cursor<S::Item>,
     caller: Caller,
 }
 
@@ -41,13 +47,14 @@ impl<S: CompletionSource> CompletionStream<S> {
     /// A stream with the given options.
     pub fn with_options(source: S, options: Options) -> Self {
         let queue = Arc::new(Queue::new(source, options));
-        let lent = Lent::new(queue.capacity.min(Options::MAX_PREFETCH));
-        Self { queue, lent, caller: Caller::new(options.wait) }
+        let mut cursor = Cursor::new();
+        cursor.items.reserve(queue.capacity.min(Options::MAX_PREFETCH));
+        Self { queue, cursor, caller: Caller::new(options.wait) }
     }
 
     /// Waits for one message, and gives up to `n`. `None` is the end.
     pub async fn next_batch(&mut self, n: usize) -> Result<Option<Batch<'_, S>>, Error> {
-        let lent = poll_fn(|cx| self.poll_lend(cx, Demand::up_to(n), n, false)).await?;
+        let lent = poll_fn(|cx| self.poll_take(cx, Demand::up_to(n), n)).await?;
         Ok(lent.then_some(Batch { stream: self }))
     }
 
@@ -57,7 +64,7 @@ impl<S: CompletionSource> CompletionStream<S> {
     ///
     /// [`ErrorKind::Overflow`] if `n` cannot wait at once. Nothing is lost.
     pub async fn next_batch_exact(&mut self, n: usize) -> Result<Option<Batch<'_, S>>, Error> {
-        let lent = poll_fn(|cx| self.poll_lend(cx, Demand::exactly(n), n, false)).await?;
+        let lent = poll_fn(|cx| self.poll_take(cx, Demand::exactly(n), n)).await?;
         Ok(lent.then_some(Batch { stream: self }))
     }
 
@@ -68,43 +75,22 @@ impl<S: CompletionSource> CompletionStream<S> {
         n: usize,
         linger: Duration,
     ) -> Result<Option<Batch<'_, S>>, Error> {
-        let first = poll_fn(|cx| {
-            let lent = &mut self.lent;
-            let served = self
-                .queue
-                .poll_serve(cx, &mut self.caller, Demand::up_to(n), |q| q.take_back(lent));
-            served.map_ok(|locked| {
-                let mut locked = locked?;
-                // A linger too long to represent never ends.
-                let deadline =
-                    locked.oldest_arrival().and_then(|oldest| oldest.checked_add(linger));
-                if locked.len() >= n || deadline.is_some_and(|deadline| deadline <= Instant::now())
-                {
-                    locked.lend(n, false, lent);
-                }
-                Some(deadline)
-            })
-        });
-        let Some(deadline) = first.await? else { return Ok(None) };
-        if !self.lent.items.is_empty() {
-            return Ok(Some(Batch { stream: self }));
-        }
-        let mut timer = pin!(deadline.map(sleep_until));
-        let mut lingering = true;
-        let lent = poll_fn(|cx| {
-            if lingering {
-                let expired = |timer: std::pin::Pin<&mut Sleep>| timer.poll(cx).is_ready();
-                if !timer.as_mut().as_pin_mut().is_some_and(expired) {
-                    match ready!(self.poll_lend(cx, Demand::exactly(n), n, false)) {
-                        Err(error) if error.kind() == ErrorKind::Overflow => {}
-                        done => return Poll::Ready(done),
-                    }
-                }
-                lingering = false;
-            }
-            self.poll_lend(cx, Demand::up_to(n), n, false)
-        });
-        Ok(lent.await?.then_some(Batch { stream: self }))
+        let mut timer = pin!(None);
+        let lent = poll_fn(|cx| self.poll_take_within(cx, n, linger, timer.as_mut())).await?;
+        Ok(lent.then_some(Batch { stream: self }))
+    }
+
+    /// [`next_batch_within`](Self::next_batch_within) for hand-written futures. `timer` is `None`
+    /// at first, and again whenever this is ready.
+    pub fn poll_next_batch_within(
+        &mut self,
+        cx: &mut Context<'_>,
+        n: usize,
+        linger: Duration,
+        timer: Pin<&mut Option<Sleep>>,
+    ) -> Poll<Result<Option<Batch<'_, S>>, Error>> {
+        let lent = ready!(self.poll_take_within(cx, n, linger, timer))?;
+        Poll::Ready(Ok(lent.then_some(Batch { stream: self })))
     }
 
     /// Like [`next_batch`](Self::next_batch), but the messages stay queued.
@@ -119,7 +105,12 @@ impl<S: CompletionSource> CompletionStream<S> {
     }
 
     /// [`next_batch`](Self::next_batch) without waiting.
+    #[inline]
     pub fn try_next_batch(&mut self, n: usize) -> Result<Batch<'_, S>, TryRecvError> {
+        if self.cursor.holds(n) {
+            self.hit(n);
+            return Ok(Batch { stream: self });
+        }
         self.try_lend(n, false)
     }
 
@@ -130,7 +121,7 @@ impl<S: CompletionSource> CompletionStream<S> {
 
     /// [`recv`](Self::recv) without waiting.
     pub fn try_recv(&mut self) -> Result<S::Item, TryRecvError> {
-        let mut locked = self.queue.try_serve(1, |q| q.take_back(&mut self.lent))?;
+        let mut locked = self.queue.try_serve(1, |q| q.take_back(&mut self.cursor))?;
         locked.move_out(1).next().ok_or(TryRecvError::Empty)
     }
 
@@ -140,17 +131,23 @@ impl<S: CompletionSource> CompletionStream<S> {
         n: usize,
         copy: impl FnMut(&S::Item, Range<usize>),
     ) -> Result<usize, TryRecvError> {
-        let mut locked = self.queue.try_serve(n, |q| q.take_back(&mut self.lent))?;
-        Ok(locked.copy_out(n, copy))
+        if !(self.cursor.is_copy && self.cursor.holds(n)) {
+            let mut locked = self.queue.try_serve(n, |q| q.take_back(&mut self.cursor))?;
+            if !locked.copy_ahead(n, &mut self.cursor) {
+                return Ok(locked.copy_out(n, copy));
+            }
+        }
+        Ok(self.hit_copy(n, copy))
     }
 
     /// [`next_batch`](Self::next_batch) for hand-written futures.
+    #[inline(always)]
     pub fn poll_next_batch(
         &mut self,
         cx: &mut Context<'_>,
         n: usize,
     ) -> Poll<Result<Option<Batch<'_, S>>, Error>> {
-        let lent = ready!(self.poll_lend(cx, Demand::up_to(n), n, false))?;
+        let lent = ready!(self.poll_take(cx, Demand::up_to(n), n))?;
         Poll::Ready(Ok(lent.then_some(Batch { stream: self })))
     }
 
@@ -161,16 +158,23 @@ impl<S: CompletionSource> CompletionStream<S> {
 
     /// Waits for one message, shows up to `n` to `copy`, and releases them at once. `copy` gets
     /// each item with the range of its messages that is meant. Gives their number: 0 at the end.
+    #[inline]
     pub fn poll_copy(
         &mut self,
         cx: &mut Context<'_>,
         n: usize,
         copy: impl FnMut(&S::Item, Range<usize>),
     ) -> Poll<Result<usize, Error>> {
-        let served = self
-            .queue
-            .poll_serve(cx, &mut self.caller, Demand::up_to(n), |q| q.take_back(&mut self.lent));
-        served.map_ok(|locked| locked.map_or(0, |mut locked| locked.copy_out(n, copy)))
+        if self.cursor.is_copy && self.cursor.holds(n) {
+            ready!(self.poll_budget(cx));
+        } else {
+            let served = ready!(self.poll_serve(cx, Demand::up_to(n)))?;
+            let Some((mut locked, cursor)) = served else { return Poll::Ready(Ok(0)) };
+            if !locked.copy_ahead(n, cursor) {
+                return Poll::Ready(Ok(locked.copy_out(n, copy)));
+            }
+        }
+        Poll::Ready(Ok(self.hit_copy(n, copy)))
     }
 
     /// Drains the source, and says how many messages are waiting.
@@ -187,10 +191,8 @@ impl<S: CompletionSource> CompletionStream<S> {
     /// [`ErrorKind::Overflow`] if `n` cannot wait at once. Nothing is lost.
     pub async fn wait_for(&mut self, n: usize) -> Result<usize, Error> {
         poll_fn(|cx| {
-            let served = self.queue.poll_serve(cx, &mut self.caller, Demand::exactly(n), |q| {
-                q.take_back(&mut self.lent)
-            });
-            served.map_ok(|locked| locked.map_or(0, |locked| locked.len()))
+            let served = self.poll_serve(cx, Demand::exactly(n));
+            served.map_ok(|served| served.map_or(0, |(locked, _)| locked.len()))
         })
         .await
     }
@@ -198,7 +200,7 @@ impl<S: CompletionSource> CompletionStream<S> {
     /// Drops everything in the buffer and in the source. Returns under continuing traffic.
     pub fn discard(&mut self) -> Result<Discarded, Error> {
         let mut locked = self.queue.lock();
-        locked.take_back(&mut self.lent);
+        locked.take_back(&mut self.cursor);
         locked.discard()
     }
 
@@ -246,13 +248,21 @@ impl<S: CompletionSource> CompletionStream<S> {
 
     /// The items of the last batch, until they go back. This is for an adapter that reads a batch
     /// over several polls, and so cannot keep the [`Batch`].
+    #[inline]
     pub fn lent(&self) -> &[S::Item] {
-        &self.lent.items
+        &self.cursor.items[self.cursor.batch.clone()]
+    }
+
+    /// The last batch again, unless it has gone back. A future can so give it after its last poll.
+    #[inline(always)]
+    pub fn last_batch(&mut self) -> Option<Batch<'_, S>> {
+        (self.cursor.batch.end > 0).then_some(Batch { stream: self })
     }
 
     /// [`Batch::release`] for such an adapter.
+    #[inline(never)]
     pub fn release(&mut self) {
-        self.queue.lock().take_back(&mut self.lent);
+        self.queue.lock().take_back(&mut self.cursor);
     }
 
     pub(crate) fn poll_move<R>(
@@ -261,14 +271,102 @@ impl<S: CompletionSource> CompletionStream<S> {
         n: usize,
         collect: impl FnOnce(&mut dyn Iterator<Item = S::Item>) -> R,
     ) -> Poll<Result<Option<R>, Error>> {
-        let served = self
-            .queue
-            .poll_serve(cx, &mut self.caller, Demand::up_to(n), |q| q.take_back(&mut self.lent));
-        served.map_ok(|locked| locked.map(|mut locked| collect(&mut locked.move_out(n))))
+        let served = self.poll_serve(cx, Demand::up_to(n));
+        served.map_ok(|served| served.map(|(mut locked, _)| collect(&mut locked.move_out(n))))
     }
 
-    /// Gives whether anything was lent; `false` is the end.
+    /// Empties the cursor, and waits until `demand` is met. `None` is the end.
     #[inline]
+    fn poll_serve(
+        &mut self,
+        cx: &mut Context<'_>,
+        demand: Demand,
+    ) -> Poll<Result<Option<Served<'_, S>>, Error>> {
+        let cursor = &mut self.cursor;
+        let served = self.queue.poll_serve(cx, &mut self.caller, demand, |q| q.take_back(cursor));
+        served.map_ok(|locked| locked.map(|locked| (locked, cursor)))
+    }
+
+    /// Makes a batch. Gives `false` at the end.
+    #[inline(always)]
+    fn poll_take(
+        &mut self,
+        cx: &mut Context<'_>,
+        demand: Demand,
+        n: usize,
+    ) -> Poll<Result<bool, Error>> {
+        if !self.cursor.holds(n) {
+            return self.poll_lend(cx, demand, n, false);
+        }
+        ready!(self.poll_budget(cx));
+        self.hit(n);
+        Poll::Ready(Ok(true))
+    }
+
+    fn poll_take_within(
+        &mut self,
+        cx: &mut Context<'_>,
+        n: usize,
+        linger: Duration,
+        mut timer: Pin<&mut Option<Sleep>>,
+    ) -> Poll<Result<bool, Error>> {
+        if timer.is_none() && !self.cursor.holds(n) {
+            let served = ready!(self.poll_serve(cx, Demand::up_to(n)))?;
+            let Some((mut locked, cursor)) = served else { return Poll::Ready(Ok(false)) };
+            let oldest = (locked.len() < n).then(|| locked.oldest_arrival()).flatten();
+            let left = oldest
+                .map_or(Duration::ZERO, |oldest| linger.saturating_sub(Instant::now() - oldest));
+            if left.is_zero() {
+                locked.lend(n, false, cursor);
+                return Poll::Ready(Ok(true));
+            }
+            timer.set(Some(sleep(left)));
+        }
+        if timer.as_mut().as_pin_mut().is_some_and(|timer| timer.poll(cx).is_pending()) {
+            let taken = ready!(self.poll_lend(cx, Demand::exactly(n), n, false));
+            if !taken.as_ref().is_err_and(|error| error.kind() == ErrorKind::Overflow) {
+                timer.set(None);
+                return Poll::Ready(taken);
+            }
+        }
+        timer.set(None);
+        self.poll_take(cx, Demand::up_to(n), n)
+    }
+
+    #[inline(always)]
+    fn poll_budget(&self, cx: &mut Context<'_>) -> Poll<()> {
+        if self.queue.hits.batches().is_multiple_of(HITS_PER_BUDGET) {
+            return spend_budget(cx);
+        }
+        Poll::Ready(())
+    }
+
+    /// Makes a batch of `n` messages that the cursor holds.
+    #[inline(always)]
+    fn hit(&mut self, n: usize) {
+        let bytes = self.cursor.advance::<S>(n);
+        let removed = self.cursor.removed + self.queue.hits.count(n, bytes);
+        self.cursor.backlog = (self.queue.added() - removed) as usize;
+    }
+
+    /// Shows `n` messages of the cursor's copy to `copy`.
+    #[inline(always)]
+    fn hit_copy(&mut self, n: usize, mut copy: impl FnMut(&S::Item, Range<usize>)) -> usize {
+        let cursor = &mut self.cursor;
+        let (item, messages) = (&cursor.items[0], cursor.gone..cursor.gone + n);
+        copy(item, messages.clone());
+        self.queue.hits.count(n, S::bytes(item, messages));
+        self.queue.hits.count_copied(n);
+        (cursor.gone, cursor.in_item) = (cursor.gone + n, cursor.in_item - n);
+        // That may have been the last of its item, whose room the source is owed now.
+        if cursor.in_item == 0 {
+            self.release();
+        }
+        n
+    }
+
+    /// Makes a batch under the lock. Gives `false` at the end.
+    #[inline(never)]
     fn poll_lend(
         &mut self,
         cx: &mut Context<'_>,
@@ -276,22 +374,31 @@ impl<S: CompletionSource> CompletionStream<S> {
         n: usize,
         peek: bool,
     ) -> Poll<Result<bool, Error>> {
-        let lent = &mut self.lent;
-        let served = self.queue.poll_serve(cx, &mut self.caller, demand, |q| q.take_back(lent));
-        served.map_ok(|locked| locked.map(|mut locked| locked.lend(n, peek, lent)).is_some())
+        let served = self.poll_serve(cx, demand);
+        served.map_ok(|served| {
+            served.map(|(mut locked, cursor)| locked.lend(n, peek, cursor)).is_some()
+        })
     }
 
     fn try_lend(&mut self, n: usize, peek: bool) -> Result<Batch<'_, S>, TryRecvError> {
-        let lent = &mut self.lent;
-        self.queue.try_serve(n, |q| q.take_back(lent))?.lend(n, peek, lent);
+        let cursor = &mut self.cursor;
+        self.queue.try_serve(n, |q| q.take_back(cursor))?.lend(n, peek, cursor);
         Ok(Batch { stream: self })
     }
+}
+
+/// The locked queue, which has messages, and the empty cursor.
+type Served<'a, S> = (Locked<'a, S>, &'a mut Cursor<<S as CompletionSource>::Item>);
+
+#[inline(never)]
+fn spend_budget(cx: &mut Context<'_>) -> Poll<()> {
+    coop::poll_proceed(cx).map(|budget| budget.made_progress())
 }
 
 impl<S: CompletionSource> Drop for CompletionStream<S> {
     fn drop(&mut self) {
         let mut locked = self.queue.lock();
-        locked.take_back(&mut self.lent);
+        locked.take_back(&mut self.cursor);
         locked.close(0);
     }
 }

@@ -30,6 +30,15 @@ pub struct Piece {
     pub first: bool,
 }
 
+/// Where one message lies.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Span {
+    /// Its first byte.
+    pub offset: u32,
+    /// Its length.
+    pub len: u32,
+}
+
 /// One frame. Its offsets are within the record's body, and were checked against its length.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Frame {
@@ -93,6 +102,26 @@ impl<'a> Frames<'a> {
     #[inline]
     pub fn is_done(&self) -> bool {
         self.header.is_none()
+    }
+
+    /// Passes the next frames for as long as each holds one message and has another frame behind
+    /// it. Fills `spans` with where those messages lie, `base` added, and says how many there were.
+    #[inline]
+    pub fn take_lone(&mut self, spans: &mut [Span], base: u32) -> usize {
+        let Some(Ok(mut header)) = self.header else { return 0 };
+        let (mut offset, mut taken) = (self.offset, 0);
+        for span in spans {
+            let len = header ^ (lone_message_tag(0) | MORE);
+            let end = offset.wrapping_add(len as usize);
+            let Some(next) = (len <= MAX_LEN as u64).then(|| read_once(self.body, end)).flatten()
+            else {
+                break;
+            };
+            *span = Span { offset: base + offset as u32, len: len as u32 };
+            (header, offset, taken) = (u64::from_le_bytes(next), end + HEADER_LEN, taken + 1);
+        }
+        (self.header, self.offset) = (Some(Ok(header)), offset);
+        taken
     }
 
     #[inline]

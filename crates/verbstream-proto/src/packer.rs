@@ -2,6 +2,9 @@
 
 use crate::frame::{HEADER_LEN, MAX_COUNT, MAX_LEN, MORE, messages_header};
 
+/// After this many neighbours of one length, more are expected. A guess.
+const ALIKE_STREAK: usize = 8;
+
 /// Fills a record's body. Neighbours of equal length share one header.
 #[derive(Debug)]
 pub struct Packer<'a> {
@@ -41,7 +44,7 @@ impl<'a> Packer<'a> {
     }
 
     /// Appends messages for as long as they fit and are at most `max_len`. Returns how many, and the
-    /// first that was not taken.
+    /// first that was not taken. The record must hold a message already.
     #[inline]
     pub fn extend<T: AsRef<[u8]>>(
         &mut self,
@@ -50,20 +53,66 @@ impl<'a> Packer<'a> {
     ) -> (usize, Option<T>) {
         let mut taken = 0;
         loop {
-            let (alike, next) = if self.count > 0 && self.len > 0 {
-                let room = (self.body.len() - self.used).min((MAX_COUNT - self.count) * self.len);
-                pack_alike(&mut self.body[self.used..][..room], self.len, messages)
-            } else {
-                (0, messages.next())
-            };
+            let most = MAX_COUNT - self.count;
+            let (alike, next) = pack_alike(&mut self.body[self.used..], self.len, most, messages);
             self.used += alike * self.len;
             self.count += alike;
-            taken += alike;
-            match next.as_ref().map(T::as_ref) {
-                Some(message) if message.len() <= max_len && self.push(message) => taken += 1,
-                _ => return (taken, next),
+            let Some(next) = next else { return (taken + alike, None) };
+            let (mixed, stop) = self.pack_mixed(next, messages, max_len);
+            taken += alike + mixed;
+            if let Stop::Done(next) = stop {
+                return (taken, next);
             }
         }
+    }
+
+    /// The loop for lengths that vary. It works on locals, which stay in registers.
+    #[inline(never)]
+    fn pack_mixed<T: AsRef<[u8]>>(
+        &mut self,
+        mut next: T,
+        messages: &mut impl Iterator<Item = T>,
+        max_len: usize,
+    ) -> (usize, Stop<T>) {
+        let (capacity, mut tag) = (self.body.len(), self.tag.to_le_bytes());
+        let (front, mut room) = self.body.split_at_mut(self.used);
+        let mut place = match self.header_at.and_then(|at| front[at..].first_chunk_mut()) {
+            Some(place) => place,
+            None => &mut tag,
+        };
+        let (mut len, mut count, mut taken) = (self.len, self.count, 0);
+        let stop = loop {
+            let message = next.as_ref();
+            if message.len() == len && count < ALIKE_STREAK {
+                if len > room.len() {
+                    break Stop::Done(Some(next));
+                }
+                count += 1;
+            } else {
+                if message.len() > max_len || HEADER_LEN + message.len() > room.len() {
+                    break Stop::Done(Some(next));
+                }
+                *place = (messages_header(len, count) | MORE).to_le_bytes();
+                (place, room) = room.split_first_chunk_mut().expect("there is room for a header");
+                (len, count) = (message.len(), 1);
+            }
+            let slot;
+            (slot, room) = room.split_at_mut(len);
+            copy_message(slot, message);
+            taken += 1;
+            if count == ALIKE_STREAK {
+                break Stop::Streak;
+            }
+            let Some(message) = messages.next() else { break Stop::Done(None) };
+            next = message;
+        };
+        (self.used, self.len, self.count) = (capacity - room.len(), len, count);
+        self.tag = u64::from_le_bytes(tag);
+        // Only a frame that was closed has `MORE`, and then the open one has a header in the body.
+        if self.tag & MORE != 0 {
+            self.header_at = Some(self.used - len * count - HEADER_LEN);
+        }
+        (taken, stop)
     }
 
     /// The bytes used and the record's tag, once it holds a message.
@@ -83,14 +132,34 @@ impl<'a> Packer<'a> {
     }
 }
 
-/// The inner loop, apart so that the optimiser knows that the iterator and `room` do not overlap.
+/// Why [`Packer::pack_mixed`] stopped.
+enum Stop<T> {
+    /// The record is full, and this message did not fit; or there are no more.
+    Done(Option<T>),
+    /// Several in a row were alike.
+    Streak,
+}
+
+/// The loop for one length, apart so that the optimiser knows that the iterator and `room` do not
+/// overlap. It takes at most `most` messages.
 #[inline(never)]
 fn pack_alike<T: AsRef<[u8]>>(
-    mut room: &mut [u8],
+    room: &mut [u8],
     len: usize,
+    most: usize,
     messages: &mut impl Iterator<Item = T>,
 ) -> (usize, Option<T>) {
     let mut count = 0;
+    if len == 0 {
+        loop {
+            match messages.next() {
+                Some(message) if count < most && message.as_ref().is_empty() => count += 1,
+                next => return (count, next),
+            }
+        }
+    }
+    let usable = room.len().min(most * len);
+    let mut room = &mut room[..usable];
     for message in messages {
         let bytes = message.as_ref();
         let Some((slot, rest)) = room.split_at_mut_checked(len).filter(|_| bytes.len() == len)

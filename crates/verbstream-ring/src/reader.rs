@@ -1,6 +1,7 @@
 //! The reader's side of a ring. It believes nothing that it finds there.
 
 use std::fmt;
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -140,6 +141,36 @@ impl Reader {
             count += 1;
         }
         count
+    }
+
+    /// Moves past committed records that follow each other in memory, for as long as `take` agrees.
+    /// It gets the tag of each, and its bytes as offsets from the block at position `from`, which
+    /// must be before them in the same lap.
+    #[inline]
+    pub fn advance_while(&mut self, from: u64, mut take: impl FnMut(u64, Range<usize>) -> bool) {
+        let lap_end = from - self.memory.index(from) + self.memory.blocks();
+        let stop = lap_end.min(self.released + self.memory.blocks());
+        let (lap, mut position) = (self.memory.lap(from), self.position);
+        while (from..stop).contains(&position) {
+            // Acquires each record's blocks from `Context::publish`.
+            let word = Word(self.memory.word(position).load(Acquire));
+            let end = position + word.blocks();
+            let bytes = (position - from) as usize * BLOCK..(end - from) as usize * BLOCK;
+            if !word.is_committed(lap) || end == position || end > stop || !take(word.tag(), bytes)
+            {
+                break;
+            }
+            position = end;
+        }
+        self.position = position;
+    }
+
+    /// Whether nothing at all was written at the reader's position. It is cheaper than a `peek`.
+    #[inline]
+    pub fn is_at_head(&self) -> bool {
+        // Relaxed: no block is read on the strength of the answer.
+        let word = Word(self.memory.word(self.position).load(Relaxed));
+        word.state(self.memory.lap(self.position)) == State::Empty
     }
 
     /// Moves past unfinished claims to the next committed record, once its writers are dead.

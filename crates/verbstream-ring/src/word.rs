@@ -51,6 +51,11 @@ impl Word {
     }
 
     #[inline]
+    pub(crate) fn is_committed(self, lap: u64) -> bool {
+        self.0 >> STATE_SHIFT == Self::new(lap, State::Committed, 0, 0).0 >> STATE_SHIFT
+    }
+
+    #[inline]
     pub(crate) fn blocks(self) -> u64 {
         self.0 >> TAG_BITS & 0xffff
     }

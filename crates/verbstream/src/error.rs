@@ -249,6 +249,7 @@ impl Error {
         }
     }
 
+    #[cold]
     pub(crate) fn from_queue(error: verbstream_cq::Error) -> Self {
         use verbstream_cq::ErrorKind as Kind;
         match (error.kind(), error.io_error()) {

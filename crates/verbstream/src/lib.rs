@@ -59,8 +59,8 @@ pub use error::{Error, ErrorKind, Result, TryRecvError, TrySendError};
 pub use fan_in::{PeerEvent, Peers};
 pub use listener::Listener;
 pub use recv::{
-    Batch, BatchStream, Message, MessageRef, MessageStream, Messages, PeerId, RecvQueue,
-    SharedRecvQueue, Watcher,
+    Batch, BatchStream, BatchesWithin, Message, MessageRef, MessageStream, Messages, PeerId,
+    RecvQueue, SharedRecvQueue, Watcher,
 };
 pub use send::{MessageSink, Permit, PermitPart, SendQueue, SendStats};
 pub use transport::udp::UdpBinding;

@@ -4,14 +4,15 @@ mod take;
 mod wait;
 
 use std::io;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::Waker;
 
+use crate::cursor::Hits;
 use crate::error::Cause;
 use crate::waiters::Waiters;
 use crate::{CompletionSource, Drained, Error, Options, Prefetch, Stats, Wait, lock};
 
-pub(crate) use take::Lent;
 pub(crate) use wait::{Caller, Demand};
 
 /// Drains in a row before a caller gives way. A guess: only a source that reports `More` without
@@ -25,11 +26,17 @@ pub(crate) struct Queue<S: CompletionSource> {
     waker: Waker,
     pub(crate) wait: Wait,
     pub(crate) capacity: usize,
+    lookahead: usize,
+    pub(crate) hits: Hits,
+    /// The messages ever added to the buffer, for the backlog of a hit. Relaxed: it is only a count.
+    added: AtomicU64,
 }
 
 struct State<S: CompletionSource> {
     source: S,
     buffer: Prefetch<S::Item>,
+    /// The messages of `hits` that `buffer` no longer counts.
+    known_hits: u64,
     armed: bool,
     /// How the source stopped. The first outcome stands.
     outcome: Option<Result<(), Error>>,
@@ -41,11 +48,12 @@ struct State<S: CompletionSource> {
 impl<S: CompletionSource> Queue<S> {
     pub(crate) fn new(source: S, options: Options) -> Self {
         let waiters = Arc::new(Waiters::default());
-        let capacity = source.capacity();
+        let (capacity, lookahead) = (source.capacity(), source.lookahead());
         let buffer = Prefetch::new(capacity.min(Options::MAX_PREFETCH), options.prefetch, S::count);
         let state = State {
             source,
             buffer,
+            known_hits: 0,
             armed: false,
             outcome: None,
             consumers_gone: false,
@@ -57,16 +65,30 @@ impl<S: CompletionSource> Queue<S> {
             waiters,
             wait: options.wait,
             capacity,
+            lookahead,
+            hits: Hits::default(),
+            added: AtomicU64::new(0),
         }
     }
 
     #[inline]
     pub(crate) fn lock(&self) -> Locked<'_, S> {
-        Locked { state: lock(&self.state), queue: self, wake: WakeReaders(None) }
+        let mut state = lock(&self.state);
+        let hits = self.hits.messages();
+        if hits != state.known_hits {
+            let more = hits - std::mem::replace(&mut state.known_hits, hits);
+            state.buffer.remove(more as usize);
+        }
+        Locked { state, queue: self, wake: WakeReaders(None) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn added(&self) -> u64 {
+        self.added.load(Relaxed)
     }
 
     pub(crate) fn stats(&self) -> Stats {
-        self.lock().state.buffer.stats
+        self.hits.add_to(self.lock().state.buffer.stats)
     }
 
     /// Drains the source, and counts what is waiting.
@@ -141,7 +163,10 @@ impl<S: CompletionSource> Locked<'_, S> {
         state.buffer.set_wanted(wanted);
         state.buffer.stats.polls += 1;
         let drained = state.source.drain(&mut state.buffer);
-        state.changed |= state.buffer.added() != before;
+        if state.buffer.added() != before {
+            state.changed = true;
+            self.queue.added.store(state.buffer.added(), Relaxed);
+        }
         if state.consumers_gone {
             self.clear();
         }
@@ -153,12 +178,14 @@ impl<S: CompletionSource> Locked<'_, S> {
         Drained::Ended
     }
 
+    #[cold]
     fn fail(&mut self, error: io::Error) -> Error {
         let error = Error(Cause::Source(Arc::new(error)));
         self.finish(Err(error.clone()));
         error
     }
 
+    #[cold]
     fn finish(&mut self, outcome: Result<(), Error>) {
         if self.state.outcome.is_none() {
             self.state.outcome = Some(outcome);

@@ -3,25 +3,12 @@
 use std::ops::Range;
 
 use super::{Locked, MAX_PASSES};
+use crate::cursor::Cursor;
 use crate::{CompletionSource, Discarded, Drained, Options, Prefetch};
 
-/// The items behind a batch. They are out of the buffer, so no other task can move their data.
-#[derive(Debug)]
-pub(crate) struct Lent<T> {
-    pub(crate) items: Vec<T>,
-    /// Messages of the first item that belong to earlier batches.
-    pub(crate) skip: usize,
-    pub(crate) len: usize,
-    pub(crate) backlog: usize,
-    /// How many of `items` are used up. The rest go back to the buffer.
-    spent: usize,
-}
-
-impl<T> Lent<T> {
-    pub(crate) fn new(capacity: usize) -> Self {
-        Self { items: Vec::with_capacity(capacity), skip: 0, len: 0, backlog: 0, spent: 0 }
-    }
-}
+/// The consumer stops looking ahead once it holds this many bytes beyond its batch: one slot of a
+/// connection's window.
+const LOOKAHEAD_BYTES: usize = 16 << 10;
 
 /// The front of the buffer that holds some number of messages.
 struct Prefix {
@@ -46,7 +33,7 @@ impl<S: CompletionSource> Locked<'_, S> {
             }
             visit(item, prefix.skip..prefix.skip + taken);
             prefix.messages += taken;
-            prefix.bytes += (taken * S::bytes_each(item)) as u64;
+            prefix.bytes += S::bytes(item, prefix.skip..prefix.skip + taken) as u64;
             if taken < left {
                 prefix.skip += taken;
                 break;
@@ -76,39 +63,110 @@ impl<S: CompletionSource> Locked<'_, S> {
         }
     }
 
-    /// Lends up to `n` messages, which leave the queue unless this is a peek.
+    /// Moves up to `n` messages to `cursor`, which is empty, as its batch. They leave the queue
+    /// unless this is a peek.
     #[inline]
-    pub(crate) fn lend(&mut self, n: usize, peek: bool, lent: &mut Lent<S::Item>) {
-        let prefix = self.prefix(n, |_, _| {});
-        lent.skip = self.state.buffer.skip;
-        lent.len = prefix.messages;
-        lent.backlog = self.len() - prefix.messages;
-        lent.spent = if peek { 0 } else { prefix.whole };
-        let touched = prefix.whole + usize::from(prefix.skip > 0);
-        let items = &mut self.state.buffer.items;
-        lent.items.extend((0..touched).map_while(|_| items.pop_front()));
-        if !peek {
-            self.hand_over(&prefix);
+    pub(crate) fn lend(&mut self, n: usize, peek: bool, cursor: &mut Cursor<S::Item>) {
+        let state = &mut *self.state;
+        let buffer = &mut state.buffer;
+        let len = n.min(buffer.len());
+        (cursor.skip, cursor.len, cursor.backlog) = (buffer.skip, len, buffer.len() - len);
+        let (mut gone, mut left, mut bytes, mut in_item) = (buffer.skip, len, 0, 0);
+        while let Some(item) = buffer.items.pop_front() {
+            let taken = left.min(S::count(&item) - gone);
+            bytes += S::bytes(&item, gone..gone + taken);
+            (gone, left, in_item) = (gone + taken, left - taken, S::count(&item) - gone - taken);
+            cursor.items.push(item);
+            if left == 0 {
+                break;
+            }
+            gone = 0;
+        }
+        cursor.batch = 0..cursor.items.len();
+        if peek {
+            (cursor.item, cursor.gone) = (0, buffer.skip);
+            return;
+        }
+        (cursor.item, cursor.gone) = (cursor.items.len() - 1, gone);
+        buffer.remove(len);
+        buffer.stats.messages += len as u64;
+        buffer.stats.bytes += bytes as u64;
+        buffer.stats.batches += 1;
+        if cursor.backlog > 0 && buffer.ahead > 0 {
+            (cursor.in_item, cursor.removed) = (in_item, buffer.removed() - state.known_hits);
+            // It is of use only if it holds the whole of the next batch.
+            if n <= self.queue.lookahead {
+                self.look_ahead(cursor);
+            }
         }
     }
 
-    /// Ends a loan.
+    #[inline(never)]
+    fn look_ahead(&mut self, cursor: &mut Cursor<S::Item>) {
+        let mut bytes =
+            S::bytes(&cursor.items[cursor.item], cursor.gone..cursor.gone + cursor.in_item);
+        let items = &mut self.state.buffer.items;
+        for _ in 0..self.queue.lookahead {
+            let Some(item) = items.front() else { break };
+            bytes += S::bytes(item, 0..S::count(item));
+            if bytes > LOOKAHEAD_BYTES {
+                break;
+            }
+            cursor.beyond += S::count(item);
+            cursor.items.extend(items.pop_front());
+        }
+    }
+
+    /// Gives `cursor`, which is empty, a copy of more than `n` messages, if the source makes one.
     #[inline]
-    pub(crate) fn take_back(&mut self, lent: &mut Lent<S::Item>) {
-        if lent.items.is_empty() {
+    pub(crate) fn copy_ahead(&mut self, n: usize, cursor: &mut Cursor<S::Item>) -> bool {
+        let state = &*self.state;
+        let buffer = &state.buffer;
+        let copy = buffer.items.front().and_then(|item| {
+            let messages = buffer.skip..S::count(item);
+            (messages.len() > n && buffer.ahead > 0).then(|| S::copy_ahead(item, messages))?
+        });
+        let Some(copy) = copy.filter(|copy| S::count(copy) > n) else { return false };
+        (cursor.is_copy, cursor.item, cursor.gone, cursor.in_item) = (true, 0, 0, S::count(&copy));
+        cursor.removed = buffer.removed() - state.known_hits;
+        cursor.items.push(copy);
+        true
+    }
+
+    /// Empties `cursor`: what was read goes to the source, and the rest back to the buffer.
+    #[inline]
+    pub(crate) fn take_back(&mut self, cursor: &mut Cursor<S::Item>) {
+        let Some(item) = cursor.items.get(cursor.item) else { return };
+        let is_spent = cursor.gone == S::count(item);
+        if cursor.is_copy || !is_spent || cursor.item + 1 < cursor.items.len() {
+            self.take_back_unread(cursor, is_spent);
+        } else {
+            self.state.buffer.skip = 0;
+        }
+        cursor.batch = 0..0;
+        if !cursor.items.is_empty() {
+            self.state.source.release_all(&mut cursor.items);
+        }
+        // A watcher may have waited for the room that the cursor held.
+        self.state.changed = true;
+    }
+
+    #[inline(never)]
+    fn take_back_unread(&mut self, cursor: &mut Cursor<S::Item>, is_spent: bool) {
+        let buffer = &mut self.state.buffer;
+        (cursor.in_item, cursor.beyond) = (0, 0);
+        if std::mem::take(&mut cursor.is_copy) {
+            cursor.items.clear();
+            buffer.skip += cursor.gone;
+            if buffer.items.front().is_some_and(|item| S::count(item) == buffer.skip) {
+                buffer.skip = 0;
+                cursor.items.extend(buffer.items.pop_front());
+            }
             return;
         }
-        let state = &mut *self.state;
-        while lent.items.len() > lent.spent {
-            if let Some(item) = lent.items.pop() {
-                state.buffer.items.push_front(item);
-            }
-        }
-        if lent.spent > 0 {
-            state.source.release(&mut lent.items.drain(..));
-        }
-        // A watcher may have waited for the room that the loan held.
-        state.changed = true;
+        buffer.skip = if is_spent { 0 } else { cursor.gone };
+        let unread = cursor.items.drain(cursor.item + usize::from(is_spent)..);
+        unread.rev().for_each(|item| buffer.items.push_front(item));
     }
 
     /// Shows up to `n` messages to `copy`, and releases them.
@@ -152,6 +210,7 @@ impl<S: CompletionSource> Locked<'_, S> {
         }
     }
 
+    #[inline(never)]
     pub(super) fn clear(&mut self) -> Discarded {
         let prefix = self.prefix(usize::MAX, |_, _| {});
         self.state.buffer.skip = 0;

@@ -130,12 +130,16 @@ impl Slots {
             start_mark: 0,
             copy: link.is_over_window(),
         };
-        let mut leased = || self.leases[slot] += 1;
         // A write with immediate data is an empty message, which holds its slot like any other.
         if completion.opcode() == Some(Opcode::ReceiveWriteImmediate) {
             link.receive_immediate()?;
             // SAFETY: the body is empty and static.
-            unsafe { inbox.unpack(buffer, origin(0, link), lone_message_tag(0), &[], leased) }?;
+            let e: &[u8] = &[];
+            let (u, o) = unsafe {
+                inbox.unpack(buffer, origin(0, link), e, [Ok((lone_message_tag(0), e))].into_iter())
+            };
+            self.leases[slot] += u.leases as u16;
+            o?;
             if let Some(run) = buffer.iter_mut().next_back() {
                 let metadata =
                     Metadata { immediate: completion.immediate(), ..Metadata::default() };
@@ -155,11 +159,9 @@ impl Slots {
             Arrival::Data(context, records) => (origin(context, link), records),
             Arrival::Control(control) => return Ok(Some(control)),
         };
-        for record in records {
-            let (tag, body) = record?;
-            // SAFETY: the slot is not posted again while it has leases, and we hold its memory.
-            unsafe { inbox.unpack(buffer, origin, tag, body, &mut leased) }?;
-        }
+        let (u, o) = unsafe { inbox.unpack(buffer, origin, packet, records) };
+        self.leases[slot] += u.leases as u16;
+        o?;
         Ok(None)
     }
 

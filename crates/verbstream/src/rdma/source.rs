@@ -35,7 +35,7 @@ impl CompletionSource for RdmaSource {
 
     fn release(&mut self, runs: &mut dyn Iterator<Item = Run>) {
         let engine = &mut *self.engine.lock();
-        for lease in runs.filter_map(|run| engine.inbox.release(run)) {
+        for lease in runs.filter_map(|mut run| engine.inbox.release(&mut run)) {
             engine.slots.unlease(lease, &mut engine.link);
         }
         engine.advance();

@@ -2,12 +2,15 @@
 
 use std::iter::FusedIterator;
 
-use super::{AnySource, MessageRef, Run};
+use super::message::MessageRef;
+use super::run::{Payloads, Run};
+use super::source::AnySource;
 
 /// One or more messages, read in place.
 ///
 /// It has no destructor, so the queue stays usable in the other arms of a `select!`. Its buffers
-/// go back at the queue's next receive call, or at once with [`release`](Self::release).
+/// go back at the queue's next receive call, or at once with [`release`](Self::release). Under small
+/// batches they go back some 16 KiB at a time.
 ///
 /// ```
 /// # #[tokio::main]
@@ -42,9 +45,11 @@ impl Batch<'_> {
     }
 
     /// The messages, oldest first.
-    #[inline]
+    #[inline(always)]
     pub fn iter(&self) -> Messages<'_> {
-        Messages { runs: self.0.items(), index: self.0.skip(), left: self.len() }
+        let (first, later) = self.0.items().split_first().expect("a batch is never empty");
+        let payloads = first.payloads(self.0.skip()..self.0.skip() + self.len());
+        Messages { left: self.len() - payloads.len(), payloads, later }
     }
 
     /// Message `index`, counting from the oldest.
@@ -67,7 +72,7 @@ impl<'a> IntoIterator for &'a Batch<'_> {
     type Item = MessageRef<'a>;
     type IntoIter = Messages<'a>;
 
-    #[inline]
+    #[inline(always)]
     fn into_iter(self) -> Messages<'a> {
         self.iter()
     }
@@ -76,30 +81,35 @@ impl<'a> IntoIterator for &'a Batch<'_> {
 /// The iterator over a [`Batch`].
 #[derive(Clone, Debug)]
 pub struct Messages<'a> {
-    runs: &'a [Run],
-    index: usize,
+    payloads: Payloads<'a>,
+    /// The later runs, and how many of their messages belong to the batch.
+    later: &'a [Run],
     left: usize,
 }
 
 impl<'a> Iterator for Messages<'a> {
     type Item = MessageRef<'a>;
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<MessageRef<'a>> {
-        self.left = self.left.checked_sub(1)?;
         loop {
-            let (run, rest) = self.runs.split_first()?;
-            if let Some(message) = MessageRef::new(run, self.index) {
-                self.index += 1;
-                return Some(message);
+            if let Some(payload) = self.payloads.next() {
+                return Some(MessageRef { payload, run: self.payloads.run });
             }
-            (self.runs, self.index) = (rest, 0);
+            if self.left == 0 {
+                return None;
+            }
+            let run;
+            (run, self.later) = self.later.split_first()?;
+            self.payloads = run.payloads(0..self.left);
+            self.left -= self.payloads.len();
         }
     }
 
     #[inline]
     fn size_hint(&self) -> (usize, Option<usize>) {
-        (self.left, Some(self.left))
+        let len = self.payloads.len() + self.left;
+        (len, Some(len))
     }
 }
 

@@ -1,18 +1,14 @@
-//! Turns records into runs, and keeps what waits on the heap within its bounds.
-#![allow(unsafe_code)]
+//! Puts large messages together, and keeps what waits on the heap within its bounds.
 
-use std::ptr::NonNull;
 use std::sync::Arc;
 
 use verbstream_cq::{Prefetch, Room};
-use verbstream_proto::{
-    Assembler, Frame, Frames, MAX_CONTEXTS, MAX_SEND_MEMORY, Piece, Urgency, Violation,
-};
+use verbstream_proto::{Assembler, MAX_CONTEXTS, MAX_SEND_MEMORY, Piece, Urgency, Violation};
 
 use super::membership::Membership;
 use super::quota::{HeapQuota, Spilled};
-use super::run::Shape;
-use super::{Lease, Run};
+use super::run::{Lease, Run};
+use super::span_tables::SpanTables;
 use crate::Config;
 
 /// The overhead of a piece, where passing a skipped record is 1. A guess, as is the next.
@@ -20,18 +16,7 @@ const PIECE_OVERHEAD: usize = 4;
 /// The bytes that were copied for nothing, for each further unit.
 const BYTES_PER_OVERHEAD: usize = 1024;
 
-/// Where a record lies in its transport's window.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Origin {
-    pub(crate) context: usize,
-    /// For the record's last run.
-    pub(crate) lease: Lease,
-    /// The mark of its other runs, after which the record is still needed.
-    pub(crate) start_mark: u64,
-    /// The window cannot spare the record, so its messages must be copied.
-    pub(crate) copy: bool,
-}
-
+/// What a connection has received and not yet had read.
 #[derive(Debug)]
 pub(crate) struct Inbox {
     assemblers: [Assembler; MAX_CONTEXTS],
@@ -39,7 +24,8 @@ pub(crate) struct Inbox {
     /// A window, or more while a caller waits for more than is here.
     heap_limit: usize,
     window_bytes: usize,
-    max_message_size: usize,
+    pub(super) max_message_size: usize,
+    pub(super) tables: SpanTables,
     copy_payloads: bool,
     pub(crate) membership: Arc<Membership>,
     /// The bytes of the large messages that are whole and unread.
@@ -61,6 +47,7 @@ impl Inbox {
             heap_limit: config.window_bytes(),
             window_bytes: config.window_bytes(),
             max_message_size: config.max_message_size,
+            tables: SpanTables::default(),
             copy_payloads: config.copy_payloads,
             membership: Arc::default(),
             assembled: 0,
@@ -71,48 +58,8 @@ impl Inbox {
         }
     }
 
-    /// Adds the messages of one record to `buffer`. Calls `leased` for each run left in the window.
-    /// Gives the overhead: a measure of the work that need not bring any message.
-    ///
-    /// # Safety
-    ///
-    /// `body` must stay valid and unchanged until every such run is released or the source dropped.
-    #[inline]
-    pub(crate) unsafe fn unpack(
-        &mut self,
-        buffer: &mut Prefetch<Run>,
-        origin: Origin,
-        tag: u64,
-        body: &[u8],
-        mut leased: impl FnMut(),
-    ) -> Result<usize, Violation> {
-        let (mut frames, mut overhead) = (Frames::new(tag, body), 0);
-        while let Some(frame) = frames.next() {
-            match frame? {
-                Frame::Messages { offset, len, count } => {
-                    let mark = if frames.is_done() { origin.lease.mark } else { origin.start_mark };
-                    let shape = Shape { len, stride: len as u32, count: count as u32 };
-                    let start = NonNull::from(&body[offset..]).cast();
-                    // SAFETY: the frame lies inside `body`, for which the caller vouches.
-                    let run =
-                        unsafe { Run::in_window(start, shape, Lease { mark, ..origin.lease }) };
-                    if self.push(buffer, run, origin.copy)? {
-                        leased();
-                    }
-                }
-                Frame::Piece(piece, data) => {
-                    overhead += self.assemble(buffer, origin.context, piece, &body[data])?;
-                }
-            }
-        }
-        // Once for the record, since it takes the lock of a queue's budget.
-        if overhead > 0 && std::mem::take(&mut self.charge_due) {
-            self.charge();
-        }
-        Ok(overhead)
-    }
-
-    fn assemble(
+    /// Takes a piece of a large message, and gives its overhead.
+    pub(super) fn assemble(
         &mut self,
         buffer: &mut Prefetch<Run>,
         context: usize,
@@ -146,42 +93,33 @@ impl Inbox {
             .charge(self.assembled, self.assemblers.iter().map(Assembler::awaited).sum());
     }
 
-    /// Adds `count` records that each hold one message of `len` bytes, `stride` apart, as one run.
-    /// Returns whether it was left in the window.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Run::in_window`].
-    #[inline]
-    pub(crate) unsafe fn push_alike(
-        &mut self,
-        buffer: &mut Prefetch<Run>,
-        lease: Lease,
-        start: NonNull<u8>,
-        (len, stride, count): (usize, usize, usize),
-    ) -> Result<bool, Violation> {
-        let shape = Shape { len, stride: stride as u32, count: count as u32 };
-        // SAFETY: the caller's promise.
-        self.push(buffer, unsafe { Run::in_window(start, shape, lease) }, false)
+    pub(super) fn charge_if_due(&mut self) {
+        if std::mem::take(&mut self.charge_due) {
+            self.charge();
+        }
     }
 
-    #[inline]
-    fn push(
+    /// Returns whether `run` was left in the window.
+    #[inline(always)]
+    pub(super) fn push(
         &mut self,
         buffer: &mut Prefetch<Run>,
         run: Run,
         copy: bool,
     ) -> Result<bool, Violation> {
-        if run.len_each() > self.max_message_size {
-            return Err(Violation::TOO_LARGE);
-        }
         if copy || self.copy_payloads {
-            self.push_heap(buffer, run.try_copy_to_heap().ok_or(Violation::OUT_OF_MEMORY)?);
-            buffer.count_copied(run.count());
-            return Ok(false);
+            return self.push_copy(buffer, run).map(|()| false);
         }
         buffer.push(run);
         Ok(true)
+    }
+
+    #[inline(never)]
+    fn push_copy(&mut self, buffer: &mut Prefetch<Run>, mut run: Run) -> Result<(), Violation> {
+        self.push_heap(buffer, run.try_copy_to_heap().ok_or(Violation::OUT_OF_MEMORY)?);
+        buffer.count_copied(run.count());
+        run.take_spans().into_iter().for_each(|table| self.tables.give_back(table));
+        Ok(())
     }
 
     fn push_heap(&mut self, buffer: &mut Prefetch<Run>, run: Run) {
@@ -204,17 +142,25 @@ impl Inbox {
     }
 
     /// Takes back a run that was read, and gives its lease if it had one.
-    #[inline]
-    pub(crate) fn release(&mut self, run: Run) -> Option<Lease> {
+    #[inline(always)]
+    pub(crate) fn release(&mut self, run: &mut Run) -> Option<Lease> {
         self.heap_limit = self.window_bytes;
-        if run.lease().is_none() {
-            self.heap.refund(&run);
-            if run.assembled_len() > 0 {
-                self.assembled -= run.assembled_len();
-                self.charge();
-            }
+        let lease = run.lease();
+        if lease.is_none() {
+            self.release_heap(run);
+        } else if let Some(table) = run.take_spans() {
+            self.tables.give_back(table);
         }
-        run.lease()
+        lease
+    }
+
+    #[inline(never)]
+    fn release_heap(&mut self, run: &Run) {
+        self.heap.refund(run);
+        if run.assembled_len() > 0 {
+            self.assembled -= run.assembled_len();
+            self.charge();
+        }
     }
 
     /// Whether the transport must stop taking data in. Without a caller that gathers, the heap

@@ -9,14 +9,15 @@ use std::time::SystemTime;
 use bytes::Bytes;
 
 use super::lender::LentSlot;
-use super::{Metadata, Run};
+use super::metadata::Metadata;
+use super::run::{Backing, Run};
 use crate::{PeerId, SendQueue};
 
 /// A message of a [`Batch`](crate::Batch), read in place. It derefs to its payload.
 #[derive(Clone, Copy)]
 pub struct MessageRef<'a> {
-    payload: &'a [u8],
-    run: &'a Run,
+    pub(super) payload: &'a [u8],
+    pub(super) run: &'a Run,
 }
 
 impl<'a> MessageRef<'a> {
@@ -39,15 +40,21 @@ impl<'a> MessageRef<'a> {
 
     /// An owned message: a copy, unless the message is on the heap already, or is a datagram whose
     /// slot can be spared.
+    #[inline(always)]
     pub fn to_message(&self) -> Message {
-        let bytes = || {
-            let shared = self.run.shareable().cloned();
-            Payload::Heap(shared.unwrap_or_else(|| Bytes::copy_from_slice(self.payload)))
+        let payload = match &self.run.backing {
+            Backing::Chunk(chunk) => Payload::Shared(ChunkPart::new(chunk, chunk, self.payload)),
+            _ => self.own_payload(),
         };
-        Message(
-            self.run.lend(self.payload).map_or_else(bytes, Payload::Lent),
-            self.run.metadata.clone(),
-        )
+        Message(payload, self.run.metadata.clone())
+    }
+
+    fn own_payload(&self) -> Payload {
+        match (self.run.lend(self.payload), &self.run.backing) {
+            (Some(loan), _) => Payload::Lent(loan),
+            (None, Backing::Heap(bytes)) if self.run.count() == 1 => Payload::Heap(bytes.clone()),
+            _ => Payload::Heap(Bytes::copy_from_slice(self.payload)),
+        }
     }
 
     #[inline]
@@ -57,14 +64,41 @@ impl<'a> MessageRef<'a> {
 }
 
 /// An owned message. It may be kept for ever, and never stalls its queue. It derefs to its payload.
+///
+/// Small messages that came together share one allocation, of at most 4 KiB.
 #[derive(Clone)]
 pub struct Message(Payload, Option<Arc<Metadata>>);
 
-/// A loan could be a `Bytes` too, but only at the cost of an allocation.
+/// The others could be a `Bytes` too, but only at the cost of an allocation.
 #[derive(Clone)]
 enum Payload {
     Heap(Bytes),
     Lent(LentSlot),
+    Shared(ChunkPart),
+}
+
+/// One message of a chunk that several share.
+#[derive(Clone)]
+struct ChunkPart {
+    chunk: Arc<[u8]>,
+    start: u16,
+    end: u16,
+}
+
+impl ChunkPart {
+    /// `payload` lies in `original`, of which `chunk` is a copy.
+    #[inline(always)]
+    fn new(chunk: &Arc<[u8]>, original: &[u8], payload: &[u8]) -> Self {
+        let start = payload.as_ptr().addr() - original.as_ptr().addr();
+        Self { chunk: chunk.clone(), start: start as u16, end: (start + payload.len()) as u16 }
+    }
+}
+
+impl AsRef<[u8]> for ChunkPart {
+    #[inline(always)]
+    fn as_ref(&self) -> &[u8] {
+        &self.chunk[self.start.into()..self.end.into()]
+    }
 }
 
 impl Message {
@@ -74,6 +108,7 @@ impl Message {
         match &self.0 {
             Payload::Heap(bytes) => bytes,
             Payload::Lent(loan) => loan.as_ref(),
+            Payload::Shared(part) => part.as_ref(),
         }
     }
 
@@ -88,6 +123,7 @@ impl Message {
         match self.0 {
             Payload::Heap(bytes) => bytes,
             Payload::Lent(loan) => Bytes::from_owner(loan),
+            Payload::Shared(part) => Bytes::from_owner(part),
         }
     }
 
@@ -95,8 +131,29 @@ impl Message {
         self.1.as_deref()
     }
 
-    pub(super) fn from_run(run: &Run, indices: Range<usize>) -> impl Iterator<Item = Self> {
-        indices.filter_map(|index| MessageRef::new(run, index)).map(|message| message.to_message())
+    /// Message `index` of `run`.
+    #[inline(always)]
+    pub(super) fn from_run(run: &Run, index: usize) -> Option<Self> {
+        MessageRef::new(run, index).map(|message| message.to_message())
+    }
+
+    /// Appends these messages of `run` to `messages`, with one copy for each chunk of them.
+    pub(super) fn extend(messages: &mut Vec<Self>, run: &Run, mut indices: Range<usize>) {
+        messages.reserve(indices.len());
+        while !indices.is_empty() {
+            let Some((original, count)) = run.chunk(indices.clone()) else {
+                messages.extend(indices.next().and_then(|index| Self::from_run(run, index)));
+                continue;
+            };
+            let chunk = Arc::from(original);
+            messages.extend(run.payloads(indices.start..indices.start + count).map(|payload| {
+                Self(
+                    Payload::Shared(ChunkPart::new(&chunk, original, payload)),
+                    run.metadata.clone(),
+                )
+            }));
+            indices.start += count;
+        }
     }
 }
 

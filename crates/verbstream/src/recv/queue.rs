@@ -2,7 +2,8 @@
 
 use std::any::Any;
 use std::future::poll_fn;
-use std::task::{Context, Poll};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -47,6 +48,29 @@ fn batch(
     result: Result<Option<verbstream_cq::Batch<'_, AnySource>>, verbstream_cq::Error>,
 ) -> Result<Option<Batch<'_>>> {
     result.map(|batch| batch.map(Batch)).map_err(Error::from_queue)
+}
+
+/// The future of `next_batch`. Written by hand so that a hit is inlined into the caller.
+struct NextBatch<'a> {
+    queue: Option<&'a mut RecvQueue>,
+    n: usize,
+}
+
+impl<'a> Future for NextBatch<'a> {
+    type Output = Result<Option<Batch<'a>>>;
+
+    #[inline(always)]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let Self { queue, n } = self.get_mut();
+        let polled = queue.as_mut().expect("a future is not polled after it is ready");
+        let has_batch =
+            ready!(polled.stream.poll_next_batch(cx, *n)).map_err(Error::from_queue)?.is_some();
+        Poll::Ready(Ok(queue
+            .take()
+            .filter(|_| has_batch)
+            .and_then(|queue| queue.stream.last_batch())
+            .map(Batch)))
+    }
 }
 
 impl Config {
@@ -103,8 +127,12 @@ impl RecvQueue {
     /// Waits for one message, and gives from 1 to `n`. `None` is the end.
     ///
     /// If the pre-fetch buffer holds `n`, the device is not touched.
-    pub async fn next_batch(&mut self, n: usize) -> Result<Option<Batch<'_>>> {
-        batch(self.stream.next_batch(n).await)
+    #[inline(always)]
+    pub fn next_batch(
+        &mut self,
+        n: usize,
+    ) -> impl Future<Output = Result<Option<Batch<'_>>>> + Send {
+        NextBatch { queue: Some(self), n }
     }
 
     /// Waits for `n` messages. Gives fewer only at the end or before a fault.
@@ -134,11 +162,13 @@ impl RecvQueue {
     }
 
     /// Waits for one message, and gives it owned. `None` is the end.
-    pub async fn recv(&mut self) -> Result<Option<Message>> {
-        poll_fn(|cx| self.poll_recv(cx)).await
+    #[inline]
+    pub fn recv(&mut self) -> impl Future<Output = Result<Option<Message>>> + Send {
+        poll_fn(|cx| self.poll_recv(cx))
     }
 
     /// [`next_batch`](Self::next_batch) without waiting.
+    #[inline]
     pub fn try_next_batch(&mut self, n: usize) -> Result<Batch<'_>, TryRecvError> {
         self.stream.try_next_batch(n).map(Batch).map_err(TryRecvError::from_queue)
     }
@@ -152,13 +182,14 @@ impl RecvQueue {
     pub fn try_recv(&mut self) -> Result<Message, TryRecvError> {
         let mut message = None;
         self.stream
-            .try_copy(1, |run, indices| message = Message::from_run(run, indices).next())
+            .try_copy(1, |run, indices| message = Message::from_run(run, indices.start))
             .map_err(TryRecvError::from_queue)?;
         message.ok_or(TryRecvError::Empty)
     }
 
     /// [`next_batch`](Self::next_batch) for hand-written futures. Only the waker of the latest
     /// call is kept.
+    #[inline]
     pub fn poll_next_batch(
         &mut self,
         cx: &mut Context<'_>,
@@ -168,11 +199,12 @@ impl RecvQueue {
     }
 
     /// [`recv`](Self::recv) for hand-written futures. Only the waker of the latest call is kept.
+    #[inline]
     pub fn poll_recv(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Message>>> {
         let mut message = None;
         let copied = self
             .stream
-            .poll_copy(cx, 1, |run, indices| message = Message::from_run(run, indices).next());
+            .poll_copy(cx, 1, |run, indices| message = Message::from_run(run, indices.start));
         copied.map_ok(|_| message).map_err(Error::from_queue)
     }
 

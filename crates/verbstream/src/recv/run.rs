@@ -1,14 +1,19 @@
-//! The entry of the pre-fetch buffer: messages of one length at even distances.
+//! The entry of the pre-fetch buffer: some messages that lie near each other, and what holds them.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use verbstream_proto::Span;
 
-use super::lender::LentSlot;
+use super::lender::{LentSlot, SlotLender};
+use super::metadata::Metadata;
 use super::peer::Peer;
-use super::{Metadata, SlotLender};
+
+/// The most bytes that owned messages share, and so the most that one which is kept holds.
+const CHUNK_LEN: usize = 4096;
 
 /// A run's claim on its transport's window, which the transport gets back when the run is read.
 #[derive(Clone, Copy, Debug)]
@@ -20,14 +25,16 @@ pub(crate) struct Lease {
 }
 
 #[derive(Debug)]
-enum Backing {
+pub(super) enum Backing {
     Window(Lease),
     /// A window whose slots may be lent.
     Slot(Lease, Arc<SlotLender>),
     Heap(Bytes),
+    /// A copy for owned messages to share.
+    Chunk(Arc<[u8]>),
 }
 
-/// Where the messages of a run lie in its bytes.
+/// Messages of one length at even distances.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Shape {
     pub(crate) len: usize,
@@ -35,18 +42,15 @@ pub(crate) struct Shape {
     pub(crate) count: u32,
 }
 
-impl Shape {
-    #[inline]
-    fn extent(self) -> usize {
-        (self.count as usize - 1) * self.stride as usize + self.len
-    }
-}
-
 #[derive(Debug)]
 pub(crate) struct Run {
     start: NonNull<u8>,
+    /// With `spans`, `len` is the sum of their lengths, and `stride` means nothing.
     shape: Shape,
-    backing: Backing,
+    /// Where each message lies, in rising order, if their lengths differ. These are our own copy of
+    /// the peer's lengths, which were read once and checked.
+    spans: Option<Box<[Span]>>,
+    pub(super) backing: Backing,
     pub(crate) metadata: Option<Arc<Metadata>>,
 }
 
@@ -60,9 +64,25 @@ impl Run {
     ///
     /// `start` must be valid for the whole `shape`, which holds at least one message. The bytes
     /// must stay so, and unchanged, until the source gets `lease` back or is dropped.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn in_window(start: NonNull<u8>, shape: Shape, lease: Lease) -> Self {
-        Self { start, shape, backing: Backing::Window(lease), metadata: None }
+        Self { start, shape, spans: None, backing: Backing::Window(lease), metadata: None }
+    }
+
+    /// The messages of the first `count` of `spans`, whose lengths add up to `bytes`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`in_window`](Self::in_window), from `start` to the end of the last of them.
+    #[inline]
+    pub(super) unsafe fn mixed(
+        start: NonNull<u8>,
+        (spans, count, bytes): (Box<[Span]>, usize, usize),
+        lease: Lease,
+    ) -> Self {
+        assert!((1..=spans.len()).contains(&count));
+        let shape = Shape { len: bytes, stride: 0, count: count as u32 };
+        Self { start, shape, spans: Some(spans), backing: Backing::Window(lease), metadata: None }
     }
 
     /// Messages in slot `lease.index` of the memory of `lender`.
@@ -71,46 +91,49 @@ impl Run {
     ///
     /// As for [`in_window`](Self::in_window), and after that until `lender` has let go of the slot.
     #[inline]
-    pub(crate) unsafe fn in_slot(
+    pub(super) unsafe fn in_slot(
         start: NonNull<u8>,
         shape: Shape,
         lease: Lease,
         lender: Arc<SlotLender>,
     ) -> Self {
-        Self { start, shape, backing: Backing::Slot(lease, lender), metadata: None }
-    }
-
-    pub(crate) fn on_heap(bytes: Bytes, shape: Shape) -> Self {
-        assert!(shape.count > 0 && shape.extent() <= bytes.len());
-        let start = NonNull::from(&bytes[..]).cast();
-        Self { start, shape, backing: Backing::Heap(bytes), metadata: None }
+        Self { start, shape, spans: None, backing: Backing::Slot(lease, lender), metadata: None }
     }
 
     pub(crate) fn lone(message: Bytes) -> Self {
         let shape = Shape { len: message.len(), stride: 0, count: 1 };
-        Self::on_heap(message, shape)
+        let start = NonNull::from(&message[..]).cast();
+        Self { start, shape, spans: None, backing: Backing::Heap(message), metadata: None }
     }
 
     #[inline]
-    pub(crate) fn with_details(self, metadata: Arc<Metadata>) -> Self {
-        Self { metadata: Some(metadata), ..self }
+    pub(crate) fn with_details(mut self, metadata: Arc<Metadata>) -> Self {
+        self.metadata = Some(metadata);
+        self
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn count(&self) -> usize {
         self.shape.count as usize
     }
 
-    #[inline]
-    pub(crate) fn len_each(&self) -> usize {
-        self.shape.len
+    /// The bytes of these `messages` together.
+    #[inline(always)]
+    pub(crate) fn bytes(&self, messages: Range<usize>) -> usize {
+        let count = messages.end - messages.start;
+        match &self.spans {
+            None => count * self.shape.len,
+            Some(spans) if count == 1 => spans[messages.start].len as usize,
+            Some(_) if count == self.count() => self.shape.len,
+            Some(spans) => sum(&spans[messages]),
+        }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lease(&self) -> Option<Lease> {
         match self.backing {
             Backing::Window(lease) | Backing::Slot(lease, _) => Some(lease),
-            Backing::Heap(_) => None,
+            Backing::Heap(_) | Backing::Chunk(_) => None,
         }
     }
 
@@ -120,34 +143,59 @@ impl Run {
     }
 
     /// The length of a message that was put together from pieces; 0 for any other run.
-    #[inline]
-    pub(crate) fn assembled_len(&self) -> usize {
-        if self.shape.stride == 0 { self.shape.len } else { 0 }
+    pub(super) fn assembled_len(&self) -> usize {
+        if self.shape.stride == 0 && self.spans.is_none() { self.shape.len } else { 0 }
     }
 
     /// What the run costs on the heap, itself included, so that empty messages have a bound too.
-    pub(crate) fn heap_cost(&self) -> usize {
-        self.count() * self.len_each() + size_of::<Self>()
-    }
-
     #[inline]
-    pub(crate) fn message(&self, index: usize) -> Option<&[u8]> {
-        // SAFETY: the message is inside the shape, which the constructors vouch for. A run in a
-        // window is reachable only through its queue, which keeps the source alive.
-        (index < self.count()).then(|| unsafe {
-            std::slice::from_raw_parts(
-                self.start.as_ptr().add(index * self.shape.stride as usize),
-                self.shape.len,
-            )
-        })
+    pub(crate) fn heap_cost(&self) -> usize {
+        let spans = if self.spans.is_some() { self.count() * size_of::<Span>() } else { 0 };
+        self.bytes(0..self.count()) + spans + size_of::<Self>()
     }
 
-    /// The run's only message, if it can be shared without a copy.
-    pub(crate) fn shareable(&self) -> Option<&Bytes> {
-        match &self.backing {
-            Backing::Heap(bytes) if self.shape.count == 1 => Some(bytes),
-            _ => None,
+    /// Takes the table of a run that was read, to use again.
+    #[inline(always)]
+    pub(super) fn take_spans(&mut self) -> Option<Box<[Span]>> {
+        self.shape.count = 0;
+        self.spans.take()
+    }
+
+    /// Where message `index` lies, from `start`. It is below the count.
+    #[inline(always)]
+    fn locate(&self, index: usize) -> (usize, usize) {
+        match &self.spans {
+            None => (index * self.shape.stride as usize, self.shape.len),
+            Some(spans) => {
+                // SAFETY: the callers check `index` against the count, and `mixed` that against
+                // the table.
+                let span = unsafe { spans.get_unchecked(index) };
+                (span.offset as usize, span.len as usize)
+            }
         }
+    }
+
+    /// # Safety
+    ///
+    /// The range must be inside the run.
+    #[inline(always)]
+    unsafe fn slice(&self, offset: usize, len: usize) -> &[u8] {
+        // SAFETY: the constructors vouch for the run's bytes. One in a window is reachable only
+        // through its queue, which keeps the source alive.
+        unsafe { std::slice::from_raw_parts(self.start.as_ptr().add(offset), len) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn message(&self, index: usize) -> Option<&[u8]> {
+        let (offset, len) = (index < self.count()).then(|| self.locate(index))?;
+        // SAFETY: that is one of its messages.
+        Some(unsafe { self.slice(offset, len) })
+    }
+
+    /// Those of these `messages` that it has.
+    #[inline(always)]
+    pub(super) fn payloads(&self, messages: Range<usize>) -> Payloads<'_> {
+        Payloads { run: self, indices: messages.start..messages.end.min(self.count()) }
     }
 
     /// One of the run's messages where it lies, if its slot can be spared.
@@ -155,22 +203,98 @@ impl Run {
     pub(super) fn lend(&self, message: &[u8]) -> Option<LentSlot> {
         let Backing::Slot(lease, lender) = &self.backing else { return None };
         let offset = message.as_ptr().addr().checked_sub(self.start.addr().get())?;
-        assert!(offset + message.len() <= self.shape.extent());
+        let (last, len) = self.locate(self.count().checked_sub(1)?);
+        assert!(offset + message.len() <= last + len);
         // SAFETY: the message is in that slot, and a run that can be borrowed is not released.
         unsafe { lender.lend(lease.index, message) }
     }
 
-    /// `None` if there is no memory for the copy.
-    pub(crate) fn try_copy_to_heap(&self) -> Option<Self> {
-        let mut packed = Vec::new();
-        packed.try_reserve_exact(self.count() * self.len_each()).ok()?;
-        // Eight bytes of a peer's can hold thousands of empty messages, so those take no step each.
-        if self.len_each() > 0 {
-            (0..)
-                .map_while(|index| self.message(index))
-                .for_each(|message| packed.extend_from_slice(message));
+    /// The bytes from the first of these `messages` to the end of the last that fits a chunk with
+    /// it, and how many those are. `None` if a shared copy would gain nothing.
+    pub(super) fn chunk(&self, messages: Range<usize>) -> Option<(&[u8], usize)> {
+        let is_lent = matches!(self.backing, Backing::Slot(..) | Backing::Chunk(_));
+        if is_lent || messages.len() < 2 || messages.end > self.count() {
+            return None;
         }
+        let (first, len) = self.locate(messages.start);
+        let count = match &self.spans {
+            None => CHUNK_LEN.checked_sub(len)? / self.shape.stride.max(1) as usize + 1,
+            Some(spans) => spans[messages.clone()]
+                .partition_point(|span| (span.offset + span.len) as usize <= first + CHUNK_LEN),
+        };
+        let count = Some(count.min(messages.len())).filter(|&count| count > 1)?;
+        let (last, len) = self.locate(messages.start + count - 1);
+        // SAFETY: it runs from the start of one message to the end of a later one.
+        Some((unsafe { self.slice(first, last + len - first) }, count))
+    }
+
+    /// A copy of the first [`chunk`](Self::chunk) of these `messages`.
+    pub(super) fn copy_chunk(&self, messages: Range<usize>) -> Option<Self> {
+        let (bytes, count) = self.chunk(messages.clone())?;
+        let (chunk, messages) = (Arc::<[u8]>::from(bytes), messages.start..messages.start + count);
+        let mut shape = Shape { count: count as u32, ..self.shape };
+        let spans = self.spans.as_ref().map(|spans| {
+            shape.len = self.bytes(messages.clone());
+            let first = spans[messages.start].offset;
+            spans[messages]
+                .iter()
+                .map(|span| Span { offset: span.offset - first, ..*span })
+                .collect()
+        });
+        let (start, metadata) = (NonNull::from(&chunk[..]).cast(), self.metadata.clone());
+        Some(Self { start, shape, spans, backing: Backing::Chunk(chunk), metadata })
+    }
+
+    /// `None` if there is no memory for the copy.
+    pub(super) fn try_copy_to_heap(&self) -> Option<Self> {
+        let (mut packed, len) = (Vec::new(), self.bytes(0..self.count()));
+        packed.try_reserve_exact(len).ok()?;
+        // Eight bytes of a peer's can hold thousands of empty messages, so those take no step each.
+        if len > 0 {
+            self.payloads(0..self.count()).for_each(|message| packed.extend_from_slice(message));
+        }
+        let mut offset = 0;
+        let spans = self.spans.as_ref().map(|spans| {
+            let pack = |&Span { len, .. }| {
+                offset += len;
+                Span { offset: offset - len, len }
+            };
+            spans[..self.count()].iter().map(pack).collect()
+        });
         let shape = Shape { stride: self.shape.len as u32, ..self.shape };
-        Some(Self { metadata: self.metadata.clone(), ..Self::on_heap(packed.into(), shape) })
+        let (bytes, metadata) = (Bytes::from(packed), self.metadata.clone());
+        let start = NonNull::from(&bytes[..]).cast();
+        Some(Self { start, shape, spans, backing: Backing::Heap(bytes), metadata })
     }
 }
+
+#[inline(never)]
+pub(super) fn sum(spans: &[Span]) -> usize {
+    // A record, and so a run of mixed lengths, is far below 4 GiB.
+    spans.iter().map(|span| span.len).fold(0, u32::wrapping_add) as usize
+}
+
+/// Some of the messages of one run.
+#[derive(Clone, Debug)]
+pub(super) struct Payloads<'a> {
+    pub(super) run: &'a Run,
+    indices: Range<usize>,
+}
+
+impl<'a> Iterator for Payloads<'a> {
+    type Item = &'a [u8];
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<&'a [u8]> {
+        let (offset, len) = self.run.locate(self.indices.next()?);
+        // SAFETY: `payloads` cut the indices to the run's count.
+        Some(unsafe { self.run.slice(offset, len) })
+    }
+
+    #[inline(always)]
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        self.indices.size_hint()
+    }
+}
+
+impl ExactSizeIterator for Payloads<'_> {}

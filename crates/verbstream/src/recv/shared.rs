@@ -16,8 +16,7 @@ impl SharedRecvQueue {
     /// Waits for one message. `None` is the end.
     pub async fn recv(&self) -> Result<Option<Message>> {
         let mut message = None;
-        let copied =
-            self.0.copy(1, |run, indices| message = Message::from_run(run, indices).next());
+        let copied = self.0.copy(1, |run, indices| message = Message::from_run(run, indices.start));
         copied.await.map_err(Error::from_queue)?;
         Ok(message)
     }
@@ -26,15 +25,14 @@ impl SharedRecvQueue {
     pub fn try_recv(&self) -> Result<Message, TryRecvError> {
         let mut message = None;
         self.0
-            .try_copy(1, |run, indices| message = Message::from_run(run, indices).next())
+            .try_copy(1, |run, indices| message = Message::from_run(run, indices.start))
             .map_err(TryRecvError::from_queue)?;
         message.ok_or(TryRecvError::Empty)
     }
 
     /// Waits for one message, appends up to `n` to `messages`, and says how many: 0 at the end.
     pub async fn recv_many(&self, messages: &mut Vec<Message>, n: usize) -> Result<usize> {
-        let copied =
-            self.0.copy(n, |run, indices| messages.extend(Message::from_run(run, indices)));
+        let copied = self.0.copy(n, |run, indices| Message::extend(messages, run, indices));
         copied.await.map_err(Error::from_queue)
     }
 

@@ -9,7 +9,7 @@ use verbstream_cq::{CompletionSource, Discarded, Drained, Prefetch, Room, Signal
 use super::quota::HeapQuota;
 use super::run::Run;
 use super::slot_pool::SlotPool;
-use super::source::drain_then_report;
+use super::source::{drain_then_report, lookahead};
 use crate::config::Config;
 use crate::driver::{Lifecycle, destroy, lock};
 use crate::error::{Error, ErrorKind, Result};
@@ -184,6 +184,10 @@ impl<D: SlotDevice> CompletionSource for SlotSource<D> {
         }
         self.attempt(|| device.refill(true));
         room
+    }
+
+    fn lookahead(&self) -> usize {
+        lookahead(self.slots)
     }
 
     fn capacity(&self) -> usize {

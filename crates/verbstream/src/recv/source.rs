@@ -1,6 +1,7 @@
 //! One source type for every transport, and the adapter for a user's own.
 
 use std::io;
+use std::ops::Range;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
@@ -25,6 +26,12 @@ pub(crate) fn drain_then_report(
         (None, Ok(drained)) if !lifecycle.is_over() => Ok(drained),
         (None, _) => Ok(Drained::More),
     }
+}
+
+/// How many runs a consumer may hold ahead, in a window of this many slots: too few to keep a
+/// sender waiting, and enough to spread the cost of the lock.
+pub(crate) fn lookahead(slots: usize) -> usize {
+    (slots / 8).min(32)
 }
 
 /// Dispatches once a drain, never once a message.
@@ -64,6 +71,15 @@ impl CompletionSource for AnySource {
         self.0.release(runs);
     }
 
+    #[inline]
+    fn release_all(&mut self, runs: &mut Vec<Run>) {
+        self.0.release_all(runs);
+    }
+
+    fn lookahead(&self) -> usize {
+        self.0.lookahead()
+    }
+
     fn make_room(&mut self, buffer: &mut Prefetch<Run>) -> Room {
         self.0.make_room(buffer)
     }
@@ -81,9 +97,13 @@ impl CompletionSource for AnySource {
         run.count()
     }
 
-    #[inline]
-    fn bytes_each(run: &Run) -> usize {
-        run.len_each()
+    #[inline(always)]
+    fn bytes(run: &Run, messages: Range<usize>) -> usize {
+        run.bytes(messages)
+    }
+
+    fn copy_ahead(run: &Run, messages: Range<usize>) -> Option<Run> {
+        run.copy_chunk(messages)
     }
 }
 

@@ -2,8 +2,11 @@
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use futures_core::{FusedStream, Stream};
+use pin_project::pin_project;
+use tokio::time::Sleep;
 
 use super::{Message, RecvQueue};
 use crate::{Error, Result};
@@ -17,6 +20,25 @@ impl RecvQueue {
     /// A `Stream` of from 1 to `n` owned messages at a time.
     pub fn into_batches(self, n: usize) -> BatchStream {
         BatchStream(Fused { queue: self, ended: false }, n)
+    }
+
+    /// The `Stream` of [`next_batch_within`](Self::next_batch_within), with owned messages.
+    ///
+    /// ```
+    /// use std::{pin::pin, time::Duration};
+    /// use futures::TryStreamExt;
+    ///
+    /// # #[tokio::main]
+    /// # async fn main() -> verbstream::Result<()> {
+    /// # let (near, far) = verbstream::Connection::pair()?;
+    /// # let ((_, tx), (rx, _)) = (near.into_split(), far.into_split());
+    /// let mut batches = pin!(rx.into_batches_within(64, Duration::from_millis(5)));
+    /// tx.send_batch(["a", "b"]).await?;
+    /// assert_eq!(batches.try_next().await?.unwrap().len(), 2);
+    /// # Ok(()) }
+    /// ```
+    pub fn into_batches_within(self, n: usize, linger: Duration) -> BatchesWithin {
+        BatchesWithin { queue: Fused { queue: self, ended: false }, n, linger, timer: None }
     }
 }
 
@@ -57,6 +79,7 @@ impl MessageStream {
 impl Stream for MessageStream {
     type Item = Result<Message>;
 
+    #[inline]
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         self.0.poll(|queue| queue.poll_recv(cx))
     }
@@ -88,7 +111,7 @@ impl Stream for BatchStream {
         self.0.poll(|queue| {
             let copied = queue
                 .stream
-                .poll_copy(cx, n, |run, indices| messages.extend(Message::from_run(run, indices)));
+                .poll_copy(cx, n, |run, indices| Message::extend(&mut messages, run, indices));
             copied.map_ok(|count| (count > 0).then_some(messages)).map_err(Error::from_queue)
         })
     }
@@ -97,5 +120,51 @@ impl Stream for BatchStream {
 impl FusedStream for BatchStream {
     fn is_terminated(&self) -> bool {
         self.0.ended
+    }
+}
+
+/// The `Stream` of [`RecvQueue::into_batches_within`]. It yields an error once, and then ends.
+#[pin_project]
+#[derive(Debug)]
+#[must_use = "streams do nothing unless polled"]
+pub struct BatchesWithin {
+    queue: Fused,
+    n: usize,
+    linger: Duration,
+    #[pin]
+    timer: Option<Sleep>,
+}
+
+impl BatchesWithin {
+    /// The queue, with every message that the stream has not yielded.
+    pub fn into_inner(self) -> RecvQueue {
+        self.queue.queue
+    }
+}
+
+impl Stream for BatchesWithin {
+    type Item = Result<Vec<Message>>;
+
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let this = self.project();
+        this.queue.poll(|queue| {
+            let polled = queue.stream.poll_next_batch_within(cx, *this.n, *this.linger, this.timer);
+            let Some(batch) = ready!(polled).map_err(Error::from_queue)? else {
+                return Poll::Ready(Ok(None));
+            };
+            let (mut messages, mut skip) = (Vec::with_capacity(batch.len()), batch.skip());
+            for run in &batch {
+                let end = run.count().min(skip + batch.len() - messages.len());
+                Message::extend(&mut messages, run, std::mem::take(&mut skip)..end);
+            }
+            batch.release();
+            Poll::Ready(Ok(Some(messages)))
+        })
+    }
+}
+
+impl FusedStream for BatchesWithin {
+    fn is_terminated(&self) -> bool {
+        self.queue.ended
     }
 }

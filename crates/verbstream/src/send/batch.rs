@@ -15,12 +15,20 @@ pub(super) struct BatchSend<I: Iterator> {
     /// Taken from the iterator, and not sent yet.
     next: Option<I::Item>,
     pub(super) sent: usize,
+    /// The room that a message took in the last record, and a little more; 0 at first.
+    mean_len: usize,
     progress: Progress,
 }
 
 impl<I: Iterator> BatchSend<I> {
     pub(super) fn new(messages: I) -> Self {
-        Self { messages: messages.fuse(), next: None, sent: 0, progress: Progress::default() }
+        Self {
+            messages: messages.fuse(),
+            next: None,
+            sent: 0,
+            mean_len: 0,
+            progress: Progress::default(),
+        }
     }
 }
 
@@ -63,10 +71,14 @@ impl Writer {
                 batch.sent += 1;
                 continue;
             }
-            // Guess that the rest are as long as the first. What is left over goes back.
+            // Guess that the rest are as long as those before. What is left over goes back.
             let left = batch.messages.size_hint().1.unwrap_or(usize::MAX).saturating_add(1);
-            let guess =
-                first.len().saturating_mul(left).min(SLOT_PAYLOAD).min(self.geometry.max_body);
+            let guess = batch
+                .mean_len
+                .max(first.len())
+                .saturating_mul(left)
+                .min(SLOT_PAYLOAD)
+                .min(self.geometry.max_body);
             let (least, most) = (self.blocks_for(first.len()), self.blocks_for(guess));
             let attempt = |keep| self.context.claim_up_to(least, most, keep);
             let claim = if enough {
@@ -93,6 +105,7 @@ impl Writer {
             if batch.next.is_none() {
                 return Poll::Ready(Ok(()));
             }
+            batch.mean_len = (len + len / 4) / (packed + more).max(1);
         }
     }
 }

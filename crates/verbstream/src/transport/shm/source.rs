@@ -8,14 +8,14 @@ use std::task::{Context, Poll};
 use std::time::Instant;
 
 use verbstream_cq::{CompletionSource, Drained, Prefetch, Room};
-use verbstream_proto::{Gone, MAX_CONTEXTS, Violation, lone_message_len};
-use verbstream_ring::{Reader, Record, Rung};
+use verbstream_proto::{Gone, MAX_CONTEXTS, Span, Violation, lone_message_len};
+use verbstream_ring::{BLOCK, Reader, Record, Rung};
 
 use super::control::ControlSocket;
 use super::eventfd::Wakeups;
 use super::poll_pacer::PollPacer;
 use super::segment::Segment;
-use crate::recv::{Inbox, Lease, Origin, Run};
+use crate::recv::{FEW_ALIKE, Inbox, Lease, Origin, Run, Shape, lookahead};
 use crate::send::SharedDoorbell;
 use crate::{Config, Error};
 
@@ -152,7 +152,11 @@ impl ShmSource {
             reader.advance(&record);
             let spent = match record.tag {
                 Some(tag) => self.take_record(index, &record, tag, buffer)?,
-                None => 1,
+                None => Some(1),
+            };
+            // After a fault, records may still be salvaged.
+            let Some(spent) = spent.or(self.fault.as_ref().map(|_| 0)) else {
+                return Ok(Stop::Empty);
             };
             if spent > 0 {
                 *overhead += spent;
@@ -163,7 +167,7 @@ impl ShmSource {
         }
     }
 
-    /// Gives the record's overhead.
+    /// Gives the record's overhead, or `None` if it was seen to be the last.
     #[inline]
     fn take_record(
         &mut self,
@@ -171,33 +175,98 @@ impl ShmSource {
         record: &Record,
         tag: u64,
         buffer: &mut Prefetch<Run>,
-    ) -> Result<usize, Violation> {
+    ) -> Result<Option<usize>, Violation> {
         let ring = &mut self.rings[index];
         if ring.leases == 0 {
             ring.needed_from = record.start;
         }
-        let stride = record.bytes.len();
-        if let Some(len) = lone_message_len(tag).filter(|&len| len <= stride) {
-            // Credit returns a run at a time, so a run is kept to one step of it.
-            let most = self.segment.max_claim() / (record.end - record.start) as usize;
-            let count =
-                1 + ring.reader.advance_alike(record, most.min(buffer.room()).saturating_sub(1));
-            let lease = Lease { index, mark: ring.reader.position() };
-            // SAFETY: these records are adjacent and inside the ring. No credit returns for them
-            // while they are leased, and we hold the mapping.
-            let leased = unsafe {
-                self.inbox.push_alike(buffer, lease, record.bytes.cast(), (len, stride, count))
-            }?;
-            ring.leases += usize::from(leased);
-
-            return Ok(0);
+        let Some(len) = lone_message_len(tag).filter(|&len| len <= record.bytes.len()) else {
+            return self.take_packed(index, record, tag, buffer);
+        };
+        let shape = Shape { len, stride: record.bytes.len() as u32, count: 1 };
+        if !ring.reader.is_at_head() {
+            return self.take_lone_records(index, record, shape, buffer).map(|()| Some(0));
         }
+        let lease = Lease { index, mark: record.end };
+        // SAFETY: the message is inside the record. No credit returns for that while it is leased,
+        // and we hold the mapping.
+        let leased =
+            unsafe { self.inbox.push_alike(buffer, (record.bytes.cast(), shape), lease, false) };
+        ring.leases += usize::from(leased?);
+        Ok(None)
+    }
 
+    /// Makes one run of `record` and of those behind it that hold one message each too.
+    #[inline(never)]
+    fn take_lone_records(
+        &mut self,
+        index: usize,
+        record: &Record,
+        mut shape: Shape,
+        buffer: &mut Prefetch<Run>,
+    ) -> Result<(), Violation> {
+        let Ring { reader, leases, .. } = &mut self.rings[index];
+        // Credit returns a run at a time, so a run is kept to one step of it.
+        let (most_bytes, stride) = (self.segment.max_claim() * BLOCK, shape.stride as usize);
+        let most = (most_bytes / stride).min(buffer.room());
+        let alike = 1 + reader.advance_alike(record, most.saturating_sub(1));
+        let mut count = alike;
+        if alike < FEW_ALIKE.min(most) {
+            let spans = self.inbox.spans();
+            let room = spans.len().min(buffer.room());
+            let spans = &mut spans[..room];
+            reader.advance_while(record.start, |tag, bytes| {
+                let len = lone_message_len(tag)
+                    .filter(|&len| len <= bytes.end - bytes.start && bytes.end <= most_bytes);
+                let Some((span, len)) = spans.get_mut(count).zip(len) else { return false };
+                *span = Span { offset: bytes.start as u32, len: len as u32 };
+                count += 1;
+                true
+            });
+            for (index, span) in spans[..alike].iter_mut().enumerate() {
+                *span = Span { offset: (index * stride) as u32, len: shape.len as u32 };
+            }
+        }
+        shape.count = alike as u32;
+        let (start, lease) = (record.bytes.cast(), Lease { index, mark: reader.position() });
+        // SAFETY: these records are adjacent and inside the ring. No credit returns for them while
+        // they are leased, and we hold the mapping.
+        let leased = unsafe {
+            match count > alike {
+                true => self.inbox.push_mixed(buffer, (start, count), lease, false),
+                false => self.inbox.push_alike(buffer, (start, shape), lease, false),
+            }
+        };
+        *leases += usize::from(leased?);
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn take_packed(
+        &mut self,
+        index: usize,
+        record: &Record,
+        tag: u64,
+        buffer: &mut Prefetch<Run>,
+    ) -> Result<Option<usize>, Violation> {
         let lease = Lease { index, mark: record.end };
         let origin = Origin { context: index, lease, start_mark: record.start, copy: false };
-        // SAFETY: as above.
-        unsafe {
-            self.inbox.unpack(buffer, origin, tag, record.bytes.as_ref(), || ring.leases += 1)
+        // SAFETY: the record is inside the ring. No credit returns for it while it is leased, and we
+        // hold the mapping.
+        let (unpacked, outcome) = unsafe {
+            let bytes = record.bytes.as_ref();
+            self.inbox.unpack(buffer, origin, bytes, [Ok((tag, bytes))].into_iter())
+        };
+        self.rings[index].leases += unpacked.leases;
+        outcome.map(|()| Some(unpacked.overhead))
+    }
+
+    #[inline(always)]
+    fn take_back(&mut self, run: &mut Run) {
+        if let Some(Lease { index: place, mark }) = self.inbox.release(run) {
+            let ring = &mut self.rings[place];
+            (ring.leases, ring.needed_from) = (ring.leases - 1, mark);
+            self.return_credit(place);
         }
     }
 
@@ -318,13 +387,16 @@ impl CompletionSource for ShmSource {
     }
 
     fn release(&mut self, runs: &mut dyn Iterator<Item = Run>) {
-        for run in runs {
-            if let Some(Lease { index: place, mark }) = self.inbox.release(run) {
-                self.rings[place].leases -= 1;
-                self.rings[place].needed_from = mark;
-                self.return_credit(place);
-            }
-        }
+        runs.for_each(|mut run| self.take_back(&mut run));
+    }
+
+    fn release_all(&mut self, runs: &mut Vec<Run>) {
+        runs.iter_mut().for_each(|run| self.take_back(run));
+        runs.clear();
+    }
+
+    fn lookahead(&self) -> usize {
+        lookahead(self.depth)
     }
 
     fn make_room(&mut self, buffer: &mut Prefetch<Run>) -> Room {

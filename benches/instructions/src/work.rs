@@ -1,0 +1,170 @@
+//! The loops that are counted. Both ends run on one thread, so that neither ever waits.
+
+use std::hint::black_box;
+
+use anyhow::{Context, Result, bail, ensure};
+use futures::{SinkExt, StreamExt};
+use verbstream::{Config, Connection, RecvQueue, SendQueue};
+
+/// The messages of one round. They fit the default window.
+pub(crate) const ROUND: usize = 2048;
+
+/// Runs `rounds` of the work called `name`, which is `LENGTHS/SEND/RECEIVE[/SETTING]`.
+pub(crate) async fn run(name: &str, rounds: usize) -> Result<()> {
+    let mut words = name.split('/');
+    let mut word = || words.next().unwrap_or("");
+    let (messages, send, receive) = (messages(word())?, word(), word());
+    let (tx, mut rx) = open(word()).await?;
+    let mut sender = Sender::new(tx, send, &messages)?;
+    let mut bytes = 0;
+    match receive {
+        "each" => {
+            for _ in 0..rounds {
+                bytes += ping_pong(&sender.tx, &mut rx, &messages).await?;
+            }
+        }
+        "stream" => {
+            let mut stream = rx.into_stream();
+            for _ in 0..rounds {
+                sender.send_round().await?;
+                for _ in 0..ROUND {
+                    bytes += black_box(&stream.next().await.context(ENDED)??[..]).len();
+                }
+            }
+        }
+        "batches" => {
+            let mut stream = rx.into_batches(64);
+            for _ in 0..rounds {
+                sender.send_round().await?;
+                for _ in 0..ROUND / 64 {
+                    let batch = stream.next().await.context(ENDED)??;
+                    bytes +=
+                        batch.iter().map(|message| black_box(&message[..]).len()).sum::<usize>();
+                }
+            }
+        }
+        "recv" => {
+            for _ in 0..rounds {
+                sender.send_round().await?;
+                for _ in 0..ROUND {
+                    bytes += black_box(&rx.recv().await?.context(ENDED)?[..]).len();
+                }
+            }
+        }
+        "recv_many" => {
+            let (rx, mut batch) = (rx.into_shared(), Vec::new());
+            for _ in 0..rounds {
+                sender.send_round().await?;
+                for _ in 0..ROUND / 64 {
+                    rx.recv_many(&mut batch, 64).await?;
+                    bytes +=
+                        batch.drain(..).map(|message| black_box(&message[..]).len()).sum::<usize>();
+                }
+            }
+        }
+        n => {
+            let n = n.parse().with_context(|| format!("{n:?} is no way to receive"))?;
+            for _ in 0..rounds {
+                sender.send_round().await?;
+                bytes += read_in_place(&mut rx, n).await?;
+            }
+        }
+    }
+    ensure!(bytes == rounds * messages.iter().map(Vec::len).sum::<usize>(), "bytes were lost");
+    Ok(())
+}
+
+const ENDED: &str = "the queue ended early";
+
+fn messages(lengths: &str) -> Result<Vec<Vec<u8>>> {
+    // 37 and 97 have no common factor, so neighbours always differ.
+    let length: fn(usize) -> usize = match lengths {
+        "same" => |_| 64,
+        "mixed" => |index| 16 + index * 37 % 97,
+        "pairs" => |index| 16 + index / 2 * 37 % 97,
+        "some-empty" => |index| if index % 3 == 0 { 0 } else { 16 + index * 37 % 97 },
+        _ => bail!("{lengths:?} is no mix of lengths"),
+    };
+    Ok((0..ROUND).map(|index| vec![index as u8; length(index)]).collect())
+}
+
+async fn open(setting: &str) -> Result<(SendQueue, RecvQueue)> {
+    let pair = |config: Config| {
+        let (near, far) = config.pair()?;
+        Ok((near.into_split().1, far.into_split().0))
+    };
+    match setting {
+        "" => pair(Config::new()),
+        "no-prefetch" => pair(Config::new().prefetch(0)),
+        "fan-in" => {
+            let addr = format!("shm://instructions-{}", std::process::id());
+            let rx = Config::new().listen(&addr).await?.into_recv_queue();
+            Ok((Connection::connect(&addr).await?.into_split().1, rx))
+        }
+        "udp" => {
+            let rx = RecvQueue::bind("udp://127.0.0.1:0").await?;
+            Ok((SendQueue::connect(rx.local_addr().context("it has no address")?).await?, rx))
+        }
+        _ => bail!("{setting:?} is no setting"),
+    }
+}
+
+struct Sender<'a> {
+    tx: SendQueue,
+    call: &'a str,
+    messages: &'a [Vec<u8>],
+}
+
+impl<'a> Sender<'a> {
+    fn new(tx: SendQueue, call: &'a str, messages: &'a [Vec<u8>]) -> Result<Self> {
+        ensure!(["send", "send_batch", "sink"].contains(&call), "{call:?} is no way to send");
+        Ok(Self { tx, call, messages })
+    }
+
+    async fn send_round(&mut self) -> Result<()> {
+        match self.call {
+            "send" => {
+                for message in self.messages {
+                    self.tx.send(message).await?;
+                }
+            }
+            "sink" => {
+                static BYTES: [u8; 128] = [0; 128];
+                let mut sink = self.tx.clone().into_sink();
+                for message in self.messages {
+                    sink.feed(BYTES[..message.len()].into()).await?;
+                }
+                sink.flush().await?;
+            }
+            _ => {
+                for batch in self.messages.chunks(64) {
+                    self.tx.send_batch(batch).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+async fn read_in_place(rx: &mut RecvQueue, n: usize) -> Result<usize> {
+    let (mut left, mut bytes) = (ROUND, 0);
+    while left > 0 {
+        let batch = rx.next_batch(n).await?.context(ENDED)?;
+        left -= batch.len();
+        for message in &batch {
+            bytes += black_box(message.payload()).len();
+        }
+    }
+    Ok(bytes)
+}
+
+async fn ping_pong(tx: &SendQueue, rx: &mut RecvQueue, messages: &[Vec<u8>]) -> Result<usize> {
+    let mut bytes = 0;
+    for message in messages {
+        tx.send(message).await?;
+        for message in &rx.next_batch(1).await?.context(ENDED)? {
+            bytes += black_box(message.payload()).len();
+        }
+    }
+    Ok(bytes)
+}
