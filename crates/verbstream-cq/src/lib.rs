@@ -43,6 +43,7 @@
 
 mod adapters;
 mod batch;
+mod branch;
 mod cursor;
 mod error;
 mod notifier;
@@ -64,6 +65,7 @@ mod watcher;
 
 pub use adapters::{Batches, Items};
 pub use batch::Batch;
+pub use branch::Branch;
 pub use error::{Error, ErrorKind, TryRecvError};
 pub use notifier::Notifier;
 pub use options::{Options, Wait};

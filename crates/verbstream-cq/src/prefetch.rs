@@ -24,7 +24,13 @@ pub struct Prefetch<T> {
     /// How many messages this drain should leave waiting.
     target: usize,
     pub(crate) ahead: usize,
-    count: fn(&T) -> usize,
+    pub(crate) count: fn(&T) -> usize,
+    /// The waiting messages that are still in a [`Branch`](crate::Branch), and not in `items`.
+    pub(crate) held: usize,
+    /// The messages that a watcher is not to count, since they are about to be withdrawn.
+    pub(crate) hidden: usize,
+    /// The consumer's cursor holds some of the items, or a copy of the first.
+    pub(crate) is_lent: bool,
 }
 
 impl<T> Prefetch<T> {
@@ -41,6 +47,9 @@ impl<T> Prefetch<T> {
             target: ahead.min(Options::MAX_PREFETCH),
             ahead,
             count,
+            held: 0,
+            hidden: 0,
+            is_lent: false,
         }
     }
 
@@ -77,7 +86,7 @@ impl<T> Prefetch<T> {
     /// Whether the caller of this drain has a use for more than is waiting.
     #[inline]
     pub fn is_short(&self) -> bool {
-        self.len() < self.wanted
+        self.len() - self.hidden < self.wanted
     }
 
     /// For a source that wraps another: drains about `most` of its items through `staging`, and
@@ -135,6 +144,17 @@ impl<T> Prefetch<T> {
         while self.arrivals.front().is_some_and(|a| a.0 <= self.removed) {
             self.arrivals.pop_front();
         }
+    }
+
+    #[inline]
+    pub(crate) fn hold(&mut self, messages: usize) {
+        self.added += messages as u64;
+        self.held += messages;
+    }
+
+    pub(crate) fn unhold(&mut self, messages: usize) {
+        self.remove(messages);
+        self.held -= messages;
     }
 
     /// Notes the time for messages that stay behind. Those taken at once cost no clock read.

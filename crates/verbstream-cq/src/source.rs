@@ -2,6 +2,8 @@
 
 use std::io;
 use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::task::{Context, Poll};
 
 use crate::{Discarded, Prefetch};
@@ -91,6 +93,18 @@ pub trait CompletionSource: Send {
     /// Later calls then take no lock, but what they read is released only with the last of those.
     fn lookahead(&self) -> usize {
         0
+    }
+
+    /// For a source that merges [`Branch`](crate::Branch)es: moves their items to `buffer` until
+    /// `n` messages are [selected](Prefetch::selected), or all are. It must not pause any.
+    fn select(&mut self, buffer: &mut Prefetch<Self::Item>, n: usize) {
+        let _ = (buffer, n);
+    }
+
+    /// A flag that, while it is set, has every call drain before it counts or hands over anything.
+    /// It is asked for once, and the source clears it.
+    fn interrupt(&self) -> Option<Arc<AtomicBool>> {
+        None
     }
 
     /// Called when a caller is about to wait for more than `buffer` holds. A source with a window

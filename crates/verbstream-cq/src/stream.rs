@@ -107,7 +107,7 @@ impl<S: CompletionSource> CompletionStream<S> {
     /// [`next_batch`](Self::next_batch) without waiting.
     #[inline]
     pub fn try_next_batch(&mut self, n: usize) -> Result<Batch<'_, S>, TryRecvError> {
-        if self.cursor.holds(n) {
+        if self.holds(n) {
             self.hit(n);
             return Ok(Batch { stream: self });
         }
@@ -131,7 +131,7 @@ impl<S: CompletionSource> CompletionStream<S> {
         n: usize,
         copy: impl FnMut(&S::Item, Range<usize>),
     ) -> Result<usize, TryRecvError> {
-        if !(self.cursor.is_copy && self.cursor.holds(n)) {
+        if !(self.cursor.is_copy && self.holds(n)) {
             let mut locked = self.queue.try_serve(n, |q| q.take_back(&mut self.cursor))?;
             if !locked.copy_ahead(n, &mut self.cursor) {
                 return Ok(locked.copy_out(n, copy));
@@ -165,7 +165,7 @@ impl<S: CompletionSource> CompletionStream<S> {
         n: usize,
         copy: impl FnMut(&S::Item, Range<usize>),
     ) -> Poll<Result<usize, Error>> {
-        if self.cursor.is_copy && self.cursor.holds(n) {
+        if self.cursor.is_copy && self.holds(n) {
             ready!(self.poll_budget(cx));
         } else {
             let served = ready!(self.poll_serve(cx, Demand::up_to(n)))?;
@@ -295,7 +295,7 @@ impl<S: CompletionSource> CompletionStream<S> {
         demand: Demand,
         n: usize,
     ) -> Poll<Result<bool, Error>> {
-        if !self.cursor.holds(n) {
+        if !self.holds(n) {
             return self.poll_lend(cx, demand, n, false);
         }
         ready!(self.poll_budget(cx));
@@ -310,7 +310,7 @@ impl<S: CompletionSource> CompletionStream<S> {
         linger: Duration,
         mut timer: Pin<&mut Option<Sleep>>,
     ) -> Poll<Result<bool, Error>> {
-        if timer.is_none() && !self.cursor.holds(n) {
+        if timer.is_none() && !self.holds(n) {
             let served = ready!(self.poll_serve(cx, Demand::up_to(n)))?;
             let Some((mut locked, cursor)) = served else { return Poll::Ready(Ok(false)) };
             let oldest = (locked.len() < n).then(|| locked.oldest_arrival()).flatten();
@@ -331,6 +331,11 @@ impl<S: CompletionSource> CompletionStream<S> {
         }
         timer.set(None);
         self.poll_take(cx, Demand::up_to(n), n)
+    }
+
+    #[inline(always)]
+    fn holds(&self, n: usize) -> bool {
+        self.cursor.holds(n) && !self.queue.is_interrupted()
     }
 
     #[inline(always)]

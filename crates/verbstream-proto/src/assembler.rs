@@ -61,8 +61,8 @@ impl Assembler {
             return Err(Violation("a piece runs past the end of its message"));
         }
         if message.len() + data.len() > message.capacity() {
-            let step = self.first_allocation.filter(|&step| message.len() + data.len() <= step);
-            reserve(message, step.map_or(piece.total, |step| step.min(piece.total)))?;
+            let doubled = self.first_allocation.map(|_| 2 * (message.len() + data.len()));
+            reserve(message, doubled.map_or(piece.total, |doubled| doubled.min(piece.total)))?;
             self.wary = false;
         }
         message.extend_from_slice(data);
@@ -80,15 +80,14 @@ impl Assembler {
         }
     }
 
-    /// Allocates the whole of a message only once more than `bytes` of it have come.
+    /// Allocates `bytes` for a message at first, and then twice as much as has come.
     pub fn allocate_at_first(&mut self, bytes: usize) {
         self.first_allocation = Some(bytes);
     }
 
-    /// The whole length of the unfinished message, or 0.
-    pub fn awaited(&self) -> usize {
-        let live = self.partial.as_ref().filter(|partial| partial.data.is_some());
-        live.map_or(0, |partial| partial.first.total)
+    /// The id of the last message that was begun and not finished, or 0.
+    pub fn id(&self) -> u32 {
+        self.partial.as_ref().map_or(0, |partial| partial.first.id)
     }
 
     /// The bytes held of an unfinished message.

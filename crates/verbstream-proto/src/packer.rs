@@ -15,6 +15,8 @@ pub struct Packer<'a> {
     header_at: Option<usize>,
     len: usize,
     count: usize,
+    /// The bytes of the messages in the frames before it.
+    closed_bytes: usize,
 }
 
 impl<'a> Packer<'a> {
@@ -22,7 +24,15 @@ impl<'a> Packer<'a> {
     #[inline]
     pub fn new(body: &'a mut [u8]) -> Self {
         let usable = body.len().min(MAX_LEN);
-        Self { body: &mut body[..usable], used: 0, tag: 0, header_at: None, len: 0, count: 0 }
+        Self {
+            body: &mut body[..usable],
+            used: 0,
+            tag: 0,
+            header_at: None,
+            len: 0,
+            count: 0,
+            closed_bytes: 0,
+        }
     }
 
     /// Appends `message`, or returns `false` if it does not fit.
@@ -34,6 +44,7 @@ impl<'a> Packer<'a> {
         copy_message(room, message);
         if !joins {
             self.close_frame(MORE);
+            self.closed_bytes += self.len * self.count;
             self.header_at = Some(self.used);
             self.count = 0;
         }
@@ -80,7 +91,8 @@ impl<'a> Packer<'a> {
             Some(place) => place,
             None => &mut tag,
         };
-        let (mut len, mut count, mut taken) = (self.len, self.count, 0);
+        let (mut len, mut count, mut taken, mut frames) = (self.len, self.count, 0, 0);
+        let bytes_before = self.closed_bytes + len * count;
         let stop = loop {
             let message = next.as_ref();
             if message.len() == len && count < ALIKE_STREAK {
@@ -94,7 +106,7 @@ impl<'a> Packer<'a> {
                 }
                 *place = (messages_header(len, count) | MORE).to_le_bytes();
                 (place, room) = room.split_first_chunk_mut().expect("there is room for a header");
-                (len, count) = (message.len(), 1);
+                (len, count, frames) = (message.len(), 1, frames + 1);
             }
             let slot;
             (slot, room) = room.split_at_mut(len);
@@ -106,6 +118,8 @@ impl<'a> Packer<'a> {
             let Some(message) = messages.next() else { break Stop::Done(None) };
             next = message;
         };
+        let added = capacity - room.len() - self.used - frames * HEADER_LEN;
+        self.closed_bytes = bytes_before + added - len * count;
         (self.used, self.len, self.count) = (capacity - room.len(), len, count);
         self.tag = u64::from_le_bytes(tag);
         // Only a frame that was closed has `MORE`, and then the open one has a header in the body.
@@ -113,6 +127,12 @@ impl<'a> Packer<'a> {
             self.header_at = Some(self.used - len * count - HEADER_LEN);
         }
         (taken, stop)
+    }
+
+    /// The bytes of the messages, without their headers.
+    #[inline]
+    pub fn payload_len(&self) -> usize {
+        self.closed_bytes + self.len * self.count
     }
 
     /// The bytes used and the record's tag, once it holds a message.

@@ -1,8 +1,9 @@
 //! The writers' side of a ring.
 
 use std::fmt;
-use std::sync::Mutex;
+use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::memory::prefetch_to_write;
 use crate::sync::{AtomicU64, Site, at, full_barrier};
@@ -10,6 +11,8 @@ use crate::word::{SCRUB_EVERY, State, Word};
 use crate::{Claim, MAX_CLAIM_BLOCKS, Memory, QUICK_BLOCKS, Reader};
 
 const CLOSED: u64 = 1 << 63;
+/// Set while the free blocks are lent out, under the lock of `pins`.
+const FROZEN: u64 = 1 << 62;
 /// How far ahead a writer fetches lines. Its next claim waits for its stores, so
 /// without this each would wait for a line from the reader's core.
 const PREFETCH_BLOCKS: u64 = 32;
@@ -52,7 +55,7 @@ pub(crate) struct Span {
 #[repr(align(128))]
 pub struct Context {
     pub(crate) memory: Memory,
-    /// The next position to claim, and the `CLOSED` bit.
+    /// The next position to claim, and the `CLOSED` and `FROZEN` bits.
     tail: AtomicU64,
     /// The last known position that claims must stay below; it spares reading the reader's line.
     limit: AtomicU64,
@@ -98,13 +101,52 @@ impl Context {
     /// The position after the last claim.
     #[inline]
     pub fn tail(&self) -> u64 {
-        self.tail.load(Relaxed) & !CLOSED
+        self.tail.load(Relaxed) & !(CLOSED | FROZEN)
     }
 
     /// The blocks that are free now.
     pub fn free(&self) -> usize {
         let tail = self.tail();
         self.refresh_limit().saturating_sub(tail) as usize
+    }
+
+    /// The blocks that were claimed, and for which the reader has returned no credit yet.
+    pub fn in_use(&self) -> usize {
+        let tail = self.tail();
+        (tail - self.first_unread(tail)) as usize
+    }
+
+    /// Shows `visit` the bytes of the free blocks and of their commit words, in up to four parts.
+    /// Writers wait meanwhile, so it may set them to zero, as freeing their pages does.
+    pub fn with_free_memory(&self, mut visit: impl FnMut(NonNull<[u8]>)) {
+        struct Thaw<'a>(&'a AtomicU64);
+        impl Drop for Thaw<'_> {
+            fn drop(&mut self) {
+                // Publishes the zeros to the next claim.
+                self.0.fetch_and(!FROZEN, Release);
+            }
+        }
+        let _pins = self.lock_pins();
+        // Acquires, from a trim in `finish`, the last use of the blocks given back.
+        let (tail, _thaw) = (self.tail.fetch_or(FROZEN, Acquire), Thaw(&self.tail));
+        // A voided reservation may still be written to.
+        if tail & CLOSED == 0 {
+            let (limit, wrap) =
+                (self.refresh_limit(), tail - self.memory.index(tail) + self.memory.blocks());
+            let parts =
+                [tail..limit.min(wrap), wrap..limit].into_iter().filter(|part| !part.is_empty());
+            parts.flat_map(|part| self.memory.bytes_of(part)).for_each(&mut visit);
+        }
+    }
+
+    #[cold]
+    fn wait_for_thaw(&self) -> u64 {
+        drop(self.lock_pins());
+        self.tail.load(Relaxed)
+    }
+
+    fn lock_pins(&self) -> MutexGuard<'_, Vec<u64>> {
+        self.pins.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Claims `blocks`, provided that `keep` more stay free for writers who asked earlier.
@@ -117,7 +159,7 @@ impl Context {
     /// new credit, a second try, or reaching a multiple of [`QUICK_BLOCKS`].
     #[inline(always)]
     pub fn claim_quickly(&self, blocks: usize) -> Option<Claim<'_>> {
-        // With `CLOSED` set, `end` is above any limit. The orderings are those of `claim_up_to`.
+        // With either bit set, `end` is above any limit. The orderings are those of `claim_up_to`.
         let (start, blocks) = (self.tail.load(Relaxed), blocks as u64);
         let group = (QUICK_BLOCKS as u64).min(self.memory.blocks() / 2);
         if blocks.wrapping_sub(1) >= group - (start & (group - 1)) - 1 {
@@ -149,6 +191,10 @@ impl Context {
         loop {
             if tail & CLOSED != 0 {
                 return Err(ClaimError::Closed);
+            }
+            if tail & FROZEN != 0 {
+                tail = self.wait_for_thaw();
+                continue;
             }
             let before_wrap = self.memory.blocks() - self.memory.index(tail);
             let (padding, most) =
@@ -184,6 +230,7 @@ impl Context {
         if tail & CLOSED != 0 {
             return;
         }
+        let tail = tail & !FROZEN;
         // With the barrier in `hold`: either we see its word, or it sees `CLOSED`.
         full_barrier(Site::Close);
         for start in self.first_unread(tail)..tail {
@@ -317,7 +364,7 @@ impl Context {
     }
 
     pub(crate) fn edit_pins(&self, edit: impl FnOnce(&mut Vec<u64>)) {
-        let mut pins = self.pins.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+        let mut pins = self.lock_pins();
         edit(&mut pins);
         // Publishes the writes of the part that is unpinned; see `refresh_limit`.
         self.first_pin.store(pins.iter().copied().min().unwrap_or(u64::MAX), Release);

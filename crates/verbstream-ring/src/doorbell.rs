@@ -1,6 +1,7 @@
 //! The handshake that keeps a wake-up from being lost.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::compiler_fence;
 
 use crate::sync::{AtomicU64, Site, full_barrier};
 
@@ -45,6 +46,25 @@ impl Doorbell {
     #[inline]
     pub fn ring(&self) -> Rung {
         full_barrier(Site::Ring);
+        self.answer()
+    }
+
+    /// [`ring`](Self::ring), after adding `amount` to `counter`. Also gives the counter's old value.
+    ///
+    /// On x86-64 a locked addition is a full barrier, so counting costs no more than ringing alone.
+    #[inline(always)]
+    pub fn add_and_ring(&self, counter: &std::sync::atomic::AtomicU64, amount: u64) -> (Rung, u64) {
+        let before = counter.fetch_add(amount, SeqCst);
+        if cfg!(all(target_arch = "x86_64", not(verbstream_loom), not(miri))) {
+            compiler_fence(SeqCst);
+        } else {
+            full_barrier(Site::Ring);
+        }
+        (self.answer(), before)
+    }
+
+    #[inline(always)]
+    fn answer(&self) -> Rung {
         if self.0.load(Relaxed) == 0 {
             return Rung::Quiet;
         }

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::any::Any;
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -168,6 +169,15 @@ impl Memory {
     pub(crate) fn block(&self, position: u64) -> NonNull<u8> {
         // SAFETY: `index` is below `blocks`, so this stays inside the payload.
         unsafe { self.payload.add(self.index(position) as usize * BLOCK) }
+    }
+
+    /// The blocks at `positions`, which are in one lap, and then their words.
+    pub(crate) fn bytes_of(&self, positions: Range<u64>) -> [NonNull<[u8]>; 2] {
+        let count = (positions.end - positions.start) as usize;
+        let word =
+            NonNull::from(&self.words()[CONTROL_WORDS + self.index(positions.start) as usize..]);
+        [(self.block(positions.start), BLOCK), (word.cast(), size_of::<u64>())]
+            .map(|(start, len)| NonNull::slice_from_raw_parts(start, count * len))
     }
 
     /// Tells loom that the block at `position` is being used.

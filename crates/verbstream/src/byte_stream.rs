@@ -8,7 +8,7 @@ use futures_sink::Sink;
 use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::recv::ByteReader;
-use crate::{MessageSink, RecvQueue, SendQueue};
+use crate::{MessageSink, PeerInfo, RecvQueue, SendQueue};
 
 /// The byte stream of [`Connection::into_io`](crate::Connection::into_io), for codecs, TLS and HTTP.
 ///
@@ -36,11 +36,17 @@ use crate::{MessageSink, RecvQueue, SendQueue};
 pub struct ByteStream {
     reader: ByteReader,
     writer: MessageSink,
+    peer: PeerInfo,
 }
 
 impl ByteStream {
-    pub(crate) fn new(rx: RecvQueue, tx: SendQueue) -> Self {
-        Self { reader: ByteReader::new(rx), writer: tx.into_sink() }
+    pub(crate) fn new(rx: RecvQueue, tx: SendQueue, peer: PeerInfo) -> Self {
+        Self { reader: ByteReader::new(rx), writer: tx.into_sink(), peer }
+    }
+
+    /// Who the peer is.
+    pub fn peer_info(&self) -> PeerInfo {
+        self.peer.clone()
     }
 }
 

@@ -1,10 +1,13 @@
 //! Both directions to one peer.
 
+mod peer_info;
+
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use tokio::sync::OwnedSemaphorePermit;
 
+pub use self::peer_info::{PeerCred, PeerInfo, Transport};
 use crate::recv::Membership;
 use crate::{Addr, ByteStream, Config, Error, RecvQueue, Result, SendQueue};
 
@@ -25,7 +28,7 @@ pub struct Connection {
     pub(crate) tx: SendQueue,
     pub(crate) device: Option<String>,
     pub(crate) local_addr: Option<Addr>,
-    pub(crate) peer_addr: Option<Addr>,
+    pub(crate) peer: PeerInfo,
     pub(crate) private_data: Vec<u8>,
     pub(crate) join_state: JoinState,
 }
@@ -54,16 +57,8 @@ pub(crate) enum Watch {
 }
 
 impl Connection {
-    pub(crate) fn new(rx: RecvQueue, tx: SendQueue, join_state: JoinState) -> Self {
-        Self {
-            rx,
-            tx,
-            device: None,
-            local_addr: None,
-            peer_addr: None,
-            private_data: Vec::new(),
-            join_state,
-        }
+    pub(crate) fn new(rx: RecvQueue, tx: SendQueue, join_state: JoinState, peer: PeerInfo) -> Self {
+        Self { rx, tx, device: None, local_addr: None, peer, private_data: Vec::new(), join_state }
     }
 
     /// The two directions, borrowed, so that one task can receive and send at once.
@@ -78,7 +73,7 @@ impl Connection {
 
     /// The connection as a stream of bytes.
     pub fn into_io(self) -> ByteStream {
-        ByteStream::new(self.rx, self.tx)
+        ByteStream::new(self.rx, self.tx, self.peer)
     }
 
     /// The name of the local RDMA device, over `rdma://`.
@@ -100,7 +95,17 @@ impl Connection {
 
     /// The peer's address, over `rdma://`.
     pub fn peer_addr(&self) -> Option<&Addr> {
-        self.peer_addr.as_ref()
+        self.peer.addr()
+    }
+
+    /// Who the peer is.
+    pub fn peer_info(&self) -> PeerInfo {
+        self.peer.clone()
+    }
+
+    /// What the connection runs over.
+    pub fn transport(&self) -> Transport {
+        self.peer.transport
     }
 }
 

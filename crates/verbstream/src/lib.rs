@@ -54,10 +54,10 @@ mod transport;
 pub use addr::{Addr, ToAddr};
 pub use byte_stream::ByteStream;
 pub use config::{Config, UdpPath};
-pub use connection::Connection;
+pub use connection::{Connection, PeerCred, PeerInfo, Transport};
 pub use error::{Error, ErrorKind, Result, TryRecvError, TrySendError};
-pub use fan_in::{PeerEvent, Peers};
-pub use listener::Listener;
+pub use fan_in::{PeerEvent, PeerStats, Peers};
+pub use listener::{Incoming, Listener};
 pub use recv::{
     Batch, BatchStream, BatchesWithin, Message, MessageRef, MessageStream, Messages, PeerId,
     RecvQueue, SharedRecvQueue, Watcher,

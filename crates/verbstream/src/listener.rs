@@ -2,13 +2,14 @@
 
 mod admission;
 
-use std::fmt;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
-use std::task::{Context, Poll, Wake, Waker};
+use std::task::{Context, Poll, Wake, Waker, ready};
 use std::time::Duration;
+use std::{fmt, io};
 
+use futures_core::Stream;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, mpsc};
 use tokio::task::{AbortHandle, JoinSet};
@@ -16,7 +17,7 @@ use tracing::Instrument;
 
 pub(crate) use self::admission::Admission;
 use crate::connection::within_handshake_timeout;
-use crate::{Addr, Config, Connection, Error, ErrorKind, Result, lock};
+use crate::{Addr, ByteStream, Config, Connection, Error, ErrorKind, Result, lock};
 
 /// Connections in their handshake or waiting for `accept`; the usual backlog of a socket.
 pub(crate) const BACKLOG: usize = 128;
@@ -90,7 +91,7 @@ impl Drop for AcceptorGuard {
 /// # Ok(()) }
 /// ```
 pub struct Listener {
-    addr: Addr,
+    pub(crate) addr: Addr,
     pub(crate) config: Config,
     pub(crate) listen_guard: ListenGuard,
     pub(crate) accept_queue: AcceptQueue,
@@ -102,8 +103,41 @@ pub(crate) struct ListenGuard {
     pub(crate) runtime: Handle,
     pub(crate) max_peers: usize,
     pub(crate) shared_completions: Option<Refresh>,
-    acceptor: SharedAcceptor,
+    pub(crate) closer: Closer,
     task: AbortHandle,
+}
+
+/// Closes a listener's socket, and lets the handshakes under way finish.
+#[derive(Clone)]
+pub(crate) struct Closer {
+    acceptor: SharedAcceptor,
+    closed: Arc<Notify>,
+}
+
+impl Closer {
+    pub(crate) fn close(&self) {
+        let mut acceptor = lock(&self.acceptor);
+        if acceptor.is_ok() {
+            *acceptor = Err(Error::fatal(ErrorKind::Closed, "the listener was closed"));
+        }
+        self.closed.notify_one();
+    }
+}
+
+/// The `Stream` of [`Listener::into_incoming`]. It yields a fatal error once, and then ends.
+#[derive(Debug)]
+#[must_use = "streams do nothing unless polled"]
+pub struct Incoming(Option<Listener>);
+
+impl Stream for Incoming {
+    type Item = io::Result<ByteStream>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let Some(listener) = &self.0 else { return Poll::Ready(None) };
+        let accepted = ready!(listener.accept_queue.poll_accept(cx));
+        self.0.take_if(|_| accepted.as_ref().is_err_and(Error::is_fatal));
+        Poll::Ready(Some(accepted.map(Connection::into_io).map_err(Into::into)))
+    }
 }
 
 /// The connections whose handshakes are over.
@@ -138,6 +172,12 @@ impl Listener {
         self.accept_queue.accept().await
     }
 
+    /// A `Stream` of byte streams, for servers that take one. An error that is not
+    /// [fatal](Error::is_fatal) is about one peer, and more may follow.
+    pub fn into_incoming(self) -> Incoming {
+        Incoming(Some(self))
+    }
+
     /// The address that it listens at, with the port that was picked.
     pub fn local_addr(&self) -> Addr {
         self.addr.clone()
@@ -147,23 +187,28 @@ impl Listener {
 impl AcceptQueue {
     pub(crate) async fn accept(&self) -> Result<Connection> {
         let waker = Waker::from(self.arrivals.clone());
-        let accepted = loop {
+        loop {
             let arrival = self.arrivals.0.notified();
-            let polled = lock(&self.accepted).poll_recv(&mut Context::from_waker(&waker));
+            let polled = self.poll_accept(&mut Context::from_waker(&waker));
             match polled {
-                Poll::Ready(accepted) => break accepted,
+                Poll::Ready(accepted) => return accepted,
                 Poll::Pending => arrival.await,
             }
-        };
-        accepted.unwrap_or_else(|| {
+        }
+    }
+
+    /// Only the waker of the latest call is kept.
+    fn poll_accept(&self, cx: &mut Context<'_>) -> Poll<Result<Connection>> {
+        let accepted = ready!(lock(&self.accepted).poll_recv(cx));
+        Poll::Ready(accepted.unwrap_or_else(|| {
             Err(lock(&self.acceptor).as_ref().err().cloned().unwrap_or_else(Error::runtime_gone))
-        })
+        }))
     }
 }
 
 impl Drop for ListenGuard {
     fn drop(&mut self) {
-        *lock(&self.acceptor) = Err(Error::fatal(ErrorKind::Closed, "the listener was dropped"));
+        self.closer.close();
         self.task.abort();
     }
 }
@@ -182,13 +227,20 @@ pub(crate) fn start(config: Config, addr: Addr, acceptor: Box<dyn Acceptor>) -> 
     let acceptor = Arc::new(Mutex::new(Ok(acceptor)));
     let (results, accepted) = mpsc::channel(BACKLOG);
     let admission = Arc::<Admission>::default();
-    let task = run(
-        config.clone(),
-        addr.clone(),
-        AcceptorGuard(acceptor.clone()),
-        admission.clone(),
-        results,
-    );
+    let closer = Closer { acceptor: acceptor.clone(), closed: Arc::default() };
+    let task = {
+        let (config, addr, admission) = (config.clone(), addr.clone(), admission.clone());
+        let (guard, closed) = (AcceptorGuard(acceptor.clone()), closer.closed.clone());
+        async move {
+            let mut handshakes = JoinSet::new();
+            tokio::select! {
+                () = take_requests(config, addr, guard, &mut handshakes, admission, results) => {}
+                () = closed.notified() => {}
+            }
+            // The `connect` of such a peer may have returned already.
+            while handshakes.join_next().await.is_some() {}
+        }
+    };
     let task = tokio::spawn(task).abort_handle();
     let accept_queue = AcceptQueue {
         acceptor: acceptor.clone(),
@@ -203,21 +255,21 @@ pub(crate) fn start(config: Config, addr: Addr, acceptor: Box<dyn Acceptor>) -> 
             runtime: Handle::current(),
             max_peers,
             shared_completions,
-            acceptor,
+            closer,
             task,
         },
         accept_queue,
     }
 }
 
-async fn run(
+async fn take_requests(
     config: Config,
     addr: Addr,
     guard: AcceptorGuard,
+    handshakes: &mut JoinSet<()>,
     admission: Arc<Admission>,
     results: mpsc::Sender<Result<Connection>>,
 ) {
-    let mut handshakes = JoinSet::new();
     let mut failing = false;
     loop {
         let fault = poll_fn(|cx| match &mut *lock(&guard.0) {
@@ -259,7 +311,10 @@ async fn run(
                 );
             }
             Err(error) if error.is_fatal() => {
-                tracing::warn!(%addr, %error, "the listener failed");
+                if error.kind() != ErrorKind::Closed {
+                    tracing::warn!(%addr, %error, "the listener failed");
+                    handshakes.abort_all();
+                }
                 return guard.fail(error);
             }
             Err(error) => {

@@ -4,7 +4,7 @@ mod take;
 mod wait;
 
 use std::io;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::Waker;
 
@@ -27,6 +27,7 @@ pub(crate) struct Queue<S: CompletionSource> {
     pub(crate) wait: Wait,
     pub(crate) capacity: usize,
     lookahead: usize,
+    interrupt: Arc<AtomicBool>,
     pub(crate) hits: Hits,
     /// The messages ever added to the buffer, for the backlog of a hit. Relaxed: it is only a count.
     added: AtomicU64,
@@ -49,6 +50,7 @@ impl<S: CompletionSource> Queue<S> {
     pub(crate) fn new(source: S, options: Options) -> Self {
         let waiters = Arc::new(Waiters::default());
         let (capacity, lookahead) = (source.capacity(), source.lookahead());
+        let interrupt = source.interrupt().unwrap_or_default();
         let buffer = Prefetch::new(capacity.min(Options::MAX_PREFETCH), options.prefetch, S::count);
         let state = State {
             source,
@@ -66,6 +68,7 @@ impl<S: CompletionSource> Queue<S> {
             wait: options.wait,
             capacity,
             lookahead,
+            interrupt,
             hits: Hits::default(),
             added: AtomicU64::new(0),
         }
@@ -80,6 +83,12 @@ impl<S: CompletionSource> Queue<S> {
             state.buffer.remove(more as usize);
         }
         Locked { state, queue: self, wake: WakeReaders(None) }
+    }
+
+    /// Relaxed: it only leads to a drain, which orders the rest.
+    #[inline(always)]
+    pub(crate) fn is_interrupted(&self) -> bool {
+        self.interrupt.load(Relaxed)
     }
 
     #[inline(always)]
@@ -134,7 +143,7 @@ impl<S: CompletionSource> Drop for Locked<'_, S> {
 impl<S: CompletionSource> Locked<'_, S> {
     #[inline]
     pub(crate) fn len(&self) -> usize {
-        self.state.buffer.len()
+        self.state.buffer.len() - self.state.buffer.hidden
     }
 
     pub(crate) fn oldest_arrival(&mut self) -> Option<tokio::time::Instant> {
@@ -144,8 +153,9 @@ impl<S: CompletionSource> Locked<'_, S> {
     /// Drains until `wanted` are waiting. Returns whether the source was seen empty.
     #[inline]
     fn fill(&mut self, wanted: usize) -> bool {
-        for _ in 0..MAX_PASSES {
-            if self.len() >= wanted || self.state.outcome.is_some() {
+        for pass in 0..MAX_PASSES {
+            let is_enough = self.len() >= wanted && (pass > 0 || !self.queue.is_interrupted());
+            if is_enough || self.state.outcome.is_some() {
                 return false;
             }
             if self.drain(wanted) != Drained::More {
@@ -163,11 +173,8 @@ impl<S: CompletionSource> Locked<'_, S> {
         state.buffer.set_wanted(wanted);
         state.buffer.stats.polls += 1;
         let drained = state.source.drain(&mut state.buffer);
-        if state.buffer.added() != before {
-            state.changed = true;
-            self.queue.added.store(state.buffer.added(), Relaxed);
-        }
-        if state.consumers_gone {
+        self.note_arrivals(before);
+        if self.state.consumers_gone {
             self.clear();
         }
         match drained {
@@ -176,6 +183,25 @@ impl<S: CompletionSource> Locked<'_, S> {
             Err(error) => drop(self.fail(error)),
         }
         Drained::Ended
+    }
+
+    #[inline]
+    fn note_arrivals(&mut self, added_before: u64) {
+        if self.state.buffer.added() != added_before {
+            self.state.changed = true;
+            self.queue.added.store(self.state.buffer.added(), Relaxed);
+        }
+    }
+
+    /// Has a source that merges branches put the next `n` messages in the buffer.
+    #[inline]
+    fn select(&mut self, n: usize) {
+        let state = &mut *self.state;
+        if state.buffer.held > 0 && state.buffer.selected() < n {
+            let before = state.buffer.added();
+            state.source.select(&mut state.buffer, n);
+            self.note_arrivals(before);
+        }
     }
 
     #[cold]

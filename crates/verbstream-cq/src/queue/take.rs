@@ -67,9 +67,11 @@ impl<S: CompletionSource> Locked<'_, S> {
     /// unless this is a peek.
     #[inline]
     pub(crate) fn lend(&mut self, n: usize, peek: bool, cursor: &mut Cursor<S::Item>) {
+        let len = n.min(self.len());
+        self.select(len);
         let state = &mut *self.state;
         let buffer = &mut state.buffer;
-        let len = n.min(buffer.len());
+        buffer.is_lent = true;
         (cursor.skip, cursor.len, cursor.backlog) = (buffer.skip, len, buffer.len() - len);
         let (mut gone, mut left, mut bytes, mut in_item) = (buffer.skip, len, 0, 0);
         while let Some(item) = buffer.items.pop_front() {
@@ -120,8 +122,9 @@ impl<S: CompletionSource> Locked<'_, S> {
     /// Gives `cursor`, which is empty, a copy of more than `n` messages, if the source makes one.
     #[inline]
     pub(crate) fn copy_ahead(&mut self, n: usize, cursor: &mut Cursor<S::Item>) -> bool {
-        let state = &*self.state;
-        let buffer = &state.buffer;
+        self.select(1);
+        let state = &mut *self.state;
+        let buffer = &mut state.buffer;
         let copy = buffer.items.front().and_then(|item| {
             let messages = buffer.skip..S::count(item);
             (messages.len() > n && buffer.ahead > 0).then(|| S::copy_ahead(item, messages))?
@@ -130,6 +133,7 @@ impl<S: CompletionSource> Locked<'_, S> {
         (cursor.is_copy, cursor.item, cursor.gone, cursor.in_item) = (true, 0, 0, S::count(&copy));
         cursor.removed = buffer.removed() - state.known_hits;
         cursor.items.push(copy);
+        buffer.is_lent = true;
         true
     }
 
@@ -143,7 +147,7 @@ impl<S: CompletionSource> Locked<'_, S> {
         } else {
             self.state.buffer.skip = 0;
         }
-        cursor.batch = 0..0;
+        (cursor.batch, self.state.buffer.is_lent) = (0..0, false);
         if !cursor.items.is_empty() {
             self.state.source.release_all(&mut cursor.items);
         }
@@ -172,6 +176,7 @@ impl<S: CompletionSource> Locked<'_, S> {
     /// Shows up to `n` messages to `copy`, and releases them.
     #[inline]
     pub(crate) fn copy_out(&mut self, n: usize, copy: impl FnMut(&S::Item, Range<usize>)) -> usize {
+        self.select(n);
         let prefix = self.prefix(n, copy);
         self.hand_over(&prefix);
         self.state.buffer.count_copied(prefix.messages);
@@ -181,6 +186,7 @@ impl<S: CompletionSource> Locked<'_, S> {
 
     /// Moves out up to `n` whole items, which the source never gets back.
     pub(crate) fn move_out(&mut self, n: usize) -> impl Iterator<Item = S::Item> {
+        self.select(n);
         let buffer = &self.state.buffer;
         let messages: usize = buffer.items.iter().take(n).map(S::count).sum();
         let prefix = self.prefix(messages - buffer.skip, |_, _| {});
@@ -196,6 +202,7 @@ impl<S: CompletionSource> Locked<'_, S> {
     ) -> Result<Drained, crate::Error> {
         let room = next.room();
         let seen_empty = self.fill(room);
+        self.select(room);
         let prefix = self.prefix(room, |_, _| {});
         if prefix.messages > 0 {
             self.move_out(prefix.whole + usize::from(prefix.skip > 0))
@@ -212,6 +219,7 @@ impl<S: CompletionSource> Locked<'_, S> {
 
     #[inline(never)]
     pub(super) fn clear(&mut self) -> Discarded {
+        self.select(usize::MAX);
         let prefix = self.prefix(usize::MAX, |_, _| {});
         self.state.buffer.skip = 0;
         self.state.buffer.remove(prefix.messages);
@@ -221,6 +229,9 @@ impl<S: CompletionSource> Locked<'_, S> {
 
     /// Empties the buffer and the source.
     pub(crate) fn discard(&mut self) -> Result<Discarded, crate::Error> {
+        if self.queue.is_interrupted() {
+            self.fill(0);
+        }
         let mut total = self.clear();
         let state = &mut *self.state;
         if state.outcome.is_none() {

@@ -36,11 +36,12 @@ pub struct Config {
     pub(crate) queue_depth: usize,
     /// `queue_depth` if it was set, since datagrams have defaults of their own.
     pub(crate) datagram_slots: Option<usize>,
-    prefetch: usize,
+    pub(crate) prefetch: usize,
     pub(crate) max_message_size: usize,
     pub(crate) spill_limit: usize,
     pub(crate) max_peers: Option<usize>,
     pub(crate) copy_payloads: bool,
+    pub(crate) abort_on_drop: bool,
     pub(crate) local_addr: Option<IpAddr>,
     pub(crate) handshake_timeout: Duration,
     pub(crate) close_timeout: Duration,
@@ -62,6 +63,7 @@ impl Config {
             spill_limit: 64 << 20,
             max_peers: None,
             copy_payloads: false,
+            abort_on_drop: false,
             local_addr: None,
             handshake_timeout: Duration::from_secs(10),
             close_timeout: Duration::from_secs(10),
@@ -106,7 +108,7 @@ impl Config {
 
     /// How much heap waiting messages may fill while a call waits for more than the window holds:
     /// 64 MiB by default, at most a quarter of the address space. In a queue of many peers it also
-    /// bounds their large messages together, unless `max_message_size` is higher.
+    /// bounds their large messages together, apart from one at a time that may exceed it.
     pub fn spill_limit(mut self, bytes: usize) -> Self {
         self.spill_limit = bytes;
         self
@@ -124,6 +126,16 @@ impl Config {
     /// it is read. Off by default, since it costs a copy and an allocation for each record.
     pub fn copy_payloads(mut self, copy: bool) -> Self {
         self.copy_payloads = copy;
+        self
+    }
+
+    /// Whether dropping the last `SendQueue` without a shutdown aborts the connection, once what was
+    /// sent is delivered. A task that is cancelled or returns early then cannot look finished to its
+    /// peer. Off by default, which sends the end mark.
+    ///
+    /// A peer of a fan-in queue that leaves in order still gets its end mark.
+    pub fn abort_on_drop(mut self, abort: bool) -> Self {
+        self.abort_on_drop = abort;
         self
     }
 

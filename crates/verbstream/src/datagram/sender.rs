@@ -36,7 +36,7 @@ pub(crate) fn send_queue(
         // About once for each full claim.
         reap_mask: !((SLOT_PAYLOAD / BLOCK) as u64 - 1),
     };
-    let outbox = Outbox::new(config.wait);
+    let outbox = Outbox::new(config);
     let dispatch = Dispatch::new(transmitter, outbox.clone());
     let (bell, lifecycle) = (dispatch.bell.clone(), dispatch.lifecycle.clone());
     let sender = Arc::new(Sender(Mutex::new(dispatch)));
@@ -69,7 +69,11 @@ impl<T: Transmitter> Wire for Sender<T> {
         self.wake();
     }
 
-    fn abort(&self, _: usize, _: u32) {}
+    fn abort_message(&self, _: usize, _: u32) {}
+
+    fn fail(&self, error: Error) {
+        lock(&self.0).stop(error);
+    }
 
     fn start_flush(&self) -> FlushTicket {
         lock(&self.0).start_flush()

@@ -1,149 +1,171 @@
-//! One queue's memory for large messages, from their first piece until they are read.
+//! One queue's memory for large messages, from their first byte until they are read.
 //!
-//! A message gets its whole length or waits its turn, so the messages under way can always finish.
-//! A peer that has one under way and begins another on a second context cannot wait, since that
-//! would stop both. One such peer at a time may overdraw.
+//! Bytes are charged as they arrive. At the limit, each peer waits after its next piece, but one at
+//! a time may overdraw to finish a message, so that the messages under way can never all be stuck.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::{Arc, Mutex};
 
-use crate::recv::Membership;
+use crate::recv::{LargeBytes, Membership};
 use crate::{PeerId, lock};
 
-/// The whole lengths of one peer's large messages.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Need {
-    pub(super) unread: usize,
-    pub(super) unfinished: usize,
-}
-
-impl Need {
-    fn total(self) -> usize {
-        self.unread + self.unfinished
-    }
-}
+/// Audits in a row without progress, after which a peer counts as stalled.
+pub(super) const STRIKES: u32 = 2;
 
 #[derive(Debug)]
 struct Account {
-    need: Need,
-    granted: usize,
+    index: usize,
     membership: Arc<Membership>,
+    bytes: LargeBytes,
+    /// Its bytes do not count against the others, and it gets no more.
+    paused: bool,
+    /// We have kept it waiting since the last audit.
+    was_blocked: bool,
+    audited: LargeBytes,
+    strikes: u32,
 }
 
 impl Account {
-    fn lack(&self) -> usize {
-        self.need.total() - self.granted
+    fn counted(&self) -> LargeBytes {
+        if self.paused { LargeBytes::default() } else { self.bytes }
     }
 
-    /// Whether it holds memory that only its peer can free, by sending.
-    fn is_under_way(&self) -> bool {
-        self.granted > self.need.unread
-    }
-
-    fn is_free_to_send(&self) -> bool {
-        self.is_under_way() && self.lack() == 0
+    fn set_blocked(&mut self, blocked: bool) {
+        self.was_blocked |= blocked || self.membership.is_blocked();
+        self.membership.set_blocked(blocked);
     }
 }
 
 #[derive(Debug, Default)]
-struct BudgetState {
+struct Accounts {
     limit: usize,
-    granted: usize,
-    accounts: HashMap<PeerId, Account>,
-    /// Every account that lacks something, oldest first.
+    by_peer: HashMap<PeerId, Account>,
+    /// The sums of what is counted, and the peers that have part of a message.
+    unread: usize,
+    unfinished: usize,
+    holders: HashSet<PeerId>,
+    /// The peers that wait, oldest first.
     line: VecDeque<PeerId>,
-    /// While the limit is exceeded, the one peer whose part does not count against the others.
     overdrawn_by: Option<PeerId>,
 }
 
 #[derive(Debug)]
-pub(super) struct Budget(Mutex<BudgetState>);
+pub(super) struct Budget(Mutex<Accounts>);
 
 impl Budget {
     pub(super) fn new(limit: usize) -> Self {
-        Self(Mutex::new(BudgetState { limit, ..BudgetState::default() }))
+        Self(Mutex::new(Accounts { limit, ..Accounts::default() }))
     }
 
-    pub(super) fn open(&self, peer: PeerId, membership: Arc<Membership>) {
-        lock(&self.0)
-            .accounts
-            .insert(peer, Account { need: Need::default(), granted: 0, membership });
+    pub(super) fn open(&self, peer: PeerId, index: usize, membership: Arc<Membership>) {
+        let (bytes, audited) = Default::default();
+        let account = Account {
+            index,
+            membership,
+            bytes,
+            paused: false,
+            was_blocked: false,
+            audited,
+            strikes: 0,
+        };
+        lock(&self.0).by_peer.insert(peer, account);
     }
 
     pub(super) fn close(&self, peer: PeerId) {
-        let mut state = lock(&self.0);
-        state.settle(peer, Need::default());
-        state.overdrawn_by.take_if(|by| *by == peer);
-        state.accounts.remove(&peer);
+        let mut accounts = lock(&self.0);
+        accounts.change(peer, |account| account.bytes = LargeBytes::default());
+        // It gets no more, for however long its connection still lasts.
+        accounts.by_peer.remove(&peer).inspect(|account| account.membership.block_for_good());
     }
 
-    pub(super) fn settle(&self, peer: PeerId, need: Need) {
-        lock(&self.0).settle(peer, need);
+    pub(super) fn charge(&self, peer: PeerId, bytes: LargeBytes) {
+        lock(&self.0).change(peer, |account| account.bytes = bytes);
+    }
+
+    pub(super) fn set_paused(&self, peer: PeerId, paused: bool) {
+        lock(&self.0).change(peer, |account| account.paused = paused);
     }
 
     pub(super) fn has_line(&self) -> bool {
         !lock(&self.0).line.is_empty()
     }
 
-    /// Whether the next in line can go on only after some messages are read.
+    /// Whether those who wait can go on only after some messages are read.
     pub(super) fn awaits_reading(&self) -> bool {
-        let state = lock(&self.0);
-        state.line.front().is_some_and(|next| {
-            let unread: usize = state.accounts.values().map(|account| account.need.unread).sum();
-            let never_fits = unread + state.accounts[next].need.unfinished > state.limit;
-            unread > 0 && (never_fits || !state.accounts.values().any(Account::is_free_to_send))
-        })
+        let accounts = lock(&self.0);
+        !accounts.line.is_empty() && accounts.overdrawn_by.is_none()
     }
 
-    /// Whether others wait while `peer` is free to send the rest of a message.
-    pub(super) fn is_held_up_by(&self, peer: PeerId) -> bool {
-        let state = lock(&self.0);
+    /// The members that have part of a message.
+    pub(super) fn holders(&self) -> Vec<usize> {
+        let accounts = lock(&self.0);
+        accounts.holders.iter().map(|peer| accounts.by_peer[peer].index).collect()
+    }
 
-        !state.line.is_empty() && state.accounts.get(&peer).is_some_and(Account::is_free_to_send)
+    /// The members that hold the others up: those whose largest message has grown by less than
+    /// `progress` bytes in each of the last audits, although they `had_room` and were not waiting.
+    pub(super) fn audit(
+        &self,
+        progress: usize,
+        mut had_room: impl FnMut(usize) -> bool,
+    ) -> Vec<usize> {
+        let accounts = &mut *lock(&self.0);
+        let (mut stalled, mut held, mut has_overdraft) = (Vec::new(), 0, false);
+        for peer in &accounts.holders {
+            let Some(account) = accounts.by_peer.get_mut(peer) else { continue };
+            let (now, last) =
+                (account.bytes, std::mem::replace(&mut account.audited, account.bytes));
+            let is_slow =
+                now.largest_id == last.largest_id && now.largest < last.largest + progress;
+            let waited =
+                std::mem::take(&mut account.was_blocked) || account.membership.is_blocked();
+            let is_idle = had_room(account.index) && is_slow && !waited;
+            account.strikes = if is_idle { account.strikes + 1 } else { 0 };
+            if account.strikes >= STRIKES {
+                stalled.push(account.index);
+                held += now.unfinished;
+                has_overdraft |= accounts.overdrawn_by == Some(*peer);
+            }
+        }
+        let hold_up = !accounts.line.is_empty() && (has_overdraft || held >= accounts.limit);
+        if hold_up { stalled } else { Vec::new() }
     }
 }
 
-impl BudgetState {
-    fn settle(&mut self, peer: PeerId, need: Need) {
-        let Some(account) = self.accounts.get_mut(&peer) else { return };
-        let was_in_line = account.lack() > 0;
-        // What was read goes back, so that a peer's next message does not pass the line.
-        let read = account.need.unread.saturating_sub(need.unread);
-        let kept = account.granted.saturating_sub(read).min(need.total());
-        self.granted -= account.granted - kept;
-        (account.need, account.granted) = (need, kept);
-        match (was_in_line, account.lack() > 0) {
+impl Accounts {
+    fn change(&mut self, peer: PeerId, change: impl FnOnce(&mut Account)) {
+        let Some(account) = self.by_peer.get_mut(&peer) else { return };
+        let (before, was_in_line) =
+            (account.counted(), account.membership.is_blocked() && !account.paused);
+        change(account);
+        let after = account.counted();
+        self.unread = self.unread + after.unread - before.unread;
+        self.unfinished = self.unfinished + after.unfinished - before.unfinished;
+        if (before.unfinished > 0) != (after.unfinished > 0) && !self.holders.remove(&peer) {
+            self.holders.insert(peer);
+        }
+        let is_over = self.unread + self.unfinished >= self.limit;
+        // An overdraft is for one message, and ends when that is whole or is given up.
+        let is_spent = after.unread > before.unread || after.unfinished < before.unfinished;
+        self.overdrawn_by.take_if(|by| !is_over || (*by == peer && is_spent));
+        let has_grown = was_in_line || after.unfinished > before.unfinished;
+        let waits = is_over && has_grown && after.unfinished > 0 && self.overdrawn_by != Some(peer);
+        account.set_blocked(waits || (account.paused && account.bytes.unfinished > 0));
+        match (was_in_line, waits) {
             (false, true) => self.line.push_back(peer),
             (true, false) => self.line.retain(|waiting| *waiting != peer),
             _ => {}
         }
-        while let Some(next) = self.next_to_serve().and_then(|place| self.line.remove(place)) {
-            self.grant(next);
-        }
-        let account = &self.accounts[&peer];
-        account.membership.set_blocked(account.lack() > 0);
+        self.serve_line(is_over);
     }
 
-    fn next_to_serve(&mut self) -> Option<usize> {
-        self.overdrawn_by.take_if(|_| self.granted <= self.limit);
-        let first = self.line.front()?;
-        let other = self.overdrawn_by.filter(|peer| peer != first);
-        let counted = self.granted - other.map_or(0, |peer| self.accounts[&peer].granted);
-        if counted + self.accounts[first].lack() <= self.limit || self.granted == 0 {
-            return Some(0);
-        }
-        self.line.iter().position(|peer| {
-            self.accounts[peer].is_under_way() && self.overdrawn_by.is_none_or(|by| by == *peer)
-        })
-    }
-
-    fn grant(&mut self, peer: PeerId) {
-        let Some(account) = self.accounts.get_mut(&peer) else { return };
-        self.granted += account.lack();
-        account.granted = account.need.total();
-        account.membership.set_blocked(false);
-        if self.granted > self.limit {
-            self.overdrawn_by.get_or_insert(peer);
+    fn serve_line(&mut self, is_over: bool) {
+        // What is unread will free memory by itself, and may be the last overdraft.
+        while (!is_over || (self.unread == 0 && self.overdrawn_by.is_none()))
+            && let Some(next) = self.line.pop_front()
+        {
+            self.overdrawn_by = is_over.then_some(next);
+            self.by_peer.get_mut(&next).into_iter().for_each(|account| account.set_blocked(false));
         }
     }
 }
@@ -157,79 +179,82 @@ mod tests {
     impl<const N: usize> Bank<N> {
         fn new(limit: usize) -> Self {
             let bank = Self(Budget::new(limit), [(); N].map(|()| (PeerId::next(), Arc::default())));
-            bank.1.iter().for_each(|(peer, membership)| bank.0.open(*peer, membership.clone()));
+            for (index, (peer, membership)) in bank.1.iter().enumerate() {
+                bank.0.open(*peer, index, membership.clone());
+            }
             bank
         }
 
         /// Gives who is blocked afterwards.
-        fn need(&self, who: usize, unread: usize, unfinished: usize) -> [bool; N] {
-            self.0.settle(self.1[who].0, Need { unread, unfinished });
+        fn charge(&self, who: usize, unread: usize, unfinished: usize) -> [bool; N] {
+            let bytes = LargeBytes { unread, unfinished, largest: unfinished, largest_id: (0, 0) };
+            self.0.charge(self.1[who].0, bytes);
             self.1.each_ref().map(|(_, membership)| membership.is_blocked())
+        }
+
+        /// The verdict after enough audits to condemn anybody.
+        fn stalled(&self, had_room: bool) -> Vec<usize> {
+            (0..STRIKES).for_each(|_| _ = self.0.audit(1, |_| had_room));
+            let mut stalled = self.0.audit(1, |_| had_room);
+            stalled.sort_unstable();
+            stalled
         }
     }
 
     #[test]
-    fn messages_are_served_in_turn_as_memory_is_read() {
+    fn below_the_limit_nobody_waits_or_fails() {
         let bank = Bank::new(10);
-        assert_eq!(bank.need(0, 0, 8), [false, false, false]);
-        assert_eq!(bank.need(1, 0, 8), [false, true, false]);
-        assert_eq!(bank.need(2, 0, 1), [false, true, true], "a small one passed the line");
+        bank.charge(0, 0, 4);
+        assert_eq!(bank.charge(1, 0, 5), [false, false]);
+        assert_eq!(bank.stalled(true), []);
+    }
+
+    #[test]
+    fn one_message_at_a_time_overdraws_in_turn_once_the_last_is_read() {
+        let bank = Bank::new(10);
+        bank.charge(1, 0, 4);
+        bank.charge(2, 0, 5);
+        assert_eq!(bank.charge(0, 0, 2), [false, false, false]);
+        bank.charge(1, 0, 5);
+        assert_eq!(bank.charge(2, 0, 6), [false, true, true]);
         assert!(!bank.0.awaits_reading());
-        bank.need(0, 8, 0);
+        bank.charge(0, 50, 0);
+        assert_eq!(bank.charge(0, 50, 1), [true, true, true]);
         assert!(bank.0.awaits_reading());
-        assert_eq!(bank.need(0, 8, 8), [true, true, true]);
-        assert_eq!(bank.need(0, 0, 8), [true, false, false], "a flood passed the line");
+        assert_eq!(bank.charge(0, 0, 1), [true, false, true]);
+        assert_eq!(bank.charge(1, 0, 0), [false, false, false]);
     }
 
     #[test]
-    fn one_peer_at_a_time_overdraws_for_a_second_context() {
+    fn only_peers_that_had_room_and_hold_others_up_are_stalled() {
         let bank = Bank::new(10);
-        bank.need(0, 0, 5);
-        bank.need(1, 0, 5);
-        assert_eq!(bank.need(0, 0, 10), [false, false]);
-        assert_eq!(bank.need(1, 0, 15), [false, true]);
-        assert_eq!(bank.need(0, 10, 0), [false, true]);
-        assert_eq!(bank.need(0, 5, 0), [false, false]);
+        bank.charge(0, 0, 6);
+        bank.charge(1, 0, 6);
+        assert_eq!(bank.stalled(true), [], "nobody waits");
+        assert_eq!(bank.charge(2, 0, 1), [false, false, true]);
+        assert_eq!(bank.stalled(false), []);
+        assert_eq!(bank.stalled(true), [0, 1]);
+        bank.0.close(bank.1[1].0);
+        assert!(!bank.1[2].1.is_blocked());
     }
 
     #[test]
-    fn a_peer_that_keeps_overdrawing_does_not_starve_the_line() {
+    fn waiting_for_the_receiver_fails_nobody() {
         let bank = Bank::new(10);
-        bank.need(0, 0, 10);
-        assert_eq!(bank.need(1, 0, 10), [false, true]);
-        assert_eq!(bank.need(0, 0, 20), [false, false]);
+        bank.charge(1, 0, 1);
+        bank.charge(0, 10, 0);
+        assert_eq!(bank.charge(2, 0, 1), [false, false, true]);
+        assert_eq!(bank.stalled(true), []);
     }
 
     #[test]
-    fn cancelling_a_waiting_message_frees_nothing_that_is_unread() {
+    fn a_paused_peer_gets_no_more_and_holds_up_nobody() {
         let bank = Bank::new(10);
-        bank.need(0, 10, 0);
-        bank.need(0, 10, 10);
-        bank.need(1, 0, 10);
-        assert_eq!(bank.need(0, 10, 0), [false, true]);
-    }
-
-    #[test]
-    fn a_line_in_which_nobody_can_send_awaits_reading() {
-        let bank = Bank::<4>::new(10);
-        (0..4).for_each(|who| _ = bank.need(who, 0, 2));
-        bank.need(0, 0, 5);
-        (1..4).for_each(|who| _ = bank.need(who, 0, 5));
-        assert!(!bank.0.awaits_reading());
-        let blocked = bank.need(0, 5, 0);
-        assert_eq!(blocked, [false, false, true, true]);
-        assert_eq!(bank.need(1, 5, 0), blocked);
-        assert!(bank.0.awaits_reading());
-    }
-
-    #[test]
-    fn a_peer_that_leaves_frees_its_part() {
-        let bank = Bank::<2>::new(10);
-        bank.need(0, 0, 10);
-        assert!(!bank.0.is_held_up_by(bank.1[0].0));
-        bank.need(1, 0, 10);
-        assert!(bank.0.is_held_up_by(bank.1[0].0) && !bank.0.is_held_up_by(bank.1[1].0));
-        bank.0.close(bank.1[0].0);
-        assert!(!bank.1[1].1.is_blocked());
+        bank.charge(0, 10, 1);
+        assert_eq!(bank.charge(1, 0, 1), [true, true]);
+        bank.0.set_paused(bank.1[0].0, true);
+        assert_eq!(bank.charge(1, 0, 2), [true, false]);
+        bank.0.set_paused(bank.1[0].0, false);
+        assert_eq!(bank.charge(0, 0, 1), [false, false]);
     }
 }

@@ -1,27 +1,29 @@
 //! What other tasks leave for the queue's next drain.
 
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::{Arc, Mutex};
 
 use tokio::sync::Notify;
 use verbstream_cq::Signal;
 
-use super::budget::{Budget, Need};
-use crate::recv::FanInQueue;
-use crate::{Connection, Error, PeerId, lock};
+use super::budget::Budget;
+use super::work_list::WorkList;
+use crate::recv::{FanInQueue, LargeBytes, Notice};
+use crate::{Connection, PeerId, Result, lock};
 
 #[derive(Debug, Default)]
 pub(super) struct Mailbox {
     /// Members to look at. A stale index costs only a look.
-    pub(super) woken: Vec<usize>,
+    pub(super) woken: WorkList,
     pub(super) joining: Vec<Connection>,
-    pub(super) dismissed: Vec<PeerId>,
-    /// `link_timeout` has passed with peers waiting for the budget.
+    /// Peers have waited for the budget since the last audit.
     pub(super) audit_due: bool,
-    /// No more peers will come.
-    pub(super) failure: Option<Error>,
+    /// No more peers will come: the listener was stopped, or has failed.
+    pub(super) listener_outcome: Option<Result<()>>,
 }
 
+/// What the queue's source shares with its task, its members and the user's handles.
 #[derive(Debug)]
 pub(super) struct FanInShared {
     pub(super) budget: Budget,
@@ -29,9 +31,11 @@ pub(super) struct FanInShared {
     pub(super) signal: Signal,
     /// Wakes the queue's task.
     pub(super) attention: Notify,
-    news: Mutex<Mailbox>,
-    /// Spares a drain the lock. Relaxed: the lock orders the news, and the signal the flag.
-    has_news: AtomicBool,
+    /// Has the next receive call drain first, whatever it has fetched.
+    pub(super) interrupt: Arc<AtomicBool>,
+    mailbox: Mutex<Mailbox>,
+    /// Spares a drain the lock. Relaxed: the lock orders the mail, and the signal the flag.
+    has_mail: AtomicBool,
 }
 
 impl FanInShared {
@@ -40,47 +44,46 @@ impl FanInShared {
             budget,
             signal: Signal::new(),
             attention: Notify::new(),
-            news: Mutex::default(),
-            has_news: AtomicBool::new(false),
+            interrupt: Arc::default(),
+            mailbox: Mutex::default(),
+            has_mail: AtomicBool::new(false),
         }
     }
 
-    pub(super) fn tell(&self, add: impl FnOnce(&mut Mailbox)) {
-        let mut news = lock(&self.news);
-        add(&mut news);
-        self.has_news.store(true, Relaxed);
-        drop(news);
+    pub(super) fn post(&self, notice: Notice, add: impl FnOnce(&mut Mailbox)) {
+        let mut mailbox = lock(&self.mailbox);
+        add(&mut mailbox);
+        self.has_mail.store(true, Relaxed);
+        drop(mailbox);
+        if notice == Notice::BeforeNextCall {
+            // Publishes `has_mail` to the drain that clears this.
+            self.interrupt.store(true, Release);
+        }
         self.signal.notify();
+        if notice != Notice::NextDrain {
+            self.attention.notify_one();
+        }
     }
 
-    /// For news that must not wait for a receive call.
-    pub(super) fn tell_task(&self, add: impl FnOnce(&mut Mailbox)) {
-        self.tell(add);
-        self.attention.notify_one();
-    }
-
-    /// Exchanges the news, if there is any, for `empty`, whose allocations are used again.
+    /// Exchanges the mail, if there is any, for `empty`, whose allocations are used again.
     #[inline]
     pub(super) fn take(&self, empty: &mut Mailbox) -> bool {
-        let any = self.has_news.load(Relaxed);
+        let any = self.has_mail.load(Relaxed);
         if any {
-            let mut news = lock(&self.news);
-            self.has_news.store(false, Relaxed);
-            std::mem::swap(&mut *news, empty);
+            let mut mailbox = lock(&self.mailbox);
+            self.has_mail.store(false, Relaxed);
+            std::mem::swap(&mut *mailbox, empty);
         }
         any
     }
 }
 
 impl FanInQueue for FanInShared {
-    fn mark_ready(&self, index: usize, urgent: bool) {
-        self.tell(|news| news.woken.push(index));
-        if urgent {
-            self.attention.notify_one();
-        }
+    fn mark_ready(&self, index: usize, notice: Notice) {
+        self.post(notice, |mailbox| mailbox.woken.push(index));
     }
 
-    fn charge(&self, peer: PeerId, unread: usize, unfinished: usize) {
-        self.budget.settle(peer, Need { unread, unfinished });
+    fn charge(&self, peer: PeerId, bytes: LargeBytes) {
+        self.budget.charge(peer, bytes);
     }
 }

@@ -3,75 +3,100 @@
 use std::sync::Arc;
 use std::task::{Context, Waker};
 
-use verbstream_cq::{CompletionSource, Drained, Prefetch, Relay};
+use verbstream_cq::{Branch, CompletionSource, Drained, Prefetch};
 
-use crate::PeerId;
 use crate::connection::JoinState;
-use crate::recv::{AnySource, HeapQuota, Metadata, Peer, Run};
-use crate::{Connection, Error, Result};
+use crate::recv::{AnySource, HeapQuota, MAX_TURN_RUN, Metadata, Peer, Run};
+use crate::{Connection, Error, PeerId, Result, SendQueue};
 
 pub(super) struct Member {
     pub(super) id: PeerId,
-    pub(super) relay: Relay<AnySource>,
+    pub(super) branch: Branch<AnySource>,
     pub(super) join_state: JoinState,
+    pub(super) sender: SendQueue,
     metadata: Arc<Metadata>,
     waker: Waker,
-    /// It is in the round that each drain makes. Otherwise it is armed, or has stopped.
-    pub(super) active: bool,
     /// Drains in a row that found nothing.
     pub(super) quiet: u32,
-    /// Its runs that the queue has not given back.
-    pub(super) runs_out: usize,
+    /// The number of the queue's last call that drained it.
+    pub(super) drained_in: u64,
+    /// The messages that it may still be given in its turn.
+    pub(super) deficit: usize,
+    /// Its runs that the queue has had, and has given back.
+    runs_in: u64,
+    runs_back: u64,
     /// The number of the last release that had runs of its.
     pub(super) last_release: u64,
     /// How it stopped. It leaves once its runs are back.
     pub(super) outcome: Option<Result<()>>,
-    /// Its count of pieces when the receiver last left it room to send.
-    had_room_at: Option<u64>,
-    /// Its count of pieces at the last audit, if it had room and was holding others up.
-    audited: Option<u64>,
+    /// `runs_in` at the last audit, and its arrivals when a caller last made room for more.
+    audited_runs: u64,
+    room_made_at: Option<(u64, u64)>,
 }
 
 impl Member {
     pub(super) fn new(id: PeerId, index: usize, connection: Connection) -> Self {
         let Connection { rx, tx, join_state, .. } = connection;
-        let peer = Some(Peer { id, reply_to: tx, index });
+        let peer = Peer::new(id, index, tx.clone(), join_state.membership.clone());
         Self {
             id,
-            relay: rx.stream.into_relay(),
-            metadata: Arc::new(Metadata { peer, ..Metadata::default() }),
+            branch: Branch::new(rx.stream),
+            sender: tx,
+            metadata: Arc::new(Metadata { peer: Some(peer), ..Metadata::default() }),
             waker: Waker::from(join_state.membership.clone()),
             join_state,
-            active: false,
             quiet: 0,
-            runs_out: 0,
-
+            drained_in: 0,
+            deficit: 0,
+            runs_in: 0,
+            runs_back: 0,
             last_release: 0,
             outcome: None,
-            audited: None,
-            had_room_at: None,
+            audited_runs: 0,
+            room_made_at: None,
         }
     }
 
-    /// Moves its runs to `buffer`, marked as its own. Returns whether more may wait.
     #[inline]
-    pub(super) fn drain(&mut self, buffer: &mut Prefetch<Run>, quota: &mut HeapQuota) -> bool {
-        let before = buffer.iter_mut().len();
-        let drained = self.relay.drain(buffer);
-        let runs = buffer.iter_mut().len() - before;
-        for run in buffer.iter_mut().rev().take(runs) {
+    pub(super) fn has_runs(&self) -> bool {
+        self.runs_in > self.runs_back
+    }
+
+    /// Whether there is nothing to wait for: it has stopped, or is paused with a message in hand.
+    #[inline]
+    pub(super) fn is_held(&self) -> bool {
+        self.outcome.is_some() || (self.branch.is_paused() && self.branch.queued() > 0)
+    }
+
+    /// Queues what has come, marked as its own. Returns whether more may wait.
+    #[inline]
+    pub(super) fn drain(
+        &mut self,
+        merged: &mut Prefetch<Run>,
+        quota: &mut HeapQuota,
+        least: usize,
+    ) -> bool {
+        let (paused, before, mut bytes) = (self.branch.is_paused(), self.branch.queued(), 0);
+        let drained = self.branch.drain(merged, if paused { 1 } else { least }, |run| {
             match &mut run.metadata {
                 None => run.metadata = Some(self.metadata.clone()),
                 Some(own) => Arc::make_mut(own).peer.clone_from(&self.metadata.peer),
             }
-            quota.charge(run);
+            if !paused {
+                quota.charge(run);
+            }
+            (self.runs_in, bytes) = (self.runs_in + 1, bytes + run.bytes(0..run.count()));
+        });
+        match self.branch.queued() - before {
+            0 => self.quiet = self.quiet.saturating_add(1),
+            messages => {
+                self.quiet = 0;
+                self.join_state.membership.count_received(messages, bytes);
+            }
         }
-        self.runs_out += runs;
-
-        self.quiet = if runs == 0 { self.quiet.saturating_add(1) } else { 0 };
         match drained {
             Ok(Drained::Ended) => self.outcome = Some(Ok(())),
-            Ok(drained) => return drained == Drained::More,
+            Ok(drained) => return drained == Drained::More && !paused,
             Err(error) => {
                 let unwrapped = error.downcast().map(Error::from_queue);
                 self.outcome = Some(Err(unwrapped.unwrap_or_else(Error::peer_lost)));
@@ -80,28 +105,74 @@ impl Member {
         false
     }
 
+    /// Moves its oldest run to `merged`, and says how many messages that was.
+    #[inline]
+    pub(super) fn select(&mut self, merged: &mut Prefetch<Run>, quota: &mut HeapQuota) -> usize {
+        self.branch.select(merged, |run| {
+            let rest = run.split_empty(MAX_TURN_RUN)?;
+            quota.charge(&rest);
+            self.runs_in += 1;
+            Some(rest)
+        })
+    }
+
+    /// Queues a run again that was selected, and of which `skip` messages were handed over.
+    pub(super) fn put_back(
+        &mut self,
+        merged: &mut Prefetch<Run>,
+        quota: &mut HeapQuota,
+        run: Run,
+        skip: usize,
+    ) {
+        if skip == 0 {
+            quota.refund(&run);
+            return self.branch.put_back(merged, run);
+        }
+        self.branch.put_back(merged, run.copy_rest(skip));
+        self.runs_in += 1;
+        self.release(&mut std::iter::once(run), quota);
+    }
+
+    /// Only the runs of a peer that is not paused count towards what a caller may gather.
+    pub(super) fn set_paused(
+        &mut self,
+        merged: &mut Prefetch<Run>,
+        quota: &mut HeapQuota,
+        paused: bool,
+    ) {
+        self.branch
+            .items()
+            .for_each(|run| if paused { quota.refund(run) } else { quota.charge(run) });
+        self.branch.set_paused(merged, paused);
+    }
+
+    #[inline]
+    pub(super) fn release(&mut self, runs: &mut impl Iterator<Item = Run>, quota: &mut HeapQuota) {
+        let counted = runs.inspect(|run| {
+            self.runs_back += 1;
+            quota.refund(run);
+        });
+        self.branch.relay().release(&mut counted.filter(|run| !run.is_detached()));
+    }
+
     /// Arms it, and returns whether it then had nothing, so that its waker will report what comes.
     pub(super) fn rest(&mut self) -> bool {
-        self.outcome.is_some()
-            || self.relay.poll_notified(&mut Context::from_waker(&self.waker)).is_pending()
+        self.is_held()
+            || self.branch.relay().poll_notified(&mut Context::from_waker(&self.waker)).is_pending()
     }
 
-    /// The receiver holds none of its window, or frees that as it fills.
-    #[inline]
+    fn arrivals(&self) -> (u64, u64) {
+        (self.runs_in, self.join_state.membership.piece_bytes())
+    }
+
+    /// A caller who waits for more has freed its window.
     pub(super) fn note_room(&mut self) {
-        self.had_room_at = Some(self.join_state.membership.pieces());
+        self.room_made_at = Some(self.arrivals());
     }
 
-    /// Returns whether it has sent no piece since the last audit, with nothing to stop it.
-    pub(super) fn fails_audit(&mut self, holds_others_up: bool) -> bool {
-        let pieces = self.join_state.membership.pieces();
-        let had_room = self.runs_out == 0 || self.had_room_at == Some(pieces);
-        let now = (holds_others_up && had_room).then_some(pieces);
-        std::mem::replace(&mut self.audited, now) == now && now.is_some()
-    }
-
-    pub(super) fn stop(&mut self, outcome: Result<()>) {
-        self.outcome.get_or_insert(outcome);
-        self.metadata.peer.iter().for_each(|peer| peer.reply_to.close());
+    /// Whether the receiver has left it room to send since the last call.
+    pub(super) fn had_room(&mut self) -> bool {
+        let was_read = self.runs_back >= std::mem::replace(&mut self.audited_runs, self.runs_in);
+        was_read || self.room_made_at == Some(self.arrivals())
     }
 }

@@ -7,7 +7,9 @@ use std::sync::{Arc, Mutex};
 use tokio::sync::Notify;
 
 use super::mailbox::FanInShared;
-use crate::{Addr, Error, PeerId, RecvQueue, SendQueue, lock};
+use crate::listener::Closer;
+use crate::recv::{Membership, Pause};
+use crate::{Addr, Connection, Error, PeerId, PeerInfo, RecvQueue, SendQueue, SendStats, lock};
 
 /// Unread events that are kept, beyond a join and a leave for each of `max_peers`.
 const SPARE_EVENTS: usize = 1024;
@@ -27,7 +29,7 @@ pub enum PeerEvent {
         /// Its address, over `rdma://`.
         addr: Option<Addr>,
     },
-    /// A peer has sent its end mark, or was [disconnected](Peers::disconnect).
+    /// A peer has sent its end mark, or was [disconnected](Peers::disconnect) or [aborted](Peers::abort).
     #[non_exhaustive]
     Left {
         /// Who.
@@ -55,16 +57,39 @@ pub enum PeerEvent {
     },
 }
 
-#[derive(Debug, Default)]
+/// Running totals of one peer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PeerStats {
+    /// Its messages that have reached the pre-fetch buffer, whether or not they were read.
+    pub messages: u64,
+    /// Their payload bytes.
+    pub bytes: u64,
+    /// Whether it is paused, by [`Peers::pause`] or until its [replies](crate::Message::reply) leave.
+    pub paused: bool,
+    /// What was sent to it.
+    pub sent: SendStats,
+}
+
+/// One peer, as the user's calls reach it.
+#[derive(Clone)]
+struct PeerHandle {
+    sender: SendQueue,
+    membership: Arc<Membership>,
+    info: PeerInfo,
+}
+
+#[derive(Default)]
 struct Roster {
-    senders: HashMap<PeerId, SendQueue>,
+    peers: HashMap<PeerId, PeerHandle>,
+    stopped_accepting: bool,
     events: VecDeque<PeerEvent>,
     missed: u64,
     closed: bool,
 }
 
-#[derive(Debug)]
-struct Inner {
+struct PeersState {
+    closer: Closer,
     roster: Mutex<Roster>,
     changed: Notify,
     max_events: usize,
@@ -90,10 +115,10 @@ struct Inner {
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
-pub struct Peers(Arc<Inner>);
+pub struct Peers(Arc<PeersState>);
 
 impl Peers {
-    /// Waits for the oldest event. `None` follows the last, once the queue has failed or is dropped.
+    /// Waits for the oldest event. `None` follows the last, once the queue has stopped or is dropped.
     ///
     /// Clones share the events, and each event goes to one of them. Nobody has to read them: the
     /// queue keeps the newest 1,024, and two more for each of `max_peers`.
@@ -124,19 +149,19 @@ impl Peers {
 
     /// The way to a peer that has not left. While it is kept, the peer sees no end mark.
     pub fn sender(&self, peer: PeerId) -> Option<SendQueue> {
-        lock(&self.0.roster).senders.get(&peer).cloned()
+        self.find(peer).map(|handle| handle.sender)
     }
 
     /// The peers that have joined and not left, oldest first.
     pub fn ids(&self) -> Vec<PeerId> {
-        let mut ids: Vec<_> = lock(&self.0.roster).senders.keys().copied().collect();
+        let mut ids: Vec<_> = lock(&self.0.roster).peers.keys().copied().collect();
         ids.sort_unstable();
         ids
     }
 
     /// How many peers have joined and not left.
     pub fn count(&self) -> usize {
-        lock(&self.0.roster).senders.len()
+        lock(&self.0.roster).peers.len()
     }
 
     /// Ends both directions to a peer, and says whether it was there.
@@ -144,15 +169,64 @@ impl Peers {
     /// Its messages in the pre-fetch buffer are still delivered, and then its sends fail. What was
     /// sent to it leaves within [`Config::close_timeout`](crate::Config::close_timeout), or is lost.
     pub fn disconnect(&self, peer: PeerId) -> bool {
-        let Some(sender) = lock(&self.0.roster).senders.remove(&peer) else { return false };
-        self.0.shared.tell_task(|news| news.dismissed.push(peer));
-        sender.close();
+        self.dismiss(peer, SendQueue::close)
+    }
+
+    /// Like [`disconnect`](Self::disconnect), but as with [`SendQueue::abort`], that peer gets an
+    /// error and no end mark.
+    pub fn abort(&self, peer: PeerId) -> bool {
+        self.dismiss(peer, SendQueue::abort)
+    }
+
+    /// Has later calls neither give nor count a peer's messages, so that its sends back up. Nothing
+    /// is lost. Says whether the peer was there.
+    pub fn pause(&self, peer: PeerId) -> bool {
+        self.find(peer).map(|handle| handle.membership.set_pause(Pause::Asked, true)).is_some()
+    }
+
+    /// Ends a [`pause`](Self::pause), and says whether the peer was there.
+    pub fn resume(&self, peer: PeerId) -> bool {
+        self.find(peer).map(|handle| handle.membership.set_pause(Pause::Asked, false)).is_some()
+    }
+
+    /// Closes the listener. A peer whose `connect` has returned stays, and the queue gives `None`
+    /// once the last has left and was read.
+    pub fn stop_accepting(&self) {
+        lock(&self.0.roster).stopped_accepting = true;
+        self.0.closer.close();
+    }
+
+    /// Who a peer is, if it has not left.
+    pub fn info(&self, peer: PeerId) -> Option<PeerInfo> {
+        self.find(peer).map(|handle| handle.info)
+    }
+
+    /// The running totals of a peer that has not left.
+    pub fn stats(&self, peer: PeerId) -> Option<PeerStats> {
+        let PeerHandle { sender, membership, .. } = self.find(peer)?;
+        let (messages, bytes) = membership.received();
+        Some(PeerStats { messages, bytes, paused: membership.is_paused(), sent: sender.stats() })
+    }
+
+    fn find(&self, peer: PeerId) -> Option<PeerHandle> {
+        lock(&self.0.roster).peers.get(&peer).cloned()
+    }
+
+    fn dismiss(&self, peer: PeerId, end: fn(&SendQueue)) -> bool {
+        let Some(handle) = lock(&self.0.roster).peers.remove(&peer) else { return false };
+        handle.membership.dismiss();
+        end(&handle.sender);
         true
     }
 
-    pub(super) fn new(max_peers: usize, shared: Arc<FanInShared>) -> Self {
+    pub(super) fn has_stopped_accepting(&self) -> bool {
+        lock(&self.0.roster).stopped_accepting
+    }
+
+    pub(super) fn new(max_peers: usize, shared: Arc<FanInShared>, closer: Closer) -> Self {
         let max_events = 2 * max_peers + SPARE_EVENTS;
-        Self(Arc::new(Inner {
+        Self(Arc::new(PeersState {
+            closer,
             roster: Mutex::default(),
             changed: Notify::new(),
             max_events,
@@ -160,13 +234,15 @@ impl Peers {
         }))
     }
 
-    pub(super) fn add(&self, peer: PeerId, addr: Option<Addr>, sender: SendQueue) {
-        lock(&self.0.roster).senders.insert(peer, sender);
+    pub(super) fn add(&self, peer: PeerId, connection: &Connection) {
+        let (sender, info) = (connection.tx.clone(), connection.peer_info());
+        let (membership, addr) = (connection.join_state.membership.clone(), info.addr.clone());
+        lock(&self.0.roster).peers.insert(peer, PeerHandle { sender, membership, info });
         self.report(PeerEvent::Joined { peer, addr });
     }
 
     pub(super) fn remove(&self, peer: PeerId, fault: Option<Error>) {
-        let _sender = lock(&self.0.roster).senders.remove(&peer);
+        let _sender = lock(&self.0.roster).peers.remove(&peer);
         self.report(
             fault.map_or(PeerEvent::Left { peer }, |error| PeerEvent::Failed { peer, error }),
         );

@@ -1,44 +1,60 @@
-//! The source of a queue of many peers.
+//! The source of a queue of many peers: which of them to drain, and whose messages come next.
 
-use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use slab::Slab;
 use verbstream_cq::{CompletionSource, Drained, Prefetch, Room};
 
-use super::Peers;
+use super::budget::STRIKES;
 use super::idle_peers::IdlePeers;
 use super::mailbox::{FanInShared, Mailbox};
 use super::member::Member;
+use super::peers::Peers;
+use super::work_list::WorkList;
 use crate::listener::ListenGuard;
-use crate::recv::{HeapQuota, Run};
-use crate::{Config, Connection, Error, PeerId};
+use crate::recv::{HeapQuota, MAX_TURN_RUN, Run};
+use crate::{Config, Connection, Error, PeerId, Result};
 
-/// Empty drains after which a peer leaves the round. Arming costs its sender a system call, and
-/// this many looks cost about as much.
+/// Empty drains after which a peer is armed and left alone. Arming costs its sender a system call,
+/// and this many looks cost about as much.
 const QUIET_DRAINS: u32 = 64;
-/// Idle peers are looked at whenever the busy ones leave a call short, and after this many messages.
-const MESSAGES_BETWEEN_LOOKS: usize = 4096;
+/// Peers with nothing queued are looked at whenever a call is short, and after this many messages.
+const MESSAGES_BETWEEN_LOOKS: usize = 2048;
+/// A large message that grows by less than this a second has stalled. A guess, far below any link.
+const LEAST_BYTES_PER_SECOND: f64 = 16.0 * 1024.0;
 
 pub(super) struct FanIn {
     members: Slab<Member>,
-    /// The active members, in the order of their turns.
-    round: VecDeque<usize>,
+    /// The members that are not armed, and so must be polled.
+    active: WorkList,
     idle_peers: IdlePeers,
+    /// The members with messages queued, in the order of their turns: a deficit round robin.
+    ready: WorkList,
+    last_selected: usize,
     messages_since_look: usize,
-    /// What the runs that are out would cost on the heap.
+    /// The members whose windows may have filled since a caller last made room.
+    filling: WorkList,
+    /// The members that are to be paused or resumed, and whether selected runs are yet to go back.
+    pausing: WorkList,
+    withdrawal_due: bool,
+    /// What the runs that are not paused would cost on the heap.
     quota: HeapQuota,
+    calls: u64,
     releases: u64,
-    spare_news: Mailbox,
-    failure: Option<Error>,
+    spare_mailbox: Mailbox,
+    listener_outcome: Option<Result<()>>,
     shared: Arc<FanInShared>,
     peers: Peers,
     /// Dropping it closes the listener, and so ends the queue's task.
     listen_guard: Option<ListenGuard>,
     depth: usize,
+    /// What a member may always have queued, so that it gets its turns while the queue is full.
+    least_queued: usize,
     link_timeout: Duration,
 }
 
@@ -51,75 +67,128 @@ impl FanIn {
     ) -> Self {
         Self {
             members: Slab::new(),
-            round: VecDeque::new(),
+            active: WorkList::default(),
             idle_peers: IdlePeers::default(),
+            ready: WorkList::default(),
+            last_selected: 0,
             messages_since_look: 0,
+            filling: WorkList::default(),
+            pausing: WorkList::default(),
+            withdrawal_due: false,
             quota: HeapQuota::new(config.spill_limit),
+            calls: 0,
             releases: 0,
-            spare_news: Mailbox::default(),
-            failure: None,
+            spare_mailbox: Mailbox::default(),
+            listener_outcome: None,
             shared,
             peers,
             listen_guard: Some(listen_guard),
             depth: config.queue_depth,
+            least_queued: config.prefetch.clamp(1, 2 * MAX_TURN_RUN),
             link_timeout: config.link_timeout,
         }
     }
 
+    /// Acts on all but pauses, so the count of waiting messages never falls. Returns whether a
+    /// member may have more.
     #[inline]
-    fn take_news(&mut self) {
-        if !self.shared.take(&mut self.spare_news) {
-            return;
-        }
-        let mut news = std::mem::take(&mut self.spare_news);
-        news.woken.drain(..).for_each(|index| activate(&mut self.members, &mut self.round, index));
-        news.joining.drain(..).for_each(|connection| self.join(connection));
-        for peer in news.dismissed.drain(..) {
-            self.stop_where(|member| (member.id == peer).then_some(Ok(())));
-        }
-        if std::mem::take(&mut news.audit_due) {
-            self.audit();
-        }
-        self.failure = self.failure.take().or(news.failure.take());
-        self.spare_news = news;
+    fn take_mail(&mut self, buffer: &mut Prefetch<Run>) -> bool {
+        self.shared.take(&mut self.spare_mailbox) && self.read_mail(buffer)
     }
 
-    fn join(&mut self, mut connection: Connection) {
+    fn read_mail(&mut self, buffer: &mut Prefetch<Run>) -> bool {
+        let (mut mailbox, mut more) = (std::mem::take(&mut self.spare_mailbox), false);
+        for connection in mailbox.joining.drain(..) {
+            mailbox.woken.push(self.join(connection));
+        }
+        while let Some(index) = mailbox.woken.pop() {
+            let Some(member) = self.members.get(index) else { continue };
+            let membership = &member.join_state.membership;
+            if membership.is_paused() != member.branch.is_paused() {
+                self.pausing.push(index);
+                self.shared.interrupt.store(true, Relaxed);
+            }
+            match membership.is_dismissed() {
+                true => self.stop(index, Ok(())),
+                false => more |= self.wake(index, buffer),
+            }
+        }
+        if std::mem::take(&mut mailbox.audit_due) {
+            self.audit(buffer);
+        }
+        self.listener_outcome = self.listener_outcome.take().or(mailbox.listener_outcome.take());
+        self.spare_mailbox = mailbox;
+        more
+    }
+
+    fn join(&mut self, mut connection: Connection) -> usize {
         let (peer, index) = (PeerId::next(), self.members.vacant_key());
         let join_state = &mut connection.join_state;
-        self.shared.budget.open(peer, join_state.membership.clone());
+        self.shared.budget.open(peer, index, join_state.membership.clone());
         join_state.membership.join(peer, index, self.shared.clone());
         self.idle_peers.add(index, &mut join_state.watch);
-        self.peers.add(peer, connection.peer_addr.take(), connection.tx.clone());
-        self.members.insert(Member::new(peer, index, connection));
-        activate(&mut self.members, &mut self.round, index);
+        self.peers.add(peer, &connection);
+        self.members.insert(Member::new(peer, index, connection))
     }
 
-    /// Fails each peer that holds memory for a message which it has stopped sending.
-    fn audit(&mut self) {
-        let (shared, limit) = (self.shared.clone(), self.link_timeout);
-        let what = "others waited for the memory of its large message, and no more of that came";
-        self.stop_where(|member| {
-            let silent = member.fails_audit(shared.budget.is_held_up_by(member.id));
-            silent.then(|| Err(Error::timed_out(what, limit, "link_timeout")))
-        });
-    }
-
-    fn stop_where(&mut self, mut verdict: impl FnMut(&mut Member) -> Option<Result<(), Error>>) {
-        let stopped = self.members.iter_mut().filter_map(|(index, member)| {
-            verdict(member).map(|outcome| member.stop(outcome)).map(|()| index)
-        });
-        for index in stopped.collect::<Vec<_>>() {
-            // Its runs may be held by a caller who waits for the messages of others.
-            self.shared.budget.close(self.members[index].id);
-            self.leave_if_done(index);
+    #[cold]
+    fn apply_pauses(&mut self, buffer: &mut Prefetch<Run>) {
+        while let Some(index) = self.pausing.pop() {
+            let Some(member) = self.members.get_mut(index) else { continue };
+            let paused = member.join_state.membership.is_paused();
+            if paused != member.branch.is_paused() {
+                member.set_paused(buffer, &mut self.quota, paused);
+                self.shared.budget.set_paused(member.id, paused);
+                self.withdrawal_due |= paused;
+                self.wake(index, buffer);
+            }
         }
+        if !self.withdrawal_due {
+            return;
+        }
+        let is_paused =
+            |index| self.members.get(index).is_some_and(|member| member.branch.is_paused());
+        let Some(runs) =
+            buffer.withdraw(is_paused(self.last_selected), |run| is_paused(index_of(run)))
+        else {
+            // The consumer's own next call comes back here, with nothing in its hands.
+            return self.shared.interrupt.store(true, Relaxed);
+        };
+        self.withdrawal_due = false;
+        for (run, skip) in runs {
+            self.members[index_of(&run)].put_back(buffer, &mut self.quota, run, skip);
+        }
+    }
+
+    /// Fails the peers that have stalled in a large message, if others wait because of them.
+    #[cold]
+    fn audit(&mut self, buffer: &mut Prefetch<Run>) {
+        for index in self.shared.budget.holders() {
+            self.wake(index, buffer);
+        }
+        let progress = (self.link_timeout / STRIKES).as_secs_f64() * LEAST_BYTES_PER_SECOND;
+        let had_room = |index| self.members.get_mut(index).is_some_and(Member::had_room);
+        for index in self.shared.budget.audit((progress as usize).max(1), had_room) {
+            let what =
+                "others waited for the memory of its large message, and no more of that came";
+            self.members[index].sender.abort();
+            self.stop(index, Err(Error::timed_out(what, self.link_timeout, "link_timeout")));
+        }
+    }
+
+    /// Takes no more from a member. What is queued is still delivered.
+    fn stop(&mut self, index: usize, outcome: Result<()>) {
+        let member = &mut self.members[index];
+        member.outcome.get_or_insert(outcome);
+        // Its runs may be held by a caller who waits for the messages of others.
+        self.shared.budget.close(member.id);
+        self.leave_if_done(index);
     }
 
     #[inline]
     fn leave_if_done(&mut self, index: usize) {
         let member = &self.members[index];
-        if member.outcome.is_some() && member.runs_out == 0 {
+        if member.outcome.is_some() && !member.has_runs() {
             self.leave(index);
         }
     }
@@ -127,108 +196,182 @@ impl FanIn {
     #[cold]
     fn leave(&mut self, index: usize) {
         let mut member = self.members.remove(index);
-        self.round.retain(|active| *active != index);
         self.idle_peers.remove(index, &member.join_state.watch);
         self.shared.budget.close(member.id);
-        let (peer, fault) = (member.id, member.outcome.take().and_then(Result::err));
+        let (peer, outcome) = (member.id, member.outcome.take());
+        if let Some(Ok(())) = outcome {
+            member.sender.end_on_drop();
+        }
+        // Our own abort may reach the source before the dismissal does.
+        let fault =
+            outcome.and_then(Result::err).filter(|_| !member.join_state.membership.is_dismissed());
         drop(member);
         self.peers.remove(peer, fault);
-        // A sleeper may have to hear of the listener's failure now.
-        if self.failure.is_some() {
+        // A sleeper may have to hear of the listener's outcome now.
+        if self.listener_outcome.is_some() {
             self.shared.signal.notify();
         }
     }
 
-    /// Gives the first `turns` members of the round a turn. Returns whether more may wait.
+    /// Drains one member, and leaves it among the active ones unless it has stopped.
     #[inline]
-    fn take_turns(&mut self, buffer: &mut Prefetch<Run>, turns: usize) -> bool {
-        let (before, mut any_more) = (buffer.len(), false);
-        for _ in 0..turns {
-            if buffer.is_full() {
-                any_more = true;
-                break;
+    fn wake(&mut self, index: usize, buffer: &mut Prefetch<Run>) -> bool {
+        let Some(member) = self.members.get_mut(index) else { return false };
+        member.quiet = 0;
+        self.active.push(index);
+        self.drain_member(index, buffer)
+    }
+
+    /// Returns whether it may have more.
+    #[inline]
+    fn drain_member(&mut self, index: usize, buffer: &mut Prefetch<Run>) -> bool {
+        let member = &mut self.members[index];
+        let more =
+            member.outcome.is_none() && member.drain(buffer, &mut self.quota, self.least_queued);
+        member.drained_in = self.calls;
+        if member.branch.queued() > 0 {
+            self.ready.push(index);
+        }
+        if member.has_runs() {
+            self.filling.push(index);
+        } else if member.outcome.is_some() {
+            self.leave(index);
+        }
+        more
+    }
+
+    /// Drains the active members, or only those with nothing queued. Returns whether more may wait.
+    #[inline]
+    fn poll_active(&mut self, buffer: &mut Prefetch<Run>, only_empty: bool) -> bool {
+        let mut any_more = false;
+        for _ in 0..self.active.len() {
+            let Some(index) = self.active.pop() else { break };
+            let is_due = |member: &Member| {
+                member.drained_in != self.calls && !(only_empty && member.branch.queued() > 0)
+            };
+            if self.members.get(index).is_some_and(is_due) {
+                any_more |= self.drain_member(index, buffer);
             }
-            let Some(index) = self.round.pop_front() else { break };
-            let member = &mut self.members[index];
-            if member.outcome.is_none() {
-                any_more |= member.drain(buffer, &mut self.quota);
-            }
+            let Some(member) = self.members.get_mut(index) else { continue };
             // The last stays, so that a receiver which only spins costs its sender no system call.
-            let is_idle = member.quiet >= QUIET_DRAINS && !self.round.is_empty();
-            if member.outcome.is_some() || (is_idle && member.rest()) {
-                member.active = false;
-                self.leave_if_done(index);
-            } else {
+            let is_idle = member.quiet >= QUIET_DRAINS && self.active.len() > 0;
+            if !(member.is_held() || is_idle && member.rest()) {
                 any_more |= is_idle;
-                self.round.push_back(index);
+                self.active.push(index);
             }
         }
-        self.messages_since_look += buffer.len() - before;
         any_more
     }
 
-    /// Puts the idle members that have sent at the front of the round, and says how many they are.
-    fn look(&mut self) -> usize {
+    /// Drains the armed members that have sent, without waiting for the runtime to wake them.
+    fn poll_idle(&mut self, buffer: &mut Prefetch<Run>) -> bool {
         self.messages_since_look = 0;
-        let known = self.round.len();
-        if known == self.members.len() {
-            return 0;
+        if self.active.len() >= self.members.len() {
+            return false;
         }
-        self.idle_peers.look(|index| activate(&mut self.members, &mut self.round, index));
+        self.idle_peers.look(|index| self.spare_mailbox.woken.push(index));
         self.listen_guard
             .iter()
-            .flat_map(|listen_guard| &listen_guard.shared_completions)
+            .flat_map(|guard| &guard.shared_completions)
             .for_each(|refresh| refresh());
-        self.take_news();
-        let found = self.round.len().saturating_sub(known);
-        self.round.rotate_right(found);
-        found
+        self.read_mail(buffer) | self.take_mail(buffer)
+    }
+
+    /// Gives the first member of `ready` one run, or ends its turn.
+    #[inline]
+    fn take_turn(&mut self, index: usize, buffer: &mut Prefetch<Run>) {
+        let Some(member) = self.members.get_mut(index) else {
+            {
+                self.ready.pop();
+                return;
+            }
+        };
+        let next = member.branch.front().filter(|_| !member.branch.is_paused());
+        let next = next.map(|run| run.count().min(MAX_TURN_RUN));
+        if next.is_some_and(|next| next > member.deficit) {
+            member.deficit += MAX_TURN_RUN;
+        }
+        let messages = member.select(buffer, &mut self.quota);
+        member.deficit = member.deficit.saturating_sub(messages);
+        self.last_selected = index;
+        self.messages_since_look += messages;
+        if messages > 0 && member.branch.queued() == 0 && member.drained_in != self.calls {
+            self.drain_member(index, buffer);
+        }
+        let member = &mut self.members[index];
+        match member.branch.front().filter(|_| messages > 0) {
+            Some(next) if next.count() <= member.deficit => {}
+            Some(_) => {
+                self.ready.pop();
+                self.ready.push(index);
+            }
+            None => {
+                self.ready.pop();
+                member.deficit = 0;
+            }
+        }
     }
 }
 
 #[inline]
-fn activate(members: &mut Slab<Member>, round: &mut VecDeque<usize>, index: usize) {
-    if let Some(member) = members.get_mut(index).filter(|member| !member.active) {
-        (member.active, member.quiet) = (true, 0);
-        round.push_back(index);
-    }
-}
-
-fn index_of(run: &Run) -> Option<usize> {
-    run.peer().map(|peer| peer.index)
+fn index_of(run: &Run) -> usize {
+    run.peer().map_or(usize::MAX, |peer| peer.index)
 }
 
 impl CompletionSource for FanIn {
     type Item = Run;
 
     fn drain(&mut self, buffer: &mut Prefetch<Run>) -> io::Result<Drained> {
-        self.take_news();
-        if self.messages_since_look >= MESSAGES_BETWEEN_LOOKS {
-            self.look();
+        self.calls += 1;
+        // Acquires the mail that was posted with it.
+        let is_interrupted =
+            self.shared.interrupt.load(Relaxed) && self.shared.interrupt.swap(false, Acquire);
+        let mut more = self.take_mail(buffer);
+        if is_interrupted || self.pausing.len() > 0 {
+            self.apply_pauses(buffer);
         }
-        let mut more = self.take_turns(buffer, self.round.len());
         if buffer.is_short() {
-            let found = self.look();
-            more |= self.take_turns(buffer, found);
+            more |= self.poll_active(buffer, false);
         }
-        match &self.failure {
-            Some(error) if self.members.is_empty() => {
+        if buffer.is_short() {
+            more |= self.poll_idle(buffer);
+        }
+        match &self.listener_outcome {
+            Some(outcome) if self.members.is_empty() => {
                 self.peers.close();
-                Err(error.clone().into())
+                Ok(outcome.clone().map(|()| Drained::Ended)?)
             }
-            _ => Ok(if more { Drained::More } else { Drained::Empty }),
+            _ if self.pausing.len() > 0 || (more && !buffer.is_full()) => Ok(Drained::More),
+            _ => Ok(Drained::Empty),
         }
+    }
+
+    fn select(&mut self, buffer: &mut Prefetch<Run>, n: usize) {
+        // What arrives meanwhile waits for a later call, so that this one ends.
+        let n = n.min(buffer.len());
+        while buffer.selected() < n {
+            if self.messages_since_look >= MESSAGES_BETWEEN_LOOKS {
+                self.take_mail(buffer);
+                self.poll_active(buffer, true);
+                self.poll_idle(buffer);
+            }
+            let Some(index) = self.ready.front() else { break };
+            self.take_turn(index, buffer);
+        }
+        self.calls += 1;
+    }
+
+    fn interrupt(&self) -> Option<Arc<AtomicBool>> {
+        Some(self.shared.interrupt.clone())
     }
 
     /// Arms each active member, and looks at it once more.
     fn poll_notified(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        while let Some(&index) = self.round.front() {
-            let member = &mut self.members[index];
-            if !member.rest() {
+        while let Some(index) = self.active.front() {
+            if self.members.get_mut(index).is_some_and(|member| !member.rest()) {
                 return Poll::Ready(Ok(()));
             }
-            member.active = false;
-            self.round.pop_front();
+            self.active.pop();
         }
         self.shared.signal.poll_notified(cx).map(Ok)
     }
@@ -236,20 +379,13 @@ impl CompletionSource for FanIn {
     fn release(&mut self, runs: &mut dyn Iterator<Item = Run>) {
         self.releases += 1;
         let mut runs = runs.peekable();
-        while let Some(index) = runs.peek().and_then(index_of) {
+        while let Some(index) = runs.peek().map(index_of) {
             let member = &mut self.members[index];
-            member.relay.release(&mut std::iter::from_fn(|| {
-                let run = runs.next_if(|run| index_of(run) == Some(index))?;
-                member.runs_out -= 1;
-                self.quota.refund(&run);
-                Some(run)
-            }));
-            member.last_release = self.releases;
-            if member.runs_out == 0 {
-                member.note_room();
-            }
+            let mut own = std::iter::from_fn(|| runs.next_if(|run| index_of(run) == index));
+            member.release(&mut own, &mut self.quota);
+            (member.last_release, member.quiet) = (self.releases, 0);
             // It may have stopped for want of this room.
-            activate(&mut self.members, &mut self.round, index);
+            self.active.push(index);
             self.leave_if_done(index);
         }
     }
@@ -259,18 +395,19 @@ impl CompletionSource for FanIn {
             return Room::Full;
         }
         let mut room = Room::Enough;
-        for (index, member) in self.members.iter_mut().filter(|(_, member)| member.runs_out > 0) {
-            member.note_room();
-            match member.relay.make_room(buffer) {
-                Room::Enough => {}
-                Room::Made => {
-                    room = Room::Made;
-                    if !std::mem::replace(&mut member.active, true) {
-                        self.round.push_back(index);
+        while let Some(index) = self.filling.front() {
+            if let Some(member) = self.members.get_mut(index).filter(|member| !member.is_held()) {
+                match member.branch.make_room(buffer) {
+                    Room::Enough => {}
+                    Room::Made => {
+                        room = Room::Made;
+                        self.active.push(index);
                     }
+                    _ => return Room::Full,
                 }
-                _ => return Room::Full,
+                member.note_room();
             }
+            self.filling.pop();
         }
         room
     }
@@ -281,11 +418,12 @@ impl CompletionSource for FanIn {
 
     fn close(&mut self, unread: usize) {
         self.listen_guard = None;
-        self.take_news();
-        while let Some((index, member)) = self.members.iter_mut().next() {
-            // What was unread went back in the last release.
-            let lost = unread > 0 && member.last_release == self.releases;
-            member.relay.close(lost.into());
+        self.shared.take(&mut Mailbox::default());
+        for index in Vec::from_iter(self.members.iter().map(|(index, _)| index)) {
+            let member = &mut self.members[index];
+            // What was unread went back in the last release, unless it was paused.
+            let lost = member.has_runs() || (unread > 0 && member.last_release == self.releases);
+            member.branch.relay().close(lost.into());
             self.leave(index);
         }
         self.peers.close();

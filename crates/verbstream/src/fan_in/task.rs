@@ -7,20 +7,21 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep_until};
 use verbstream_cq::Watcher;
 
-use super::budget::Budget;
+use super::budget::{Budget, STRIKES};
 use super::mailbox::FanInShared;
 use super::source::FanIn;
 use super::{PeerEvent, Peers};
 use crate::listener::AcceptQueue;
-use crate::recv::AnySource;
+use crate::recv::{AnySource, Notice};
 use crate::{Error, Listener, RecvQueue};
 
 impl Listener {
     /// One queue for the messages of every peer, up to [`Config::max_peers`](crate::Config::max_peers) at once.
     ///
     /// Each message has its [`peer`](crate::MessageRef::peer) and a way to
-    /// [`reply_to`](crate::MessageRef::reply_to) it. Joins, leaves and faults are events of
-    /// [`RecvQueue::peers`]. The queue never ends, and fails only after the listener has.
+    /// [`reply`](crate::MessageRef::reply) to it. Joins, leaves and faults are events of
+    /// [`RecvQueue::peers`]. The queue ends only after [`Peers::stop_accepting`], and fails only
+    /// after the listener has.
     ///
     /// ```
     /// # #[tokio::main]
@@ -30,8 +31,8 @@ impl Listener {
     /// # tx.send(b"hello").await?;
     /// while let Some(batch) = rx.next_batch(64).await? {
     ///     for message in &batch {
-    ///         // Awaiting `send` would let one stalled peer hold up the rest.
-    ///         let _ = message.reply_to().unwrap().try_send(&message);
+    ///         // This fails only if that peer has gone.
+    ///         let _ = message.reply(&message);
     ///     }
     /// #   assert_eq!(back.recv().await?.unwrap(), "hello");
     /// #   break;
@@ -42,19 +43,18 @@ impl Listener {
     /// Call it straight after binding. Peers that have connected already join too, but keep
     /// buffers of their own and do not count towards the limit.
     pub fn into_recv_queue(self) -> RecvQueue {
-        let Self { config, listen_guard, accept_queue, .. } = self;
+        let Self { config, listen_guard, accept_queue, addr } = self;
         let (config, max_peers) = (&config, listen_guard.max_peers);
         listen_guard.admission.limit(max_peers);
         let runtime = listen_guard.runtime.clone();
-        let shared = Arc::new(FanInShared::new(Budget::new(
-            config.spill_limit.max(config.max_message_size),
-        )));
-        let peers = Peers::new(max_peers, shared.clone());
+        let shared = Arc::new(FanInShared::new(Budget::new(config.spill_limit)));
+        let peers = Peers::new(max_peers, shared.clone(), listen_guard.closer.clone());
         let mut queue =
             RecvQueue::new(FanIn::new(config, listen_guard, shared.clone(), peers.clone()), config);
         queue.extension = Some(Box::new(peers.clone()));
+        queue.local_addr = Some(addr);
         let task = FanInTask { shared, peers, queue: queue.stream.watcher() };
-        runtime.spawn(task.run(accept_queue, config.link_timeout));
+        runtime.spawn(task.run(accept_queue, config.link_timeout / STRIKES));
         queue
     }
 }
@@ -71,10 +71,11 @@ impl FanInTask {
         loop {
             tokio::select! {
                 accepted = accept_queue.accept(), if listening => match accepted {
-                    Ok(connection) => self.shared.tell(|news| news.joining.push(connection)),
+                    Ok(connection) => self.shared.post(Notice::NextDrain, |mailbox| mailbox.joining.push(connection)),
                     Err(error) if error.is_fatal() => {
                         listening = false;
-                        self.shared.tell(|news| news.failure = Some(error));
+                        let outcome = if self.peers.has_stopped_accepting() { Ok(()) } else { Err(error) };
+                        self.shared.post(Notice::NextDrain, |mailbox| mailbox.listener_outcome = Some(outcome));
                     }
                     Err(error) => self.peers.report(PeerEvent::Refused { error }),
                 },
@@ -82,10 +83,10 @@ impl FanInTask {
                 () = self.shared.attention.notified() => tokio::task::yield_now().await,
                 () = sleep_until(audit_at.unwrap_or_else(Instant::now)), if audit_at.is_some() => {
                     audit_at = None;
-                    self.shared.tell(|news| news.audit_due = true);
+                    self.shared.post(Notice::NextDrain, |mailbox| mailbox.audit_due = true);
                 }
             }
-            let _ = self.queue.waiting();
+            self.queue.drain();
             if self.peers.is_closed() {
                 return;
             }
@@ -98,7 +99,9 @@ impl FanInTask {
 /// If the runtime goes first, the queue fails once its peers have.
 impl Drop for FanInTask {
     fn drop(&mut self) {
-        self.shared.tell(|news| _ = news.failure.get_or_insert_with(Error::runtime_gone));
+        self.shared.post(Notice::NextDrain, |mailbox| {
+            mailbox.listener_outcome.get_or_insert_with(|| Err(Error::runtime_gone()));
+        });
         if self.peers.is_closed() {
             // A connection that came too late must not live as long as the user's handles.
             self.shared.take(&mut Default::default());

@@ -19,8 +19,9 @@ use super::sender::{self, Sender};
 use crate::connection::{JoinState, PeerPermit, Watch};
 use crate::driver::{self, Driver};
 use crate::nic::{Completions, Events, device_removed, needing};
+use crate::rdma::rdma_addr;
 use crate::recv::{AnySource, Membership, SlotSource};
-use crate::{Config, Connection, Error, ErrorKind, RecvQueue, Result, datagram};
+use crate::{Config, Connection, Error, ErrorKind, PeerInfo, RecvQueue, Result, datagram};
 
 /// How long a flushed request waits for the disconnect or the error behind it. A guess.
 const CAUSE_LIMIT: Duration = Duration::from_millis(100);
@@ -99,12 +100,19 @@ impl Prepared {
             watch: Watch::Itself,
             ticket: ticket.clone(),
         };
+        let addr = events.cm.id.peer_addr().map(rdma_addr);
+        let local_addr = events.cm.id.local_addr().map(rdma_addr);
+        let peer = PeerInfo { transport: crate::Transport::Rdma, addr, cred: None };
         let verbs = Some(Verbs { control, events, _ticket: ticket });
         driver::spawn(
             lifecycle,
             PlainDriver { link, verbs, queue, membership, prober, hang_up: None },
         );
-        Ok(Connection { device: Some(device), ..Connection::new(rx, tx, join_state) })
+        Ok(Connection {
+            device: Some(device),
+            local_addr,
+            ..Connection::new(rx, tx, join_state, peer)
+        })
     }
 }
 

@@ -6,7 +6,7 @@ use super::RNR_TIMER;
 use super::driver::Prepared;
 use crate::connection::PeerPermit;
 use crate::nic::{Cm, Events, dial};
-use crate::rdma::{RETRY_FOR_EVER, ack_timeout, rdma_addr, reject};
+use crate::rdma::{RETRY_FOR_EVER, ack_timeout, reject};
 use crate::{Config, Connection, Error, Result, blocking};
 
 /// `cm` has a route to the peer.
@@ -74,7 +74,5 @@ fn finish(
 ) -> Result<Connection> {
     // iWARP has no such timer.
     let _ = end.control.set_min_rnr_timer(RNR_TIMER);
-    let peer_addr = events.cm.id.peer_addr().map(rdma_addr);
-    let local_addr = events.cm.id.local_addr().map(rdma_addr);
-    Ok(Connection { local_addr, peer_addr, private_data, ..end.start(config, events, ticket)? })
+    Ok(Connection { private_data, ..end.start(config, events, ticket)? })
 }

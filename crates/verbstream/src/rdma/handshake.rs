@@ -31,7 +31,8 @@ use crate::nic::dial;
 use crate::recv::Inbox;
 use crate::send::Outbox;
 use crate::{
-    Addr, Config, Connection, Error, ErrorKind, RecvQueue, Result, SendQueue, Wait, blocking, plain,
+    Addr, Config, Connection, Error, ErrorKind, PeerInfo, RecvQueue, Result, SendQueue, Wait,
+    blocking, plain,
 };
 
 /// Seven tries, each rounded up to a power of two, must fit the link timeout with a probe's delay.
@@ -255,7 +256,7 @@ fn assemble(
     let completion_means_arrival = device.transport() != Transport::Iwarp;
     let prober = (!completion_means_arrival).then(|| peer.prober(&hardware)).transpose()?;
     let mut peer = peer.hello;
-    let outbox = Outbox::new(config.wait);
+    let outbox = Outbox::new(config);
     let (link, watch) = match hardware.seat().map(Seat::packet_len) {
         Some(buffer_len) => {
             peer.packet_len = peer.packet_len.min(buffer_len);
@@ -298,8 +299,9 @@ fn assemble(
     let local_addr = events.cm.id.local_addr().map(rdma_addr);
     let peer_addr = events.cm.id.peer_addr().map(rdma_addr);
     driver::spawn(config.clone(), engine, rx.stream.watcher(), rx.stream.pump(), events);
+    let peer = PeerInfo { transport: crate::Transport::Rdma, addr: peer_addr, cred: None };
     let device = Some(device.name().to_owned());
-    Ok(Connection { device, local_addr, peer_addr, ..Connection::new(rx, tx, join_state) })
+    Ok(Connection { device, local_addr, ..Connection::new(rx, tx, join_state, peer) })
 }
 
 pub(crate) fn rdma_addr(socket: SocketAddr) -> Addr {

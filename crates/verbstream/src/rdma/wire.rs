@@ -103,8 +103,12 @@ impl Wire for RdmaWire {
         self.wake();
     }
 
-    fn abort(&self, context: usize, id: u32) {
+    fn abort_message(&self, context: usize, id: u32) {
         self.change(|engine| engine.link.session.abort(context, id));
+    }
+
+    fn fail(&self, error: Error) {
+        self.engine.lock().fail(error);
     }
 
     fn start_flush(&self) -> FlushTicket {

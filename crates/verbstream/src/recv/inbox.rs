@@ -3,9 +3,11 @@
 use std::sync::Arc;
 
 use verbstream_cq::{Prefetch, Room};
-use verbstream_proto::{Assembler, MAX_CONTEXTS, MAX_SEND_MEMORY, Piece, Urgency, Violation};
+use verbstream_proto::{
+    Assembler, MAX_CONTEXTS, MAX_SEND_MEMORY, Piece, SLOT_PAYLOAD, Urgency, Violation,
+};
 
-use super::membership::Membership;
+use super::membership::{LargeBytes, Membership};
 use super::quota::{HeapQuota, Spilled};
 use super::run::{Lease, Run};
 use super::span_tables::SpanTables;
@@ -30,10 +32,6 @@ pub(crate) struct Inbox {
     pub(crate) membership: Arc<Membership>,
     /// The bytes of the large messages that are whole and unread.
     assembled: usize,
-    /// The queue that it joined knows of its large messages.
-    charged: bool,
-    /// They have changed since.
-    charge_due: bool,
     /// The bytes of the pieces that have come while it waits for that queue's budget.
     overshoot: usize,
     ended: bool,
@@ -52,8 +50,6 @@ impl Inbox {
             membership: Arc::default(),
             assembled: 0,
             ended: false,
-            charged: false,
-            charge_due: false,
             overshoot: 0,
         }
     }
@@ -69,17 +65,14 @@ impl Inbox {
         let assembler = &mut self.assemblers[context];
         let joined = self.membership.peer().is_some();
         if joined {
-            // The rest is allocated once the queue's budget lets it come.
-            assembler.allocate_at_first(self.window_bytes);
-            self.membership.count_piece();
+            // The queue's budget counts what has come, so little more may be allocated.
+            assembler.allocate_at_first(SLOT_PAYLOAD);
+            self.membership.count_piece(data.len());
             self.overshoot =
                 if self.membership.is_blocked() { self.overshoot + data.len() } else { 0 };
         }
         let wasted = if piece.first { assembler.held() } else { 0 };
         let whole = assembler.push(piece, data, self.max_message_size)?;
-        self.charge_due |= std::mem::replace(&mut self.charged, joined) != joined
-            || piece.first
-            || whole.is_some();
         if let Some(message) = whole {
             self.assembled += message.len();
             buffer.count_copied(1);
@@ -88,15 +81,21 @@ impl Inbox {
         Ok(PIECE_OVERHEAD + wasted / BYTES_PER_OVERHEAD)
     }
 
-    fn charge(&self) {
-        self.membership
-            .charge(self.assembled, self.assemblers.iter().map(Assembler::awaited).sum());
-    }
-
-    pub(super) fn charge_if_due(&mut self) {
-        if std::mem::take(&mut self.charge_due) {
-            self.charge();
+    /// Tells the fan-in queue, if there is one, what the large messages take.
+    pub(super) fn charge(&self) {
+        if self.membership.peer().is_none() {
+            return;
         }
+        let held = self.assemblers.iter().map(Assembler::held);
+        let (context, largest) =
+            held.clone().enumerate().max_by_key(|&(_, held)| held).unwrap_or_default();
+        let largest_id = (context, self.assemblers[context].id());
+        self.membership.charge(LargeBytes {
+            unread: self.assembled,
+            unfinished: held.sum(),
+            largest,
+            largest_id,
+        });
     }
 
     /// Returns whether `run` was left in the window.

@@ -1,20 +1,50 @@
 //! What a connection's own tasks know of the fan-in queue that it has joined, if any.
 
 use std::fmt::Debug;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::task::Wake;
 
 use super::peer::PeerId;
 
+/// How soon a fan-in queue must look at a member.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Notice {
+    NextDrain,
+    /// Even if nobody is receiving.
+    Soon,
+    /// That, and before any call counts or hands over a message.
+    BeforeNextCall,
+}
+
+/// The bytes of one peer's large messages.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct LargeBytes {
+    pub(crate) unread: usize,
+    /// What has come of the messages that are begun.
+    pub(crate) unfinished: usize,
+    /// What has come of the one with the most, and its context and id.
+    pub(crate) largest: usize,
+    pub(crate) largest_id: (usize, u32),
+}
+
+/// Why a peer's messages are held back.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Pause {
+    Asked = 1,
+    /// Answers to it wait for room.
+    Replies = 2,
+}
+
+/// It was disconnected, which ends every pause.
+const DISMISSED: u8 = 4;
+
 /// A fan-in queue, as its members see it.
 pub(crate) trait FanInQueue: Debug + Send + Sync {
-    /// Has the next drain look at member `index`. If it is `urgent`, that drain comes soon even if
-    /// nobody is receiving.
-    fn mark_ready(&self, index: usize, urgent: bool);
+    /// Has the queue look at member `index`.
+    fn mark_ready(&self, index: usize, notice: Notice);
 
-    /// Reports the bytes of the large messages of `peer` that are whole, and of those that are begun.
-    fn charge(&self, peer: PeerId, unread: usize, unfinished: usize);
+    fn charge(&self, peer: PeerId, bytes: LargeBytes);
 }
 
 #[derive(Debug)]
@@ -30,8 +60,12 @@ pub(crate) struct Membership {
     joined: OnceLock<Joined>,
     /// A large message waits for the budget. Relaxed: a wake-up follows each change to `false`.
     blocked: AtomicBool,
-    /// Pieces that have come. Relaxed: it only shows progress.
-    pieces: AtomicU64,
+    /// `Pause` bits and `DISMISSED`. Relaxed: the queue's mailbox follows each change.
+    requests: AtomicU8,
+    /// Running totals, with one writer at a time. Relaxed: they are only counts.
+    piece_bytes: AtomicU64,
+    messages: AtomicU64,
+    bytes: AtomicU64,
 }
 
 impl Membership {
@@ -44,14 +78,43 @@ impl Membership {
         self.joined.get().map(|joined| joined.peer)
     }
 
-    /// Has the queue look at this peer soon, even if nobody is receiving.
-    pub(crate) fn alert(&self) {
-        self.joined.get().inspect(|joined| joined.queue.mark_ready(joined.index, true));
+    fn mark_ready(&self, notice: Notice) {
+        self.joined.get().inspect(|joined| joined.queue.mark_ready(joined.index, notice));
     }
 
-    /// See [`FanInQueue::charge`].
-    pub(super) fn charge(&self, unread: usize, unfinished: usize) {
-        self.joined.get().inspect(|joined| joined.queue.charge(joined.peer, unread, unfinished));
+    /// Has the queue look at this peer soon, even if nobody is receiving.
+    pub(crate) fn alert(&self) {
+        self.mark_ready(Notice::Soon);
+    }
+
+    pub(super) fn charge(&self, bytes: LargeBytes) {
+        self.joined.get().inspect(|joined| joined.queue.charge(joined.peer, bytes));
+    }
+
+    pub(crate) fn set_pause(&self, pause: Pause, on: bool) {
+        match on {
+            true => self.requests.fetch_or(pause as u8, Relaxed),
+            false => self.requests.fetch_and(!(pause as u8), Relaxed),
+        };
+        self.mark_ready(Notice::BeforeNextCall);
+    }
+
+    #[inline]
+    pub(super) fn has_pause(&self, pause: Pause) -> bool {
+        self.requests.load(Relaxed) & pause as u8 != 0
+    }
+
+    pub(crate) fn is_paused(&self) -> bool {
+        (1..DISMISSED).contains(&self.requests.load(Relaxed))
+    }
+
+    pub(crate) fn dismiss(&self) {
+        self.requests.fetch_or(DISMISSED, Relaxed);
+        self.mark_ready(Notice::BeforeNextCall);
+    }
+
+    pub(crate) fn is_dismissed(&self) -> bool {
+        self.requests.load(Relaxed) & DISMISSED != 0
     }
 
     /// Whether the transport must take in no more for now.
@@ -67,12 +130,28 @@ impl Membership {
         }
     }
 
-    pub(super) fn count_piece(&self) {
-        self.pieces.fetch_add(1, Relaxed);
+    /// Like `set_blocked`, for a peer that the queue no longer drains.
+    pub(crate) fn block_for_good(&self) {
+        self.blocked.store(true, Relaxed);
     }
 
-    pub(crate) fn pieces(&self) -> u64 {
-        self.pieces.load(Relaxed)
+    pub(super) fn count_piece(&self, bytes: usize) {
+        self.piece_bytes.fetch_add(bytes as u64, Relaxed);
+    }
+
+    pub(crate) fn piece_bytes(&self) -> u64 {
+        self.piece_bytes.load(Relaxed)
+    }
+
+    #[inline]
+    pub(crate) fn count_received(&self, messages: usize, bytes: usize) {
+        self.messages.store(self.messages.load(Relaxed) + messages as u64, Relaxed);
+        self.bytes.store(self.bytes.load(Relaxed) + bytes as u64, Relaxed);
+    }
+
+    /// The messages and the bytes that the queue has drained.
+    pub(crate) fn received(&self) -> (u64, u64) {
+        (self.messages.load(Relaxed), self.bytes.load(Relaxed))
     }
 }
 
@@ -82,6 +161,6 @@ impl Wake for Membership {
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        self.joined.get().inspect(|joined| joined.queue.mark_ready(joined.index, false));
+        self.mark_ready(Notice::NextDrain);
     }
 }

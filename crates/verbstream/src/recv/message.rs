@@ -11,7 +11,7 @@ use bytes::Bytes;
 use super::lender::LentSlot;
 use super::metadata::Metadata;
 use super::run::{Backing, Run};
-use crate::{PeerId, SendQueue};
+use crate::{Error, ErrorKind, PeerId, Result, SendQueue};
 
 /// A message of a [`Batch`](crate::Batch), read in place. It derefs to its payload.
 #[derive(Clone, Copy)]
@@ -52,7 +52,9 @@ impl<'a> MessageRef<'a> {
     fn own_payload(&self) -> Payload {
         match (self.run.lend(self.payload), &self.run.backing) {
             (Some(loan), _) => Payload::Lent(loan),
-            (None, Backing::Heap(bytes)) if self.run.count() == 1 => Payload::Heap(bytes.clone()),
+            (None, Backing::Heap(bytes) | Backing::Detached(bytes)) if self.run.count() == 1 => {
+                Payload::Heap(bytes.clone())
+            }
             _ => Payload::Heap(Bytes::copy_from_slice(self.payload)),
         }
     }
@@ -169,6 +171,13 @@ impl From<Message> for Vec<u8> {
     }
 }
 
+#[cold]
+fn no_peer() -> Error {
+    let text =
+        "only a message of a queue of many peers can be answered; use the connection's `SendQueue`";
+    Error::new(ErrorKind::Unsupported, text)
+}
+
 macro_rules! impl_message {
     ($type:ty, $name:literal) => {
         impl $type {
@@ -176,6 +185,23 @@ macro_rules! impl_message {
             #[inline]
             pub fn peer(&self) -> Option<PeerId> {
                 self.metadata()?.peer.as_ref().map(|peer| peer.id)
+            }
+
+            /// Sends `answer` to the peer that sent this, in a queue of many peers. It never waits.
+            ///
+            /// If that peer's window is full, the answer is copied and the peer is paused until its
+            /// answers have left. So a client that does not read holds up nobody, and costs only
+            /// the answers to what was already received. Answers keep their order among themselves.
+            ///
+            /// # Errors
+            ///
+            /// Those of [`SendQueue::send`], or [`Unsupported`](ErrorKind::Unsupported) in any other
+            /// queue.
+            #[inline]
+            pub fn reply(&self, answer: &[u8]) -> Result<()> {
+                let peer = self.metadata().and_then(|metadata| metadata.peer.as_ref());
+                let peer = peer.ok_or_else(no_peer)?;
+                peer.replies.send(&peer.reply_to, answer)
             }
 
             /// The sender's address, for a datagram.

@@ -3,8 +3,6 @@
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::SendQueue;
-
 /// Names one peer of a queue. A process never uses an id twice, and later peers have higher ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct PeerId(u64);
@@ -21,13 +19,4 @@ impl fmt::Display for PeerId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "peer {}", self.0)
     }
-}
-
-/// Who sent a run.
-#[derive(Clone, Debug)]
-pub(crate) struct Peer {
-    pub(crate) id: PeerId,
-    pub(crate) reply_to: SendQueue,
-    /// Its place among the members, which it keeps while the queue holds any run of its.
-    pub(crate) index: usize,
 }

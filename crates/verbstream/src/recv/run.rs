@@ -10,7 +10,7 @@ use verbstream_proto::Span;
 
 use super::lender::{LentSlot, SlotLender};
 use super::metadata::Metadata;
-use super::peer::Peer;
+use super::metadata::Peer;
 
 /// The most bytes that owned messages share, and so the most that one which is kept holds.
 const CHUNK_LEN: usize = 4096;
@@ -30,6 +30,8 @@ pub(super) enum Backing {
     /// A window whose slots may be lent.
     Slot(Lease, Arc<SlotLender>),
     Heap(Bytes),
+    /// Part of another run, which the transport knows nothing of.
+    Detached(Bytes),
     /// A copy for owned messages to share.
     Chunk(Arc<[u8]>),
 }
@@ -133,7 +135,7 @@ impl Run {
     pub(crate) fn lease(&self) -> Option<Lease> {
         match self.backing {
             Backing::Window(lease) | Backing::Slot(lease, _) => Some(lease),
-            Backing::Heap(_) | Backing::Chunk(_) => None,
+            Backing::Heap(_) | Backing::Detached(_) | Backing::Chunk(_) => None,
         }
     }
 
@@ -245,26 +247,55 @@ impl Run {
         Some(Self { start, shape, spans, backing: Backing::Chunk(chunk), metadata })
     }
 
+    #[inline]
+    pub(crate) fn is_detached(&self) -> bool {
+        matches!(self.backing, Backing::Detached(_))
+    }
+
+    /// Of a run of more than `most` empty messages, keeps that many and gives the rest.
+    #[inline]
+    pub(crate) fn split_empty(&mut self, most: usize) -> Option<Self> {
+        if self.count() <= most || self.shape.len > 0 || self.spans.is_some() {
+            return None;
+        }
+        let rest = self.copy_rest(most);
+        self.shape.count = most as u32;
+        Some(rest)
+    }
+
+    /// A copy without the first `skip` messages, which are fewer than all.
+    pub(crate) fn copy_rest(&self, skip: usize) -> Self {
+        let packed = Vec::with_capacity(self.bytes(skip..self.count()));
+        self.copy_into(packed, skip, Backing::Detached)
+    }
+
     /// `None` if there is no memory for the copy.
     pub(super) fn try_copy_to_heap(&self) -> Option<Self> {
-        let (mut packed, len) = (Vec::new(), self.bytes(0..self.count()));
-        packed.try_reserve_exact(len).ok()?;
+        let mut packed = Vec::new();
+        packed.try_reserve_exact(self.bytes(0..self.count())).ok()?;
+        Some(self.copy_into(packed, 0, Backing::Heap))
+    }
+
+    fn copy_into(&self, mut packed: Vec<u8>, skip: usize, backing: fn(Bytes) -> Backing) -> Self {
+        let messages = skip..self.count();
+        assert!(!messages.is_empty());
         // Eight bytes of a peer's can hold thousands of empty messages, so those take no step each.
-        if len > 0 {
-            self.payloads(0..self.count()).for_each(|message| packed.extend_from_slice(message));
+        if self.shape.len > 0 {
+            self.payloads(messages.clone()).for_each(|message| packed.extend_from_slice(message));
         }
         let mut offset = 0;
-        let spans = self.spans.as_ref().map(|spans| {
+        let spans: Option<Box<[_]>> = self.spans.as_ref().map(|spans| {
             let pack = |&Span { len, .. }| {
                 offset += len;
                 Span { offset: offset - len, len }
             };
-            spans[..self.count()].iter().map(pack).collect()
+            spans[messages.clone()].iter().map(pack).collect()
         });
-        let shape = Shape { stride: self.shape.len as u32, ..self.shape };
+        let len = if spans.is_some() { packed.len() } else { self.shape.len };
+        let shape = Shape { len, stride: len as u32, count: messages.len() as u32 };
         let (bytes, metadata) = (Bytes::from(packed), self.metadata.clone());
         let start = NonNull::from(&bytes[..]).cast();
-        Some(Self { start, shape, spans, backing: Backing::Heap(bytes), metadata })
+        Self { start, shape, spans, backing: backing(bytes), metadata }
     }
 }
 

@@ -2,6 +2,8 @@
 
 use std::io;
 use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
@@ -74,6 +76,14 @@ impl CompletionSource for AnySource {
     #[inline]
     fn release_all(&mut self, runs: &mut Vec<Run>) {
         self.0.release_all(runs);
+    }
+
+    fn select(&mut self, buffer: &mut Prefetch<Run>, n: usize) {
+        self.0.select(buffer, n);
+    }
+
+    fn interrupt(&self) -> Option<Arc<AtomicBool>> {
+        self.0.interrupt()
     }
 
     fn lookahead(&self) -> usize {

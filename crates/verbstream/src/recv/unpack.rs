@@ -13,6 +13,10 @@ use super::span_tables::MAX_SPANS;
 /// Fewer neighbours of one length than this join a run of mixed lengths. A guess.
 pub(crate) const FEW_ALIKE: usize = 16;
 
+/// The most messages in a run of a peer of a fan-in queue, which gives turns of whole runs. Empty
+/// messages are the exception: their runs can be split later, and a peer could send millions.
+pub(crate) const MAX_TURN_RUN: usize = MAX_SPANS;
+
 /// Where records lie in their transport's window.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Origin {
@@ -67,9 +71,15 @@ impl Inbox {
         let outcome = unpacker.flush(origin.lease.mark).and(read);
         // Once for them all, since it takes the lock of a queue's budget.
         if unpacker.unpacked.overhead > 0 {
-            unpacker.inbox.charge_if_due();
+            unpacker.inbox.charge();
         }
         (unpacker.unpacked, outcome)
+    }
+
+    /// The most messages of `len` bytes that one run may have.
+    #[inline]
+    pub(crate) fn max_run(&self, len: usize) -> usize {
+        if len > 0 && self.membership.peer().is_some() { MAX_TURN_RUN } else { usize::MAX }
     }
 
     /// The table for [`push_mixed`](Self::push_mixed).
@@ -143,8 +153,13 @@ impl Unpacker<'_> {
                         self.gathered += frames.take_lone(room, base as u32);
                     }
                 }
-                Frame::Messages { offset, len, count } => {
+                Frame::Messages { mut offset, len, mut count } => {
                     self.flush(self.origin.start_mark)?;
+                    let most = self.inbox.max_run(len);
+                    while count > most {
+                        self.push_alike(base + offset, len, most, self.origin.start_mark)?;
+                        (offset, count) = (offset + most * len, count - most);
+                    }
                     let mark = if frames.is_done() {
                         self.origin.lease.mark
                     } else {

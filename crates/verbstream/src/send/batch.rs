@@ -94,9 +94,9 @@ impl Writer {
             let mut packer = Packer::new(&mut claim.bytes()[self.geometry.headroom..]);
             let packed = usize::from(packer.push(first));
             let (more, next) = packer.extend(&mut batch.messages, self.geometry.max_whole);
-            let (len, tag) = packer.finish();
+            let (bytes, (len, tag)) = (packer.payload_len(), packer.finish());
             std::mem::forget(guard);
-            self.committed(claim.commit(self.geometry.headroom + len, tag))?;
+            self.committed(claim.commit(self.geometry.headroom + len, tag), packed + more, bytes)?;
             (batch.sent, batch.next) = (batch.sent + packed + more, next);
             // A writer may have found no room while the guess was claimed.
             if self.waiters.held() > 0 && self.blocks_for(len) < most {

@@ -31,7 +31,7 @@ impl Pieces {
 impl Drop for Pieces {
     fn drop(&mut self) {
         if self.sent > 0 && self.left() > 0 {
-            self.wire.abort(self.context, self.id);
+            self.wire.abort_message(self.context, self.id);
         }
     }
 }
@@ -66,7 +66,10 @@ impl Writer {
         let headroom = self.geometry.headroom;
         let (len, tag) = write_piece(&mut claim.bytes()[headroom..], piece, data);
         pieces.sent += data.len();
-        self.committed(claim.commit(headroom + len, tag))
+        if pieces.left() == 0 {
+            self.state.counter.count(1, pieces.total);
+        }
+        self.committed(claim.commit(headroom + len, tag), 0, 0)
     }
 
     #[inline(never)]

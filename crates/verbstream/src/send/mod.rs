@@ -1,8 +1,10 @@
 //! Sending, above the transports.
 
 mod batch;
+mod counter;
 mod deadline;
 mod deferred;
+mod ending;
 mod large;
 mod outbox;
 mod permit;

@@ -1,7 +1,9 @@
 //! The state of one sending direction, which its writers and its transport share.
 
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
+
+use std::time::Duration;
 
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
@@ -10,8 +12,9 @@ use verbstream_proto::MAX_CONTEXTS;
 use verbstream_ring::Context;
 
 use super::Wire;
+use super::counter::SendCounter;
 use super::wait_list::WaitList;
-use crate::{Error, ErrorKind, Result, Wait, lock};
+use crate::{Config, Error, ErrorKind, Result, Wait, lock};
 
 /// A send context and its writers' bookkeeping.
 #[derive(Debug)]
@@ -19,6 +22,7 @@ pub(super) struct ContextState {
     pub(super) index: usize,
     pub(super) context: Arc<Context>,
     pub(super) waiters: Arc<WaitList>,
+    pub(super) counter: SendCounter,
     pub(super) spinner: Mutex<Spinner>,
     /// Relaxed: ids only have to differ, and large messages take turns.
     pub(super) next_large_id: AtomicU32,
@@ -45,17 +49,22 @@ pub(crate) struct Outbox {
     status: Mutex<SendStatus>,
     changed: Notify,
     wait: Wait,
+    /// Relaxed: dropping the last handle comes after every use of any.
+    pub(super) abort_on_drop: AtomicBool,
+    pub(super) close_timeout: Duration,
     /// A statistic, so relaxed.
     pub(super) waits: AtomicU64,
 }
 
 impl Outbox {
-    pub(crate) fn new(wait: Wait) -> Arc<Self> {
+    pub(crate) fn new(config: &Config) -> Arc<Self> {
         Arc::new(Self {
             contexts: Default::default(),
             status: Mutex::default(),
             changed: Notify::new(),
-            wait,
+            wait: config.wait,
+            abort_on_drop: config.abort_on_drop.into(),
+            close_timeout: config.close_timeout,
             waits: AtomicU64::new(0),
         })
     }
@@ -127,6 +136,22 @@ impl Outbox {
         lock(&self.status).refusal()
     }
 
+    /// Why no send can succeed any more, if that is so. It does not count as reported.
+    pub(super) fn stopped(&self) -> Option<Error> {
+        let status = lock(&self.status);
+        status.is_stopped().then(|| status.reason())
+    }
+
+    pub(super) async fn wait_until_stopped(&self) -> Error {
+        loop {
+            let changed = self.changed.notified();
+            match self.stopped() {
+                Some(reason) => return reason,
+                None => changed.await,
+            }
+        }
+    }
+
     /// Waits until `done`, the delivery of everything, or a failure.
     pub(super) async fn wait_until(&self, done: impl Fn() -> bool) -> Result<()> {
         loop {
@@ -170,9 +195,9 @@ impl Outbox {
         closing
     }
 
-    /// Whether `test` holds for every context.
-    pub(crate) fn all_contexts(&self, test: impl Fn(&Context) -> bool) -> bool {
-        self.contexts().all(|state| test(&state.context))
+    /// The ring of each context.
+    pub(crate) fn rings(&self) -> impl Iterator<Item = &Context> {
+        self.contexts().map(|state| &*state.context)
     }
 
     pub(super) fn has_deferred(&self) -> bool {
@@ -210,6 +235,7 @@ impl Outbox {
             index,
             waiters: WaitList::new(context.clone(), runtime.clone()),
             context,
+            counter: SendCounter::default(),
             spinner: Mutex::new(Spinner::new(self.wait)),
             next_large_id: AtomicU32::new(0),
         });
@@ -238,7 +264,7 @@ impl Outbox {
         self.waits.fetch_add(1, Relaxed);
     }
 
-    fn contexts(&self) -> impl Iterator<Item = &Arc<ContextState>> {
+    pub(super) fn contexts(&self) -> impl Iterator<Item = &Arc<ContextState>> {
         self.contexts.iter().filter_map(OnceLock::get)
     }
 }
@@ -250,6 +276,10 @@ impl SendStatus {
 
     fn refusal(&mut self) -> Error {
         self.reported |= self.error.is_some();
+        self.reason()
+    }
+
+    fn reason(&self) -> Error {
         let text =
             "this direction was shut down, so nothing more can be sent; send before `shutdown`";
         self.error.clone().unwrap_or_else(|| Error::fatal(ErrorKind::Closed, text))

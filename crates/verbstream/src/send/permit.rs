@@ -15,14 +15,14 @@ use crate::{Error, ErrorKind, Result};
 /// Tells the transport when blocks are given up. It is declared after the blocks, so that it is
 /// dropped after them.
 #[derive(Clone)]
-struct Notice<'a> {
+struct AbandonGuard<'a> {
     queue: Cow<'a, SendQueue>,
     /// The length of the whole message.
     len: usize,
     due: bool,
 }
 
-impl Notice<'_> {
+impl AbandonGuard<'_> {
     fn headroom(&self) -> usize {
         self.queue.0.geometry.headroom
     }
@@ -30,7 +30,7 @@ impl Notice<'_> {
     fn commit(mut self, blocks: Reservation) -> Result<()> {
         let committed = blocks.commit(self.headroom() + self.len, lone_message_tag(self.len));
         let positions = committed.map_err(|_| self.voided())?;
-        let outcome = self.queue.0.committed(positions);
+        let outcome = self.queue.0.committed(positions, 1, self.len);
         self.due = false;
         outcome
     }
@@ -44,7 +44,7 @@ impl Notice<'_> {
     }
 }
 
-impl Drop for Notice<'_> {
+impl Drop for AbandonGuard<'_> {
     fn drop(&mut self) {
         if self.due {
             self.queue.0.abandoned();
@@ -70,17 +70,17 @@ impl Drop for Notice<'_> {
 #[must_use = "a permit sends nothing unless it is committed"]
 pub struct Permit<'a> {
     blocks: Reservation,
-    notice: Notice<'a>,
+    guard: AbandonGuard<'a>,
 }
 
 impl<'a> Permit<'a> {
     fn new(queue: Cow<'a, SendQueue>, blocks: Reservation, len: usize) -> Self {
-        Self { blocks, notice: Notice { queue, len, due: true } }
+        Self { blocks, guard: AbandonGuard { queue, len, due: true } }
     }
 
     /// Shortens the message to `len` bytes, if it is longer.
     pub fn truncate(&mut self, len: usize) {
-        self.notice.len = self.notice.len.min(len);
+        self.guard.len = self.guard.len.min(len);
     }
 
     /// Sends the message.
@@ -89,11 +89,11 @@ impl<'a> Permit<'a> {
     ///
     /// The direction was shut down or failed meanwhile, and nothing was sent.
     pub fn commit(self) -> Result<()> {
-        let queue = &self.notice.queue.0;
+        let queue = &self.guard.queue.0;
         // Truncation gives room back, which a waiting writer may need.
-        let shrunk = self.blocks.len() > queue.blocks_for(self.notice.len) * verbstream_ring::BLOCK;
+        let shrunk = self.blocks.len() > queue.blocks_for(self.guard.len) * verbstream_ring::BLOCK;
         let waiting = (shrunk && queue.waiters.held() > 0).then(|| queue.waiters.clone());
-        let outcome = self.notice.commit(self.blocks);
+        let outcome = self.guard.commit(self.blocks);
         waiting.inspect(|waiters| waiters.wake());
         outcome
     }
@@ -118,12 +118,9 @@ impl Permit<'static> {
     /// # filler.join().unwrap() }
     /// ```
     pub fn split_at(self, mid: usize) -> (PermitPart, PermitPart) {
-        let start = self.notice.headroom();
-        PermitPart {
-            part: self.blocks.into_part(start..start + self.notice.len),
-            notice: self.notice,
-        }
-        .split_at(mid)
+        let start = self.guard.headroom();
+        PermitPart { part: self.blocks.into_part(start..start + self.guard.len), guard: self.guard }
+            .split_at(mid)
     }
 }
 
@@ -131,13 +128,13 @@ impl Deref for Permit<'_> {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &self.blocks[self.notice.headroom()..][..self.notice.len]
+        &self.blocks[self.guard.headroom()..][..self.guard.len]
     }
 }
 
 impl DerefMut for Permit<'_> {
     fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.blocks[self.notice.headroom()..][..self.notice.len]
+        &mut self.blocks[self.guard.headroom()..][..self.guard.len]
     }
 }
 
@@ -154,17 +151,14 @@ impl fmt::Debug for Permit<'_> {
 #[must_use = "dropping a part voids the whole message"]
 pub struct PermitPart {
     part: Part,
-    notice: Notice<'static>,
+    guard: AbandonGuard<'static>,
 }
 
 impl PermitPart {
     /// Divides the part before byte `mid`, or at its end if that comes first.
     pub fn split_at(self, mid: usize) -> (Self, Self) {
         let (front, back) = self.part.split_at(mid);
-        (
-            Self { part: front, notice: self.notice.clone() },
-            Self { part: back, notice: self.notice },
-        )
+        (Self { part: front, guard: self.guard.clone() }, Self { part: back, guard: self.guard })
     }
 
     /// Marks the part as filled, and sends the message if it is the last.
@@ -173,11 +167,11 @@ impl PermitPart {
     ///
     /// Another part was dropped already, or the direction was shut down or failed.
     pub fn commit(self) -> Result<()> {
-        let Self { part, notice } = self;
+        let Self { part, guard } = self;
         match part.finish() {
-            Ok(Some(whole)) => notice.commit(whole),
+            Ok(Some(whole)) => guard.commit(whole),
             Ok(None) => Ok(()),
-            Err(_) => Err(notice.voided()),
+            Err(_) => Err(guard.voided()),
         }
     }
 }

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use tokio::runtime::Handle;
 use tokio::task::coop;
+use verbstream_ring::BLOCK;
 
 use super::batch::BatchSend;
 use super::writer::{Sending, Writer};
@@ -18,7 +19,9 @@ use crate::{Error, ErrorKind, Result, TrySendError};
 /// Sends messages. Clones share one send context, and each task's messages keep their order in it.
 ///
 /// Await [`shutdown`](Self::shutdown) before the process exits. Dropping the last handle does the
-/// same in the background, within [`Config::close_timeout`](crate::Config::close_timeout).
+/// same in the background, within [`Config::close_timeout`](crate::Config::close_timeout). If a panic
+/// drops it, or under [`Config::abort_on_drop`](crate::Config::abort_on_drop), what was sent is
+/// delivered and the connection then [aborted](Self::abort).
 ///
 /// ```
 /// # #[tokio::main]
@@ -55,7 +58,7 @@ impl Deref for ContextHandle {
 impl Drop for ContextHandle {
     fn drop(&mut self) {
         if self.outbox.return_context(self.state.index) {
-            self.close();
+            self.last_handle_dropped();
         }
     }
 }
@@ -68,6 +71,13 @@ pub struct SendStats {
     pub doorbells: u64,
     /// Times a writer slept for want of room.
     pub waits: u64,
+    /// Messages that were queued whole.
+    pub messages: u64,
+    /// Their payload bytes.
+    pub bytes: u64,
+    /// The bytes of send memory in use now, in whole blocks of 64: what has not left, and over shared
+    /// memory what the peer has not read.
+    pub queued: u64,
 }
 
 impl SendQueue {
@@ -95,6 +105,21 @@ impl SendQueue {
     /// Ends this direction for all clones, in the background.
     pub(crate) fn close(&self) {
         self.0.close();
+    }
+
+    /// Has the last handle send the end mark when it is dropped, whatever the settings.
+    pub(crate) fn end_on_drop(&self) {
+        self.0.outbox.abort_on_drop.store(false, Relaxed);
+    }
+
+    pub(crate) fn runtime(&self) -> &Handle {
+        &self.0.runtime
+    }
+
+    /// Fails as a send of `len` bytes would, whatever the room.
+    pub(crate) fn check(&self, len: usize) -> Result<()> {
+        self.0.check_size(len)?;
+        self.0.outbox.stopped().map_or(Ok(()), |_| Err(self.0.outbox.refusal()))
     }
 
     /// Waits for room, and queues `message`. It leaves with no further call while the runtime runs.
@@ -220,11 +245,8 @@ impl SendQueue {
     ///
     /// It is cancel safe.
     pub async fn flush(&self) -> Result<()> {
-        let Writer { outbox, wire, .. } = &**self.0;
         coop::consume_budget().await;
-        outbox.wait_until(|| !outbox.has_deferred()).await?;
-        let ticket = wire.start_flush();
-        outbox.wait_until(|| wire.is_flushed(&ticket)).await
+        self.0.flush().await
     }
 
     /// Ends this direction for every handle, and waits for the peer to acknowledge all that was
@@ -244,6 +266,39 @@ impl SendQueue {
         self.0.outbox.wait_until(|| false).await
     }
 
+    /// Ends the whole connection at once, with no end mark. The peer gets what had arrived, and then
+    /// [`PeerLost`](ErrorKind::PeerLost). Calls at this end give [`Closed`](ErrorKind::Closed).
+    ///
+    /// To give a reason, send it, [`flush`](Self::flush), and then abort. A datagram sender drops
+    /// what has not left.
+    ///
+    /// ```
+    /// # #[tokio::main]
+    /// # async fn main() -> verbstream::Result<()> {
+    /// # let (near, far) = verbstream::Connection::pair()?;
+    /// # let ((_, tx), (mut rx, _)) = (near.into_split(), far.into_split());
+    /// tx.send(b"the disk is full").await?;
+    /// tx.flush().await?;
+    /// tx.abort();
+    /// assert_eq!(rx.recv().await?.unwrap(), "the disk is full");
+    /// assert!(rx.recv().await.is_err());
+    /// # Ok(()) }
+    /// ```
+    pub fn abort(&self) {
+        self.0.abort();
+    }
+
+    /// Waits until no send can succeed any more, and says why: a shutdown, an abort, a peer that has
+    /// dropped its receiver, or a fault.
+    ///
+    /// # Cancel safety
+    ///
+    /// It is cancel safe.
+    pub async fn closed(&self) -> Error {
+        coop::consume_budget().await;
+        self.0.outbox.wait_until_stopped().await
+    }
+
     /// A handle that exposes memory to the peer, and reads and writes the peer's.
     ///
     /// # Errors
@@ -256,7 +311,21 @@ impl SendQueue {
 
     /// The running totals, of all contexts.
     pub fn stats(&self) -> SendStats {
-        SendStats { doorbells: self.0.wire.doorbells(), waits: self.0.outbox.waits.load(Relaxed) }
+        let Writer { outbox, wire, .. } = &**self.0;
+        let (doorbells, waits) = (wire.doorbells(), outbox.waits.load(Relaxed));
+        outbox.contexts().fold(
+            SendStats { doorbells, waits, ..SendStats::default() },
+            |sum, state| {
+                let (messages, bytes) = state.counter.count(0, 0);
+                let queued = sum.queued + (state.context.in_use() * BLOCK) as u64;
+                SendStats {
+                    messages: sum.messages + messages,
+                    bytes: sum.bytes + bytes,
+                    queued,
+                    ..sum
+                }
+            },
+        )
     }
 }
 

@@ -47,7 +47,10 @@ pub(crate) trait Wire: Send + Sync {
     fn await_credit(&self) {}
 
     /// Sends the abort mark of a large message.
-    fn abort(&self, context: usize, id: u32);
+    fn abort_message(&self, context: usize, id: u32);
+
+    /// Ends the whole connection at once, with no end mark. Its own waiters get `error`.
+    fn fail(&self, error: Error);
 
     /// Starts a flush of all that is committed, and gives its ticket.
     fn start_flush(&self) -> FlushTicket {

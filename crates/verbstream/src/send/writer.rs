@@ -124,7 +124,7 @@ impl Writer {
             ready!(self.poll_room(cx, ticket, blocks, |keep| self.context.claim(blocks, keep)))?;
         let piece = Piece { first: true, id: immediate, total: message.len() };
         let (len, tag) = write_piece(&mut claim.bytes()[headroom..], piece, message);
-        Poll::Ready(self.committed(claim.commit(headroom + len, tag)))
+        Poll::Ready(self.committed(claim.commit(headroom + len, tag), 1, message.len()))
     }
 
     /// Sends as much of `slices` as one record holds, as one message. Sends nothing for no bytes.
@@ -154,7 +154,8 @@ impl Writer {
             room = rest;
         }
         Poll::Ready(
-            self.committed(claim.commit(headroom + len, lone_message_tag(len))).map(|()| len),
+            self.committed(claim.commit(headroom + len, lone_message_tag(len)), 1, len)
+                .map(|()| len),
         )
     }
 
@@ -162,7 +163,7 @@ impl Writer {
     fn send_whole(&self, mut claim: Claim<'_>, message: &[u8]) -> Result<()> {
         let end = self.geometry.headroom + message.len();
         copy_message(&mut claim.bytes()[self.geometry.headroom..end], message);
-        self.committed(claim.commit(end, lone_message_tag(message.len())))
+        self.committed(claim.commit(end, lone_message_tag(message.len())), 1, message.len())
     }
 
     pub(super) fn check_size(&self, len: usize) -> Result<()> {
@@ -173,10 +174,15 @@ impl Writer {
         Err(Error::new(ErrorKind::MessageTooLarge, self.wire.too_large(len, limit)))
     }
 
-    /// Tells the transport of a commit.
+    /// Counts a commit, and tells the transport of it.
     #[inline(always)]
-    pub(super) fn committed(&self, positions: Range<u64>) -> Result<()> {
-        match self.bell.ring() {
+    pub(super) fn committed(
+        &self,
+        positions: Range<u64>,
+        messages: usize,
+        bytes: usize,
+    ) -> Result<()> {
+        match self.state.counter.count_and_ring(&self.bell, messages, bytes) {
             Rung::Quiet if (positions.start ^ positions.end) & self.geometry.reap_mask == 0 => {
                 Ok(())
             }
@@ -205,11 +211,5 @@ impl Writer {
             self.wire.wake();
         }
         self.waiters.wake();
-    }
-
-    pub(super) fn close(&self) {
-        if self.outbox.close() {
-            self.wire.end();
-        }
     }
 }

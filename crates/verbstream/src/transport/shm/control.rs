@@ -44,6 +44,8 @@ pub(super) struct ControlSocket {
     pub(super) socket: Socket,
     pub(super) outbox: Arc<Outbox>,
     pub(super) lifecycle: Arc<Lifecycle>,
+    /// Our rings have pages that an idle spell would free.
+    pub(super) has_pages: AtomicBool,
     state: Mutex<ControlState>,
     /// Spares the receiver the lock. Relaxed: the lock orders the news, and the signal the flag.
     has_news: AtomicBool,
@@ -58,6 +60,7 @@ impl ControlSocket {
             socket,
             outbox,
             lifecycle: Lifecycle::new(),
+            has_pages: AtomicBool::new(false),
             state: Mutex::default(),
             has_news: AtomicBool::new(false),
             news_signal: Signal::new(),
@@ -75,8 +78,8 @@ impl ControlSocket {
 
     /// Sends the end mark if nothing more can be committed.
     pub(super) fn end(&self) {
-        let closed = self.outbox.all_contexts(Context::is_closed);
-        let settled = closed && self.outbox.all_contexts(Context::is_settled);
+        let closed = self.outbox.rings().all(Context::is_closed);
+        let settled = closed && self.outbox.rings().all(Context::is_settled);
         // Only while the close deadline applies: a peer can spoil a ring so that it never settles.
         let due = closed && !settled && self.outbox.is_closing();
         lock(&self.state).end_due = due;

@@ -3,12 +3,14 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tokio::io::Interest;
 use verbstream_proto::{CONTROL_LEN, Violation};
 
 use super::control::ControlSocket;
+use super::idle::IdleTimer;
 use super::process::PeerProcess;
 use crate::connection::PeerPermit;
 use crate::driver::{self, Driver};
@@ -23,6 +25,7 @@ struct ShmDriver {
     control_socket: Arc<ControlSocket>,
     lost: Pin<Box<dyn Future<Output = Error> + Send>>,
     deadline: CloseDeadline,
+    idle: IdleTimer,
     /// The control message that is being read, and how much of it has come.
     message: [u8; CONTROL_LEN],
     filled: usize,
@@ -33,6 +36,7 @@ struct ShmDriver {
 pub(super) fn spawn(
     control_socket: Arc<ControlSocket>,
     peer: PeerProcess,
+    idle: IdleTimer,
     close_timeout: Duration,
     ticket: Option<PeerPermit>,
 ) {
@@ -41,6 +45,7 @@ pub(super) fn spawn(
         control_socket,
         lost: Box::pin(async move { peer.lost(&watched).await }),
         deadline: CloseDeadline::new(close_timeout),
+        idle,
         message: [0; CONTROL_LEN],
         filled: 0,
         reads: 0,
@@ -51,7 +56,7 @@ pub(super) fn spawn(
 
 impl Driver for ShmDriver {
     async fn step(&mut self) -> Result<()> {
-        let Self { control_socket, lost, deadline, message, filled, reads, .. } = self;
+        let Self { control_socket, lost, deadline, idle, message, filled, reads, .. } = self;
         if control_socket.is_finished() {
             return control_socket.lifecycle.finish(Ok(())).clone();
         }
@@ -69,6 +74,7 @@ impl Driver for ShmDriver {
             },
             _ = socket.async_io(Interest::WRITABLE, || control_socket.write_unsent()), if control_socket.has_unsent() => {}
             error = deadline.expired(&control_socket.outbox) => return Err(error),
+            () = idle.tick(&control_socket.has_pages, &control_socket.outbox) => {}
             error = lost => return Err(error),
             () = std::future::ready(()), if *reads == READS_PER_TURN => *reads = 0,
             // A commit tells nobody on this side, but a send in progress never waits.
@@ -77,6 +83,7 @@ impl Driver for ShmDriver {
         if *filled == CONTROL_LEN {
             *filled = 0;
             control_socket.receive(message)?;
+            control_socket.has_pages.fetch_or(std::mem::take(&mut idle.awaits_credit), Relaxed);
         }
         Ok(())
     }

@@ -16,6 +16,7 @@ use verbstream_proto::{HELLO_LEN, Hello, Violation};
 use super::control::ControlSocket;
 use super::eventfd::{PeerWaker, Wakeups};
 use super::foreign::{Foreign, Kind};
+use super::idle::IdleTimer;
 use super::process::PeerProcess;
 use super::segment::Segment;
 use super::socket::{Socket, identify_senders};
@@ -28,7 +29,9 @@ use crate::listener::Admission;
 use crate::listener::{Acceptor, Handshake};
 use crate::recv::Inbox;
 use crate::send::Outbox;
-use crate::{Config, Connection, Error, ErrorKind, RecvQueue, Result};
+use crate::{
+    Config, Connection, Error, ErrorKind, PeerCred, PeerInfo, RecvQueue, Result, Transport,
+};
 
 /// What this end receives through.
 struct Inbound {
@@ -180,7 +183,9 @@ fn assemble(
     let (inbox, eventfd) = (Inbox::new(config), inbound.wakeups.descriptor().clone());
     let membership = inbox.membership.clone();
     let control_socket =
-        Arc::new(ControlSocket::new(socket, Outbox::new(config.wait), membership.clone()));
+        Arc::new(ControlSocket::new(socket, Outbox::new(config), membership.clone()));
+    let idle = IdleTimer::new(outbound.segment.credit_bell());
+    let cred = control_socket.socket.peer_cred().ok().map(PeerCred);
     let max_message = config.max_message_size.min(outbound.hello.max_message_size);
     let tx =
         wire::send_queue(control_socket.clone(), outbound.segment, outbound.waker, max_message)?;
@@ -188,9 +193,14 @@ fn assemble(
         ShmSource::new(config, control_socket.clone(), inbound.segment, inbound.wakeups, inbox),
         config,
     );
-    driver::spawn(control_socket, outbound.process, config.close_timeout, ticket.clone());
+    driver::spawn(control_socket, outbound.process, idle, config.close_timeout, ticket.clone());
     let join_state = JoinState { membership, watch: Watch::Descriptor(eventfd), ticket };
-    Ok(Connection::new(rx, tx, join_state))
+    Ok(Connection::new(
+        rx,
+        tx,
+        join_state,
+        PeerInfo { transport: Transport::Shm, addr: None, cred },
+    ))
 }
 
 async fn send_hello(

@@ -9,6 +9,7 @@ mod driver;
 mod eventfd;
 mod foreign;
 mod handshake;
+mod idle;
 mod poll_pacer;
 mod process;
 mod segment;

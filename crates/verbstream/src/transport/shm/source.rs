@@ -32,6 +32,8 @@ struct Ring {
     leases: usize,
     /// While there are any, the position below which none points.
     needed_from: u64,
+    /// The credit that the peer was last told of.
+    announced: u64,
 }
 
 /// Why the reading of a ring stopped.
@@ -72,7 +74,12 @@ impl ShmSource {
         let reader = |index| Reader::new(unsafe { segment.context(index) });
         Self {
             rings: (0..MAX_CONTEXTS)
-                .map(|index| Ring { reader: reader(index), leases: 0, needed_from: 0 })
+                .map(|index| Ring {
+                    reader: reader(index),
+                    leases: 0,
+                    needed_from: 0,
+                    announced: 0,
+                })
                 .collect(),
             first_ring: 0,
             inbox,
@@ -208,7 +215,7 @@ impl ShmSource {
         let Ring { reader, leases, .. } = &mut self.rings[index];
         // Credit returns a run at a time, so a run is kept to one step of it.
         let (most_bytes, stride) = (self.segment.max_claim() * BLOCK, shape.stride as usize);
-        let most = (most_bytes / stride).min(buffer.room());
+        let most = (most_bytes / stride).min(buffer.room()).min(self.inbox.max_run(shape.len));
         let alike = 1 + reader.advance_alike(record, most.saturating_sub(1));
         let mut count = alike;
         if alike < FEW_ALIKE.min(most) {
@@ -274,8 +281,13 @@ impl ShmSource {
     fn return_credit(&mut self, index: usize) {
         let ring = &mut self.rings[index];
         let free = if ring.leases == 0 { ring.reader.position() } else { ring.needed_from };
-        if free >= ring.reader.released() + self.segment.max_claim() as u64 {
+        let is_step = free >= ring.announced + self.segment.max_claim() as u64;
+        // A writer may be polling for credit, so it goes in steps, except once all is read.
+        if is_step || ring.leases == 0 {
             ring.reader.release(free);
+        }
+        if is_step {
+            ring.announced = free;
             if self.credit_bell.ring() == Rung::Wake {
                 self.control_socket.announce_credit();
             }
@@ -285,7 +297,7 @@ impl ShmSource {
     /// Whether a writer may lack room for the largest claim and its padding.
     fn is_crowded(&self) -> bool {
         let roomy = (self.segment.blocks() - 2 * self.segment.max_claim()) as u64;
-        self.rings.iter().any(|ring| ring.reader.position() - ring.reader.released() > roomy)
+        self.rings.iter().any(|ring| ring.reader.position() - ring.announced > roomy)
     }
 
     fn has_committed(&self) -> bool {

@@ -9,9 +9,10 @@ use verbstream_ring::{BLOCK, Context};
 
 use super::control::ControlSocket;
 use super::eventfd::PeerWaker;
+use super::idle::BLOCKS_PER_REPORT;
 use super::segment::Segment;
 use crate::send::{Geometry, SharedDoorbell, Wire};
-use crate::{Result, SendQueue};
+use crate::{Error, Result, SendQueue};
 
 struct ShmWire {
     segment: Arc<Segment>,
@@ -35,7 +36,7 @@ pub(super) fn send_queue(
         max_whole: max_body.min(max_message),
         max_message,
         immediates: false,
-        reap_mask: 0,
+        reap_mask: !(BLOCKS_PER_REPORT - 1),
     };
     let (outbox, data_bell, credit_bell) =
         (control_socket.outbox.clone(), segment.data_bell(), segment.credit_bell());
@@ -56,11 +57,23 @@ impl Wire for ShmWire {
         self.doorbells.fetch_add(1, Relaxed);
     }
 
+    fn reap(&self) {
+        // Relaxed: the wake-up orders it.
+        if !self.control_socket.has_pages.load(Relaxed) {
+            self.control_socket.has_pages.store(true, Relaxed);
+            self.control_socket.lifecycle.wake();
+        }
+    }
+
+    fn fail(&self, error: Error) {
+        self.control_socket.fail(error);
+    }
+
     fn await_credit(&self) {
         self.credit_bell.arm();
     }
 
-    fn abort(&self, context: usize, id: u32) {
+    fn abort_message(&self, context: usize, id: u32) {
         self.control_socket.say(|session| session.abort(context, id));
     }
 

@@ -1,0 +1,70 @@
+//! Who is at the other end of a connection.
+
+use std::fmt;
+
+use crate::Addr;
+
+/// What a connection runs over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Transport {
+    /// Shared memory.
+    Shm,
+    /// A reliable connection of an RDMA device.
+    Rdma,
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Shm => "shm",
+            Self::Rdma => "rdma",
+        })
+    }
+}
+
+/// Who a peer is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PeerInfo {
+    pub(crate) transport: Transport,
+    pub(crate) addr: Option<Addr>,
+    pub(crate) cred: Option<PeerCred>,
+}
+
+impl PeerInfo {
+    /// Its address, over `rdma://`.
+    pub fn addr(&self) -> Option<&Addr> {
+        self.addr.as_ref()
+    }
+
+    /// What the connection runs over.
+    pub fn transport(&self) -> Transport {
+        self.transport
+    }
+
+    /// Its user and process, over shared memory.
+    pub fn cred(&self) -> Option<PeerCred> {
+        self.cred
+    }
+}
+
+/// The credentials of a peer when it connected or began to listen, as the kernel gives them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PeerCred(pub(crate) tokio::net::unix::UCred);
+
+impl PeerCred {
+    /// Its effective user.
+    pub fn uid(&self) -> u32 {
+        self.0.uid()
+    }
+
+    /// Its effective group.
+    pub fn gid(&self) -> u32 {
+        self.0.gid()
+    }
+
+    /// Its process, unless that is outside this PID namespace.
+    pub fn pid(&self) -> Option<u32> {
+        self.0.pid().filter(|&pid| pid > 0).map(i32::cast_unsigned)
+    }
+}
