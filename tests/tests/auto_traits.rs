@@ -31,6 +31,9 @@ fn handles_batches_messages_and_permits_are_send_and_sync() {
     shared::<verbstream::Peers>();
     shared::<verbstream::PeerEvent>();
     handle::<verbstream::ByteStream>();
+    handle::<Messages<'_>>();
+    handle::<Incoming>();
+    shared::<PeerInfo>();
     shared::<Watcher>();
     compiles(|rx: RecvQueue| send_sync(rx.into_shared().clone()));
 }
@@ -65,6 +68,7 @@ fn send_futures_are_send() {
         send(tx.send_some(&[b""]));
         send(tx.reserve(1));
         send(tx.reserve_owned(1));
+        send(tx.closed());
         send(tx.flush());
         send(tx.shutdown());
     });

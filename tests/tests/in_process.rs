@@ -88,3 +88,38 @@ fn a_users_source_fails_after_its_messages() {
         assert!(error.is_fatal() && error.to_string().contains("the tape snapped"), "{error}");
     });
 }
+
+#[test]
+fn a_users_source_takes_a_config_and_keeps_its_error() {
+    run(Flavor::CurrentThread, async {
+        let (sender, receiver) = mpsc::channel();
+        let source = ChannelSource(receiver, Signal::new());
+        let mut rx = Config::new().prefetch(0).from_source(source).unwrap();
+        (0..5).for_each(|n| sender.send(Ok(patterned(n, 8))).unwrap());
+        sender.send(Err(io::Error::from_raw_os_error(5))).unwrap();
+        assert_eq!(rx.next_batch(2).await.unwrap().unwrap().backlog(), 0);
+        expect_numbers(&mut rx, 2..5).await;
+        let error = rx.recv().await.unwrap_err();
+        assert_eq!(error.raw_os_error(), Some(5));
+        assert!(std::error::Error::source(&error).unwrap().to_string().contains("os error 5"));
+    });
+}
+
+#[test]
+fn streams_and_the_sink_give_their_queues_back_with_nothing_lost() {
+    use futures::{SinkExt, StreamExt};
+
+    run(Flavor::CurrentThread, async {
+        let (tx, rx) = Transport::Shm.one_way().await;
+        let mut sink = tx.into_sink();
+        sink.send(patterned(0, 8).into()).await.unwrap();
+        queue(&sink.into_inner(), 1..10).await;
+        let mut stream = rx.into_stream();
+        for n in 0..2 {
+            assert_eq!(number(&stream.next().await.unwrap().unwrap()), n);
+        }
+        let mut batches = stream.into_inner().into_batches(3);
+        assert_eq!(batches.next().await.unwrap().unwrap().len(), 3);
+        expect_numbers(&mut batches.into_inner(), 5..10).await;
+    });
+}

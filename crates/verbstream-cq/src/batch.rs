@@ -22,7 +22,8 @@ impl<S: CompletionSource> Batch<'_, S> {
 
     /// The number of messages in the pre-fetch buffer behind these.
     pub fn backlog(&self) -> usize {
-        self.stream.cursor.backlog
+        let CompletionStream { queue, cursor, .. } = &*self.stream;
+        (queue.added() - cursor.removed - queue.hits.messages()) as usize
     }
 
     /// The completions, oldest first. If they [carry several messages](CompletionSource::count),
@@ -30,6 +31,12 @@ impl<S: CompletionSource> Batch<'_, S> {
     #[inline]
     pub fn items(&self) -> &[S::Item] {
         self.stream.lent()
+    }
+
+    /// The first of [`items`](Self::items).
+    #[inline]
+    pub fn first(&self) -> &S::Item {
+        &self.stream.cursor.items[self.stream.cursor.batch.start]
     }
 
     /// The messages of the first item that an earlier batch held.

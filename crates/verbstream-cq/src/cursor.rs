@@ -16,10 +16,8 @@ pub(crate) struct Hits {
 }
 
 #[inline(always)]
-fn add(total: &AtomicU64, more: usize) -> u64 {
-    let sum = total.load(Relaxed) + more as u64;
-    total.store(sum, Relaxed);
-    sum
+fn add(total: &AtomicU64, more: usize) {
+    total.store(total.load(Relaxed) + more as u64, Relaxed);
 }
 
 impl Hits {
@@ -33,12 +31,12 @@ impl Hits {
         self.batches.load(Relaxed)
     }
 
-    /// Counts one batch, and gives the total of messages.
+    /// Counts one batch.
     #[inline(always)]
-    pub(crate) fn count(&self, messages: usize, bytes: usize) -> u64 {
+    pub(crate) fn count(&self, messages: usize, bytes: usize) {
         add(&self.bytes, bytes);
         add(&self.batches, 1);
-        add(&self.messages, messages)
+        add(&self.messages, messages);
     }
 
     #[inline(always)]
@@ -64,18 +62,18 @@ pub(crate) struct Cursor<T> {
     pub(crate) items: Vec<T>,
     /// The one item is a copy of the front of the buffer, where the messages themselves still are.
     pub(crate) is_copy: bool,
-    /// The last batch: its items, the messages of the first that it skips, and its length.
+    /// The last batch: its items, the messages of the first that it skips, and its length, which
+    /// is 0 once it has gone back.
     pub(crate) batch: Range<usize>,
     pub(crate) skip: usize,
     pub(crate) len: usize,
-    pub(crate) backlog: usize,
     /// The item of the last message that was handed over, and how many of its messages are gone.
     pub(crate) item: usize,
     pub(crate) gone: usize,
     /// The messages that may be handed over without the lock: of that item, and of later ones.
     pub(crate) in_item: usize,
     pub(crate) beyond: usize,
-    /// The messages that have left the buffer other than by a hit.
+    /// The messages that have left the buffer other than by a hit, and those of a peek.
     pub(crate) removed: u64,
 }
 
@@ -87,7 +85,6 @@ impl<T> Cursor<T> {
             batch: 0..0,
             skip: 0,
             len: 0,
-            backlog: 0,
             item: 0,
             gone: 0,
             in_item: 0,
@@ -109,7 +106,7 @@ impl<T> Cursor<T> {
         if n > self.in_item {
             return self.advance_across::<S>(n);
         }
-        (self.batch, self.skip) = (self.item..self.item + 1, self.gone);
+        (self.batch.start, self.skip) = (self.item, self.gone);
         self.gone += n;
         self.in_item -= n;
         S::bytes(&self.items[self.item], self.skip..self.gone)

@@ -146,6 +146,13 @@ impl<T> Prefetch<T> {
         }
     }
 
+    /// Counts a poll whose one message went straight to the consumer.
+    #[inline]
+    pub(crate) fn pass_through(&mut self) {
+        (self.added, self.removed, self.is_lent) = (self.added + 1, self.removed + 1, true);
+        self.stats.polls += 1;
+    }
+
     #[inline]
     pub(crate) fn hold(&mut self, messages: usize) {
         self.added += messages as u64;

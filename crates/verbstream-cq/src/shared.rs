@@ -72,7 +72,7 @@ impl<S: CompletionSource> SharedStream<S> {
         let wait = if self.queue.wait == Wait::Busy { Wait::Busy } else { Wait::Sleep };
         let mut caller = Caller::new(wait);
         poll_fn(|cx| {
-            let served = self.queue.poll_serve(cx, &mut caller, Demand::up_to(n), |_| {});
+            let served = self.queue.poll_serve(cx, &mut caller, Demand::up_to(n), None);
             served.map_ok(|locked| locked.map(|mut locked| take(&mut locked)))
         })
         .await

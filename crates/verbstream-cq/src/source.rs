@@ -89,6 +89,15 @@ pub trait CompletionSource: Send {
         self.release(&mut items.drain(..));
     }
 
+    /// A short way for a lone message, tried while nothing waits. If just one is ready, releases
+    /// `items`, which were read, and leaves its item there alone. Otherwise it changes nothing and
+    /// returns `false`, and a [`drain`](Self::drain) follows.
+    #[inline]
+    fn exchange(&mut self, items: &mut Vec<Self::Item>) -> bool {
+        let _ = items;
+        false
+    }
+
     /// How many items the consumer may hold beyond those of its batch, up to about 16 KiB of them.
     /// Later calls then take no lock, but what they read is released only with the last of those.
     fn lookahead(&self) -> usize {

@@ -54,7 +54,7 @@ impl<S: CompletionSource> CompletionStream<S> {
 
     /// Waits for one message, and gives up to `n`. `None` is the end.
     pub async fn next_batch(&mut self, n: usize) -> Result<Option<Batch<'_, S>>, Error> {
-        let lent = poll_fn(|cx| self.poll_take(cx, Demand::up_to(n), n)).await?;
+        let lent = poll_fn(|cx| self.poll_take(cx, n, false)).await?;
         Ok(lent.then_some(Batch { stream: self }))
     }
 
@@ -64,7 +64,7 @@ impl<S: CompletionSource> CompletionStream<S> {
     ///
     /// [`ErrorKind::Overflow`] if `n` cannot wait at once. Nothing is lost.
     pub async fn next_batch_exact(&mut self, n: usize) -> Result<Option<Batch<'_, S>>, Error> {
-        let lent = poll_fn(|cx| self.poll_take(cx, Demand::exactly(n), n)).await?;
+        let lent = poll_fn(|cx| self.poll_take(cx, n, true)).await?;
         Ok(lent.then_some(Batch { stream: self }))
     }
 
@@ -147,7 +147,7 @@ impl<S: CompletionSource> CompletionStream<S> {
         cx: &mut Context<'_>,
         n: usize,
     ) -> Poll<Result<Option<Batch<'_, S>>, Error>> {
-        let lent = ready!(self.poll_take(cx, Demand::up_to(n), n))?;
+        let lent = ready!(self.poll_take(cx, n, false))?;
         Poll::Ready(Ok(lent.then_some(Batch { stream: self })))
     }
 
@@ -175,6 +175,20 @@ impl<S: CompletionSource> CompletionStream<S> {
             }
         }
         Poll::Ready(Ok(self.hit_copy(n, copy)))
+    }
+
+    /// [`try_copy`](Self::try_copy) of one message, if that takes no more than a step of the cursor.
+    /// `copy` gets an item that [`copy_ahead`](CompletionSource::copy_ahead) made, and an index.
+    #[inline(always)]
+    pub fn copy_quickly<R>(&mut self, copy: impl FnOnce(&S::Item, usize) -> R) -> Option<R> {
+        if !(self.cursor.is_copy && self.cursor.in_item > 1 && self.is_quick()) {
+            return None;
+        }
+        let (item, index) = (self.cursor.items.first()?, self.cursor.gone);
+        self.queue.hits.count(1, S::bytes(item, index..index + 1));
+        self.queue.hits.count_copied(1);
+        (self.cursor.gone, self.cursor.in_item) = (index + 1, self.cursor.in_item - 1);
+        Some(copy(item, index))
     }
 
     /// Drains the source, and says how many messages are waiting.
@@ -256,7 +270,7 @@ impl<S: CompletionSource> CompletionStream<S> {
     /// The last batch again, unless it has gone back. A future can so give it after its last poll.
     #[inline(always)]
     pub fn last_batch(&mut self) -> Option<Batch<'_, S>> {
-        (self.cursor.batch.end > 0).then_some(Batch { stream: self })
+        (self.cursor.len > 0).then_some(Batch { stream: self })
     }
 
     /// [`Batch::release`] for such an adapter.
@@ -283,7 +297,7 @@ impl<S: CompletionSource> CompletionStream<S> {
         demand: Demand,
     ) -> Poll<Result<Option<Served<'_, S>>, Error>> {
         let cursor = &mut self.cursor;
-        let served = self.queue.poll_serve(cx, &mut self.caller, demand, |q| q.take_back(cursor));
+        let served = self.queue.poll_serve(cx, &mut self.caller, demand, Some(cursor));
         served.map_ok(|locked| locked.map(|locked| (locked, cursor)))
     }
 
@@ -292,15 +306,46 @@ impl<S: CompletionSource> CompletionStream<S> {
     fn poll_take(
         &mut self,
         cx: &mut Context<'_>,
-        demand: Demand,
         n: usize,
+        exact: bool,
     ) -> Poll<Result<bool, Error>> {
-        if !self.holds(n) {
-            return self.poll_lend(cx, demand, n, false);
+        if n.wrapping_sub(1) < self.cursor.in_item && !self.queue.is_interrupted() {
+            ready!(self.poll_budget(cx));
+            self.hit(n);
+            return Poll::Ready(Ok(true));
         }
-        ready!(self.poll_budget(cx));
-        self.hit(n);
-        Poll::Ready(Ok(true))
+        self.poll_take_slowly(cx, n, exact)
+    }
+
+    #[inline(never)]
+    fn poll_take_slowly(
+        &mut self,
+        cx: &mut Context<'_>,
+        n: usize,
+        exact: bool,
+    ) -> Poll<Result<bool, Error>> {
+        if self.holds(n) {
+            ready!(self.poll_budget(cx));
+            self.hit(n);
+            return Poll::Ready(Ok(true));
+        }
+        let demand = if exact { Demand::exactly(n) } else { Demand::batch(n) };
+        // After a lone message, the next is likely to be one too.
+        if demand.exchanges && self.cursor.gone == 1 && self.cursor.len == 1 && !self.cursor.is_copy
+        {
+            ready!(self.poll_budget(cx));
+            if self.queue.lock().exchange(&mut self.cursor) {
+                self.caller.spinner.found_at_once();
+                return Poll::Ready(Ok(true));
+            }
+        }
+        self.poll_lend(cx, demand, n, false)
+    }
+
+    /// Whether a hit has nothing else to do.
+    #[inline(always)]
+    fn is_quick(&self) -> bool {
+        !self.queue.hits.batches().is_multiple_of(HITS_PER_BUDGET) && !self.queue.is_interrupted()
     }
 
     fn poll_take_within(
@@ -330,7 +375,7 @@ impl<S: CompletionSource> CompletionStream<S> {
             }
         }
         timer.set(None);
-        self.poll_take(cx, Demand::up_to(n), n)
+        self.poll_take(cx, n, false)
     }
 
     #[inline(always)]
@@ -350,8 +395,7 @@ impl<S: CompletionSource> CompletionStream<S> {
     #[inline(always)]
     fn hit(&mut self, n: usize) {
         let bytes = self.cursor.advance::<S>(n);
-        let removed = self.cursor.removed + self.queue.hits.count(n, bytes);
-        self.cursor.backlog = (self.queue.added() - removed) as usize;
+        self.queue.hits.count(n, bytes);
     }
 
     /// Shows `n` messages of the cursor's copy to `copy`.
@@ -381,7 +425,12 @@ impl<S: CompletionSource> CompletionStream<S> {
     ) -> Poll<Result<bool, Error>> {
         let served = self.poll_serve(cx, demand);
         served.map_ok(|served| {
-            served.map(|(mut locked, cursor)| locked.lend(n, peek, cursor)).is_some()
+            let Some((mut locked, cursor)) = served else { return false };
+            // Otherwise an exchange has made the batch.
+            if cursor.len == 0 {
+                locked.lend(n, peek, cursor);
+            }
+            true
         })
     }
 

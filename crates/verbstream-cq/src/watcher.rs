@@ -28,7 +28,7 @@ impl<S: CompletionSource> Watcher<S> {
     pub async fn wait_for(&self, n: usize) -> Result<usize, Error> {
         let mut caller = Caller::new(Wait::Sleep);
         poll_fn(|cx| {
-            let served = self.queue.poll_serve(cx, &mut caller, Demand::exactly(n), |_| {});
+            let served = self.queue.poll_serve(cx, &mut caller, Demand::exactly(n), None);
             served.map_ok(|locked| locked.map_or(0, |locked| locked.len()))
         })
         .await

@@ -117,7 +117,7 @@ mod tests {
             [(); 3].map(|()| allocated(true, 1)),
             [1 << 20, WARY_ALLOCATION, WARY_ALLOCATION]
         );
-        assert_eq!(allocated(false, WARY_ALLOCATION), 1 << 20);
-        assert_eq!(allocated(false, 1 << 20), 1 << 24);
+        assert_eq!(allocated(false, WARY_ALLOCATION), 2 * (1 + WARY_ALLOCATION));
+        assert_eq!(allocated(false, 9 << 20), 1 << 24);
     }
 }

@@ -73,6 +73,13 @@ pub fn lone_message_len(tag: u64) -> Option<usize> {
     (tag == lone_message_tag(len)).then_some(len)
 }
 
+/// [`lone_message_len`], if that is at most `room`.
+#[inline]
+pub fn lone_message_within(tag: u64, room: usize) -> Option<usize> {
+    let len = tag ^ lone_message_tag(0);
+    (len <= room.min(MAX_LEN) as u64).then_some(len as usize)
+}
+
 /// Writes a piece to the start of `body`, which must have room. Returns the bytes used and the tag.
 pub fn write_piece(body: &mut [u8], piece: Piece, data: &[u8]) -> (usize, u64) {
     let len = PIECE_PREFIX + data.len();

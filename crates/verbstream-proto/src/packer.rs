@@ -4,8 +4,10 @@ use crate::frame::{HEADER_LEN, MAX_COUNT, MAX_LEN, MORE, messages_header};
 
 /// After this many neighbours of one length, more are expected. A guess.
 const ALIKE_STREAK: usize = 8;
+/// Once lengths vary, this many bytes are packed before the next look for a streak. A guess.
+const MIXED_STRETCH: usize = 8 << 10;
 
-/// Fills a record's body. Neighbours of equal length share one header.
+/// Fills a record's body. A streak of one length shares one header.
 #[derive(Debug)]
 pub struct Packer<'a> {
     body: &'a mut [u8],
@@ -62,71 +64,53 @@ impl<'a> Packer<'a> {
         messages: &mut impl Iterator<Item = T>,
         max_len: usize,
     ) -> (usize, Option<T>) {
-        let mut taken = 0;
+        let (mut taken, mut is_mixed) = (0, false);
         loop {
-            let most = MAX_COUNT - self.count;
-            let (alike, next) = pack_alike(&mut self.body[self.used..], self.len, most, messages);
-            self.used += alike * self.len;
-            self.count += alike;
-            let Some(next) = next else { return (taken + alike, None) };
-            let (mixed, stop) = self.pack_mixed(next, messages, max_len);
-            taken += alike + mixed;
-            if let Stop::Done(next) = stop {
-                return (taken, next);
+            let (more, next) = if is_mixed {
+                self.extend_mixed(messages, max_len)
+            } else {
+                self.extend_alike(messages)
+            };
+            taken += more;
+            let Some(next) = next else { return (taken, None) };
+            let message = next.as_ref();
+            is_mixed = message.len() != self.len && self.count < ALIKE_STREAK;
+            if message.len() > max_len || !self.push(message) {
+                return (taken, Some(next));
             }
+            taken += 1;
         }
     }
 
-    /// The loop for lengths that vary. It works on locals, which stay in registers.
-    #[inline(never)]
-    fn pack_mixed<T: AsRef<[u8]>>(
+    #[inline]
+    fn extend_alike<T: AsRef<[u8]>>(
         &mut self,
-        mut next: T,
+        messages: &mut impl Iterator<Item = T>,
+    ) -> (usize, Option<T>) {
+        let most = MAX_COUNT - self.count;
+        let (count, next) = pack_alike(&mut self.body[self.used..], self.len, most, messages);
+        self.used += count * self.len;
+        self.count += count;
+        (count, next)
+    }
+
+    #[inline]
+    fn extend_mixed<T: AsRef<[u8]>>(
+        &mut self,
         messages: &mut impl Iterator<Item = T>,
         max_len: usize,
-    ) -> (usize, Stop<T>) {
-        let (capacity, mut tag) = (self.body.len(), self.tag.to_le_bytes());
-        let (front, mut room) = self.body.split_at_mut(self.used);
-        let mut place = match self.header_at.and_then(|at| front[at..].first_chunk_mut()) {
-            Some(place) => place,
-            None => &mut tag,
-        };
-        let (mut len, mut count, mut taken, mut frames) = (self.len, self.count, 0, 0);
-        let bytes_before = self.closed_bytes + len * count;
-        let stop = loop {
-            let message = next.as_ref();
-            if message.len() == len && count < ALIKE_STREAK {
-                if len > room.len() {
-                    break Stop::Done(Some(next));
-                }
-                count += 1;
-            } else {
-                if message.len() > max_len || HEADER_LEN + message.len() > room.len() {
-                    break Stop::Done(Some(next));
-                }
-                *place = (messages_header(len, count) | MORE).to_le_bytes();
-                (place, room) = room.split_first_chunk_mut().expect("there is room for a header");
-                (len, count, frames) = (message.len(), 1, frames + 1);
-            }
-            let slot;
-            (slot, room) = room.split_at_mut(len);
-            copy_message(slot, message);
-            taken += 1;
-            if count == ALIKE_STREAK {
-                break Stop::Streak;
-            }
-            let Some(message) = messages.next() else { break Stop::Done(None) };
-            next = message;
-        };
-        let added = capacity - room.len() - self.used - frames * HEADER_LEN;
-        self.closed_bytes = bytes_before + added - len * count;
-        (self.used, self.len, self.count) = (capacity - room.len(), len, count);
-        self.tag = u64::from_le_bytes(tag);
-        // Only a frame that was closed has `MORE`, and then the open one has a header in the body.
-        if self.tag & MORE != 0 {
-            self.header_at = Some(self.used - len * count - HEADER_LEN);
+    ) -> (usize, Option<T>) {
+        // No message that fits the stretch is too long.
+        let room = &mut self.body[self.used..];
+        let stretch = room.len().min(MIXED_STRETCH.min(max_len) + HEADER_LEN);
+        let (Lone { count, used, last_len }, next) = pack_lone(&mut room[..stretch], messages);
+        if count > 0 {
+            self.close_frame(MORE);
+            self.closed_bytes += self.len * self.count + used - count * HEADER_LEN - last_len;
+            (self.used, self.len, self.count) = (self.used + used, last_len, 1);
+            self.header_at = Some(self.used - last_len - HEADER_LEN);
         }
-        (taken, stop)
+        (count, next)
     }
 
     /// The bytes of the messages, without their headers.
@@ -152,12 +136,34 @@ impl<'a> Packer<'a> {
     }
 }
 
-/// Why [`Packer::pack_mixed`] stopped.
-enum Stop<T> {
-    /// The record is full, and this message did not fit; or there are no more.
-    Done(Option<T>),
-    /// Several in a row were alike.
-    Streak,
+/// What [`pack_lone`] wrote.
+struct Lone {
+    count: usize,
+    used: usize,
+    last_len: usize,
+}
+
+/// The loop for lengths that vary: a frame for each message, and each says that more follow.
+#[inline(never)]
+fn pack_lone<T: AsRef<[u8]>>(
+    mut room: &mut [u8],
+    messages: &mut impl Iterator<Item = T>,
+) -> (Lone, Option<T>) {
+    let (capacity, mut count, mut last_len) = (room.len(), 0, 0);
+    let next = loop {
+        let Some(message) = messages.next() else { break None };
+        let bytes = message.as_ref();
+        if bytes.len() + HEADER_LEN > room.len() {
+            break Some(message);
+        }
+        let frame;
+        (frame, room) = room.split_at_mut(bytes.len() + HEADER_LEN);
+        let (header, slot) = frame.split_at_mut(HEADER_LEN);
+        header.copy_from_slice(&(messages_header(bytes.len(), 1) | MORE).to_le_bytes());
+        copy_message(slot, bytes);
+        (count, last_len) = (count + 1, bytes.len());
+    };
+    (Lone { count, used: capacity - room.len(), last_len }, next)
 }
 
 /// The loop for one length, apart so that the optimiser knows that the iterator and `room` do not
@@ -169,8 +175,8 @@ fn pack_alike<T: AsRef<[u8]>>(
     most: usize,
     messages: &mut impl Iterator<Item = T>,
 ) -> (usize, Option<T>) {
-    let mut count = 0;
     if len == 0 {
+        let mut count = 0;
         loop {
             match messages.next() {
                 Some(message) if count < most && message.as_ref().is_empty() => count += 1,
@@ -181,15 +187,15 @@ fn pack_alike<T: AsRef<[u8]>>(
     let usable = room.len().min(most * len);
     let mut room = &mut room[..usable];
     for message in messages {
-        let bytes = message.as_ref();
+        let (bytes, left) = (message.as_ref(), room.len());
         let Some((slot, rest)) = room.split_at_mut_checked(len).filter(|_| bytes.len() == len)
         else {
-            return (count, Some(message));
+            return ((usable - left) / len, Some(message));
         };
         copy_message(slot, bytes);
-        (room, count) = (rest, count + 1);
+        room = rest;
     }
-    (count, None)
+    ((usable - room.len()) / len, None)
 }
 
 /// Like `copy_from_slice`, but from 16 to 128 bytes it costs no call: they move as two halves,

@@ -4,8 +4,12 @@
 use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::ptr::NonNull;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use crate::context::Span;
+use crate::context::{PREFETCH_BLOCKS, Span};
+use crate::memory::prefetch_to_write;
+use crate::sync::{Site, at};
+use crate::word::{State, Word};
 use crate::{BLOCK, Context};
 
 /// Claimed blocks. Records behind them wait until they are committed or dropped.
@@ -39,10 +43,53 @@ impl<'a> Claim<'a> {
         span.start..span.start + used
     }
 
+    /// [`commit`](Self::commit) for a record that takes every block of the claim.
+    #[inline(always)]
+    pub fn commit_all(self, tag: u64) -> Range<u64> {
+        let (context, span) = self.into_parts();
+        context.finish(span, span.blocks, tag);
+        span.start..span.start + span.blocks
+    }
+
     #[inline]
     pub(crate) fn into_parts(self) -> (&'a Context, Span) {
         let this = ManuallyDrop::new(self);
         (this.context, this.span)
+    }
+}
+
+impl Context {
+    /// [Claims quickly](Self::claim_quickly) a record of `len` bytes, has `fill` write them, and
+    /// commits it. Gives its positions, or `None` also if it takes more than two blocks.
+    #[inline(always)]
+    pub fn write_quickly(
+        &self,
+        len: usize,
+        tag: u64,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Option<Range<u64>> {
+        const AHEAD: usize = PREFETCH_BLOCKS as usize;
+        let blocks = (len <= 2 * BLOCK).then_some(1 + u64::from(len > BLOCK))?;
+        let (start, limit) = self.advance_quickly(blocks)?;
+        let (claim, memory) = (Claim::new(self, Span { start, blocks }), &self.memory);
+        let (block, word) = (memory.block(start), memory.word(start));
+        let committed = Word::new(memory.lap(start), State::Committed, blocks, tag);
+        if start + PREFETCH_BLOCKS + 2 <= limit {
+            prefetch_to_write::<{ AHEAD * BLOCK }>(block.as_ptr());
+            prefetch_to_write::<{ (AHEAD + 1) * BLOCK }>(block.as_ptr());
+            prefetch_to_write::<{ AHEAD * size_of::<u64>() }>(std::ptr::from_ref(word).cast());
+        }
+        if blocks == 2 {
+            // Cheaper than asking whether this lap clears the words inside claims.
+            memory.word(start + 1).store(0, Relaxed);
+        }
+        memory.probe(start);
+        // SAFETY: the claim is ours, and holds that many bytes.
+        fill(unsafe { NonNull::slice_from_raw_parts(block, len).as_mut() });
+        std::mem::forget(claim);
+        // As in `publish`.
+        word.store(committed.0, at(Site::Commit, Release));
+        Some(start..start + blocks)
     }
 }
 

@@ -2,20 +2,20 @@
 
 use std::fmt;
 use std::ptr::NonNull;
+use std::sync::PoisonError;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::memory::prefetch_to_write;
-use crate::sync::{AtomicU64, Site, at, full_barrier};
+use crate::sync::{AtomicU64, Mutex, MutexGuard, Site, at, full_barrier};
 use crate::word::{SCRUB_EVERY, State, Word};
-use crate::{Claim, MAX_CLAIM_BLOCKS, Memory, QUICK_BLOCKS, Reader};
+use crate::{BLOCK, Claim, MAX_CLAIM_BLOCKS, Memory, QUICK_BLOCKS, Reader};
 
 const CLOSED: u64 = 1 << 63;
 /// Set while the free blocks are lent out, under the lock of `pins`.
 const FROZEN: u64 = 1 << 62;
 /// How far ahead a writer fetches lines. Its next claim waits for its stores, so
 /// without this each would wait for a line from the reader's core.
-const PREFETCH_BLOCKS: u64 = 32;
+pub(crate) const PREFETCH_BLOCKS: u64 = 32;
 /// A longer copy is left to the processor's own prefetching. A guess.
 const MAX_PREFETCH_BLOCKS: u64 = 128;
 
@@ -63,6 +63,8 @@ pub struct Context {
     pins: Mutex<Vec<u64>>,
     /// The least of `pins`.
     first_pin: AtomicU64,
+    /// A quick claim stays inside a group of this many blocks.
+    quick_group: u64,
 }
 
 impl Context {
@@ -73,6 +75,7 @@ impl Context {
             limit: AtomicU64::new(memory.blocks()),
             pins: Mutex::default(),
             first_pin: AtomicU64::new(u64::MAX),
+            quick_group: (QUICK_BLOCKS as u64).min(memory.blocks() / 2),
             memory,
         }
     }
@@ -159,10 +162,17 @@ impl Context {
     /// new credit, a second try, or reaching a multiple of [`QUICK_BLOCKS`].
     #[inline(always)]
     pub fn claim_quickly(&self, blocks: usize) -> Option<Claim<'_>> {
+        let (start, limit) = self.advance_quickly(blocks as u64)?;
+        self.prefetch_ahead(start, blocks as u64, limit);
+        Some(Claim::new(self, Span { start, blocks: blocks as u64 }))
+    }
+
+    /// Gives the first of the blocks, and the limit.
+    #[inline(always)]
+    pub(crate) fn advance_quickly(&self, blocks: u64) -> Option<(u64, u64)> {
         // With either bit set, `end` is above any limit. The orderings are those of `claim_up_to`.
-        let (start, blocks) = (self.tail.load(Relaxed), blocks as u64);
-        let group = (QUICK_BLOCKS as u64).min(self.memory.blocks() / 2);
-        if blocks.wrapping_sub(1) >= group - (start & (group - 1)) - 1 {
+        let start = self.tail.load(Relaxed);
+        if blocks.wrapping_sub(1) >= !start & (self.quick_group - 1) {
             return None;
         }
         let (end, limit) = (start + blocks, self.limit.load(Acquire));
@@ -170,8 +180,7 @@ impl Context {
             return None;
         }
         self.tail.compare_exchange_weak(start, end, Acquire, Relaxed).ok()?;
-        self.prefetch_ahead(start, blocks, limit);
-        Some(Claim::new(self, Span { start, blocks }))
+        Some((start, limit))
     }
 
     /// Claims as many blocks from `least` to `most` as fit, leaving `keep` free.
@@ -297,15 +306,20 @@ impl Context {
         limit
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn prefetch_ahead(&self, start: u64, blocks: u64, limit: u64) {
         let ahead = start + blocks.max(PREFETCH_BLOCKS);
         if blocks <= MAX_PREFETCH_BLOCKS && ahead + blocks <= limit {
-            prefetch_to_write(self.memory.block(ahead).as_ptr());
-            for position in ahead + 1..ahead + blocks {
-                prefetch_to_write(self.memory.block(position).as_ptr());
+            // Past the wrap this fetches lines of no use, which does no harm.
+            let mut block = self.memory.block(ahead).as_ptr();
+            for _ in 0..blocks.div_ceil(4) {
+                prefetch_to_write::<0>(block);
+                prefetch_to_write::<BLOCK>(block);
+                prefetch_to_write::<{ 2 * BLOCK }>(block);
+                prefetch_to_write::<{ 3 * BLOCK }>(block);
+                block = block.wrapping_add(4 * BLOCK);
             }
-            prefetch_to_write(std::ptr::from_ref(self.memory.word(ahead)).cast());
+            prefetch_to_write::<0>(std::ptr::from_ref(self.memory.word(ahead)).cast());
         }
     }
 
@@ -329,13 +343,18 @@ impl Context {
         }
     }
 
+    #[inline(never)]
+    fn scrub(&self, span: Span) {
+        self.memory.words_from(span.start, span.blocks)[1..]
+            .iter()
+            .for_each(|word| word.store(0, Relaxed));
+    }
+
     #[inline(always)]
     fn publish(&self, span: Span, state: State, tag: u64) {
         let lap = self.memory.lap(span.start);
         if span.blocks > 1 && lap.is_multiple_of(SCRUB_EVERY) {
-            for inner in span.start + 1..span.start + span.blocks {
-                self.memory.word(inner).store(0, Relaxed);
-            }
+            self.scrub(span);
         }
         // Publishes the blocks and the cleared words to the load in `Reader::record_at`.
         let word = Word::new(lap, state, span.blocks, tag);

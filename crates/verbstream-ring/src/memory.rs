@@ -19,7 +19,8 @@ type Owner = Arc<dyn Any + Send + Sync>;
 pub struct Memory {
     words: NonNull<AtomicU64>,
     payload: NonNull<u8>,
-    blocks: u64,
+    /// One less than the number of blocks.
+    mask: u64,
     lap_shift: u32,
     owners: Arc<[Owner]>,
     /// Lets loom see races on the payload, which is plain memory.
@@ -105,7 +106,7 @@ impl Memory {
         Self {
             words,
             payload,
-            blocks: blocks as u64,
+            mask: blocks as u64 - 1,
             lap_shift: blocks.trailing_zeros(),
             owners,
             #[cfg(verbstream_loom)]
@@ -126,12 +127,12 @@ impl Memory {
 
     #[inline]
     pub(crate) fn blocks(&self) -> u64 {
-        self.blocks
+        self.mask + 1
     }
 
     #[inline]
     pub(crate) fn index(&self, position: u64) -> u64 {
-        position & (self.blocks - 1)
+        position & self.mask
     }
 
     #[inline]
@@ -143,7 +144,8 @@ impl Memory {
     fn words(&self) -> &[AtomicU64] {
         // SAFETY: every constructor provides this many words, kept alive by `owners`.
         unsafe {
-            NonNull::slice_from_raw_parts(self.words, CONTROL_WORDS + self.blocks as usize).as_ref()
+            NonNull::slice_from_raw_parts(self.words, CONTROL_WORDS + self.blocks() as usize)
+                .as_ref()
         }
     }
 
@@ -163,6 +165,12 @@ impl Memory {
     pub(crate) fn word(&self, position: u64) -> &AtomicU64 {
         // SAFETY: `index` is below `blocks`.
         unsafe { self.words().get_unchecked(CONTROL_WORDS + self.index(position) as usize) }
+    }
+
+    /// The words of `count` blocks from `position`, which do not wrap.
+    #[inline]
+    pub(crate) fn words_from(&self, position: u64, count: u64) -> &[AtomicU64] {
+        &self.words()[CONTROL_WORDS + self.index(position) as usize..][..count as usize]
     }
 
     #[inline]
@@ -188,7 +196,7 @@ impl Memory {
     }
 }
 
-/// Asks for the cache line at `address`, to read it soon.
+/// Asks for the cache line `OFFSET` bytes after `address`, to read it soon.
 #[inline]
 pub(crate) fn prefetch(_address: *const u8) {
     #[cfg(target_arch = "x86_64")]
@@ -199,12 +207,12 @@ pub(crate) fn prefetch(_address: *const u8) {
     }
 }
 
-/// Asks for the cache line at `address`, to write it soon.
+/// Asks for the cache line `OFFSET` bytes after `address`, to write it soon.
 #[inline]
-pub(crate) fn prefetch_to_write(_address: *const u8) {
+pub(crate) fn prefetch_to_write<const OFFSET: usize>(_address: *const u8) {
     #[cfg(all(target_arch = "x86_64", not(miri)))]
     // SAFETY: a prefetch never faults, and x86-64 processors without this one ignore it.
     unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) _address, options(nostack, readonly, preserves_flags));
+        std::arch::asm!("prefetchw [{} + {}]", in(reg) _address, const OFFSET, options(nostack, readonly, preserves_flags));
     }
 }

@@ -66,6 +66,41 @@ fn a_commit_publishes_its_blocks_in_whatever_order_writers_finish() {
 }
 
 #[test]
+fn a_quick_write_publishes_its_block() {
+    fn model() {
+        let (context, mut reader) = ring(8);
+        let writer = spawn(move || {
+            (1..3).for_each(|tag| {
+                assert!(context.write_quickly(1, tag, |bytes| bytes[0] = 1).is_some())
+            });
+        });
+        let mut tags = read(&mut reader);
+        writer.join().unwrap();
+        tags.extend(read(&mut reader));
+        assert_eq!(tags, [1, 2]);
+    }
+    check(model, &[Site::Commit, Site::ReadCommit]);
+}
+
+#[test]
+fn free_memory_is_never_that_of_a_claim() {
+    fn model() {
+        let (context, mut reader) = ring(4);
+        let other = context.clone();
+        let writer = spawn(move || assert!(write(&other, 1)));
+        let mut is_first_block_free = None;
+        context.with_free_memory(|bytes| {
+            if *is_first_block_free.get_or_insert(bytes.cast() == context.memory.block(0)) {
+                context.memory.probe(0);
+            }
+        });
+        writer.join().unwrap();
+        assert_eq!(read(&mut reader), [1]);
+    }
+    check(model, &[]);
+}
+
+#[test]
 fn credit_returns_blocks_only_after_they_were_read() {
     fn model() {
         let (context, mut reader) = ring(2);

@@ -131,46 +131,49 @@ impl Reader {
         }
         let lap_end = start - self.memory.index(start) + self.memory.blocks();
         let stop = lap_end.min(self.released + self.memory.blocks());
-        let mut count = 0;
+        let words = self.memory.words_from(self.position, stop.saturating_sub(self.position));
         // Acquires each record's blocks from `Context::publish`.
-        while count < most
-            && self.position + blocks <= stop
-            && self.memory.word(self.position).load(Acquire) == word.0
-        {
-            self.position += blocks;
-            count += 1;
-        }
+        let records = words.chunks_exact(blocks as usize).take(most);
+        let count = records.take_while(|words| words[0].load(Acquire) == word.0).count();
+        self.position += count as u64 * blocks;
         count
     }
 
-    /// Moves past committed records that follow each other in memory, for as long as `take` agrees.
-    /// It gets the tag of each, and its bytes as offsets from the block at position `from`, which
-    /// must be before them in the same lap.
+    /// Passes committed records for as long as they lie `within` these positions, on one lap, and
+    /// `take` accepts them. It gets each one's tag, and its bytes counted from the first position.
     #[inline]
-    pub fn advance_while(&mut self, from: u64, mut take: impl FnMut(u64, Range<usize>) -> bool) {
+    pub fn advance_while(
+        &mut self,
+        within: Range<u64>,
+        mut take: impl FnMut(u64, Range<usize>) -> bool,
+    ) {
+        let from = within.start;
         let lap_end = from - self.memory.index(from) + self.memory.blocks();
-        let stop = lap_end.min(self.released + self.memory.blocks());
-        let (lap, mut position) = (self.memory.lap(from), self.position);
-        while (from..stop).contains(&position) {
+        let stop = lap_end.min(self.released + self.memory.blocks()).min(within.end);
+        if !(from..stop).contains(&self.position) {
+            return;
+        }
+        let (words, lap) = (self.memory.words_from(from, stop - from), self.memory.lap(from));
+        let mut at = (self.position - from) as usize;
+        while let Some(word) = words.get(at) {
             // Acquires each record's blocks from `Context::publish`.
-            let word = Word(self.memory.word(position).load(Acquire));
-            let end = position + word.blocks();
-            let bytes = (position - from) as usize * BLOCK..(end - from) as usize * BLOCK;
-            if !word.is_committed(lap) || end == position || end > stop || !take(word.tag(), bytes)
-            {
+            let word = Word(word.load(Acquire));
+            let blocks = word.blocks() as usize;
+            let is_sound = word.is_committed(lap) && blocks.wrapping_sub(1) < words.len() - at;
+            if !is_sound || !take(word.tag(), at * BLOCK..(at + blocks) * BLOCK) {
                 break;
             }
-            position = end;
+            at += blocks;
         }
-        self.position = position;
+        self.position = from + at as u64;
     }
 
-    /// Whether nothing at all was written at the reader's position. It is cheaper than a `peek`.
+    /// Whether nothing is committed, skipped or held behind `record`.
     #[inline]
-    pub fn is_at_head(&self) -> bool {
+    pub fn is_last(&self, record: &Record) -> bool {
         // Relaxed: no block is read on the strength of the answer.
-        let word = Word(self.memory.word(self.position).load(Relaxed));
-        word.state(self.memory.lap(self.position)) == State::Empty
+        let word = Word(self.memory.word(record.end).load(Relaxed));
+        word.state(self.memory.lap(record.end)) == State::Empty
     }
 
     /// Moves past unfinished claims to the next committed record, once its writers are dead.

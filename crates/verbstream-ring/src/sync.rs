@@ -3,9 +3,15 @@
 use std::sync::atomic::Ordering;
 
 #[cfg(verbstream_loom)]
-pub(crate) use loom::sync::atomic::{AtomicU64, fence};
+pub(crate) use loom::sync::{
+    Mutex, MutexGuard,
+    atomic::{AtomicU64, fence},
+};
 #[cfg(not(verbstream_loom))]
-pub(crate) use std::sync::atomic::{AtomicU64, fence};
+pub(crate) use std::sync::{
+    Mutex, MutexGuard,
+    atomic::{AtomicU64, fence},
+};
 
 /// The orderings that correctness rests on, named so that a model can weaken each and see it fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

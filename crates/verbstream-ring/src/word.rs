@@ -39,14 +39,11 @@ impl Word {
     /// A word of any other lap is empty.
     #[inline]
     pub(crate) fn state(self, lap: u64) -> State {
-        if self.0 >> LAP_SHIFT != lap & LAP_MASK {
-            return State::Empty;
-        }
-        match self.0 >> STATE_SHIFT & 3 {
-            0 => State::Empty,
+        match (self.0 ^ lap << LAP_SHIFT) >> STATE_SHIFT {
             1 => State::Committed,
             2 => State::Skipped,
-            _ => State::Held,
+            3 => State::Held,
+            _ => State::Empty,
         }
     }
 

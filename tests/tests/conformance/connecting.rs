@@ -5,6 +5,8 @@ use verbstream::{Addr, Config, ErrorKind, Listener};
 use verbstream_tests::*;
 
 conformance!(
+    each_end_knows_itself_and_its_peer,
+    incoming_gives_a_byte_stream_for_each_peer,
     local_addr_can_be_printed_parsed_and_connected_to,
     a_listener_keeps_its_clients_apart,
     a_cancelled_accept_loses_no_connection,
@@ -88,4 +90,35 @@ async fn connecting_where_nobody_listens_is_refused(transport: Transport) {
     };
     let error = transport.client(Config::new()).connect(nobody.as_str()).await.unwrap_err();
     assert_error(&error, ErrorKind::ConnectionRefused, &["listen"]);
+}
+
+async fn each_end_knows_itself_and_its_peer(transport: Transport) {
+    let listener = transport.listen().await;
+    let addr = listener.local_addr();
+    let mut client = transport.client(Config::new()).connect(&addr).await.unwrap();
+    let mut server = listener.accept().await.unwrap();
+    assert_eq!(server.local_addr(), Some(&addr));
+    let info = server.peer_info();
+    assert_eq!((info.addr(), info.transport()), (client.local_addr(), client.transport()));
+    assert!(addr.to_string().starts_with(&format!("{}://", info.transport())));
+    let pid = info.cred().map(|cred| cred.pid());
+    assert_eq!(pid, (transport == Transport::Shm).then(|| Some(std::process::id())));
+    queue(client.split().1, 0..2).await;
+    expect_numbers(server.split().0, 0..2).await;
+}
+
+async fn incoming_gives_a_byte_stream_for_each_peer(transport: Transport) {
+    use futures::StreamExt;
+    use tokio::io::AsyncReadExt;
+
+    let listener = transport.listen().await;
+    let (addr, mut incoming) = (listener.local_addr(), listener.into_incoming());
+    for n in 0..2 {
+        let next = Parked::new(incoming.next()).await;
+        let mut client = transport.client(Config::new()).connect(&addr).await.unwrap();
+        queue(client.split().1, n..n + 1).await;
+        let mut stream = next.woken().await.unwrap().unwrap();
+        assert_eq!(stream.peer_info().transport(), client.transport());
+        assert_eq!(stream.read_u64_le().await.unwrap(), n);
+    }
 }

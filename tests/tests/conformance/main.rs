@@ -1,5 +1,6 @@
 //! What every connected transport must do. Each file names the promises that it checks.
 
+mod aborting;
 mod bad_input;
 mod batches;
 mod byte_streams;
@@ -12,6 +13,7 @@ mod flow_control;
 mod large_messages;
 mod late_writers;
 mod looking;
+mod mixed_lengths;
 mod ordering;
 mod owned_messages;
 mod permits;

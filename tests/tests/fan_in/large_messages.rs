@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures::future::join_all;
-use verbstream::{Config, ErrorKind};
+use verbstream::{Config, ErrorKind, SendQueue};
 use verbstream_tests::*;
 
 use crate::server::Server;
@@ -11,7 +11,9 @@ use crate::server::Server;
 conformance!(
     large_messages_take_turns_within_one_budget,
     several_contexts_of_several_peers_all_finish,
-    a_peer_that_stalls_in_a_large_message_loses_its_turn,
+    a_stalled_peer_that_holds_little_delays_nobody,
+    a_stalled_peer_that_holds_the_budget_delays_only_large_messages_and_fails,
+    a_slow_receiver_ends_no_uploader,
     a_shutdown_does_not_wait_for_the_budget,
 );
 
@@ -54,26 +56,69 @@ async fn several_contexts_of_several_peers_all_finish(transport: Transport) {
     tokio::join!(send, receive).0.into_iter().for_each(Result::unwrap);
 }
 
-async fn a_peer_that_stalls_in_a_large_message_loses_its_turn(transport: Transport) {
-    let mut server = Server::start(transport, tight().link_timeout(Duration::from_secs(1))).await;
-    let ((staller, slow), (_, other)) = (server.join().await, server.join().await);
-    let message = patterned(9, LEN);
-    // It is never polled again, and the small message shows that its first pieces have come.
-    let mut stalled = Box::pin(slow.tx.send(&message));
-    let side = slow.tx.with_own_context().unwrap();
+/// Starts a large message and never polls it again. It returns once the first pieces have come.
+async fn stall<'a>(
+    server: &mut Server,
+    tx: &'a SendQueue,
+    message: &'a [u8],
+) -> impl Sized + use<'a> {
+    let (mut stalled, side) = (Box::pin(tx.send(message)), tx.with_own_context().unwrap());
     assert!(poll_once(&mut stalled).await.is_none());
     let small = async {
-        slow.tx.flush().await.unwrap();
+        tx.flush().await.unwrap();
         side.send(&numbered(0)).await.unwrap();
     };
     tokio::join!(small, server.rx.wait_for(1)).1.unwrap();
+    stalled
+}
 
-    // The small message stays unread meanwhile, which must not excuse its peer.
-    let (sent, batch) = tokio::join!(other.tx.send(&message), server.rx.next_batch_exact(2));
-    assert_eq!(numbers(&batch.unwrap().unwrap()), [0, 9]);
-    sent.unwrap();
-    server.rx.waiting().unwrap();
+async fn a_stalled_peer_that_holds_little_delays_nobody(transport: Transport) {
+    let mut server =
+        Server::start(transport, tight().link_timeout(Duration::from_secs(3600))).await;
+    let ((_, slow), (_, other)) = (server.join().await, server.join().await);
+    let message = patterned(9, MIB);
+    let stalled = stall(&mut server, &slow.tx, &message).await;
+    expect_numbers(&mut server.rx, 0..1).await;
+    tokio::join!(other.tx.send(&message), expect_numbers(&mut server.rx, 9..10)).0.unwrap();
+    assert_eq!(server.peers.count(), 2);
+    drop(stalled);
+}
+
+async fn a_stalled_peer_that_holds_the_budget_delays_only_large_messages_and_fails(
+    transport: Transport,
+) {
+    let config = tight().spill_limit(32 * KIB).link_timeout(Duration::from_secs(1));
+    let mut server = Server::start(transport, config).await;
+    let ((staller, mut slow), (_, other)) = (server.join().await, server.join().await);
+    let message = patterned(9, LEN);
+    let _stalled = stall(&mut server, &slow.tx, &message).await;
+    expect_numbers(&mut server.rx, 0..1).await;
+    queue(&other.tx, 1..3).await;
+    expect_numbers(&mut server.rx, 1..3).await;
+    assert_eq!(server.peers.count(), 2);
+
+    tokio::join!(other.tx.send(&message), expect_numbers(&mut server.rx, 9..10)).0.unwrap();
     assert_eq!(server.went().await, (staller, Some(ErrorKind::TimedOut)));
+    assert_eq!(slow.rx.recv().await.unwrap_err().kind(), ErrorKind::PeerLost);
+}
+
+async fn a_slow_receiver_ends_no_uploader(transport: Transport) {
+    let limit = Duration::from_secs(1);
+    let mut server =
+        Server::start(transport, tight().spill_limit(32 * KIB).link_timeout(limit)).await;
+    let clients = [server.join().await, server.join().await, server.join().await];
+    let message = patterned(9, LEN);
+    let send = join_all(clients.iter().map(|(_, client)| client.tx.send(&message)));
+    let receive = async {
+        for dawdles in [true, false, false] {
+            expect_numbers(&mut server.rx, 9..10).await;
+            if dawdles {
+                tokio::time::sleep(limit * 5 / 2).await;
+            }
+        }
+    };
+    tokio::join!(send, receive).0.into_iter().for_each(Result::unwrap);
+    assert_eq!(server.peers.count(), 3);
 }
 
 async fn a_shutdown_does_not_wait_for_the_budget(transport: Transport) {

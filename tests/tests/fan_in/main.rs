@@ -5,4 +5,5 @@ mod large_messages;
 mod membership;
 mod receiving;
 mod server;
+mod serving;
 mod sharing;

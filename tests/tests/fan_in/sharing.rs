@@ -1,11 +1,15 @@
 //! One peer's flood or silence costs the others nothing.
 
-use verbstream::{Config, TrySendError};
+use std::collections::HashMap;
+
+use verbstream::{Config, PeerId, TrySendError};
 use verbstream_tests::*;
 
 use crate::server::Server;
 
 conformance!(
+    busy_peers_get_equal_shares,
+    a_quiet_peer_waits_for_one_turn_of_each_busy_one,
     a_flood_does_not_starve_a_quiet_peer,
     a_peer_that_never_reads_holds_up_no_other_reply,
     a_slow_receiver_slows_a_flood_in_bounded_memory,
@@ -59,4 +63,42 @@ async fn a_slow_receiver_slows_a_flood_in_bounded_memory(transport: Transport) {
         flood.assert_pending().await;
     }
     tokio::join!(flood.woken(), expect_numbers(&mut server.rx, 0..2048)).0.unwrap();
+}
+
+/// Peers whose messages are all in the queue's hands, and differ in how they were packed.
+async fn busy_peers(server: &mut Server, count: usize, each: usize) -> Vec<(PeerId, End)> {
+    let mut peers = Vec::new();
+    for index in 0..count {
+        let (id, client) = server.join().await;
+        let len = |n: usize| [8, 0, 1 + n % 20, 40][index % 4];
+        let send = client.tx.send_batch((0..each).map(|n| vec![1; len(n)]));
+        tokio::join!(send, server.rx.wait_for((index + 1) * each)).0.unwrap();
+        peers.push((id, client));
+    }
+    peers
+}
+
+async fn busy_peers_get_equal_shares(transport: Transport) {
+    let mut server = Server::start(transport, Config::new()).await;
+    let _peers = busy_peers(&mut server, 4, 4000).await;
+    let mut shares = HashMap::<_, usize>::new();
+    for _ in 0..80 {
+        for message in &server.rx.next_batch(100).await.unwrap().unwrap() {
+            *shares.entry(message.peer()).or_default() += 1;
+        }
+    }
+    assert!(shares.values().all(|share| (1900..=2100).contains(share)), "{shares:?}");
+}
+
+async fn a_quiet_peer_waits_for_one_turn_of_each_busy_one(transport: Transport) {
+    let mut server = Server::start(transport, Config::new()).await;
+    let (id, quiet) = server.join().await;
+    let _peers = busy_peers(&mut server, 4, 4000).await;
+    server.rx.next_batch(64).await.unwrap();
+    queue(&quiet.tx, 0..1).await;
+    let mut ahead = 0;
+    while server.rx.recv().await.unwrap().unwrap().peer() != Some(id) {
+        ahead += 1;
+    }
+    assert!(ahead <= 4096 + 4 * 128, "{ahead} messages came first");
 }

@@ -131,7 +131,7 @@ impl Drop for WakeReaders<'_> {
 }
 
 impl<S: CompletionSource> Drop for Locked<'_, S> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         self.state.buffer.stamp();
         if std::mem::take(&mut self.state.changed) && self.queue.waiters.has_readers() {

@@ -1,6 +1,7 @@
 //! The ways that messages leave the buffer: lent in place, visited, moved out or discarded.
 
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Locked, MAX_PASSES};
 use crate::cursor::Cursor;
@@ -72,7 +73,8 @@ impl<S: CompletionSource> Locked<'_, S> {
         let state = &mut *self.state;
         let buffer = &mut state.buffer;
         buffer.is_lent = true;
-        (cursor.skip, cursor.len, cursor.backlog) = (buffer.skip, len, buffer.len() - len);
+        (cursor.skip, cursor.len) = (buffer.skip, len);
+        cursor.removed = buffer.removed() + len as u64 - state.known_hits;
         let (mut gone, mut left, mut bytes, mut in_item) = (buffer.skip, len, 0, 0);
         while let Some(item) = buffer.items.pop_front() {
             let taken = left.min(S::count(&item) - gone);
@@ -94,13 +96,32 @@ impl<S: CompletionSource> Locked<'_, S> {
         buffer.stats.messages += len as u64;
         buffer.stats.bytes += bytes as u64;
         buffer.stats.batches += 1;
-        if cursor.backlog > 0 && buffer.ahead > 0 {
-            (cursor.in_item, cursor.removed) = (in_item, buffer.removed() - state.known_hits);
+        if !buffer.is_empty() && buffer.ahead > 0 {
+            cursor.in_item = in_item;
             // It is of use only if it holds the whole of the next batch.
-            if n <= self.queue.lookahead {
+            let next = buffer.items.front().map_or(0, S::count);
+            if n <= self.queue.lookahead.max(next) {
                 self.look_ahead(cursor);
             }
         }
+    }
+
+    /// Makes a batch of the source's only message, if nothing waits and the source has a short way.
+    #[inline(always)]
+    pub(crate) fn exchange(&mut self, cursor: &mut Cursor<S::Item>) -> bool {
+        let state = &mut *self.state;
+        let is_idle = state.buffer.is_empty() && state.outcome.is_none();
+        if !is_idle || !state.source.exchange(&mut cursor.items) {
+            return false;
+        }
+        (cursor.batch, cursor.skip, cursor.len) = (0..1, 0, 1);
+        (cursor.item, cursor.gone) = (0, 1);
+        self.queue.hits.count(1, S::bytes(&cursor.items[0], 0..1));
+        state.known_hits += 1;
+        state.buffer.pass_through();
+        cursor.removed = state.buffer.removed() - state.known_hits;
+        self.queue.added.store(state.buffer.added(), Relaxed);
+        true
     }
 
     #[inline(never)]
@@ -133,6 +154,7 @@ impl<S: CompletionSource> Locked<'_, S> {
         (cursor.is_copy, cursor.item, cursor.gone, cursor.in_item) = (true, 0, 0, S::count(&copy));
         cursor.removed = buffer.removed() - state.known_hits;
         cursor.items.push(copy);
+        cursor.batch = 0..1;
         buffer.is_lent = true;
         true
     }
@@ -147,7 +169,7 @@ impl<S: CompletionSource> Locked<'_, S> {
         } else {
             self.state.buffer.skip = 0;
         }
-        (cursor.batch, self.state.buffer.is_lent) = (0..0, false);
+        (cursor.batch, cursor.len, self.state.buffer.is_lent) = (0..0, 0, false);
         if !cursor.items.is_empty() {
             self.state.source.release_all(&mut cursor.items);
         }

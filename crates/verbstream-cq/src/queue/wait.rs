@@ -5,6 +5,7 @@ use std::task::{Context, Poll, ready};
 use tokio::task::coop;
 
 use super::{Locked, MAX_PASSES, Queue};
+use crate::cursor::Cursor;
 use crate::error::Cause;
 use crate::spinner::yield_now;
 use crate::waiters::{Interest, SleeperSlot};
@@ -15,16 +16,23 @@ use crate::{CompletionSource, Drained, Error, Options, Room, Spinner, Spun, TryR
 pub(crate) struct Demand {
     least: usize,
     most: usize,
+    /// A lone message may go straight to the cursor, as its batch.
+    pub(crate) exchanges: bool,
 }
 
 impl Demand {
     #[inline]
     pub(crate) fn up_to(n: usize) -> Self {
-        Self { least: n.min(1), most: n }
+        Self { least: n.min(1), most: n, exchanges: false }
+    }
+
+    #[inline]
+    pub(crate) fn batch(n: usize) -> Self {
+        Self { exchanges: n > 0, ..Self::up_to(n) }
     }
 
     pub(crate) fn exactly(n: usize) -> Self {
-        Self { least: n, most: n }
+        Self { least: n, most: n, exchanges: false }
     }
 }
 
@@ -32,7 +40,7 @@ impl Demand {
 #[derive(Debug)]
 pub(crate) struct Caller {
     slot: SleeperSlot,
-    spinner: Spinner,
+    pub(crate) spinner: Spinner,
 }
 
 impl Caller {
@@ -45,18 +53,18 @@ impl Caller {
 type Served<'a, S> = Result<Option<Locked<'a, S>>, Error>;
 
 impl<S: CompletionSource> Queue<S> {
-    /// Waits until `demand` is met or the source has stopped. `prepare` runs first, under the lock.
+    /// Waits until `demand` is met or the source has stopped. It empties `cursor` first.
     #[inline]
     pub(crate) fn poll_serve(
         &self,
         cx: &mut Context<'_>,
         caller: &mut Caller,
         demand: Demand,
-        prepare: impl FnOnce(&mut Locked<'_, S>),
+        mut cursor: Option<&mut Cursor<S::Item>>,
     ) -> Poll<Served<'_, S>> {
         let budget = ready!(coop::poll_proceed(cx));
         let mut locked = self.lock();
-        prepare(&mut locked);
+        cursor.iter_mut().for_each(|cursor| locked.take_back(cursor));
         if demand.most == 0 {
             budget.made_progress();
             return Poll::Ready(Err(Error(Cause::ZeroCount)));
@@ -69,7 +77,7 @@ impl<S: CompletionSource> Queue<S> {
             caller.spinner.found_at_once();
             locked.serve()
         } else {
-            ready!(self.poll_wait(cx, caller, demand, locked))
+            ready!(self.poll_wait(cx, caller, demand, locked, cursor.filter(|_| demand.exchanges)))
         };
         budget.made_progress();
         Poll::Ready(served)
@@ -81,25 +89,29 @@ impl<S: CompletionSource> Queue<S> {
         caller: &mut Caller,
         demand: Demand,
         mut locked: Locked<'a, S>,
+        mut cursor: Option<&mut Cursor<S::Item>>,
     ) -> Poll<Served<'a, S>> {
         locked.make_room(demand)?;
         drop(locked);
         let look = || {
             let mut locked = self.lock();
             locked.state.source.watch();
+            if cursor.as_mut().is_some_and(|cursor| locked.exchange(cursor)) {
+                return Some(locked);
+            }
             locked.fill(demand.most);
             locked.can_serve(demand).then_some(locked)
         };
-        let (mut locked, yielded) = match caller.spinner.spin(cx, look) {
-            Spun::Found(locked) => (locked, false),
-            Spun::Yielded => (self.lock(), true),
-            Spun::Sleep => (self.lock(), false),
+        let (mut locked, found, yielded) = match caller.spinner.spin(cx, look) {
+            Spun::Found(locked) => (locked, true, false),
+            Spun::Yielded => (self.lock(), false, true),
+            Spun::Sleep => (self.lock(), false, false),
         };
         locked.state.buffer.stats.spins += caller.spinner.take_spins();
         if yielded {
             return Poll::Pending;
         }
-        if !locked.can_serve(demand) {
+        if !found && !locked.can_serve(demand) {
             ready!(locked.poll_sleep(cx, &mut caller.slot, |locked| {
                 let empty = locked.state.source.is_quiet() || locked.fill(demand.most);
                 if locked.can_serve(demand) {

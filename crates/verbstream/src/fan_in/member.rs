@@ -6,7 +6,7 @@ use std::task::{Context, Waker};
 use verbstream_cq::{Branch, CompletionSource, Drained, Prefetch};
 
 use crate::connection::JoinState;
-use crate::recv::{AnySource, HeapQuota, MAX_TURN_RUN, Metadata, Peer, Run};
+use crate::recv::{AnySource, HeapQuota, MAX_TURN_RUN, Metadata, Pause, Peer, Run};
 use crate::{Connection, Error, PeerId, Result, SendQueue};
 
 pub(super) struct Member {
@@ -60,6 +60,15 @@ impl Member {
     #[inline]
     pub(super) fn has_runs(&self) -> bool {
         self.runs_in > self.runs_back
+    }
+
+    /// Whether it has stopped, and was read and answered.
+    #[inline]
+    pub(super) fn is_done(&self) -> bool {
+        let membership = &self.join_state.membership;
+        let is_owed_answers = || membership.has_pause(Pause::Replies) && !membership.is_dismissed();
+        !self.has_runs()
+            && self.outcome.as_ref().is_some_and(|outcome| outcome.is_err() || !is_owed_answers())
     }
 
     /// Whether there is nothing to wait for: it has stopped, or is paused with a message in hand.

@@ -187,8 +187,7 @@ impl FanIn {
 
     #[inline]
     fn leave_if_done(&mut self, index: usize) {
-        let member = &self.members[index];
-        if member.outcome.is_some() && !member.has_runs() {
+        if self.members[index].is_done() {
             self.leave(index);
         }
     }
@@ -234,7 +233,7 @@ impl FanIn {
         }
         if member.has_runs() {
             self.filling.push(index);
-        } else if member.outcome.is_some() {
+        } else if member.is_done() {
             self.leave(index);
         }
         more
@@ -281,10 +280,8 @@ impl FanIn {
     #[inline]
     fn take_turn(&mut self, index: usize, buffer: &mut Prefetch<Run>) {
         let Some(member) = self.members.get_mut(index) else {
-            {
-                self.ready.pop();
-                return;
-            }
+            self.ready.pop();
+            return;
         };
         let next = member.branch.front().filter(|_| !member.branch.is_paused());
         let next = next.map(|run| run.count().min(MAX_TURN_RUN));

@@ -16,6 +16,8 @@ use crate::recv::{Inbox, Lease, Metadata, Origin, Run};
 
 /// Marks the ids of receives, since a failed completion has no opcode.
 const RECEIVE: u64 = 1 << 63;
+/// The body of the record that a write with immediate data stands for.
+static EMPTY: &[u8] = &[];
 
 pub(super) fn memory_len(depth: usize) -> usize {
     Link::slots(depth) * PACKET_LEN
@@ -133,13 +135,12 @@ impl Slots {
         // A write with immediate data is an empty message, which holds its slot like any other.
         if completion.opcode() == Some(Opcode::ReceiveWriteImmediate) {
             link.receive_immediate()?;
+            let record = [Ok((lone_message_tag(0), EMPTY))].into_iter();
             // SAFETY: the body is empty and static.
-            let e: &[u8] = &[];
-            let (u, o) = unsafe {
-                inbox.unpack(buffer, origin(0, link), e, [Ok((lone_message_tag(0), e))].into_iter())
-            };
-            self.leases[slot] += u.leases as u16;
-            o?;
+            let (unpacked, outcome) =
+                unsafe { inbox.unpack(buffer, origin(0, link), EMPTY, record) };
+            self.leases[slot] += unpacked.leases as u16;
+            outcome?;
             if let Some(run) = buffer.iter_mut().next_back() {
                 let metadata =
                     Metadata { immediate: completion.immediate(), ..Metadata::default() };
@@ -159,10 +160,10 @@ impl Slots {
             Arrival::Data(context, records) => (origin(context, link), records),
             Arrival::Control(control) => return Ok(Some(control)),
         };
-        let (u, o) = unsafe { inbox.unpack(buffer, origin, packet, records) };
-        self.leases[slot] += u.leases as u16;
-        o?;
-        Ok(None)
+        // SAFETY: the slot is not posted again while a run leases it, and we hold its memory.
+        let (unpacked, outcome) = unsafe { inbox.unpack(buffer, origin, packet, records) };
+        self.leases[slot] += unpacked.leases as u16;
+        outcome.map(|()| None)
     }
 
     pub(super) fn unlease(&mut self, lease: Lease, link: &mut Link) {

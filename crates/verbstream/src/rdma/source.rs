@@ -51,6 +51,10 @@ impl CompletionSource for RdmaSource {
         room
     }
 
+    fn lookahead(&self) -> usize {
+        crate::recv::lookahead(self.depth)
+    }
+
     fn capacity(&self) -> usize {
         self.depth
     }

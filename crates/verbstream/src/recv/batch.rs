@@ -3,7 +3,7 @@
 use std::iter::FusedIterator;
 
 use super::message::MessageRef;
-use super::run::{Payloads, Run};
+use super::run::Payloads;
 use super::source::AnySource;
 
 /// One or more messages, read in place.
@@ -47,9 +47,8 @@ impl Batch<'_> {
     /// The messages, oldest first.
     #[inline(always)]
     pub fn iter(&self) -> Messages<'_> {
-        let (first, later) = self.0.items().split_first().expect("a batch is never empty");
-        let payloads = first.payloads(self.0.skip()..self.0.skip() + self.len());
-        Messages { left: self.len() - payloads.len(), payloads, later }
+        let payloads = self.0.first().payloads(self.0.skip(), self.len());
+        Messages { left: self.len() - payloads.len(), payloads, batch: &self.0, run: 0 }
     }
 
     /// Message `index`, counting from the oldest.
@@ -82,8 +81,9 @@ impl<'a> IntoIterator for &'a Batch<'_> {
 #[derive(Clone, Debug)]
 pub struct Messages<'a> {
     payloads: Payloads<'a>,
-    /// The later runs, and how many of their messages belong to the batch.
-    later: &'a [Run],
+    batch: &'a verbstream_cq::Batch<'a, AnySource>,
+    /// The index of the run of `payloads`, and the batch's messages in later ones.
+    run: usize,
     left: usize,
 }
 
@@ -99,9 +99,8 @@ impl<'a> Iterator for Messages<'a> {
             if self.left == 0 {
                 return None;
             }
-            let run;
-            (run, self.later) = self.later.split_first()?;
-            self.payloads = run.payloads(0..self.left);
+            self.run += 1;
+            self.payloads = self.batch.items().get(self.run)?.payloads(0, self.left);
             self.left -= self.payloads.len();
         }
     }

@@ -98,6 +98,12 @@ impl Inbox {
         });
     }
 
+    /// Whether a message of `len` bytes is allowed, and may be read where it lies.
+    #[inline]
+    pub(crate) fn reads_in_place(&self, len: usize) -> bool {
+        len <= self.max_message_size && !self.copy_payloads
+    }
+
     /// Returns whether `run` was left in the window.
     #[inline(always)]
     pub(super) fn push(

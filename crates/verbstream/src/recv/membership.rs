@@ -100,7 +100,7 @@ impl Membership {
     }
 
     #[inline]
-    pub(super) fn has_pause(&self, pause: Pause) -> bool {
+    pub(crate) fn has_pause(&self, pause: Pause) -> bool {
         self.requests.load(Relaxed) & pause as u8 != 0
     }
 

@@ -135,6 +135,14 @@ impl Message {
 
     /// Message `index` of `run`.
     #[inline(always)]
+    pub(super) fn in_chunk(run: &Run, index: usize) -> Self {
+        let (Backing::Chunk(chunk), Some(payload)) = (&run.backing, run.message(index)) else {
+            unreachable!("the cursor's copy is a chunk with that message")
+        };
+        Self(Payload::Shared(ChunkPart::new(chunk, chunk, payload)), run.metadata.clone())
+    }
+
+    #[inline(always)]
     pub(super) fn from_run(run: &Run, index: usize) -> Option<Self> {
         MessageRef::new(run, index).map(|message| message.to_message())
     }
@@ -148,7 +156,7 @@ impl Message {
                 continue;
             };
             let chunk = Arc::from(original);
-            messages.extend(run.payloads(indices.start..indices.start + count).map(|payload| {
+            messages.extend(run.payloads(indices.start, count).map(|payload| {
                 Self(
                     Payload::Shared(ChunkPart::new(&chunk, original, payload)),
                     run.metadata.clone(),

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::future::poll_fn;
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -61,15 +61,16 @@ impl<'a> Future for NextBatch<'a> {
 
     #[inline(always)]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let Self { queue, n } = self.get_mut();
-        let polled = queue.as_mut().expect("a future is not polled after it is ready");
-        let has_batch =
-            ready!(polled.stream.poll_next_batch(cx, *n)).map_err(Error::from_queue)?.is_some();
-        Poll::Ready(Ok(queue
-            .take()
-            .filter(|_| has_batch)
-            .and_then(|queue| queue.stream.last_batch())
-            .map(Batch)))
+        let this = self.get_mut();
+        let queue = this.queue.take().expect("a future is not polled after it is ready");
+        match queue.stream.poll_next_batch(cx, this.n) {
+            Poll::Ready(Ok(Some(_))) => Poll::Ready(Ok(queue.stream.last_batch().map(Batch))),
+            Poll::Ready(ended) => Poll::Ready(ended.map(|_| None).map_err(Error::from_queue)),
+            Poll::Pending => {
+                this.queue = Some(queue);
+                Poll::Pending
+            }
+        }
     }
 }
 
@@ -199,8 +200,16 @@ impl RecvQueue {
     }
 
     /// [`recv`](Self::recv) for hand-written futures. Only the waker of the latest call is kept.
-    #[inline]
+    #[inline(always)]
     pub fn poll_recv(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Message>>> {
+        match self.stream.copy_quickly(Message::in_chunk) {
+            Some(message) => Poll::Ready(Ok(Some(message))),
+            None => self.poll_recv_slowly(cx),
+        }
+    }
+
+    #[inline(never)]
+    fn poll_recv_slowly(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Message>>> {
         let mut message = None;
         let copied = self
             .stream

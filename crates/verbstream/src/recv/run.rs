@@ -47,7 +47,7 @@ pub(crate) struct Shape {
 #[derive(Debug)]
 pub(crate) struct Run {
     start: NonNull<u8>,
-    /// With `spans`, `len` is the sum of their lengths, and `stride` means nothing.
+    /// With `spans`, `len` is the sum of their lengths, and `stride` is 0.
     shape: Shape,
     /// Where each message lies, in rising order, if their lengths differ. These are our own copy of
     /// the peer's lengths, which were read once and checked.
@@ -69,6 +69,14 @@ impl Run {
     #[inline(always)]
     pub(crate) unsafe fn in_window(start: NonNull<u8>, shape: Shape, lease: Lease) -> Self {
         Self { start, shape, spans: None, backing: Backing::Window(lease), metadata: None }
+    }
+
+    /// Whether it is messages of one length in a window, and so owns nothing but its lease.
+    #[inline(always)]
+    pub(crate) fn is_bare(&self) -> bool {
+        matches!(self.backing, Backing::Window(_))
+            && self.spans.is_none()
+            && self.metadata.is_none()
     }
 
     /// The messages of the first `count` of `spans`, whose lengths add up to `bytes`.
@@ -194,10 +202,21 @@ impl Run {
         Some(unsafe { self.slice(offset, len) })
     }
 
-    /// Those of these `messages` that it has.
+    /// At most `most` of its messages, after the first `skip`.
     #[inline(always)]
-    pub(super) fn payloads(&self, messages: Range<usize>) -> Payloads<'_> {
-        Payloads { run: self, indices: messages.start..messages.end.min(self.count()) }
+    pub(super) fn payloads(&self, skip: usize, most: usize) -> Payloads<'_> {
+        assert!(skip <= self.count());
+        let (stride, len) = (self.shape.stride as usize, self.shape.len);
+        let table = self.spans.as_ref().map_or(std::ptr::null(), |spans| spans.as_ptr());
+        Payloads {
+            run: self,
+            start: self.start.as_ptr().wrapping_add(skip * stride),
+            span: table.wrapping_add(skip),
+            is_mixed: self.spans.is_some(),
+            stride,
+            len,
+            left: most.min(self.count() - skip),
+        }
     }
 
     /// One of the run's messages where it lies, if its slot can be spared.
@@ -281,7 +300,8 @@ impl Run {
         assert!(!messages.is_empty());
         // Eight bytes of a peer's can hold thousands of empty messages, so those take no step each.
         if self.shape.len > 0 {
-            self.payloads(messages.clone()).for_each(|message| packed.extend_from_slice(message));
+            self.payloads(skip, messages.len())
+                .for_each(|message| packed.extend_from_slice(message));
         }
         let mut offset = 0;
         let spans: Option<Box<[_]>> = self.spans.as_ref().map(|spans| {
@@ -291,8 +311,9 @@ impl Run {
             };
             spans[messages.clone()].iter().map(pack).collect()
         });
-        let len = if spans.is_some() { packed.len() } else { self.shape.len };
-        let shape = Shape { len, stride: len as u32, count: messages.len() as u32 };
+        let (len, stride) =
+            if spans.is_some() { (packed.len(), 0) } else { (self.shape.len, self.shape.len) };
+        let shape = Shape { len, stride: stride as u32, count: messages.len() as u32 };
         let (bytes, metadata) = (Bytes::from(packed), self.metadata.clone());
         let start = NonNull::from(&bytes[..]).cast();
         Self { start, shape, spans, backing: backing(bytes), metadata }
@@ -309,22 +330,44 @@ pub(super) fn sum(spans: &[Span]) -> usize {
 #[derive(Clone, Debug)]
 pub(super) struct Payloads<'a> {
     pub(super) run: &'a Run,
-    indices: Range<usize>,
+    /// The next message; or with a table, what its offsets count from, and the next of it.
+    start: *const u8,
+    span: *const Span,
+    is_mixed: bool,
+    stride: usize,
+    len: usize,
+    left: usize,
 }
+
+// SAFETY: it only reads what `run` holds.
+unsafe impl Send for Payloads<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for Payloads<'_> {}
 
 impl<'a> Iterator for Payloads<'a> {
     type Item = &'a [u8];
 
     #[inline(always)]
     fn next(&mut self) -> Option<&'a [u8]> {
-        let (offset, len) = self.run.locate(self.indices.next()?);
-        // SAFETY: `payloads` cut the indices to the run's count.
-        Some(unsafe { self.run.slice(offset, len) })
+        self.left = self.left.checked_sub(1)?;
+        // SAFETY: `payloads` cut `left` to the run's messages, so this is one of them, and of its
+        // table if it has one. The run's constructors vouch for their bytes.
+        Some(unsafe {
+            if !self.is_mixed {
+                let message = std::slice::from_raw_parts(self.start, self.len);
+                self.start = self.start.wrapping_add(self.stride);
+                message
+            } else {
+                let Span { offset, len } = self.span.read();
+                self.span = self.span.add(1);
+                std::slice::from_raw_parts(self.start.add(offset as usize), len as usize)
+            }
+        })
     }
 
     #[inline(always)]
     fn size_hint(&self) -> (usize, Option<usize>) {
-        self.indices.size_hint()
+        (self.left, Some(self.left))
     }
 }
 

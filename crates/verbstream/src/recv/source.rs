@@ -78,6 +78,11 @@ impl CompletionSource for AnySource {
         self.0.release_all(runs);
     }
 
+    #[inline(always)]
+    fn exchange(&mut self, runs: &mut Vec<Run>) -> bool {
+        self.0.exchange(runs)
+    }
+
     fn select(&mut self, buffer: &mut Prefetch<Run>, n: usize) {
         self.0.select(buffer, n);
     }

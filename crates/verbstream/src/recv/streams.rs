@@ -70,6 +70,11 @@ impl Fused {
 pub struct MessageStream(Fused);
 
 impl MessageStream {
+    #[inline(never)]
+    fn poll_next_slowly(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Message>>> {
+        self.0.poll(|queue| queue.poll_recv(cx))
+    }
+
     /// The queue, with every message that the stream has not yielded.
     pub fn into_inner(self) -> RecvQueue {
         self.0.queue
@@ -79,9 +84,12 @@ impl MessageStream {
 impl Stream for MessageStream {
     type Item = Result<Message>;
 
-    #[inline]
+    #[inline(always)]
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        self.0.poll(|queue| queue.poll_recv(cx))
+        match self.0.queue.stream.copy_quickly(Message::in_chunk) {
+            Some(message) => Poll::Ready(Some(Ok(message))),
+            None => self.poll_next_slowly(cx),
+        }
     }
 }
 

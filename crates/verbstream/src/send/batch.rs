@@ -1,6 +1,7 @@
 //! Many messages from an iterator, packed into each claim.
 
 use std::iter::Fuse;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 
 use verbstream_proto::{Packer, SLOT_PAYLOAD};
@@ -15,20 +16,12 @@ pub(super) struct BatchSend<I: Iterator> {
     /// Taken from the iterator, and not sent yet.
     next: Option<I::Item>,
     pub(super) sent: usize,
-    /// The room that a message took in the last record, and a little more; 0 at first.
-    mean_len: usize,
     progress: Progress,
 }
 
 impl<I: Iterator> BatchSend<I> {
     pub(super) fn new(messages: I) -> Self {
-        Self {
-            messages: messages.fuse(),
-            next: None,
-            sent: 0,
-            mean_len: 0,
-            progress: Progress::default(),
-        }
+        Self { messages: messages.fuse(), next: None, sent: 0, progress: Progress::default() }
     }
 }
 
@@ -73,8 +66,8 @@ impl Writer {
             }
             // Guess that the rest are as long as those before. What is left over goes back.
             let left = batch.messages.size_hint().1.unwrap_or(usize::MAX).saturating_add(1);
-            let guess = batch
-                .mean_len
+            let mixed_len = self.state.mixed_len.load(Relaxed);
+            let guess = mixed_len
                 .max(first.len())
                 .saturating_mul(left)
                 .min(SLOT_PAYLOAD)
@@ -98,6 +91,10 @@ impl Writer {
             std::mem::forget(guard);
             self.committed(claim.commit(self.geometry.headroom + len, tag), packed + more, bytes)?;
             (batch.sent, batch.next) = (batch.sent + packed + more, next);
+            let mean_len = if len == bytes { 0 } else { (len + len / 4) / (packed + more) };
+            if mean_len != mixed_len {
+                self.state.mixed_len.store(mean_len, Relaxed);
+            }
             // A writer may have found no room while the guess was claimed.
             if self.waiters.held() > 0 && self.blocks_for(len) < most {
                 self.waiters.wake();
@@ -105,7 +102,6 @@ impl Writer {
             if batch.next.is_none() {
                 return Poll::Ready(Ok(()));
             }
-            batch.mean_len = (len + len / 4) / (packed + more).max(1);
         }
     }
 }

@@ -23,6 +23,9 @@ pub(super) struct ContextState {
     pub(super) context: Arc<Context>,
     pub(super) waiters: Arc<WaitList>,
     pub(super) counter: SendCounter,
+    /// The room that a message took in the last record, and a little more, if their lengths
+    /// differed; else 0. Relaxed: it is a hint.
+    pub(super) mixed_len: std::sync::atomic::AtomicUsize,
     pub(super) spinner: Mutex<Spinner>,
     /// Relaxed: ids only have to differ, and large messages take turns.
     pub(super) next_large_id: AtomicU32,
@@ -236,6 +239,7 @@ impl Outbox {
             waiters: WaitList::new(context.clone(), runtime.clone()),
             context,
             counter: SendCounter::default(),
+            mixed_len: 0.into(),
             spinner: Mutex::new(Spinner::new(self.wait)),
             next_large_id: AtomicU32::new(0),
         });

@@ -60,14 +60,19 @@ impl MessageSink {
 impl Sink<Bytes> for MessageSink {
     type Error = Error;
 
+    #[inline]
     fn poll_ready(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        self.poll_pending(cx)
+        if self.pending.is_none() { Poll::Ready(Ok(())) } else { self.poll_pending(cx) }
     }
 
+    #[inline]
     fn start_send(mut self: Pin<&mut Self>, message: Bytes) -> Result<()> {
         if self.pending.is_some() {
             let text = "the sink still holds a message; wait for `poll_ready` before `start_send`";
             return Err(Error::new(ErrorKind::InvalidInput, text));
+        }
+        if let Some(sent) = self.queue.0.send_quickly(&message) {
+            return sent;
         }
         self.queue.0.check_size(message.len())?;
         self.pending = Some((message, None));

@@ -58,17 +58,19 @@ impl Future for Sending<'_, '_> {
 impl Writer {
     #[inline]
     pub(super) fn blocks_for(&self, body: usize) -> usize {
-        (self.geometry.headroom + body).div_ceil(BLOCK).max(1)
+        (self.geometry.headroom + body).saturating_sub(1) / BLOCK + 1
     }
 
     /// The usual case of a small message: nobody waits, there is room, and no budget is due.
     #[inline(always)]
-    fn send_quickly(&self, message: &[u8]) -> Option<Result<()>> {
+    pub(super) fn send_quickly(&self, message: &[u8]) -> Option<Result<()>> {
         if message.len() > self.geometry.max_whole || self.waiters.held() > 0 {
             return None;
         }
-        let claim = self.context.claim_quickly(self.blocks_for(message.len()))?;
-        Some(self.send_whole(claim, message))
+        let (headroom, len) = (self.geometry.headroom, message.len());
+        let fill = |record: &mut [u8]| copy_message(&mut record[headroom..], message);
+        let positions = self.context.write_quickly(headroom + len, lone_message_tag(len), fill)?;
+        Some(self.committed(positions, 1, len))
     }
 
     #[inline(always)]
@@ -86,6 +88,12 @@ impl Writer {
         self.poll_send_slowly(cx, progress.get_or_insert_default(), message)
     }
 
+    #[inline]
+    fn claim_quickly(&self, ticket: &Option<RoomTicket>, blocks: usize) -> Option<Claim<'_>> {
+        let is_first = ticket.is_none() && self.waiters.held() == 0;
+        is_first.then(|| self.context.claim_quickly(blocks))?
+    }
+
     fn poll_send_slowly(
         &self,
         cx: &mut Context<'_>,
@@ -96,6 +104,9 @@ impl Writer {
             return self.poll_send_large(cx, progress, message);
         }
         let blocks = self.blocks_for(message.len());
+        if let Some(claim) = self.claim_quickly(&progress.ticket, blocks) {
+            return Poll::Ready(self.send_whole(claim, message));
+        }
         let claim = ready!(self.poll_room(cx, &mut progress.ticket, blocks, |keep| {
             self.context.claim(blocks, keep)
         }))?;
@@ -103,6 +114,9 @@ impl Writer {
     }
 
     pub(super) fn try_send(&self, message: &[u8]) -> Result<(), TrySendError> {
+        if let Some(sent) = self.send_quickly(message) {
+            return Ok(sent?);
+        }
         if message.len() > self.geometry.max_whole {
             return self.try_send_large(message);
         }
@@ -140,8 +154,7 @@ impl Writer {
             return poll_budget(cx, Ok(0));
         }
         let blocks = self.blocks_for(len);
-        let quick = ticket.is_none() && self.waiters.held() == 0;
-        let mut claim = match quick.then(|| self.context.claim_quickly(blocks)).flatten() {
+        let mut claim = match self.claim_quickly(ticket, blocks) {
             Some(claim) => claim,
             None => {
                 ready!(self.poll_room(cx, ticket, blocks, |keep| self.context.claim(blocks, keep)))?
@@ -159,13 +172,15 @@ impl Writer {
         )
     }
 
+    /// `claim` has just the blocks that `message` needs.
     #[inline(always)]
     fn send_whole(&self, mut claim: Claim<'_>, message: &[u8]) -> Result<()> {
         let end = self.geometry.headroom + message.len();
         copy_message(&mut claim.bytes()[self.geometry.headroom..end], message);
-        self.committed(claim.commit(end, lone_message_tag(message.len())), 1, message.len())
+        self.committed(claim.commit_all(lone_message_tag(message.len())), 1, message.len())
     }
 
+    #[inline]
     pub(super) fn check_size(&self, len: usize) -> Result<()> {
         let limit = self.geometry.max_message;
         if len <= limit {

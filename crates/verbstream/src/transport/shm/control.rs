@@ -187,8 +187,13 @@ impl ControlSocket {
     }
 
     #[inline]
+    pub(super) fn has_news(&self) -> bool {
+        self.has_news.load(Relaxed)
+    }
+
+    #[inline]
     pub(super) fn take_news(&self) -> Option<PeerStatus> {
-        if !self.has_news.load(Relaxed) {
+        if !self.has_news() {
             return None;
         }
         let mut state = lock(&self.state);

@@ -59,14 +59,14 @@ impl PollPacer {
     }
 
     /// A look that stopped short of the head disturbed nobody, and counts with the next.
-    #[inline]
+    #[inline(always)]
     pub(super) fn after_look(
         &mut self,
         messages: usize,
         reached_head: bool,
         now: impl Fn() -> Instant,
     ) {
-        if self.phase == Phase::Off {
+        if let Phase::Off = self.phase {
             return;
         }
         (self.messages, self.at_head) = (self.messages.wrapping_add(messages), reached_head);
@@ -75,6 +75,18 @@ impl PollPacer {
         }
         self.gap = if messages == 0 { (self.gap + 1).min(MAX_GAP) } else { 0 };
         self.streak = if self.gap < MAX_GAP { self.streak + u32::from(messages > 0) } else { 0 };
+        if self.streak >= self.trial_at || self.is_on_trial() {
+            self.advance(now);
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_on_trial(&self) -> bool {
+        matches!(self.phase, Phase::Sampling { .. } | Phase::Pacing { .. })
+    }
+
+    #[inline(never)]
+    fn advance(&mut self, now: impl Fn() -> Instant) {
         self.phase = match self.phase {
             Phase::Watching if self.streak >= self.trial_at => {
                 self.messages = 0;

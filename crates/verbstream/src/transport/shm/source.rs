@@ -8,7 +8,7 @@ use std::task::{Context, Poll};
 use std::time::Instant;
 
 use verbstream_cq::{CompletionSource, Drained, Prefetch, Room};
-use verbstream_proto::{Gone, MAX_CONTEXTS, Span, Violation, lone_message_len};
+use verbstream_proto::{Gone, MAX_CONTEXTS, Span, Violation, lone_message_within};
 use verbstream_ring::{BLOCK, Reader, Record, Rung};
 
 use super::control::ControlSocket;
@@ -187,11 +187,11 @@ impl ShmSource {
         if ring.leases == 0 {
             ring.needed_from = record.start;
         }
-        let Some(len) = lone_message_len(tag).filter(|&len| len <= record.bytes.len()) else {
+        let Some(len) = lone_message_within(tag, record.bytes.len()) else {
             return self.take_packed(index, record, tag, buffer);
         };
         let shape = Shape { len, stride: record.bytes.len() as u32, count: 1 };
-        if !ring.reader.is_at_head() {
+        if !ring.reader.is_last(record) {
             return self.take_lone_records(index, record, shape, buffer).map(|()| Some(0));
         }
         let lease = Lease { index, mark: record.end };
@@ -214,17 +214,17 @@ impl ShmSource {
     ) -> Result<(), Violation> {
         let Ring { reader, leases, .. } = &mut self.rings[index];
         // Credit returns a run at a time, so a run is kept to one step of it.
-        let (most_bytes, stride) = (self.segment.max_claim() * BLOCK, shape.stride as usize);
-        let most = (most_bytes / stride).min(buffer.room()).min(self.inbox.max_run(shape.len));
+        let (most_blocks, stride) = (self.segment.max_claim(), shape.stride as usize);
+        let most =
+            (most_blocks * BLOCK / stride).min(buffer.room()).min(self.inbox.max_run(shape.len));
         let alike = 1 + reader.advance_alike(record, most.saturating_sub(1));
         let mut count = alike;
         if alike < FEW_ALIKE.min(most) {
             let spans = self.inbox.spans();
             let room = spans.len().min(buffer.room());
             let spans = &mut spans[..room];
-            reader.advance_while(record.start, |tag, bytes| {
-                let len = lone_message_len(tag)
-                    .filter(|&len| len <= bytes.end - bytes.start && bytes.end <= most_bytes);
+            reader.advance_while(record.start..record.start + most_blocks as u64, |tag, bytes| {
+                let len = lone_message_within(tag, bytes.end - bytes.start);
                 let Some((span, len)) = spans.get_mut(count).zip(len) else { return false };
                 *span = Span { offset: bytes.start as u32, len: len as u32 };
                 count += 1;
@@ -405,6 +405,42 @@ impl CompletionSource for ShmSource {
     fn release_all(&mut self, runs: &mut Vec<Run>) {
         runs.iter_mut().for_each(|run| self.take_back(run));
         runs.clear();
+    }
+
+    fn exchange(&mut self, runs: &mut Vec<Run>) -> bool {
+        let has_news = self.peer_ended || self.fault.is_some() || self.control_socket.has_news();
+        let is_replaceable = runs.len() <= 1 && runs.first().is_none_or(Run::is_bare);
+        if has_news || !is_replaceable || self.open() != 1 || self.pacer.is_on_trial() {
+            return false;
+        }
+        let ring = &mut self.rings[0];
+        let Ok(Some(record)) = ring.reader.peek() else { return false };
+        let len = record.tag.and_then(|tag| lone_message_within(tag, record.bytes.len()));
+        let Some(len) =
+            len.filter(|&len| self.inbox.reads_in_place(len) && ring.reader.is_last(&record))
+        else {
+            return false;
+        };
+        ring.reader.advance(&record);
+        // Nothing waits, so the run that was read had the only lease, if any.
+        (ring.leases, ring.needed_from) = (1, record.start);
+        let (shape, lease) = (
+            Shape { len, stride: record.bytes.len() as u32, count: 1 },
+            Lease { index: 0, mark: record.end },
+        );
+        // SAFETY: the message is inside the record. No credit returns for that while it is leased,
+        // and we hold the mapping.
+        let run = unsafe { Run::in_window(record.bytes.cast(), shape, lease) };
+        match runs.first_mut() {
+            // It owns nothing, so it needs no drop.
+            Some(read) => std::mem::forget(std::mem::replace(read, run)),
+            None => runs.push(run),
+        }
+        if record.start >= ring.announced + self.segment.max_claim() as u64 {
+            self.return_credit(0);
+        }
+        self.pacer.after_look(1, true, Instant::now);
+        true
     }
 
     fn lookahead(&self) -> usize {
