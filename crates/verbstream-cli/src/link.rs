@@ -11,7 +11,7 @@ use crate::exit::Usage;
 use crate::report::note;
 
 pub(crate) fn is_connection(addr: &Addr) -> bool {
-    matches!(addr.scheme(), "shm" | "rdma")
+    matches!(addr.scheme(), "shm" | "shm+unix" | "rdma")
 }
 
 /// Which way packets leave or come.
@@ -24,11 +24,15 @@ pub(crate) struct Route {
     /// The network interface, for udp://
     #[arg(long, value_name = "NAME")]
     interface: Option<String>,
+    /// A further user that shared memory admits; each end must admit the other
+    #[arg(long, value_name = "UID", value_delimiter = ',')]
+    allow_uid: Vec<u32>,
 }
 
 impl Route {
     pub(crate) fn config(&self) -> Config {
         let config = self.from.into_iter().fold(Config::new(), Config::local_addr);
+        let config = config.allow_uids(self.allow_uid.iter().copied());
         self.interface.iter().fold(config, Config::interface)
     }
 }

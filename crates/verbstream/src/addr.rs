@@ -13,8 +13,11 @@ use crate::{Error, ErrorKind, Result};
 
 /// With our prefix, a name this long fits a Unix socket's address.
 const MAX_NAME_LEN: usize = 96;
+/// What a Unix socket's address holds.
+const MAX_SOCKET_PATH_LEN: usize = 107;
 
-/// A parsed address: `shm://NAME`, `rdma://HOST:PORT`, `rdma-ud://HOST:PORT`, `udp://HOST:PORT` or
+/// A parsed address: `shm://NAME`, `shm+unix://PATH`,
+/// `rdma://HOST:PORT`, `rdma-ud://HOST:PORT`, `udp://HOST:PORT` or
 /// `pcap://PATH`.
 ///
 /// A name has 1 to 96 bytes and no control characters. A host is a name, an IPv4 address, or an
@@ -22,7 +25,8 @@ const MAX_NAME_LEN: usize = 96;
 /// So is a slash after a port, but one after a name is part of that name.
 ///
 /// A path is taken as written, with no escapes: `pcap://run.pcap` is relative,
-/// `pcap:///data/run.pcap` absolute, and `pcap://-` the standard input.
+/// `pcap:///data/run.pcap` absolute, and `pcap://-` the standard input. That of a socket file has at
+/// most 107 bytes.
 ///
 /// To receive, `udp://` takes up to 256 destinations with commas between them, and a multicast
 /// group may name its only sender: `udp://0.0.0.0:7000,192.0.2.1@232.1.1.1:7001`.
@@ -38,6 +42,7 @@ pub struct Addr(pub(crate) AddrKind);
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum AddrKind {
     Shm(String),
+    ShmUnix(String),
     Rdma(HostPort),
     RdmaUd(HostPort),
     Udp(Targets),
@@ -55,6 +60,7 @@ impl Addr {
     pub fn scheme(&self) -> &'static str {
         match self.0 {
             AddrKind::Shm(_) => "shm",
+            AddrKind::ShmUnix(_) => "shm+unix",
             AddrKind::Rdma(_) => "rdma",
             AddrKind::RdmaUd(_) => "rdma-ud",
             AddrKind::Udp(_) => "udp",
@@ -80,7 +86,7 @@ impl Addr {
 
     fn endpoint(&self) -> Option<&HostPort> {
         match &self.0 {
-            AddrKind::Shm(_) | AddrKind::Pcap(_) => None,
+            AddrKind::Shm(_) | AddrKind::ShmUnix(_) | AddrKind::Pcap(_) => None,
             AddrKind::Rdma(endpoint) | AddrKind::RdmaUd(endpoint) => Some(endpoint),
             AddrKind::Udp(targets) => targets.0.first().map(|target| &target.endpoint),
         }
@@ -89,7 +95,9 @@ impl Addr {
     /// The address is for another `call`, which `Config` has as `method`.
     pub(crate) fn wrong_call(&self, call: &str, method: &str) -> Error {
         let (kind, call, method) = match self.0 {
-            AddrKind::Shm(_) | AddrKind::Rdma(_) => ("connections, not datagrams", call, method),
+            AddrKind::Shm(_) | AddrKind::ShmUnix(_) | AddrKind::Rdma(_) => {
+                ("connections, not datagrams", call, method)
+            }
             AddrKind::RdmaUd(_) | AddrKind::Udp(_) => ("datagrams, not connections", call, method),
             AddrKind::Pcap(_) => ("reading a capture", "RecvQueue::bind", "bind"),
         };
@@ -133,6 +141,21 @@ fn parse_name(name: &str) -> Result<AddrKind, &'static str> {
     Ok(AddrKind::Shm(name.to_owned()))
 }
 
+fn parse_socket_file(path: &str) -> Result<AddrKind, &'static str> {
+    if path.is_empty() || path.len() > MAX_SOCKET_PATH_LEN || path.contains(char::is_control) {
+        return Err(
+            "its path must have 1 to 107 bytes and no control characters, as in shm+unix:///run/agent.sock",
+        );
+    }
+    if path.ends_with('/') {
+        return Err("its path ends in a slash; name the socket file, not its folder");
+    }
+    if path.starts_with("~/") {
+        return Err("a `~` in its path is not expanded; write the home folder out");
+    }
+    Ok(AddrKind::ShmUnix(path.to_owned()))
+}
+
 fn parse_path(path: &str) -> Result<AddrKind, &'static str> {
     if path.is_empty() || path.contains(char::is_control) {
         return Err("it must have a path, with no control characters; write pcap://run.pcap");
@@ -147,6 +170,9 @@ impl FromStr for Addr {
         // An address read from a file may start with a byte-order mark.
         let kind = match text.trim_start_matches('\u{feff}').trim().split_once("://") {
             Some((scheme, name)) if scheme.eq_ignore_ascii_case("shm") => parse_name(name),
+            Some((scheme, path)) if scheme.eq_ignore_ascii_case("shm+unix") => {
+                parse_socket_file(path)
+            }
             Some((scheme, rest)) if scheme.eq_ignore_ascii_case("rdma") => {
                 HostPort::parse(rest).map(AddrKind::Rdma)
             }
@@ -158,10 +184,10 @@ impl FromStr for Addr {
             }
             Some((scheme, path)) if scheme.eq_ignore_ascii_case("pcap") => parse_path(path),
             Some(_) => Err(
-                "its scheme is unknown; write shm://NAME, rdma://HOST:PORT, rdma-ud://HOST:PORT, udp://HOST:PORT or pcap://PATH",
+                "its scheme is unknown; write shm://NAME, shm+unix://PATH, rdma://HOST:PORT, rdma-ud://HOST:PORT, udp://HOST:PORT or pcap://PATH",
             ),
             None => Err(
-                "it has no scheme; write shm://NAME, rdma://HOST:PORT, rdma-ud://HOST:PORT, udp://HOST:PORT or pcap://PATH",
+                "it has no scheme; write shm://NAME, shm+unix://PATH, rdma://HOST:PORT, rdma-ud://HOST:PORT, udp://HOST:PORT or pcap://PATH",
             ),
         };
         kind.map(Self).map_err(|why| {
@@ -173,7 +199,7 @@ impl FromStr for Addr {
 impl fmt::Display for Addr {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let rest: &dyn fmt::Display = match &self.0 {
-            AddrKind::Shm(text) | AddrKind::Pcap(text) => text,
+            AddrKind::Shm(text) | AddrKind::ShmUnix(text) | AddrKind::Pcap(text) => text,
             AddrKind::Rdma(endpoint) | AddrKind::RdmaUd(endpoint) => endpoint,
             AddrKind::Udp(targets) => targets,
         };

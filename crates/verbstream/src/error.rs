@@ -230,7 +230,7 @@ impl Error {
             HandshakeError::OutOfBounds => (ErrorKind::Protocol, "check the peer"),
             HandshakeError::Refused(Refusal::OtherUser) => (
                 ErrorKind::PermissionDenied,
-                "shm:// admits only the same user, so run both ends as one",
+                "shared memory admits only the same user, so run both ends as one, or name the other's at each end with `Config::allow_uids`",
             ),
             HandshakeError::Refused(Refusal::Resources) => (
                 ErrorKind::ConnectionRefused,

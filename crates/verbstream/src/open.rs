@@ -13,6 +13,9 @@ use crate::{
 async fn listen(config: Config, addr: Addr) -> Result<Listener> {
     let (acceptor, addr) = match &addr.0 {
         AddrKind::Shm(name) => (config.plain.refuse().and_then(|()| shm::listen(name))?, addr),
+        AddrKind::ShmUnix(path) => {
+            (config.plain.refuse().and_then(|()| shm::listen_at_file(&config, path))?, addr)
+        }
         AddrKind::Rdma(endpoint) => rdma::listen(endpoint).await?,
         AddrKind::RdmaUd(_) | AddrKind::Udp(_) | AddrKind::Pcap(_) => {
             return Err(addr.wrong_call("RecvQueue::bind", "bind"));
@@ -27,6 +30,10 @@ async fn connect(config: Config, addr: Addr) -> Result<Connection> {
             AddrKind::Shm(name) => {
                 config.plain.refuse()?;
                 shm::connect(&config, name).await
+            }
+            AddrKind::ShmUnix(path) => {
+                config.plain.refuse()?;
+                shm::connect_to_file(&config, path).await
             }
             AddrKind::Rdma(endpoint) => rdma::connect(&config, endpoint).await,
             AddrKind::RdmaUd(_) | AddrKind::Udp(_) | AddrKind::Pcap(_) => {
@@ -51,7 +58,9 @@ async fn bind(config: Config, addr: Addr) -> Result<RecvQueue> {
                 "this program was built without capture files; turn on verbstream's `pcap` feature";
             Err(crate::Error::new(crate::ErrorKind::Unsupported, text).at(&addr))
         }
-        AddrKind::Shm(_) | AddrKind::Rdma(_) => Err(addr.wrong_call("Listener::bind", "listen")),
+        AddrKind::Shm(_) | AddrKind::ShmUnix(_) | AddrKind::Rdma(_) => {
+            Err(addr.wrong_call("Listener::bind", "listen"))
+        }
     }
 }
 
@@ -60,7 +69,7 @@ async fn sender(config: Config, addr: Addr) -> Result<SendQueue> {
     match &addr.0 {
         AddrKind::RdmaUd(endpoint) => ud::connect(&config, endpoint).instrument(span).await,
         AddrKind::Udp(targets) => udp::connect(&config, targets).instrument(span).await,
-        AddrKind::Shm(_) | AddrKind::Rdma(_) | AddrKind::Pcap(_) => {
+        AddrKind::Shm(_) | AddrKind::ShmUnix(_) | AddrKind::Rdma(_) | AddrKind::Pcap(_) => {
             Err(addr.wrong_call("Connection::connect", "connect"))
         }
     }

@@ -1,4 +1,5 @@
-//! The other process of a test: `peer ADDRESS [from=IP] [send=COUNT] [memlock=BYTES] [user=UID]`.
+//! The other process of a test: `peer ADDRESS [from=IP] [send=COUNT] [memlock=BYTES] [user=UID]
+//! [allow=UID]`.
 //!
 //! It connects, sends numbered messages, and prints one line. It never receives. When its standard
 //! input closes it shuts down and exits, so it cannot outlive its test.
@@ -16,6 +17,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     for arg in args {
         match arg.split_once('=') {
             Some(("from", ip)) => config = config.local_addr(ip.parse()?),
+            Some(("allow", uid)) => config = config.allow_uids([uid.parse()?]),
             Some(("send", n)) => count = n.parse()?,
             Some(("memlock", bytes)) => {
                 let limit = Some(bytes.parse()?);

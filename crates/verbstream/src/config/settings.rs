@@ -42,6 +42,7 @@ pub struct Config {
     pub(crate) max_peers: Option<usize>,
     pub(crate) copy_payloads: bool,
     pub(crate) abort_on_drop: bool,
+    pub(crate) allowed_uids: Vec<u32>,
     pub(crate) local_addr: Option<IpAddr>,
     pub(crate) handshake_timeout: Duration,
     pub(crate) close_timeout: Duration,
@@ -64,6 +65,7 @@ impl Config {
             max_peers: None,
             copy_payloads: false,
             abort_on_drop: false,
+            allowed_uids: Vec::new(),
             local_addr: None,
             handshake_timeout: Duration::from_secs(10),
             close_timeout: Duration::from_secs(10),
@@ -87,6 +89,14 @@ impl Config {
     pub fn queue_depth(mut self, slots: usize) -> Self {
         self.queue_depth = slots;
         self.datagram_slots = Some(slots);
+        self
+    }
+
+    /// Further users that shared memory admits, as clients or as the listener. Each end must admit
+    /// the other. They are trusted not to rewrite a payload, unless [`copy_payloads`](Self::copy_payloads)
+    /// is on. A later call replaces the list.
+    pub fn allow_uids(mut self, uids: impl IntoIterator<Item = u32>) -> Self {
+        self.allowed_uids = uids.into_iter().collect();
         self
     }
 

@@ -20,6 +20,7 @@ use super::idle::IdleTimer;
 use super::process::PeerProcess;
 use super::segment::Segment;
 use super::socket::{Socket, identify_senders};
+use super::socket_file::SocketFile;
 use super::source::ShmSource;
 use super::{driver, user, wire};
 use crate::connection::JoinState;
@@ -80,11 +81,29 @@ pub(crate) fn listen(name: &str) -> Result<Box<dyn Acceptor>> {
     user::own_uid()?;
     let listener = UnixListener::bind(socket_path(name))
         .map_err(|error| Error::io(format_args!("cannot listen at shm://{name}"), error))?;
-    identify_senders(&listener, true);
-    Ok(Box::new(listener))
+    Ok(ShmAcceptor::boxed(None, listener))
 }
 
-impl Acceptor for UnixListener {
+pub(crate) fn listen_at_file(config: &Config, path: &str) -> Result<Box<dyn Acceptor>> {
+    user::own_uid()?;
+    let (file, listener) = SocketFile::bind(path, !config.allowed_uids.is_empty())?;
+    Ok(ShmAcceptor::boxed(Some(file), listener))
+}
+
+struct ShmAcceptor {
+    /// Goes before the socket, so that nobody finds it dead and replaces it meanwhile.
+    _file: Option<SocketFile>,
+    listener: UnixListener,
+}
+
+impl ShmAcceptor {
+    fn boxed(_file: Option<SocketFile>, listener: UnixListener) -> Box<dyn Acceptor> {
+        identify_senders(&listener, true);
+        Box::new(Self { _file, listener })
+    }
+}
+
+impl Acceptor for ShmAcceptor {
     /// Each peer takes four descriptors.
     fn max_peers(&self) -> usize {
         4096
@@ -96,18 +115,40 @@ impl Acceptor for UnixListener {
         config: &Config,
         admission: &Arc<Admission>,
     ) -> Poll<Result<Handshake>> {
-        let (socket, _) = ready!(self.poll_accept(cx))
+        let (socket, _) = ready!(self.listener.poll_accept(cx))
             .map_err(|error| Error::io("cannot accept a peer", error))?;
         Poll::Ready(Ok(Box::pin(accept(config.clone(), admission.clone(), Socket::new(socket)))))
     }
 }
 
 pub(crate) async fn connect(config: &Config, name: &str) -> Result<Connection> {
-    let socket = match UnixStream::connect(socket_path(name)).await {
-        Ok(stream) => Socket::new(stream),
-        Err(error) => return Err(connect_error(name, error).await),
+    match UnixStream::connect(socket_path(name)).await {
+        Ok(stream) => greet(config, Socket::new(stream)).await,
+        Err(error) => Err(connect_error(name, error).await),
+    }
+}
+
+pub(crate) async fn connect_to_file(config: &Config, path: &str) -> Result<Connection> {
+    let explain = |error: io::Error| {
+        let (kind, remedy) = match error.kind() {
+            io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => (
+                ErrorKind::ConnectionRefused,
+                "start the listener first, in a folder that both ends see",
+            ),
+            io::ErrorKind::PermissionDenied => (
+                ErrorKind::PermissionDenied,
+                "check this user's rights to the folder, and the listener's `Config::allow_uids`",
+            ),
+            _ => return Error::io(format_args!("cannot connect to shm+unix://{path}"), error),
+        };
+        Error::new(kind, format_args!("cannot connect to shm+unix://{path}: {error}; {remedy}"))
+            .caused_by(error)
     };
-    user::check_peer(&socket)?;
+    greet(config, Socket::new(UnixStream::connect(path).await.map_err(explain)?)).await
+}
+
+async fn greet(config: &Config, socket: Socket) -> Result<Connection> {
+    user::check_peer(&socket, &config.allowed_uids)?;
     identify_senders(&socket, true);
     let inbound = Inbound::create(config)?;
     // A listener that refuses may have hung up already, and its answer says why.
@@ -130,7 +171,8 @@ async fn connect_error(name: &str, error: io::Error) -> Error {
     } else if UnixStream::connect(socket_path(&format!("{name}/"))).await.is_ok() {
         format!("{SLASH}, and there is a listener at shm://{name}/")
     } else {
-        "check the address, and start the listener first, in the same network namespace".to_owned()
+        "check the address, and start the listener first; if it is in another network namespace, as \
+         in another container, use shm+unix://PATH in a folder that both share".to_owned()
     };
     Error::new(ErrorKind::ConnectionRefused, format_args!("{doing}: {error}; {remedy}"))
         .caused_by(error)
@@ -139,7 +181,7 @@ async fn connect_error(name: &str, error: io::Error) -> Error {
 async fn accept(config: Config, admission: Arc<Admission>, socket: Socket) -> Result<Connection> {
     // Our hello makes the peer's `connect` succeed, so all that can fail comes before it.
     let prepared = async {
-        user::check_peer(&socket)?;
+        user::check_peer(&socket, &config.allowed_uids)?;
         let outbound = receive_hello(&socket).await?;
         let ticket = admission.admit(&config).await?;
         let inbound = Inbound::create(&config)?;

@@ -14,8 +14,9 @@ mod poll_pacer;
 mod process;
 mod segment;
 mod socket;
+mod socket_file;
 mod source;
 mod user;
 mod wire;
 
-pub(crate) use handshake::{connect, listen, pair};
+pub(crate) use handshake::{connect, connect_to_file, listen, listen_at_file, pair};

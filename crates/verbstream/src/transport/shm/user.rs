@@ -11,21 +11,25 @@ use crate::{Error, ErrorKind, Result};
 /// The kernel's default for `kernel.overflowuid`.
 const OVERFLOW_UID: u32 = 65534;
 
-/// Fails unless the other end of `socket` is known to run as this user.
-pub(super) fn check_peer(socket: &UnixStream) -> Result<()> {
+/// Fails unless the other end of `socket` is known to run as this user, or as one of `allowed`.
+pub(super) fn check_peer(socket: &UnixStream, allowed: &[u32]) -> Result<()> {
     let peer = socket.peer_cred().map_err(|error| Error::io("cannot identify the peer", error))?;
-    if peer.uid() == own_uid()? {
+    if peer.uid() == own_uid()? || (allowed.contains(&peer.uid()) && is_one_user(peer.uid())?) {
         return Ok(());
     }
     Err(Error::handshake(HandshakeError::Refused(Refusal::OtherUser)))
 }
 
-/// Our user, unless others can read as the same: all that a user namespace does not map have the
-/// overflow uid.
+/// All the users that a user namespace does not map read as the overflow uid.
+fn is_one_user(uid: u32) -> Result<bool> {
+    let overflow = read("/proc/sys/kernel/overflowuid")?.and_then(|text| text.trim().parse().ok());
+    Ok(uid != overflow.unwrap_or(OVERFLOW_UID) || maps_every_user()?)
+}
+
+/// Our user, unless others can read as the same.
 pub(super) fn own_uid() -> Result<u32> {
     let uid = rustix::process::geteuid().as_raw();
-    let overflow = read("/proc/sys/kernel/overflowuid")?.and_then(|text| text.trim().parse().ok());
-    if uid != overflow.unwrap_or(OVERFLOW_UID) || maps_every_user()? {
+    if is_one_user(uid)? {
         return Ok(uid);
     }
     let text = format!(
