@@ -6,7 +6,8 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use verbstream::{Config, Wait};
+use tokio::runtime::Builder;
+use verbstream::{Config, RecvQueue, Wait};
 use verbstream_tests::*;
 
 const BATCH_SIZES: [usize; 3] = [1, 16, 64];
@@ -269,5 +270,48 @@ fn rdma_packs_separate_sends_into_few_posts() {
     run(Flavor::CurrentThread, async {
         let costs = Round::SeparateSends.costs(Transport::Rdma, Wait::Sleep, 64).await;
         assert!(costs.doorbells <= 8 * ROUNDS, "{costs:?}");
+    });
+}
+
+/// Allocations and polls for 1,024 messages of which no two neighbours are alike, after a warm-up.
+async fn mixed_costs(transport: Transport, take: impl AsyncFn(&mut RecvQueue)) -> Costs {
+    let (sender, mut receiver) = transport.pair().await;
+    let messages = Vec::from_iter((0..1024).map(|n| vec![7; n * 37 % 113]));
+    let mut costs = None;
+    for _ in 0..4 {
+        let before = Costs::so_far(&sender, &receiver);
+        sender.tx.send_batch(&messages).await.unwrap();
+        receiver.rx.wait_for(messages.len()).await.unwrap();
+        for _ in &messages {
+            take(&mut receiver.rx).await;
+        }
+        costs = Some(Costs::so_far(&sender, &receiver).since(before));
+    }
+    costs.unwrap()
+}
+
+#[test]
+fn shm_allocates_nothing_for_mixed_lengths_and_little_for_owned_messages() {
+    Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+        let in_place = mixed_costs(Transport::Shm, async |rx| _ = rx.next_batch(1).await).await;
+        assert_eq!((in_place.allocations, in_place.polls), (0, 1));
+        let owned = mixed_costs(Transport::Shm, async |rx| _ = rx.recv().await).await;
+        assert!(owned.allocations <= 1024 / 10, "{owned:?}");
+    });
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn plain_mode_polls_for_few_of_the_messages_that_wait() {
+    run(Flavor::CurrentThread, async {
+        let (tx, mut rx) = Transport::Rdma.one_way_with(Config::new().plain()).await;
+        let before = rx.stats().polls;
+        for round in 0..5 {
+            queue(&tx, round * 100..(round + 1) * 100).await;
+            for n in round * 100..(round + 1) * 100 {
+                expect_numbers(&mut rx, n..n + 1).await;
+            }
+        }
+        assert!(rx.stats().polls - before <= 50, "{:?}", rx.stats());
     });
 }

@@ -177,11 +177,16 @@ impl<S: CompletionSource> CompletionStream<S> {
         Poll::Ready(Ok(self.hit_copy(n, copy)))
     }
 
-    /// [`try_copy`](Self::try_copy) of one message, if that takes no more than a step of the cursor.
+    /// [`poll_copy`](Self::poll_copy) of one message, if that takes no more than a step of the cursor.
     /// `copy` gets an item that [`copy_ahead`](CompletionSource::copy_ahead) made, and an index.
     #[inline(always)]
-    pub fn copy_quickly<R>(&mut self, copy: impl FnOnce(&S::Item, usize) -> R) -> Option<R> {
-        if !(self.cursor.is_copy && self.cursor.in_item > 1 && self.is_quick()) {
+    pub fn copy_quickly<R>(
+        &mut self,
+        cx: &mut Context<'_>,
+        copy: impl FnOnce(&S::Item, usize) -> R,
+    ) -> Option<R> {
+        let is_held = self.cursor.is_copy && self.cursor.in_item > 1;
+        if !is_held || self.queue.is_interrupted() || self.poll_budget(cx).is_pending() {
             return None;
         }
         let (item, index) = (self.cursor.items.first()?, self.cursor.gone);
@@ -334,18 +339,12 @@ impl<S: CompletionSource> CompletionStream<S> {
         if demand.exchanges && self.cursor.gone == 1 && self.cursor.len == 1 && !self.cursor.is_copy
         {
             ready!(self.poll_budget(cx));
-            if self.queue.lock().exchange(&mut self.cursor) {
+            if self.queue.exchange(&mut self.cursor) {
                 self.caller.spinner.found_at_once();
                 return Poll::Ready(Ok(true));
             }
         }
         self.poll_lend(cx, demand, n, false)
-    }
-
-    /// Whether a hit has nothing else to do.
-    #[inline(always)]
-    fn is_quick(&self) -> bool {
-        !self.queue.hits.batches().is_multiple_of(HITS_PER_BUDGET) && !self.queue.is_interrupted()
     }
 
     fn poll_take_within(

@@ -69,7 +69,10 @@ impl Context {
         fill: impl FnOnce(&mut [u8]),
     ) -> Option<Range<u64>> {
         const AHEAD: usize = PREFETCH_BLOCKS as usize;
-        let blocks = (len <= 2 * BLOCK).then_some(1 + u64::from(len > BLOCK))?;
+        if len > 2 * BLOCK {
+            return None;
+        }
+        let blocks = 1 + u64::from(len > BLOCK);
         let (start, limit) = self.advance_quickly(blocks)?;
         let (claim, memory) = (Claim::new(self, Span { start, blocks }), &self.memory);
         let (block, word) = (memory.block(start), memory.word(start));

@@ -1,5 +1,6 @@
 //! The state that every handle of one stream shares: the source and the buffer, under one lock.
 
+mod exchange;
 mod take;
 mod wait;
 

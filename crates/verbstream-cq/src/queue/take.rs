@@ -1,7 +1,6 @@
 //! The ways that messages leave the buffer: lent in place, visited, moved out or discarded.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Locked, MAX_PASSES};
 use crate::cursor::Cursor;
@@ -104,24 +103,6 @@ impl<S: CompletionSource> Locked<'_, S> {
                 self.look_ahead(cursor);
             }
         }
-    }
-
-    /// Makes a batch of the source's only message, if nothing waits and the source has a short way.
-    #[inline(always)]
-    pub(crate) fn exchange(&mut self, cursor: &mut Cursor<S::Item>) -> bool {
-        let state = &mut *self.state;
-        let is_idle = state.buffer.is_empty() && state.outcome.is_none();
-        if !is_idle || !state.source.exchange(&mut cursor.items) {
-            return false;
-        }
-        (cursor.batch, cursor.skip, cursor.len) = (0..1, 0, 1);
-        (cursor.item, cursor.gone) = (0, 1);
-        self.queue.hits.count(1, S::bytes(&cursor.items[0], 0..1));
-        state.known_hits += 1;
-        state.buffer.pass_through();
-        cursor.removed = state.buffer.removed() - state.known_hits;
-        self.queue.added.store(state.buffer.added(), Relaxed);
-        true
     }
 
     #[inline(never)]

@@ -202,7 +202,7 @@ impl RecvQueue {
     /// [`recv`](Self::recv) for hand-written futures. Only the waker of the latest call is kept.
     #[inline(always)]
     pub fn poll_recv(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Message>>> {
-        match self.stream.copy_quickly(Message::in_chunk) {
+        match self.stream.copy_quickly(cx, Message::in_chunk) {
             Some(message) => Poll::Ready(Ok(Some(message))),
             None => self.poll_recv_slowly(cx),
         }

@@ -86,7 +86,7 @@ impl Stream for MessageStream {
 
     #[inline(always)]
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        match self.0.queue.stream.copy_quickly(Message::in_chunk) {
+        match self.0.queue.stream.copy_quickly(cx, Message::in_chunk) {
             Some(message) => Poll::Ready(Some(Ok(message))),
             None => self.poll_next_slowly(cx),
         }

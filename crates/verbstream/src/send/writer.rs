@@ -68,8 +68,12 @@ impl Writer {
             return None;
         }
         let (headroom, len) = (self.geometry.headroom, message.len());
-        let fill = |record: &mut [u8]| copy_message(&mut record[headroom..], message);
-        let positions = self.context.write_quickly(headroom + len, lone_message_tag(len), fill)?;
+        let positions = self.context.write_quickly(
+            headroom + len,
+            lone_message_tag(len),
+            #[inline(always)]
+            |record| copy_message(&mut record[headroom..], message),
+        )?;
         Some(self.committed(positions, 1, len))
     }
 

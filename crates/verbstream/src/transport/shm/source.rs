@@ -415,12 +415,11 @@ impl CompletionSource for ShmSource {
         }
         let ring = &mut self.rings[0];
         let Ok(Some(record)) = ring.reader.peek() else { return false };
-        let len = record.tag.and_then(|tag| lone_message_within(tag, record.bytes.len()));
-        let Some(len) =
-            len.filter(|&len| self.inbox.reads_in_place(len) && ring.reader.is_last(&record))
-        else {
+        let Some(tag) = record.tag else { return false };
+        let Some(len) = lone_message_within(tag, record.bytes.len()) else { return false };
+        if !self.inbox.reads_in_place(len) || !ring.reader.is_last(&record) {
             return false;
-        };
+        }
         ring.reader.advance(&record);
         // Nothing waits, so the run that was read had the only lease, if any.
         (ring.leases, ring.needed_from) = (1, record.start);
