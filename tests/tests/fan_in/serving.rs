@@ -12,6 +12,7 @@ conformance!(
     an_aborted_peer_sees_an_error,
     abort_on_drop_spares_a_peer_that_leaves_in_order,
     after_stop_accepting_the_queue_ends_with_its_last_peer,
+    closed_waits_for_the_last_connection,
     each_peer_has_its_counts_and_its_identity,
     a_peer_that_does_not_read_its_replies_is_paused_and_gets_them_all,
     joins_and_leaves_are_heard_while_the_queue_is_full,
@@ -107,6 +108,22 @@ async fn after_stop_accepting_the_queue_ends_with_its_last_peer(transport: Trans
     let end = Parked::new(empty.rx.recv()).await;
     empty.peers.stop_accepting();
     assert!(end.woken().await.unwrap().is_none());
+}
+
+async fn closed_waits_for_the_last_connection(transport: Transport) {
+    let mut server = Server::start(transport, narrow()).await;
+    let (id, mut client) = server.join().await;
+    let tx = server.peers.sender(id).unwrap();
+    let mut closed = Parked::new(server.peers.closed()).await;
+    server.peers.stop_accepting();
+    client.tx.shutdown().await.unwrap();
+    expect_end(&mut server.rx).await;
+    closed.assert_pending().await;
+    tx.send_batch((0..3).map(numbered)).await.unwrap();
+    drop(tx);
+    closed.woken().await;
+    expect_numbers(&mut client.rx, 0..3).await;
+    expect_end(&mut client.rx).await;
 }
 
 async fn each_peer_has_its_counts_and_its_identity(transport: Transport) {

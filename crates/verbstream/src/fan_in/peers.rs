@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use tokio::sync::Notify;
 
 use super::mailbox::FanInShared;
-use crate::listener::Closer;
+use crate::listener::{Admission, Closer, ListenGuard};
 use crate::recv::{Membership, Pause};
 use crate::{Addr, Connection, Error, PeerId, PeerInfo, RecvQueue, SendQueue, SendStats, lock};
 
@@ -90,6 +90,8 @@ struct Roster {
 
 struct PeersState {
     closer: Closer,
+    admission: Arc<Admission>,
+    max_peers: usize,
     roster: Mutex<Roster>,
     changed: Notify,
     max_events: usize,
@@ -190,10 +192,29 @@ impl Peers {
     }
 
     /// Closes the listener. A peer whose `connect` has returned stays, and the queue gives `None`
-    /// once the last has left and was read.
+    /// once the last has left and was read. Await [`closed`](Self::closed) before the process exits.
     pub fn stop_accepting(&self) {
         lock(&self.0.roster).stopped_accepting = true;
         self.0.closer.close();
+    }
+
+    /// Waits until the queue has ended or is dropped, and its connections are over.
+    ///
+    /// When the queue gives `None`, the last answers and end marks may still be on their way, for up
+    /// to [`Config::close_timeout`](crate::Config::close_timeout). A [`sender`](Self::sender) or an
+    /// owned message that is kept holds its connection open, and so holds this up.
+    ///
+    /// # Cancel safety
+    ///
+    /// It is cancel safe.
+    pub async fn closed(&self) {
+        loop {
+            let changed = self.0.changed.notified();
+            if self.is_closed() {
+                return self.0.admission.all_free(self.0.max_peers).await;
+            }
+            changed.await;
+        }
     }
 
     /// Who a peer is, if it has not left.
@@ -223,10 +244,13 @@ impl Peers {
         lock(&self.0.roster).stopped_accepting
     }
 
-    pub(super) fn new(max_peers: usize, shared: Arc<FanInShared>, closer: Closer) -> Self {
+    pub(super) fn new(listener: &ListenGuard, shared: Arc<FanInShared>) -> Self {
+        let max_peers = listener.max_peers;
         let max_events = 2 * max_peers + SPARE_EVENTS;
         Self(Arc::new(PeersState {
-            closer,
+            closer: listener.closer.clone(),
+            admission: listener.admission.clone(),
+            max_peers,
             roster: Mutex::default(),
             changed: Notify::new(),
             max_events,

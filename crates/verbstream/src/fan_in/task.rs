@@ -48,7 +48,7 @@ impl Listener {
         listen_guard.admission.limit(max_peers);
         let runtime = listen_guard.runtime.clone();
         let shared = Arc::new(FanInShared::new(Budget::new(config.spill_limit)));
-        let peers = Peers::new(max_peers, shared.clone(), listen_guard.closer.clone());
+        let peers = Peers::new(&listen_guard, shared.clone());
         let mut queue =
             RecvQueue::new(FanIn::new(config, listen_guard, shared.clone(), peers.clone()), config);
         queue.extension = Some(Box::new(peers.clone()));

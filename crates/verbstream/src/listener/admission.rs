@@ -22,6 +22,13 @@ impl Admission {
         self.places.get_or_init(|| Arc::new(Semaphore::new(max_peers)));
     }
 
+    /// Waits until all `max_peers` places are free. No peer is admitted meanwhile.
+    pub(crate) async fn all_free(&self, max_peers: usize) {
+        if let Some(places) = self.places.get() {
+            drop(places.acquire_many(max_peers as u32).await);
+        }
+    }
+
     /// Gives `None` while the listener hands out separate connections.
     pub(crate) async fn admit(&self, config: &Config) -> Result<Option<PeerPermit>> {
         let Some(places) = self.places.get() else { return Ok(None) };
