@@ -1,6 +1,5 @@
 //! Opening an address of any transport.
 
-use std::mem::ManuallyDrop;
 use std::net::IpAddr;
 
 use anyhow::{Result, bail};
@@ -94,13 +93,26 @@ pub(crate) async fn accept(config: &Config, addr: &Addr) -> Result<Connection> {
     Ok(listener.accept().await?)
 }
 
-/// Dropping a queue would send the end mark, which must follow only a success.
-pub(crate) async fn open_sender(config: &Config, addr: &Addr) -> Result<ManuallyDrop<SendQueue>> {
-    Ok(ManuallyDrop::new(match addr.scheme() {
+/// Only a shutdown sends its end mark, so a command that fails does not look finished to its peer.
+pub(crate) async fn open_sender(config: &Config, addr: &Addr) -> Result<SendQueue> {
+    Ok(match addr.scheme() {
         "pcap" => {
             bail!(Usage(format!("{addr} can only be read; write one with `verbstream capture -w`")))
         }
-        _ if is_connection(addr) => config.connect(addr).await?.into_split().1,
+        _ if is_connection(addr) => {
+            config.clone().abort_on_drop(true).connect(addr).await?.into_split().1
+        }
         _ => config.sender(addr).await?,
-    }))
+    })
+}
+
+/// Delivers what was sent, and then the end mark if `outcome` is a success, or else aborts.
+pub(crate) async fn finish(tx: &SendQueue, outcome: Result<()>) -> Result<()> {
+    if outcome.is_ok() {
+        return Ok(tx.shutdown().await?);
+    }
+    // The first failure is the one to report.
+    let _ = tx.flush().await;
+    tx.abort();
+    outcome
 }

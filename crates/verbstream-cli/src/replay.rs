@@ -11,7 +11,7 @@ use verbstream::Addr;
 use verbstream_udp::capture::Reader;
 
 use crate::interrupt::Interrupt;
-use crate::link::{Route, open_sender};
+use crate::link::{Route, finish, open_sender};
 use crate::pace::{self, Schedule};
 use crate::report::{Drops, Format, Summary};
 
@@ -71,8 +71,7 @@ impl Replay {
             summary.packets += 1;
             summary.bytes += packet.payload.len() as u64;
         };
-        // What came before a fault is delivered, but with no end mark.
-        let delivered = if outcome.is_ok() { tx.shutdown().await } else { tx.flush().await };
+        let outcome = finish(&tx, outcome).await;
         bar.finish_and_clear();
         let drops = reader.drops();
         summary.drops = Drops {
@@ -83,7 +82,7 @@ impl Replay {
         };
         summary.seconds = start.elapsed().as_secs_f64();
         let printed = self.format.print(&summary);
-        outcome.and(delivered.map_err(Into::into)).and(printed)
+        outcome.and(printed)
     }
 
     fn due(&self, number: u64, recorded: Duration) -> Duration {

@@ -5,11 +5,11 @@ use std::num::NonZeroUsize;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use verbstream::Addr;
+use verbstream::{Addr, SendQueue};
 
 use crate::exit::Usage;
 use crate::interrupt::Interrupt;
-use crate::link::{Route, open_sender};
+use crate::link::{Route, finish, open_sender};
 use crate::pace::{self, Schedule};
 
 /// It crosses any IPv6 path unfragmented, and so nearly any path.
@@ -38,6 +38,10 @@ impl Send {
     pub(crate) async fn run(self) -> Result<()> {
         Interrupt::exit_at_once()?;
         let tx = open_sender(&self.route.config(), &self.addr).await?;
+        finish(&tx, self.send_input(&tx).await).await
+    }
+
+    async fn send_input(&self, tx: &SendQueue) -> Result<()> {
         let limit = tx.max_message_size();
         let usual = if self.addr.scheme() == "udp" { UDP_CHUNK } else { tx.max_reserve() };
         let size = self.size.map_or(usual.min(limit), NonZeroUsize::get);
@@ -59,7 +63,6 @@ impl Send {
                 break;
             }
             if message.len() > limit {
-                tx.flush().await?;
                 let text = format!(
                     "line {} has more than the {limit} bytes of a message; leave out --lines",
                     number + 1
@@ -69,7 +72,7 @@ impl Send {
             self.rate.inspect(|&rate| schedule.wait_until(pace::due(number, rate)));
             tx.send(&message).await?;
         }
-        Ok(tx.shutdown().await?)
+        Ok(())
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::io::{Read, Write};
 
-use crate::run::{run, shm, start};
+use crate::run::{run, shm, start, under};
 
 fn bytes_cross_unchanged(addr: &str, sender_options: &str) {
     let input: Vec<u8> =
@@ -51,6 +51,15 @@ fn an_interrupted_sender_does_not_look_finished() {
     receiver.child.stdout.as_mut().unwrap().read_exact(&mut [0; 4]).unwrap();
     sender.interrupt();
     sender.finish().assert(130, "");
+    receiver.finish().assert(4, "without an end mark");
+}
+
+#[test]
+fn a_sender_whose_input_fails_does_not_look_finished() {
+    let mut receiver = start(&format!("recv {}", shm()));
+    let from_a_folder = ["sh", "-c", r#"exec "$0" "$@" </"#];
+    let sender = under(&from_a_folder, &format!("send {}", receiver.address()));
+    sender.finish().assert(1, "cannot read the input");
     receiver.finish().assert(4, "without an end mark");
 }
 
