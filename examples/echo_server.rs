@@ -4,12 +4,13 @@
 //!
 //! The address is `shm://echo`, or one such as `rdma://0.0.0.0:7471`.
 
-use verbstream::{Connection, Listener, Result};
+use verbstream::{Config, Connection, Result};
 
 #[tokio::main]
 async fn main() -> Result<()> {
     let addr = std::env::args().nth(1).unwrap_or_else(|| "shm://echo".into());
-    let listener = Listener::bind(addr.as_str()).await?;
+    // An echo that fails half way then gives its client an error, and not the end of the stream.
+    let listener = Config::new().abort_on_drop(true).listen(addr).await?;
     println!("listening on {}", listener.local_addr());
     loop {
         let connection = listener.accept().await?;

@@ -8,7 +8,7 @@
 use std::time::Duration;
 
 use tokio::time::sleep;
-use verbstream::{Connection, Listener, RecvQueue, Result, SendQueue, Watcher};
+use verbstream::{Config, Connection, RecvQueue, Result, SendQueue, Watcher};
 
 const CHUNK: [u8; 4096] = [0; 4096];
 const CHUNKS: usize = 2_000;
@@ -20,8 +20,9 @@ const WORK: Duration = Duration::from_millis(5);
 #[tokio::main]
 async fn main() -> Result<()> {
     let addr = std::env::args().nth(1).unwrap_or_else(|| "shm://give-way".into());
-    let listener = Listener::bind(addr.as_str()).await?;
-    let (rx, tx) = Connection::connect(listener.local_addr()).await?.into_split();
+    let config = Config::new().abort_on_drop(true);
+    let listener = config.listen(addr).await?;
+    let (rx, tx) = config.connect(listener.local_addr()).await?.into_split();
     let peer = download(listener.accept().await?);
 
     let watcher = rx.watcher();

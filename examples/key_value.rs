@@ -1,78 +1,73 @@
-//! A key-value server that answers a batch of requests at a time, and some clients for it.
+//! A key-value server that answers a batch of requests at a time. To start a server of your own,
+//! copy `key_value/server.rs`.
 //!
-//!     cargo run --example key_value [ADDRESS]
+//!     cargo run --example key_value [ADDRESS]            # with a few clients, and then it stops
+//!     cargo run --example key_value -- --serve ADDRESS   # until Ctrl-C
 //!
-//! The address is `shm://key-value`, or one such as `rdma://192.0.2.1:7471`. A request is
-//! `set KEY VALUE` or `get KEY`. One client never reads its answers, and holds up nobody.
+//! The address is `shm://key-value`, or one such as `rdma://192.0.2.1:7471`. One of the few
+//! clients never reads its answers, and holds up nobody.
 
-use std::collections::HashMap;
+#[path = "key_value/server.rs"]
+mod server;
 
-use verbstream::{Addr, Connection, Listener, PeerEvent, Peers, RecvQueue, Result};
+use std::time::Duration;
+
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::oneshot;
+use verbstream::{Addr, Connection};
+
+/// How long clients have to finish after Ctrl-C.
+const GRACE: Duration = Duration::from_secs(5);
+
+type Result = std::result::Result<(), Box<dyn std::error::Error>>;
 
 #[tokio::main]
-async fn main() -> Result<()> {
-    let addr = std::env::args().nth(1).unwrap_or_else(|| "shm://key-value".into());
-    let listener = Listener::bind(addr).await?;
-    let (addr, requests) = (listener.local_addr(), listener.into_recv_queue());
-    let peers = requests.peers().expect("a listener's queue has peers");
-    tokio::spawn(log_faults(peers.clone()));
-    tokio::spawn(serve(requests, peers));
+async fn main() -> Result {
+    match Vec::from_iter(std::env::args().skip(1)).as_slice() {
+        [] => demonstrate("shm://key-value").await,
+        [flag, addr] if flag == "--serve" => serve_until_interrupted(addr).await,
+        [addr] if !addr.starts_with('-') => demonstrate(addr).await,
+        _ => Err("usage: key_value [ADDRESS], or key_value --serve ADDRESS".into()),
+    }
+}
+
+async fn serve_until_interrupted(addr: &str) -> Result {
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let listener = server::config().listen(addr).await?;
+    println!("listening on {}", listener.local_addr());
+    let stop = async {
+        tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
+        println!("stopping");
+    };
+    Ok(server::serve(listener.into_recv_queue(), stop, GRACE).await?)
+}
+
+async fn demonstrate(addr: &str) -> Result {
+    let listener = server::config().listen(addr).await?;
+    let (addr, (stop, stopped)) = (listener.local_addr(), oneshot::channel::<()>());
+    let requests = listener.into_recv_queue();
+    let server = tokio::spawn(server::serve(requests, async { _ = stopped.await }, Duration::ZERO));
 
     ask(&addr, &["set colour teal", "get colour"]).await?;
-    let (dismissed, answered) =
-        tokio::join!(never_read(&addr), ask(&addr, &["get colour", "get size", "help"]));
-    println!("the client that never read was cut off: {:?}", dismissed.unwrap_err().kind());
+    let (_unread, tx) = Connection::connect(&addr).await?.into_split();
+    let (flooded, answered) = tokio::join!(tx.send_batch(std::iter::repeat("get colour")), async {
+        let answered = ask(&addr, &["get colour", "get size", "help"]).await;
+        drop(stop);
+        answered
+    });
+    println!("the client that never read was cut off: {:?}", flooded.unwrap_err().kind());
+    server.await??;
     answered
 }
 
-async fn serve(mut requests: RecvQueue, peers: Peers) -> Result<()> {
-    let mut store = HashMap::new();
-    while let Some(batch) = requests.next_batch(256).await? {
-        for request in &batch {
-            let (Some(peer), Some(client)) = (request.peer(), request.reply_to()) else { continue };
-            // Awaiting `send` would let one stalled client stop them all.
-            if client.try_send(answer(&mut store, &request)).is_err() {
-                peers.disconnect(peer);
-            }
-        }
-    }
-    Ok(())
-}
-
-fn answer<'a>(store: &'a mut HashMap<Vec<u8>, Vec<u8>>, request: &[u8]) -> &'a [u8] {
-    let mut words = request.splitn(3, |&byte| byte == b' ');
-    match (words.next(), words.next(), words.next()) {
-        (Some(b"get"), Some(key), None) => store.get(key).map_or(b"(none)", Vec::as_slice),
-        (Some(b"set"), Some(key), Some(value)) => {
-            store.insert(key.into(), value.into());
-            b"ok"
-        }
-        _ => b"say `set KEY VALUE` or `get KEY`",
-    }
-}
-
-async fn log_faults(peers: Peers) {
-    while let Some(event) = peers.next_event().await {
-        match event {
-            PeerEvent::Failed { peer, error, .. } => eprintln!("lost {peer}: {error}"),
-            PeerEvent::Refused { error, .. } => eprintln!("turned a client away: {error}"),
-            _ => {}
-        }
-    }
-}
-
-async fn ask(addr: &Addr, requests: &[&str]) -> Result<()> {
+async fn ask(addr: &Addr, requests: &[&str]) -> Result {
     let (mut rx, tx) = Connection::connect(addr).await?.into_split();
     tx.send_batch(requests).await?;
     tx.shutdown().await?;
     for request in requests {
-        let Some(answer) = rx.recv().await? else { break };
+        let answer = rx.recv().await?.ok_or("the server ended before its last answer")?;
         println!("{request}: {}", String::from_utf8_lossy(&answer));
     }
     Ok(())
-}
-
-async fn never_read(addr: &Addr) -> Result<()> {
-    let (_unread, tx) = Connection::connect(addr).await?.into_split();
-    tx.send_batch(std::iter::repeat("get colour")).await
 }

@@ -9,7 +9,7 @@ use std::future::ready;
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
-use verbstream::{Connection, Listener, Result};
+use verbstream::{Config, Connection, Result};
 
 const LOG: [&str; 5] =
     ["info: started", "warn: disk is slow", "info: 3 clients", "warn: link flapped", "info: done"];
@@ -17,8 +17,9 @@ const LOG: [&str; 5] =
 #[tokio::main]
 async fn main() -> Result<()> {
     let addr = std::env::args().nth(1).unwrap_or_else(|| "shm://pipeline".into());
-    let listener = Listener::bind(addr.as_str()).await?;
-    let (mut rx, tx) = Connection::connect(listener.local_addr()).await?.into_split();
+    let config = Config::new().abort_on_drop(true);
+    let listener = config.listen(addr).await?;
+    let (mut rx, tx) = config.connect(listener.local_addr()).await?.into_split();
 
     let client = async {
         tx.send_batch(LOG).await?;
@@ -32,7 +33,8 @@ async fn main() -> Result<()> {
     Ok(())
 }
 
-/// The end of the stream closes the sink, which the client sees as the end of its own.
+/// The end of the stream closes the sink, which the client sees as the end of its own. An error
+/// drops the sink, which under `abort_on_drop` the client sees as an error.
 async fn shout_warnings(connection: Connection) -> Result<()> {
     let (rx, tx) = connection.into_split();
     rx.into_stream()

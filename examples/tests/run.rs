@@ -1,25 +1,11 @@
-//! Runs each example as a user would. `cargo test` builds them unless it is given a `--test`.
+//! Runs each example as a user would.
 
-use std::process::{self, Stdio};
-use std::time::Duration;
+mod support;
 
-use tokio::io::{AsyncBufReadExt, BufReader};
-use tokio::process::Command;
-use tokio::time::timeout;
-
-const DEADLINE: Duration = Duration::from_secs(60);
-/// The lab's rxe1, on any free port.
-const RDMA: &str = "rdma://192.0.2.2:0";
-
-fn example(name: &str, addr: &str) -> Command {
-    let deps = std::env::current_exe().unwrap().with_file_name("");
-    let mut command = Command::new(deps.with_file_name("examples").join(name));
-    command.arg(addr).kill_on_drop(true);
-    command
-}
+use crate::support::{Server, example, on_each_transport};
 
 async fn output(name: &str, addr: &str) -> String {
-    let output = timeout(DEADLINE, example(name, addr).output()).await.expect("it hangs").unwrap();
+    let output = example(name).arg(addr).output().await.unwrap();
     assert!(output.status.success(), "{name}: {}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
 }
@@ -32,14 +18,29 @@ async fn demo_shows_batches_backlog_and_rate(addr: &str) {
 }
 
 async fn echo_server_answers_each_client(addr: &str) {
-    let mut server = example("echo_server", addr).stdout(Stdio::piped()).spawn().unwrap();
-    let mut lines = BufReader::new(server.stdout.take().unwrap()).lines();
-    let line = timeout(DEADLINE, lines.next_line()).await.expect("it hangs").unwrap().unwrap();
-    let addr = line.strip_prefix("listening on ").unwrap();
+    let server = Server::start("echo_server", &[addr]).await;
     for _ in 0..2 {
-        assert_eq!(output("echo_client", addr).await, "hello 1\nhello 2\nhello 3\n");
+        assert_eq!(output("echo_client", &server.addr).await, "hello 1\nhello 2\nhello 3\n");
     }
-    server.kill().await.unwrap();
+}
+
+async fn metrics_exports_each_counter(addr: &str) {
+    let output = output("metrics", addr).await;
+    let values = |name: &str| {
+        let series = output.lines().filter(|line| line.split(['{', ' ']).next() == Some(name));
+        let mut values: Vec<u64> =
+            series.map(|line| line.rsplit(' ').next().unwrap().parse().unwrap()).collect();
+        values.sort_unstable();
+        values
+    };
+    assert_eq!(values("verbstream_peers"), [2], "{output}");
+    assert_eq!(values("verbstream_queue_messages_total"), [43]);
+    assert_eq!(values("verbstream_queue_bytes_total"), [215]);
+    assert_eq!(values("verbstream_peer_messages_total"), [3, 40]);
+    assert_eq!(values("verbstream_peer_bytes_total"), [15, 200]);
+    assert_eq!(values("verbstream_peer_paused"), [0, 0]);
+    assert_eq!(values("verbstream_sent_messages_total"), [3, 40]);
+    assert_eq!(values("verbstream_sent_bytes_total"), [6, 80]);
 }
 
 async fn http2_greets_each_name(addr: &str) {
@@ -50,7 +51,7 @@ async fn http2_greets_each_name(addr: &str) {
 async fn key_value_answers_all_but_the_stalled_client(addr: &str) {
     let expected = "set colour teal: ok\nget colour: teal\nget colour: teal\nget size: (none)\n\
                     help: say `set KEY VALUE` or `get KEY`\n\
-                    the client that never read was cut off: PeerClosed\n";
+                    the client that never read was cut off: PeerLost\n";
     assert_eq!(output("key_value", addr).await, expected);
 }
 
@@ -63,30 +64,12 @@ async fn give_way_pauses_for_requests(addr: &str) {
     assert!(output.ends_with("to 24 requests\n") && !output.contains("way 0 times"), "{output}");
 }
 
-macro_rules! on_each_transport {
-    ($($test:ident),+ $(,)?) => {$(
-        mod $test {
-            use super::*;
-
-            #[tokio::test]
-            async fn shm() {
-                $test(&format!("shm://{}-{}", stringify!($test), process::id())).await;
-            }
-
-            #[tokio::test]
-            #[ignore = "needs an RDMA device"]
-            async fn rdma() {
-                $test(RDMA).await;
-            }
-        }
-    )+};
-}
-
 on_each_transport!(
     demo_shows_batches_backlog_and_rate,
     echo_server_answers_each_client,
     http2_greets_each_name,
     key_value_answers_all_but_the_stalled_client,
+    metrics_exports_each_counter,
     pipeline_shouts_the_warnings,
     give_way_pauses_for_requests,
 );

@@ -1,0 +1,58 @@
+//! Starting the examples. `cargo test` builds them unless it is given a `--test`.
+#![allow(dead_code, reason = "each test program uses a part")]
+
+use std::process::Stdio;
+use std::time::Duration;
+
+use tokio::io::{AsyncBufReadExt, BufReader, Lines};
+use tokio::process::{Child, ChildStdout, Command};
+
+pub(crate) const DEADLINE: Duration = Duration::from_secs(120);
+
+pub(crate) fn example(name: &str) -> Command {
+    let deps = std::env::current_exe().unwrap().with_file_name("");
+    let mut command = Command::new(deps.with_file_name("examples").join(name));
+    command.kill_on_drop(true);
+    command
+}
+
+/// An example that listens. Dropping this kills it.
+pub(crate) struct Server {
+    pub(crate) process: Child,
+    pub(crate) addr: String,
+    pub(crate) output: Lines<BufReader<ChildStdout>>,
+}
+
+impl Server {
+    pub(crate) async fn start(name: &str, arguments: &[&str]) -> Self {
+        let mut process = example(name).args(arguments).stdout(Stdio::piped()).spawn().unwrap();
+        let mut output = BufReader::new(process.stdout.take().unwrap()).lines();
+        let line = output.next_line().await.unwrap().expect("the server did not start");
+        Self { process, addr: line.strip_prefix("listening on ").unwrap().into(), output }
+    }
+}
+
+/// Runs each function with an address of each transport, under the deadline.
+macro_rules! on_each_transport {
+    ($($test:ident),+ $(,)?) => {$(
+        mod $test {
+            async fn run(addr: &str) {
+                let test = super::$test(addr);
+                tokio::time::timeout(crate::support::DEADLINE, test).await.expect("it hangs");
+            }
+
+            #[tokio::test]
+            async fn shm() {
+                run(&format!("shm://{}-{}", stringify!($test), std::process::id())).await;
+            }
+
+            #[tokio::test]
+            #[ignore = "needs an RDMA device"]
+            async fn rdma() {
+                // The lab's rxe1, on any free port.
+                run("rdma://192.0.2.2:0").await;
+            }
+        }
+    )+};
+}
+pub(crate) use on_each_transport;
