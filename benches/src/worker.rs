@@ -27,6 +27,10 @@ enum Link {
     RemoteWrite,
     /// That transport, with --peers in one queue
     FanIn,
+    /// The key-value example, with --peers pipelining clients and a quiet one; rate only
+    KeyValue,
+    /// The same, with a task and a `Framed<UnixStream>` for each client
+    KeyValueFramed,
     /// verbstream's udp://, on loopback; rate or paced
     Udp,
     /// The same sender, to a loop of Tokio's `UdpSocket::recv`
@@ -102,6 +106,10 @@ impl Worker {
                     remote_memory::run(Operation::Write, &job, role, &address, options).await
                 }
                 Link::FanIn => links::fan_in::run(&job, role, &address, options).await,
+                Link::KeyValue => links::key_value::run(&job, role, &address, options.peers).await,
+                Link::KeyValueFramed => {
+                    links::key_value::run_framed(&job, role, &address, options.peers).await
+                }
                 Link::Udp => {
                     udp::run(ReceiverKind::Verbstream, &job, role, &address, options).await
                 }

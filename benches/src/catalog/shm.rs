@@ -13,7 +13,10 @@ const UCX_WHOLE_MESSAGES: &[(&str, &str)] =
 pub(super) fn rows() -> Vec<Row> {
     vec![
         batch(),
+        mixed(),
         single(),
+        one_at_a_time(),
+        stream(),
         busy_latency(),
         paced_latency(),
         sleep_latency(),
@@ -41,6 +44,9 @@ pub(super) fn rows() -> Vec<Row> {
             "Batches of 64. Each idle peer has exchanged one message.",
             Timed::fan_in(RUNS, 1_000, 32_000_000),
         ),
+        key_value("shm-kv-1", "shm, key-value server, 1 pipelining client", 1),
+        key_value("shm-kv-64", "shm, key-value server, 64 pipelining clients", 64),
+        key_value("shm-kv-1000", "shm, key-value server, 1,000 pipelining clients", 1_000),
         batch_sweep(),
         writer_sweep(),
         Row {
@@ -62,10 +68,19 @@ fn ucx(name: &'static str, count: u64, arguments: &str) -> Case {
     Case::new(name, count, Program::Ucx { arguments: arguments.into(), environment: &[] })
 }
 
+fn ucx_rate() -> Case {
+    ucx("UCX", 3_200_000, "-t ucp_am_bw -s 64")
+}
+
+fn ucx_rate_copying() -> Case {
+    ucx("UCX, copying out", 3_200_000, "-t ucp_am_bw -s 64 -y")
+}
+
 fn batch() -> Row {
     let cases = vec![
         Case::worker(SUBJECT, 32_000_000, "rate --send-batch 64"),
-        ucx("UCX", 3_200_000, "-t ucp_am_bw -s 64"),
+        ucx_rate(),
+        ucx_rate_copying(),
         Case::worker("Framed<UnixStream>", 6_400_000, "rate --send-batch 64 --link framed"),
         Case::worker("bare ring", 32_000_000, "rate --send-batch 64 --link ring"),
         Case::worker("no transport", 32_000_000, "rate --send-batch 64 --link nothing"),
@@ -73,16 +88,82 @@ fn batch() -> Row {
     row(
         "shm-batch",
         "shm, 64 B, `send_batch` and `next_batch(64)`",
-        "UCX has no batch call, and does not read the payload. \"No transport\" is one core making \
+        "UCX has no batch call, and reads the payload only when copying out. \"No transport\" is one core making \
          and checking the messages: the harness's own cost.",
-        Timed::new(Metric::MessagesPerSecond, RUNS, cases).target(AtLeast(10.0), "UCX"),
+        Timed::new(Metric::MessagesPerSecond, RUNS, cases).target(AtLeast(12.0), "UCX"),
+    )
+}
+
+fn mixed() -> Row {
+    let work = "mixed --send-batch 64";
+    let cases = vec![
+        Case::worker(SUBJECT, 19_200_000, work),
+        ucx_rate(),
+        ucx_rate_copying(),
+        Case::worker("Framed<UnixStream>", 3_200_000, format!("{work} --link framed")),
+    ];
+    row(
+        "shm-mixed",
+        "shm, 16 to 112 B, `send_batch` and `next_batch(64)`",
+        "No two neighbours have one length, and the mean is 64 B. UCX's messages all have 64 B.",
+        Timed::new(Metric::MessagesPerSecond, RUNS, cases).target(AtLeast(8.0), "UCX"),
+    )
+}
+
+fn one_at_a_time() -> Row {
+    let work = "rate --send-batch 64 --receive-batch 1";
+    let cases = vec![
+        Case::worker(SUBJECT, 19_200_000, work),
+        Case::worker("no pre-fetch", 3_200_000, format!("{work} --prefetch 0")),
+        ucx_rate(),
+        ucx_rate_copying(),
+    ];
+    row(
+        "shm-next-1",
+        "shm, 64 B, `send_batch` and `next_batch(1)`",
+        "With no pre-fetch, each call polls the ring.",
+        Timed::new(Metric::MessagesPerSecond, RUNS, cases)
+            .target(AtLeast(6.0), "UCX")
+            .target(AtLeast(3.0), "no pre-fetch"),
+    )
+}
+
+fn stream() -> Row {
+    let cases = vec![
+        Case::worker(SUBJECT, 12_800_000, "rate --send-batch 64 --stream"),
+        ucx_rate(),
+        ucx_rate_copying(),
+    ];
+    row(
+        "shm-stream",
+        "shm, 64 B, `send_batch` and `into_stream()`",
+        "The stream yields owned messages, so it copies each, as UCX does when copying out.",
+        Timed::new(Metric::MessagesPerSecond, RUNS, cases).target(AtLeast(4.0), "UCX"),
+    )
+}
+
+fn key_value(name: &'static str, title: &'static str, clients: u32) -> Row {
+    let case = |name, count, link| {
+        Case::worker(name, count, format!("rate --link {link} --peers {clients}"))
+    };
+    let cases = vec![
+        case(SUBJECT, 12_800_000, "key-value"),
+        case("Framed<UnixStream>", 6_400_000, "key-value-framed"),
+    ];
+    row(
+        name,
+        title,
+        "Requests a second. Each client keeps two bursts of 256 in flight, and one request in eight \
+         is a `set`. A quiet client times one `get` about every millisecond.",
+        Timed::new(Metric::MessagesPerSecond, RUNS, cases).target(AtLeast(5.0), "Framed"),
     )
 }
 
 fn single() -> Row {
     let cases = vec![
         Case::worker(SUBJECT, 9_600_000, "rate"),
-        ucx("UCX", 3_200_000, "-t ucp_am_bw -s 64"),
+        ucx_rate(),
+        ucx_rate_copying(),
         Case::new("iceoryx2", 640_000, Program::Iceoryx2("rate")),
         Case::worker("Framed<UnixStream>", 192_000, "rate --link framed"),
         Case::worker("bare ring", 12_800_000, "rate --link ring"),
@@ -90,9 +171,9 @@ fn single() -> Row {
     row(
         "shm-send",
         "shm, 64 B, one `send().await` each",
-        "UCX does not read the payload. The bare ring has one writer and never sleeps, so it needs \
+        "UCX reads the payload only when copying out. The bare ring has one writer and never sleeps, so it needs \
          neither an atomic claim nor a barrier.",
-        Timed::new(Metric::MessagesPerSecond, RUNS, cases).target(AtLeast(4.0), "UCX"),
+        Timed::new(Metric::MessagesPerSecond, RUNS, cases).target(AtLeast(5.0), "UCX"),
     )
 }
 
@@ -100,6 +181,7 @@ fn busy_latency() -> Row {
     let cases = vec![
         Case::worker(SUBJECT, 320_000, "ping-pong --wait busy"),
         ucx("UCX", 320_000, "-t ucp_am_lat -s 64"),
+        ucx("UCX, copying out", 320_000, "-t ucp_am_lat -s 64 -y"),
         Case::new("iceoryx2", 320_000, Program::Iceoryx2("ping-pong")),
         Case::worker("Framed<UnixStream>", 6_400, "ping-pong --link framed"),
         Case::worker("bare cache line", 320_000, "ping-pong --link cache-line"),
@@ -107,9 +189,10 @@ fn busy_latency() -> Row {
     row(
         "shm-latency",
         "shm, 64 B latency, `Wait::Busy`",
-        "Half of a round trip. UCX does not read the payload, the cache line carries none, and \
+        "Half of a round trip. UCX reads the payload only when copying out, the cache line carries none, and \
          `Framed` sleeps.",
         Timed::new(Metric::MedianOneWaySeconds, RUNS, cases)
+            .target(AtMost(1.0), "UCX, copying out")
             .target(Below(1.0), "UCX")
             .target(Below(1.0), "iceoryx2"),
     )

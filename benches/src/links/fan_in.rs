@@ -15,12 +15,16 @@ pub(crate) async fn run(
     address: &str,
     options: LinkOptions,
 ) -> Result<Outcome> {
-    let limit = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
+    allow_all_descriptors()?;
     match role {
         Role::Server => serve(job, address, config(role, options), options.peers).await,
         Role::Client => connect(job, address, config(role, options), options.peers).await,
     }
+}
+
+pub(super) fn allow_all_descriptors() -> Result<()> {
+    let limit = getrlimit(Resource::Nofile);
+    Ok(setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?)
 }
 
 async fn serve(job: &Job, address: &str, config: Config, peers: u32) -> Result<Outcome> {

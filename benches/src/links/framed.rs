@@ -17,17 +17,24 @@ use super::rendezvous;
 const BUFFER: usize = 256 << 10;
 
 pub(crate) async fn run(job: &Job, role: Role, address: &str) -> Result<Outcome> {
-    let socket = rendezvous::connect(role, address)?;
-    socket.set_nonblocking(true)?;
-    let (reader, writer) = UnixStream::from_std(socket)?.into_split();
-    let mut rx = Receiver(FramedRead::with_capacity(reader, LengthDelimitedCodec::new(), BUFFER));
-    let mut tx = Sender(FramedWrite::new(writer, LengthPrefix));
-    tx.0.set_backpressure_boundary(BUFFER);
+    let (mut tx, mut rx) = split(rendezvous::connect(role, address)?, BUFFER)?;
     verbstream_workloads::run(job, role, &mut tx, &mut rx).await
 }
 
+pub(super) fn split(
+    socket: std::os::unix::net::UnixStream,
+    buffer: usize,
+) -> Result<(Sender, Receiver)> {
+    socket.set_nonblocking(true)?;
+    let (reader, writer) = UnixStream::from_std(socket)?.into_split();
+    let rx = Receiver(FramedRead::with_capacity(reader, LengthDelimitedCodec::new(), buffer));
+    let mut tx = Sender(FramedWrite::new(writer, LengthPrefix));
+    tx.0.set_backpressure_boundary(buffer);
+    Ok((tx, rx))
+}
+
 /// Writes the frames of `LengthDelimitedCodec` from a slice, which saves a `Bytes` a message.
-struct LengthPrefix;
+pub(super) struct LengthPrefix;
 
 impl Encoder<&[u8]> for LengthPrefix {
     type Error = io::Error;
@@ -39,7 +46,7 @@ impl Encoder<&[u8]> for LengthPrefix {
     }
 }
 
-struct Sender(FramedWrite<OwnedWriteHalf, LengthPrefix>);
+pub(super) struct Sender(pub(super) FramedWrite<OwnedWriteHalf, LengthPrefix>);
 
 impl Tx for Sender {
     type Error = io::Error;
@@ -54,9 +61,16 @@ impl Tx for Sender {
         }
         self.0.flush().await
     }
+
+    async fn send_all(&mut self, messages: &[Vec<u8>]) -> io::Result<()> {
+        for message in messages {
+            self.0.feed(message).await?;
+        }
+        self.0.flush().await
+    }
 }
 
-struct Receiver(FramedRead<OwnedReadHalf, LengthDelimitedCodec>);
+pub(super) struct Receiver(pub(super) FramedRead<OwnedReadHalf, LengthDelimitedCodec>);
 
 impl Rx for Receiver {
     async fn receive(&mut self, _: usize, mut read: impl FnMut(&[u8])) -> Result<()> {

@@ -5,6 +5,7 @@ pub(crate) mod cache_line;
 pub(crate) mod eventfd;
 pub(crate) mod fan_in;
 pub(crate) mod framed;
+pub(crate) mod key_value;
 mod mapping;
 pub(crate) mod options;
 pub(crate) mod remote_memory;

@@ -27,7 +27,10 @@ pub(crate) struct LinkOptions {
     /// Gives each writer a send context of its own
     #[arg(long)]
     pub(crate) own_contexts: bool,
-    /// The peers of a fan-in, of which one is busy
+    /// Has the server receive through `into_stream()`
+    #[arg(long)]
+    pub(crate) stream: bool,
+    /// The peers of a fan-in, of which one is busy, or the pipelining clients of a key-value server
     #[arg(long, default_value_t = 1)]
     pub(crate) peers: u32,
     /// Has a UDP sender write each packet by itself

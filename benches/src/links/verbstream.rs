@@ -1,9 +1,10 @@
 //! verbstream, through its public API.
 
-use anyhow::{Result, ensure};
-use verbstream::{Config, Connection};
+use anyhow::{Context, Result, ensure};
+use futures::StreamExt;
+use verbstream::{Config, Connection, MessageStream};
 use verbstream_workloads::queues::{Receiver, Sender};
-use verbstream_workloads::{Job, Outcome, Role, announce};
+use verbstream_workloads::{Job, Outcome, Role, Rx, announce};
 
 use super::options::{LinkOptions, Wait};
 
@@ -21,12 +22,29 @@ pub(crate) async fn run(
         }
     }
     let (mut tx, mut rx) = (Sender { queue: tx, writers }, Receiver(rx));
-    let outcome = verbstream_workloads::run(job, role, &mut tx, &mut rx).await?;
+    let outcome = if options.stream && role == Role::Server {
+        let mut stream = StreamReceiver(rx.0.into_stream());
+        let outcome = verbstream_workloads::run(job, role, &mut tx, &mut stream).await?;
+        rx = Receiver(stream.0.into_inner());
+        outcome
+    } else {
+        verbstream_workloads::run(job, role, &mut tx, &mut rx).await?
+    };
     tx.queue.shutdown().await?;
     // A plain end has no end mark, so the client disconnects.
     let ends_first = options.plain.is_some() && role == Role::Client;
     ensure!(ends_first || rx.0.next_batch(1).await?.is_none(), "a message came after the last");
     Ok(outcome)
+}
+
+struct StreamReceiver(MessageStream);
+
+impl Rx for StreamReceiver {
+    #[inline]
+    async fn receive(&mut self, _: usize, mut read: impl FnMut(&[u8])) -> Result<()> {
+        read(&self.0.next().await.context("the peer ended early")??);
+        Ok(())
+    }
 }
 
 pub(super) async fn connect(role: Role, address: &str, options: LinkOptions) -> Result<Connection> {

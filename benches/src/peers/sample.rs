@@ -11,6 +11,7 @@ pub(crate) struct Sample {
     pub(crate) messages_per_second: Option<f64>,
     pub(crate) median_one_way_ns: Option<f64>,
     pub(crate) mean_one_way_ns: Option<f64>,
+    pub(crate) quiet_p99_ns: Option<f64>,
     pub(crate) receiver_cpu_seconds_a_message: Option<f64>,
     /// All that were sent, the warm-up among them, since the CPU time covers it.
     pub(crate) messages: u64,

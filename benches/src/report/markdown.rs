@@ -3,7 +3,7 @@
 use verbstream_workloads::statistics::Spread;
 
 use super::units::{self, digits, figure};
-use crate::catalog::{Bound, SUBJECT};
+use crate::catalog::{Bound, Metric, SUBJECT};
 use crate::costs::{BATCH_SIZES, Costs};
 use crate::placement;
 use crate::problem::Problem;
@@ -84,7 +84,29 @@ fn cases(comparison: &Comparison) -> String {
     };
     let header = ["", units::name(*metric), "Range", "CPU a message", "verbstream ÷ this"];
     let footprints: String = cases.iter().filter_map(footprint).collect();
-    table(header.map(Into::into), cases.iter().map(line).collect()) + &footprints
+    table(header.map(Into::into), cases.iter().map(line).collect())
+        + &footprints
+        + &quiet_client(cases).unwrap_or_default()
+}
+
+/// The p99 of the quiet client beside each server, which must be no worse beside ours.
+fn quiet_client(cases: &[CaseResult]) -> Option<String> {
+    let p99 = |case: &CaseResult| {
+        Spread::of(case.runs.iter().filter_map(|run| Some(run.sample.quiet_p99_ns? / 1e9)))
+    };
+    let ours = p99(cases.iter().find(|case| case.name == SUBJECT)?)?;
+    let line = |case: &CaseResult| {
+        let spread = p99(case)?;
+        let verdict = match ours.median <= spread.median {
+            _ if case.name == SUBJECT => "",
+            true => "met",
+            false => "**missed**",
+        };
+        let range = units::range(Metric::MeanRoundTripSeconds, spread);
+        Some(vec![label(&case.name), units::time(spread.median), range, verdict.into()])
+    };
+    let header = ["", "Quiet client's p99", "Range", "verbstream no worse"].map(Into::into);
+    Some(format!("\n{}", table(header, cases.iter().filter_map(line).collect())))
 }
 
 fn footprint(case: &CaseResult) -> Option<String> {

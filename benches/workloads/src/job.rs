@@ -21,6 +21,8 @@ pub fn announce(address: impl Display) {
 pub enum Workload {
     /// The client sends as fast as it can; the server holds the clock
     Rate,
+    /// As rate, with lengths from 16 to 112 bytes and one writer
+    Mixed,
     /// The server echoes each message; the client times the round trips
     PingPong,
     /// The client sends a time stamp at each interval; the server times its arrival

@@ -6,7 +6,7 @@ use rustix::time::{ClockId, clock_gettime};
 use crate::job::Job;
 use crate::link::{Rx, Tx};
 use crate::outcome::{Latency, Outcome, Stopwatch};
-use crate::payload::{self, Checker, Messages};
+use crate::payload::{self, Check, Checker, Messages};
 
 /// Nanoseconds on a clock that both processes share, which `Instant` cannot express.
 #[inline]

@@ -9,6 +9,7 @@ mod counters;
 mod job;
 mod latency;
 mod link;
+mod mixed;
 mod outcome;
 mod payload;
 #[cfg(feature = "queues")]
@@ -32,7 +33,13 @@ pub async fn run(
     rx: &mut impl Rx,
 ) -> anyhow::Result<Outcome> {
     match (job.workload, role) {
-        (Workload::Rate, Role::Server) => rate::receive(job, tx, rx).await,
+        (Workload::Rate, Role::Server) => {
+            rate::receive(job, tx, rx, payload::Checker::new(job.size)).await
+        }
+        (Workload::Mixed, Role::Server) => {
+            rate::receive(job, tx, rx, mixed::Checker::default()).await
+        }
+        (Workload::Mixed, Role::Client) => mixed::send(job, tx, rx).await,
         (Workload::Rate, Role::Client) => rate::send(job, tx, rx).await,
         (Workload::PingPong, Role::Server) => latency::echo(job, tx, rx).await,
         (Workload::PingPong, Role::Client) => latency::ping(job, tx, rx).await,

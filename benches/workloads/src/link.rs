@@ -25,6 +25,14 @@ pub trait Tx: Sized {
         Ok(())
     }
 
+    /// Sends several messages that differ in length.
+    async fn send_all(&mut self, messages: &[Vec<u8>]) -> Result<(), Self::Error> {
+        for message in messages {
+            self.send(message).await?;
+        }
+        Ok(())
+    }
+
     /// Has each of the job's writers send the messages with these numbers.
     async fn send_from_writers(&mut self, _: &Job, _numbers: Range<u64>) -> Result<()> {
         bail!("this link has one writer")

@@ -18,6 +18,8 @@ pub struct Outcome {
     pub seconds: f64,
     /// Present on the end that timed each message.
     pub latency: Option<Latency>,
+    /// Present beside pipelining clients: the whole round trips of a quiet one.
+    pub quiet_client: Option<Latency>,
     /// What they cost.
     pub counters: Counters,
     /// Present on a server with several peers.
@@ -43,7 +45,7 @@ impl Outcome {
     }
 }
 
-/// One-way times, in nanoseconds.
+/// Times in nanoseconds.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 #[expect(missing_docs, reason = "the names say it all")]
 pub struct Latency {
@@ -56,7 +58,8 @@ pub struct Latency {
 }
 
 impl Latency {
-    pub(crate) fn of(mut times: Vec<f64>) -> Option<Self> {
+    /// `None` if there are no times.
+    pub fn of(mut times: Vec<f64>) -> Option<Self> {
         times.sort_by(f64::total_cmp);
         Some(Self {
             median: quantile(&times, 0.5)?,

@@ -71,6 +71,14 @@ impl Messages {
     }
 }
 
+/// Checks each message as it is received.
+pub(crate) trait Check {
+    fn check(&mut self, message: &[u8]);
+
+    /// How many messages were checked, or the first fault among them.
+    fn seen(&self) -> Result<u64>;
+}
+
 /// Checks the length, the order within each writer and the sum of every message.
 pub(crate) struct Checker {
     size: usize,
@@ -91,8 +99,15 @@ impl Checker {
         }
     }
 
+    #[cold]
+    fn fail(&mut self, fault: &str) {
+        self.fault.get_or_insert_with(|| format!("message {} {fault}", self.seen - 1));
+    }
+}
+
+impl Check for Checker {
     #[inline]
-    pub(crate) fn check(&mut self, message: &[u8]) {
+    fn check(&mut self, message: &[u8]) {
         self.seen += 1;
         let (lines, _) = message.as_chunks::<LINE>();
         let Some((first, rest)) = lines.split_first().filter(|_| message.len() == self.size) else {
@@ -113,18 +128,12 @@ impl Checker {
         }
     }
 
-    /// How many messages were checked, or the first fault among them.
     #[inline]
-    pub(crate) fn seen(&self) -> Result<u64> {
+    fn seen(&self) -> Result<u64> {
         match &self.fault {
             None => Ok(self.seen),
             Some(fault) => bail!("{fault}"),
         }
-    }
-
-    #[cold]
-    fn fail(&mut self, fault: &str) {
-        self.fault.get_or_insert_with(|| format!("message {} {fault}", self.seen - 1));
     }
 }
 

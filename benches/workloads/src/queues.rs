@@ -43,6 +43,11 @@ impl Tx for Sender {
         self.queue.send_batch(messages)
     }
 
+    #[inline]
+    fn send_all(&mut self, messages: &[Vec<u8>]) -> impl Future<Output = Result<(), Self::Error>> {
+        self.queue.send_batch(messages)
+    }
+
     async fn send_from_writers(&mut self, job: &Job, numbers: Range<u64>) -> Result<()> {
         let mut tasks = tokio::task::JoinSet::new();
         for (writer, queue) in (0..job.writers).zip(&self.writers) {

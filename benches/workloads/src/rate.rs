@@ -12,14 +12,14 @@ use anyhow::{Result, ensure};
 use crate::job::Job;
 use crate::link::{Rx, Tx};
 use crate::outcome::{Outcome, Stopwatch};
-use crate::payload::{Checker, Messages};
+use crate::payload::{Check, Checker, Messages};
 
 /// Small messages are numbered this many bytes ahead of their sends. A copy straight after the
 /// store of its number would stall on that store, and the benchmark would measure the stall.
 const STAMP_AHEAD: usize = 4096;
 
 /// The numbers of each writer's warm-up and timed messages.
-fn phases(job: &Job) -> [Range<u64>; 2] {
+pub(crate) fn phases(job: &Job) -> [Range<u64>; 2] {
     let [warm_up, timed] = [job.warm_up(), job.count].map(|all| all.div_ceil(job.writers.into()));
     [0..warm_up, warm_up..warm_up + timed]
 }
@@ -89,9 +89,13 @@ async fn write(
     Ok(())
 }
 
-pub(crate) async fn receive(job: &Job, tx: &mut impl Tx, rx: &mut impl Rx) -> Result<Outcome> {
+pub(crate) async fn receive(
+    job: &Job,
+    tx: &mut impl Tx,
+    rx: &mut impl Rx,
+    mut checker: impl Check,
+) -> Result<Outcome> {
     let [warm_up, timed] = phases(job).map(|numbers| of_all_writers(job, &numbers));
-    let mut checker = Checker::new(job.size);
     let signal = vec![0; job.size];
     read_until(warm_up, job.receive_batch, rx, &mut checker).await?;
     let stopwatch = Stopwatch::start(tx, rx);
@@ -106,7 +110,7 @@ async fn read_until(
     total: u64,
     most: usize,
     rx: &mut impl Rx,
-    checker: &mut Checker,
+    checker: &mut impl Check,
 ) -> Result<()> {
     while checker.seen()? < total {
         rx.receive(most, |message| checker.check(message)).await?;
