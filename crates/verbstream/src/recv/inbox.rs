@@ -45,7 +45,7 @@ impl Inbox {
             heap_limit: config.window_bytes(),
             window_bytes: config.window_bytes(),
             max_message_size: config.max_message_size,
-            tables: SpanTables::default(),
+            tables: SpanTables::new(),
             copy_payloads: config.copy_payloads,
             membership: Arc::default(),
             assembled: 0,

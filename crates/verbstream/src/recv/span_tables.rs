@@ -8,7 +8,7 @@ pub(crate) const MAX_SPANS: usize = 64;
 const FEW_SPANS: usize = 8;
 
 /// The open table, and those that runs have given back. They are as many as once waited together.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct SpanTables {
     open: Box<[Span]>,
     /// The small ones, and then the large.
@@ -16,6 +16,11 @@ pub(super) struct SpanTables {
 }
 
 impl SpanTables {
+    /// Traffic of one length uses only the open table, so it never allocates.
+    pub(super) fn new() -> Self {
+        Self { open: Box::new([Span::default(); MAX_SPANS]), spare: Default::default() }
+    }
+
     /// The table to fill, of [`MAX_SPANS`].
     #[inline]
     pub(super) fn open(&mut self) -> &mut [Span] {

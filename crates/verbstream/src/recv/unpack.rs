@@ -206,10 +206,17 @@ impl Unpacker<'_> {
 
     #[inline(never)]
     fn push_gathered(&mut self, count: usize, mark: u64) -> Result<(), Violation> {
-        let (start, Origin { lease, copy, .. }) = (NonNull::from(self.bytes).cast(), self.origin);
+        let (start, Origin { lease, copy, .. }) =
+            (NonNull::from(self.bytes).cast::<u8>(), self.origin);
+        let lease = Lease { mark, ..lease };
         // SAFETY: each span is a frame inside `bytes`, for which the caller of `unpack` vouches.
         let leased = unsafe {
-            self.inbox.push_mixed(self.buffer, (start, count), Lease { mark, ..lease }, copy)
+            match even_shape(&self.inbox.spans()[..count]) {
+                Some((offset, shape)) => {
+                    self.inbox.push_alike(self.buffer, (start.add(offset), shape), lease, copy)
+                }
+                None => self.inbox.push_mixed(self.buffer, (start, count), lease, copy),
+            }
         };
         self.unpacked.leases += usize::from(leased?);
         Ok(())
@@ -233,4 +240,15 @@ impl Unpacker<'_> {
         self.unpacked.leases += usize::from(leased?);
         Ok(())
     }
+}
+
+/// Where `spans` start and their shape, if they have one length and even distances, and so need no table.
+#[inline]
+fn even_shape(spans: &[Span]) -> Option<(usize, Shape)> {
+    let [first, second, ..] = *spans else { return None };
+    let stride = second.offset - first.offset;
+    let is_next =
+        |pair: &[Span]| pair[1].len == first.len && pair[1].offset - pair[0].offset == stride;
+    let shape = Shape { len: first.len as usize, stride, count: spans.len() as u32 };
+    spans.windows(2).all(is_next).then_some((first.offset as usize, shape))
 }
