@@ -1,4 +1,4 @@
-//! Credits on a verbs link: no packet is sent unless a receive is known to be posted for it.
+//! Credits on a link: no packet is sent unless a receive is known to be posted for it.
 
 mod loan;
 
@@ -140,6 +140,7 @@ impl Link {
     }
 
     /// Whether the packets in use exceed the window. The newest must then be copied and freed.
+    #[inline]
     pub fn is_over_window(&self) -> bool {
         self.in_use() > self.depth
     }
@@ -150,6 +151,7 @@ impl Link {
     }
 
     /// Whether to post every free slot now, as one chain. If so, they count as posted.
+    #[inline]
     pub fn take_repost(&mut self) -> bool {
         let due = self.free_control > 0
             || self.free_data > 0
@@ -180,11 +182,13 @@ impl Link {
     }
 
     /// Whether a data packet may be sent.
+    #[inline]
     pub fn can_send_data(&self) -> bool {
         self.may_send && self.data_credits > 0 && !self.data_held && !self.session.peer_gone()
     }
 
     /// Spends a credit, and gives the header of a data packet. Credit for the peer rides on it.
+    #[inline]
     pub fn send_data(&mut self, context: usize) -> Option<PacketHeader> {
         self.spend_data_credit().then(|| {
             let (data_credits, control_credits) = self.grant();
@@ -227,18 +231,23 @@ impl Link {
         !self.has_echoed(self.echo_at)
     }
 
-    /// The next control message to send, if one is due and has a credit.
-    pub fn send_control(&mut self) -> Option<Control> {
-        let returns_control = self.posted_control >= CONTROL_RETURN;
+    /// Whether there is something to say that no data packet will carry in time.
+    #[inline]
+    pub fn is_control_due(&self) -> bool {
         let enough_data = if self.peer_urgency.is_some() { 1 } else { self.threshold() };
-        let due = returns_control
+        self.posted_control >= CONTROL_RETURN
             || self.grantable() >= enough_data
             || self.greeting_due
             || self.ask_due
             || self.is_echo_due()
             || self.loan.has_news()
-            || self.session.has_news();
-        if !self.may_send || !due || self.control_credits < if returns_control { 1 } else { 2 } {
+            || self.session.has_news()
+    }
+
+    /// The next control message to send, if one is due and has a credit.
+    pub fn send_control(&mut self) -> Option<Control> {
+        let least_credits = if self.posted_control >= CONTROL_RETURN { 1 } else { 2 };
+        if !self.may_send || !self.is_control_due() || self.control_credits < least_credits {
             return None;
         }
         self.control_credits -= 1;
@@ -277,12 +286,14 @@ impl Link {
     }
 
     /// The peer may keep the credit of a lone control message, so an echo can take two.
+    #[inline]
     fn is_echo_due(&self) -> bool {
         self.echo_at > 0
             && self.awaits_echo()
             && (self.controls_sent < self.echo_at || self.unreturned_controls() < CONTROL_RETURN)
     }
 
+    #[inline]
     fn spend_data_credit(&mut self) -> bool {
         let can_send = self.can_send_data();
         if can_send {
@@ -292,6 +303,7 @@ impl Link {
         can_send
     }
 
+    #[inline]
     fn count_data(&mut self) -> Result<(), Violation> {
         if self.session.peer_ended() {
             return Err(Violation("it sent data after its end mark"));
@@ -307,10 +319,12 @@ impl Link {
         (self.depth / 4).max(1)
     }
 
+    #[inline]
     fn in_use(&self) -> usize {
         self.depth + self.reserve - self.peer_data_credits - self.free_data - self.posted_data
     }
 
+    #[inline]
     fn grantable(&self) -> usize {
         match (self.withhold, self.peer_urgency) {
             (true, _) => 0,
@@ -319,6 +333,7 @@ impl Link {
         }
     }
 
+    #[inline]
     fn grant(&mut self) -> (u32, u8) {
         let (data, control) = (self.grantable(), std::mem::take(&mut self.posted_control));
         self.posted_data -= data;

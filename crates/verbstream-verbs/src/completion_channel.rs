@@ -39,18 +39,26 @@ impl CompletionChannel {
     ///
     /// Each arming yields at most one. After any event, treat the queue as no longer armed.
     pub fn take_events(&self) -> Result<usize> {
-        let verbs = self.0.device.verbs();
-        let (mut cq, mut context) = (ptr::null_mut(), ptr::null_mut());
         let mut count = 0;
-        // SAFETY: the channel is alive, and both outputs are valid for writes.
-        while sys::take_event("read a completion event", || unsafe {
-            (verbs.ibv_get_cq_event)(self.0.handle.as_ptr(), &mut cq, &mut context)
-        })? {
-            // SAFETY: destroying a queue waits for this acknowledgement, so `cq` is still alive.
-            unsafe { (verbs.ibv_ack_cq_events)(cq, 1) };
+        while self.take_event()? {
             count += 1;
         }
         Ok(count)
+    }
+
+    /// Takes and acknowledges the oldest event, and says whether there was one.
+    pub fn take_event(&self) -> Result<bool> {
+        let verbs = self.0.device.verbs();
+        let (mut cq, mut context) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the channel is alive, and both outputs are valid for writes.
+        let taken = sys::take_event("read a completion event", || unsafe {
+            (verbs.ibv_get_cq_event)(self.0.handle.as_ptr(), &mut cq, &mut context)
+        })?;
+        if taken {
+            // SAFETY: destroying a queue waits for this acknowledgement, so `cq` is still alive.
+            unsafe { (verbs.ibv_ack_cq_events)(cq, 1) };
+        }
+        Ok(taken)
     }
 }
 

@@ -50,8 +50,8 @@ pub(crate) struct JoinState {
 pub(crate) enum Watch {
     /// As an edge on this descriptor.
     Descriptor(Arc<OwnedFd>),
-    /// In the completion queue of one of the listener's hubs.
-    Hub,
+    /// In a completion queue that the listener's peers share.
+    SharedQueue,
     /// Only in a drain of its own.
     Itself,
 }

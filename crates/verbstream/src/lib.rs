@@ -41,11 +41,10 @@ mod datagram;
 mod driver;
 mod error;
 mod fan_in;
+mod link;
 mod listener;
 mod nic;
 mod open;
-pub mod plain;
-mod rdma;
 mod recv;
 pub mod remote;
 mod send;
@@ -63,6 +62,7 @@ pub use recv::{
     RecvQueue, SharedRecvQueue, Watcher,
 };
 pub use send::{MessageSink, Permit, PermitPart, SendQueue, SendStats};
+pub use transport::rdma::plain;
 pub use transport::udp::UdpBinding;
 pub use verbstream_cq::{Discarded, Drops, Stats, Wait};
 

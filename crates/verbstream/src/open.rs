@@ -4,11 +4,9 @@ use tracing::Instrument;
 
 use crate::addr::AddrKind;
 use crate::connection::within_handshake_timeout;
-use crate::transport::rdma::ud;
+use crate::transport::rdma::{self, ud};
 use crate::transport::{shm, udp};
-use crate::{
-    Addr, Config, Connection, Listener, RecvQueue, Result, SendQueue, ToAddr, listener, rdma,
-};
+use crate::{Addr, Config, Connection, Listener, RecvQueue, Result, SendQueue, ToAddr, listener};
 
 async fn listen(config: Config, addr: Addr) -> Result<Listener> {
     let (acceptor, addr) = match &addr.0 {

@@ -118,14 +118,14 @@ async fn ready_calls_give_other_tasks_their_turn(transport: Transport) {
     }
 
     let (tx, mut rx) = transport.one_way().await;
-    // These fit the window, so neither side has to wait.
+    // These fit the window unless they leave in small packets, and then `wait_for` makes room.
     let sends = async {
         for n in 0..9_000 {
             tx.send(&numbered(n)).await.unwrap();
         }
     };
-    assert!(gives_way(sends).await);
-    rx.wait_for(9_000).await.unwrap();
+    let (gave_way, waiting) = tokio::join!(biased; gives_way(sends), rx.wait_for(9_000));
+    assert!(gave_way && waiting.unwrap() == 9_000);
     let receives = async {
         for _ in 0..9_000 {
             rx.next_batch(1).await.unwrap();

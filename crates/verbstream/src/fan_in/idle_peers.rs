@@ -26,7 +26,7 @@ impl IdlePeers {
             Watch::Descriptor(descriptor) if self.register(index, descriptor).is_ok() => {
                 self.descriptors += 1;
             }
-            Watch::Hub => {}
+            Watch::SharedQueue => {}
             _ => {
                 *watch = Watch::Itself;
                 self.unwatched.push(index);

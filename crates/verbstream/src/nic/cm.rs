@@ -1,4 +1,4 @@
-//! Connection-manager and completion events, through epoll.
+//! Connection-manager events, through epoll.
 
 use std::future::poll_fn;
 use std::net::SocketAddr;
@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
 use verbstream_cq::Notifier;
-use verbstream_verbs::{CmChannel, CmEvent, CmId, CmIdKey, CompletionChannel};
+use verbstream_verbs::{CmChannel, CmEvent, CmId, CmIdKey};
 
 use super::completions::notifier;
 use super::errors::device_removed;
@@ -111,23 +111,5 @@ impl Cm {
                 event => Ok(Ok(event)),
             };
         }
-    }
-}
-
-/// A completion channel that can be awaited.
-pub(crate) struct Channel {
-    notifier: Notifier,
-    channel: CompletionChannel,
-}
-
-impl Channel {
-    pub(crate) fn new(channel: CompletionChannel) -> Result<Self> {
-        Ok(Self { notifier: notifier(&channel)?, channel })
-    }
-
-    pub(crate) fn poll_notified(&self, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        let taken = ready!(self.notifier.poll_notified(cx, || Ok(self.channel.take_events())));
-        let taken = taken.map_err(|_| Error::runtime_gone())?;
-        Poll::Ready(taken.map(drop).map_err(|error| Error::verbs(error).into_fatal()))
     }
 }

@@ -2,6 +2,7 @@
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::{Context, Poll, ready};
 
 use verbstream_cq::Notifier;
@@ -13,8 +14,7 @@ use crate::error::{Error, Result};
 pub(crate) const POLL_LEN: usize = 32;
 
 pub(crate) struct Completions {
-    notifier: Notifier,
-    channel: CompletionChannel,
+    events: Arc<CompletionEvents>,
     queue: Arc<CompletionQueue>,
     polled: Box<[WorkCompletion; POLL_LEN]>,
 }
@@ -24,7 +24,13 @@ impl Completions {
         let channel = CompletionChannel::new(device).map_err(Error::verbs)?;
         let queue = CompletionQueue::with_channel(&channel, depth as u32).map_err(Error::verbs)?;
         let polled = Box::new([WorkCompletion::default(); POLL_LEN]);
-        Ok(Self { notifier: notifier(&channel)?, channel, queue: Arc::new(queue), polled })
+        let events = CompletionEvents { notifier: notifier(&channel)?, channel, unread: 0.into() };
+        Ok(Self { events: Arc::new(events), queue: Arc::new(queue), polled })
+    }
+
+    /// For an owner that keeps system calls away from the lock that this is under.
+    pub(crate) fn events(&self) -> &Arc<CompletionEvents> {
+        &self.events
     }
 
     /// For making queue pairs. Leave polling and arming to this.
@@ -61,9 +67,36 @@ impl Completions {
 
     /// Consumes a notification, or has `cx` woken by the next.
     pub(crate) fn poll_notified(&self, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        let taken = ready!(self.notifier.poll_notified(cx, || Ok(self.channel.take_events())));
+        let CompletionEvents { notifier, channel, .. } = &*self.events;
+        let taken = ready!(notifier.poll_notified(cx, || Ok(channel.take_events())));
         let taken = taken.map_err(|_| Error::runtime_gone())?;
         Poll::Ready(taken.map(drop).map_err(|error| Error::verbs(error).into_fatal()))
+    }
+}
+
+/// A completion channel whose events are noticed at once, and read later.
+///
+/// Each event gives epoll an edge, read or not. But reading an event before its edge is noticed would
+/// lose that edge, so only as many are read as were noticed.
+pub(crate) struct CompletionEvents {
+    notifier: Notifier,
+    channel: CompletionChannel,
+    /// Relaxed: it is only a count.
+    unread: AtomicUsize,
+}
+
+impl CompletionEvents {
+    /// Like [`Completions::poll_notified`], with no system call. [`read`](Self::read) must follow.
+    pub(crate) fn poll_noticed(&self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        let noticed = self.notifier.poll_notified(cx, || Ok(self.unread.fetch_add(1, Relaxed)));
+        noticed.map_ok(drop).map_err(|_| Error::runtime_gone())
+    }
+
+    /// Takes the events that were noticed off the kernel's list.
+    pub(crate) fn read(&self) -> Result<()> {
+        (0..self.unread.swap(0, Relaxed))
+            .try_for_each(|_| self.channel.take_event().map(drop))
+            .map_err(|error| Error::verbs(error).into_fatal())
     }
 }
 

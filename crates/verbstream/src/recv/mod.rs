@@ -36,7 +36,7 @@ pub(crate) use run::{Lease, Run, Shape};
 pub use shared::SharedRecvQueue;
 pub(crate) use slot_pool::SlotPool;
 pub(crate) use slot_source::{SharedDevice, SlotDevice, SlotSource};
-pub(crate) use source::{AnySource, lookahead};
+pub(crate) use source::{AnySource, drain_then_report, lookahead};
 pub use streams::{BatchStream, BatchesWithin, MessageStream};
 pub(crate) use unpack::{FEW_ALIKE, MAX_TURN_RUN, Origin};
 pub use watcher::Watcher;

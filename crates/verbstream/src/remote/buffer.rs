@@ -2,16 +2,27 @@
 #![allow(unsafe_code)]
 
 use std::ops::{Deref, DerefMut};
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::{Arc, Mutex};
 use std::{fmt, slice};
 
 use tokio::sync::Semaphore;
+use verbstream_verbs::Memory;
 
-use crate::rdma::Registration;
 use crate::{Error, ErrorKind, Result, lock};
 
+/// Something that is kept only for what dropping it does.
+pub(super) type Guard = Box<dyn Send + Sync + UnwindSafe + RefUnwindSafe>;
+
+/// Keeps memory registered while its connection lasts, and mapped after that.
+pub(crate) struct Registration {
+    pub(crate) memory: Arc<Memory>,
+    pub(crate) id: u64,
+    pub(crate) _guard: Guard,
+}
+
 /// Registered memory, cut into buffers of `size` bytes, of which the last may be shorter.
-struct Shelf {
+struct BufferSlab {
     registration: Registration,
     size: usize,
     /// The offsets of the buffers that nobody has, with a permit for each.
@@ -24,7 +35,7 @@ struct Shelf {
 /// It derefs to its contents. An operation takes it by value and gives it back, so it cannot be
 /// touched while the device has it. Dropping it returns it to its pool, if it has one.
 pub struct Buffer {
-    shelf: Arc<Shelf>,
+    slab: Arc<BufferSlab>,
     offset: usize,
     len: usize,
 }
@@ -32,7 +43,7 @@ pub struct Buffer {
 impl Buffer {
     /// The most bytes that it can hold, and its length at first.
     pub fn capacity(&self) -> usize {
-        self.shelf.capacity_at(self.offset)
+        self.slab.capacity_at(self.offset)
     }
 
     /// Sets the length, and so how much an operation transfers. Growing uncovers whatever the buffer
@@ -53,7 +64,7 @@ impl Buffer {
     }
 
     pub(crate) fn registration(&self) -> &Registration {
-        &self.shelf.registration
+        &self.slab.registration
     }
 
     pub(crate) fn offset(&self) -> usize {
@@ -66,7 +77,7 @@ impl Buffer {
     }
 
     fn start(&self) -> *mut u8 {
-        self.shelf.registration.memory.as_ptr().wrapping_add(self.offset)
+        self.slab.registration.memory.as_ptr().wrapping_add(self.offset)
     }
 }
 
@@ -95,8 +106,8 @@ impl AsRef<[u8]> for Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        lock(&self.shelf.free).push(self.offset);
-        self.shelf.available.add_permits(1);
+        lock(&self.slab.free).push(self.offset);
+        self.slab.available.add_permits(1);
     }
 }
 
@@ -109,7 +120,7 @@ impl fmt::Debug for Buffer {
     }
 }
 
-impl Shelf {
+impl BufferSlab {
     fn capacity_at(&self, offset: usize) -> usize {
         self.size.min(self.registration.memory.len() - offset)
     }
@@ -118,14 +129,14 @@ impl Shelf {
 /// Lends [`Buffer`]s of one size. Clones share them, and the memory stays registered until the last
 /// clone and the last buffer are dropped, or the connection ends.
 #[derive(Clone)]
-pub struct BufferPool(Arc<Shelf>);
+pub struct BufferPool(Arc<BufferSlab>);
 
 impl BufferPool {
     /// The buffers first come in the order of their addresses.
     pub(super) fn new(registration: Registration, size: usize) -> Self {
         let free: Vec<_> = (0..registration.memory.len()).step_by(size).rev().collect();
         let available = Semaphore::new(free.len());
-        Self(Arc::new(Shelf { registration, size, free: Mutex::new(free), available }))
+        Self(Arc::new(BufferSlab { registration, size, free: Mutex::new(free), available }))
     }
 
     /// Waits, in turn, until a buffer is free. It has its full length, and holds what its last user
@@ -147,7 +158,7 @@ impl BufferPool {
 
     fn take(&self) -> Buffer {
         let offset = lock(&self.0.free).pop().expect("a buffer for each permit");
-        Buffer { shelf: self.0.clone(), offset, len: self.0.capacity_at(offset) }
+        Buffer { slab: self.0.clone(), offset, len: self.0.capacity_at(offset) }
     }
 }
 

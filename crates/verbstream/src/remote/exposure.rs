@@ -1,10 +1,11 @@
 //! A region while the peer can reach it.
 
 use std::fmt;
+use std::sync::Arc;
 
+use super::device::{Granted, RemoteDevice};
 use super::volatile::Volatile;
 use super::{Access, Descriptor, Region};
-use crate::rdma::{Granted, Port};
 use crate::{Error, ErrorKind, Result};
 
 /// A [`Region`] that the peer of one connection may use, until this is dropped.
@@ -17,15 +18,20 @@ use crate::{Error, ErrorKind, Result};
 #[must_use = "dropping it revokes the region"]
 pub struct Exposure {
     granted: Granted,
+    device: Arc<dyn RemoteDevice>,
     memory: Volatile,
     access: Access,
 }
 
 impl Exposure {
-    pub(super) async fn new(port: &Port, region: Region, access: Access) -> Result<Self> {
+    pub(super) async fn new(
+        device: Arc<dyn RemoteDevice>,
+        region: Region,
+        access: Access,
+    ) -> Result<Self> {
         let memory = region.into_memory();
-        let granted = Granted::new(port, memory.clone(), access).await?;
-        Ok(Self { granted, memory: Volatile(memory), access })
+        let granted = device.expose(memory.clone(), access).await?;
+        Ok(Self { granted, device, memory: Volatile(memory), access })
     }
 
     /// What to send to the peer.
@@ -67,7 +73,8 @@ impl Exposure {
     ///
     /// If the device refuses to let go, which a failed one may. The memory is then leaked.
     pub async fn revoke(self) -> Result<Region> {
-        self.granted.revoke().await?;
+        drop(self.granted.guard);
+        self.granted.closed.await.unwrap_or_else(|_| Err(self.device.fault()))?;
         Region::reclaim(self.memory.0).ok_or_else(|| {
             Error::new(ErrorKind::Device, "the device still holds the region; see `dmesg`")
         })

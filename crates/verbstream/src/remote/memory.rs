@@ -1,19 +1,22 @@
 //! The handle: exposing, registering, and the operations.
 
+use std::any::Any;
 use std::fmt;
+use std::sync::Arc;
 
+use super::device::RemoteDevice;
 use super::volatile::Volatile;
+use super::work::{Outcome, Work};
 use super::{Access, Buffer, BufferPool, Descriptor, Exposure, Region};
-use crate::rdma::{Port, Work};
-use crate::{Error, ErrorKind, Result, SendQueue};
+use crate::{Error, ErrorKind, Result};
 
 /// Bounds the list of free buffers, which is built on the caller's thread.
 const MAX_BUFFERS: usize = 1 << 16;
 
-/// The remote memory of one connection, from [`SendQueue::remote_memory`].
+/// The remote memory of one connection, from [`SendQueue::remote_memory`](crate::SendQueue::remote_memory).
 ///
 /// Like a clone of that queue, it keeps the sending direction open until it is dropped or
-/// [shut down](SendQueue::shutdown).
+/// [shut down](crate::SendQueue::shutdown).
 ///
 /// Up to 32 operations are under way at once (16 on iWARP), and more wait in turn. They start in the
 /// order in which they are first polled. Await a read or an atomic before changing the bytes that it
@@ -37,13 +40,13 @@ const MAX_BUFFERS: usize = 1 << 16;
 /// [`InvalidInput`](ErrorKind::InvalidInput) for a size out of range or another connection's buffer.
 #[derive(Clone)]
 pub struct RemoteMemory {
-    pub(crate) port: Port,
-    _keeps_open: SendQueue,
+    pub(crate) device: Arc<dyn RemoteDevice>,
+    _keeps_open: Arc<dyn Any + Send + Sync>,
 }
 
 impl RemoteMemory {
-    pub(crate) fn new(port: Port, queue: SendQueue) -> Self {
-        Self { port, _keeps_open: queue }
+    pub(crate) fn new(device: Arc<dyn RemoteDevice>, queue: impl Any + Send + Sync) -> Self {
+        Self { device, _keeps_open: Arc::new(queue) }
     }
 
     /// Gives this connection's peer, and no other, `access` to `region`. The region is locked in
@@ -51,7 +54,7 @@ impl RemoteMemory {
     ///
     /// If it is cancelled or fails, the region is dropped.
     pub async fn expose(&self, region: Region, access: Access) -> Result<Exposure> {
-        Exposure::new(&self.port, region, access).await
+        Exposure::new(self.device.clone(), region, access).await
     }
 
     /// Registers `count` buffers, from 1 to 65,536, of `size` bytes each, at least 1. They are
@@ -60,7 +63,7 @@ impl RemoteMemory {
     /// If cancelled, nothing stays registered.
     pub async fn pool(&self, count: usize, size: usize) -> Result<BufferPool> {
         check_buffers(count, size)?;
-        self.shelve(Region::new(count.saturating_mul(size))?, size).await
+        self.cut_into_buffers(Region::new(count.saturating_mul(size))?, size).await
     }
 
     /// Registers `region`, and cuts it into at most 65,536 buffers of `size` bytes, in order. The
@@ -69,7 +72,7 @@ impl RemoteMemory {
     /// If it is cancelled or fails, the region is dropped.
     pub async fn register(&self, region: Region, size: usize) -> Result<Vec<Buffer>> {
         check_buffers(region.len().div_ceil(size.max(1)), size)?;
-        let pool = self.shelve(region, size).await?;
+        let pool = self.cut_into_buffers(region, size).await?;
         Ok(std::iter::from_fn(|| pool.try_acquire()).collect())
     }
 
@@ -80,7 +83,7 @@ impl RemoteMemory {
         if buffer.is_empty() {
             return self.check_read(from, offset, buffer);
         }
-        if self.port.reads_need_landing() {
+        if self.device.reads_need_landing() {
             let buffer = self.check_read(from, offset, buffer)?;
             return Box::pin(self.read_by_landing(from, offset, buffer)).await;
         }
@@ -101,7 +104,7 @@ impl RemoteMemory {
     ///
     /// # Errors
     ///
-    /// Also those of [`SendQueue::send`] after a shutdown, or once the peer's receiver is dropped.
+    /// Also those of [`SendQueue::send`](crate::SendQueue::send) after a shutdown, or once the peer's receiver is dropped.
     pub async fn write_with_immediate(
         &self,
         to: Descriptor,
@@ -126,27 +129,37 @@ impl RemoteMemory {
         expected: u64,
         new: u64,
     ) -> Result<u64> {
-        Ok(self.port.perform(Work::CompareAndSwap { expected, new }, at, offset).await?.1)
+        Ok(self.perform(Work::CompareAndSwap { expected, new }, at, offset).await?.1)
     }
 
     /// Adds to the `u64` at `offset`, wrapping, and gives its old value. It has the terms of
     /// [`compare_and_swap`](Self::compare_and_swap).
     pub async fn fetch_add(&self, at: Descriptor, offset: u64, addend: u64) -> Result<u64> {
-        Ok(self.port.perform(Work::FetchAdd(addend), at, offset).await?.1)
+        Ok(self.perform(Work::FetchAdd(addend), at, offset).await?.1)
     }
 
-    async fn shelve(&self, region: Region, size: usize) -> Result<BufferPool> {
-        Ok(BufferPool::new(self.port.register(region.into_memory()).await?, size))
+    async fn cut_into_buffers(&self, region: Region, size: usize) -> Result<BufferPool> {
+        Ok(BufferPool::new(self.device.register(region.into_memory()).await?, size))
+    }
+
+    /// Queues `work` at its first poll, which alone sets the order, and waits for the device. If
+    /// cancelled, what is not yet posted never is.
+    async fn perform(&self, work: Work, target: Descriptor, offset: u64) -> Outcome {
+        let (id, outcome) = self.device.submit(work, target, offset)?;
+        let withdrawal = Withdrawal { device: &*self.device, id };
+        let outcome = outcome.await;
+        std::mem::forget(withdrawal);
+        outcome.unwrap_or_else(|_| Err(self.device.fault()))
     }
 
     async fn transfer(&self, work: Work, target: Descriptor, offset: u64) -> Result<Buffer> {
-        let (work, _) = self.port.perform(work, target, offset).await?;
+        let (work, _) = self.perform(work, target, offset).await?;
         Ok(work.into_buffer().expect("the same work comes back"))
     }
 
     fn check_read(&self, from: Descriptor, offset: u64, buffer: Buffer) -> Result<Buffer> {
         let work = Work::Read(buffer);
-        self.port.check(&work, from, offset)?;
+        self.device.check(&work, from, offset)?;
         Ok(work.into_buffer().expect("a read has one"))
     }
 
@@ -159,11 +172,23 @@ impl RemoteMemory {
     ) -> Result<Buffer> {
         let size = buffer.len();
         let landing = Volatile(Region::new(size)?.into_memory());
-        let registration = self.port.landing(landing.0.clone()).await?;
+        let registration = self.device.register_landing(landing.0.clone()).await?;
         let sink = BufferPool::new(registration, size).acquire().await;
         self.transfer(Work::Read(sink), from, offset).await?;
         landing.read(0, &mut buffer)?;
         Ok(buffer)
+    }
+}
+
+/// Withdraws an operation whose future is dropped.
+struct Withdrawal<'a> {
+    device: &'a dyn RemoteDevice,
+    id: u64,
+}
+
+impl Drop for Withdrawal<'_> {
+    fn drop(&mut self) {
+        self.device.withdraw(self.id);
     }
 }
 

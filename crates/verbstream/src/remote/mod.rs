@@ -28,14 +28,19 @@
 mod access;
 mod buffer;
 mod descriptor;
+mod device;
 mod exposure;
 mod memory;
 mod region;
 mod volatile;
+mod work;
 
 pub use access::Access;
+pub(crate) use buffer::Registration;
 pub use buffer::{Buffer, BufferPool};
 pub use descriptor::Descriptor;
+pub(crate) use device::{Granted, RemoteDevice, SlowCall};
 pub use exposure::Exposure;
 pub use memory::RemoteMemory;
 pub use region::Region;
+pub(crate) use work::{Outcome, Work};

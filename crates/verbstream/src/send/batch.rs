@@ -6,8 +6,9 @@ use std::task::{Context, Poll, ready};
 
 use verbstream_proto::{Packer, SLOT_PAYLOAD};
 
+use super::large::Progress;
 use super::room::poll_budget;
-use super::writer::{Progress, Writer};
+use super::writer::Writer;
 use crate::Result;
 
 /// What one `send_batch` or `send_some` keeps between polls.

@@ -8,10 +8,17 @@ use verbstream_proto::{PIECE_PREFIX, Piece, write_piece};
 use verbstream_ring::Claim;
 
 use super::room::poll_budget;
-use super::wait_list::{LargeTicket, Turn};
+use super::wait_list::{LargeTicket, RoomTicket, Turn};
 use super::wire::Wire;
-use super::writer::{Progress, Writer};
+use super::writer::Writer;
 use crate::Result;
+
+/// What one send keeps between polls. Dropping it cancels the send.
+#[derive(Default)]
+pub(super) struct Progress {
+    pub(super) ticket: Option<RoomTicket>,
+    pub(super) large: Option<Box<LargeSend>>,
+}
 
 /// How much of a large message was sent. Dropping it part way sends the abort mark.
 pub(super) struct Pieces {

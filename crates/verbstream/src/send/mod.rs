@@ -6,6 +6,7 @@ mod deadline;
 mod deferred;
 mod ending;
 mod large;
+mod message;
 mod outbox;
 mod permit;
 mod queue;

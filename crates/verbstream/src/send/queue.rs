@@ -11,7 +11,8 @@ use tokio::task::coop;
 use verbstream_ring::BLOCK;
 
 use super::batch::BatchSend;
-use super::writer::{Sending, Writer};
+use super::message::Sending;
+use super::writer::Writer;
 use super::{Geometry, Outbox, SharedDoorbell, Wire};
 use crate::remote::RemoteMemory;
 use crate::{Error, ErrorKind, Result, TrySendError};
@@ -306,7 +307,10 @@ impl SendQueue {
     /// [`Unsupported`](ErrorKind::Unsupported) except over `rdma://`, or the connection's fault. The
     /// first call registers one page, so it may give [`LockedMemory`](ErrorKind::LockedMemory).
     pub fn remote_memory(&self) -> Result<RemoteMemory> {
-        Ok(RemoteMemory::new(self.0.wire.remote_memory(&self.0.runtime)?, self.clone()))
+        let text = "only a connection over rdma:// has remote memory; use one, or send messages";
+        let device = self.0.wire.remote_device(&self.0.runtime);
+        let device = device.ok_or_else(|| Error::new(ErrorKind::Unsupported, text))??;
+        Ok(RemoteMemory::new(device, self.clone()))
     }
 
     /// The running totals, of all contexts.

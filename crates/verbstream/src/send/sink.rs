@@ -9,8 +9,8 @@ use bytes::Bytes;
 use futures_sink::Sink;
 
 use super::SendQueue;
+use super::large::Progress;
 use super::wait_list::RoomTicket;
-use super::writer::Progress;
 use crate::{Error, ErrorKind, Result};
 
 /// The `Sink` of [`SendQueue::into_sink`]. It holds at most one message.

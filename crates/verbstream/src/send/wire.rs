@@ -9,8 +9,8 @@ use std::sync::Arc;
 use tokio::runtime::Handle;
 use verbstream_ring::{Context, Doorbell};
 
-use crate::rdma::Port;
-use crate::{Error, ErrorKind, Result};
+use crate::remote::RemoteDevice;
+use crate::{Error, Result};
 
 /// The sizes that a transport gives its writers.
 #[derive(Clone, Copy, Debug)]
@@ -66,10 +66,9 @@ pub(crate) trait Wire: Send + Sync {
     /// when a context closes late.
     fn end(&self);
 
-    /// The way to the peer's memory. Slow work goes to `runtime`.
-    fn remote_memory(&self, _runtime: &Handle) -> Result<Port> {
-        let text = "only a connection over rdma:// has remote memory; use one, or send messages";
-        Err(Error::new(ErrorKind::Unsupported, text))
+    /// The way to the peer's memory, if there is one. Slow work goes to `runtime`.
+    fn remote_device(&self, _runtime: &Handle) -> Option<Result<Arc<dyn RemoteDevice>>> {
+        None
     }
 
     /// The system calls or posts that told the other side of data.

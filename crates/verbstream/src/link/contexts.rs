@@ -1,0 +1,31 @@
+//! The reading side of a link's send contexts.
+
+use super::packetizer::Packetizer;
+use crate::send::FlushTicket;
+
+#[derive(Default)]
+pub(crate) struct SendContexts {
+    /// In the order in which they were opened.
+    pub(super) open: Vec<Packetizer>,
+    /// A shutdown has begun.
+    pub(crate) closing: bool,
+}
+
+impl SendContexts {
+    #[inline]
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Packetizer> {
+        self.open.iter()
+    }
+
+    /// Hurries all that is committed, and gives the positions that it ends at.
+    pub(crate) fn start_flush(&mut self) -> FlushTicket {
+        let mut ticket = FlushTicket::default();
+        self.open.iter_mut().for_each(|it| ticket[it.context] = it.start_flush());
+        ticket
+    }
+
+    /// Whether every packet of that flush has completed.
+    pub(crate) fn have_completed(&self, ticket: &FlushTicket) -> bool {
+        self.iter().all(|it| it.has_reached(ticket[it.context]))
+    }
+}

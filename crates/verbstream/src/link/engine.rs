@@ -1,0 +1,328 @@
+//! The state of one connection, which the receiver, the writers and the driver all advance.
+#![allow(unsafe_code)]
+
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use verbstream_cq::{Drained, Prefetch};
+use verbstream_proto::{Control, Keepalive, Link, Tick};
+
+use super::contexts::SendContexts;
+use super::fabric::{Completion, Fabric, Proof};
+use super::packetizer::Packetizer;
+use super::poster::Poster;
+use super::slots::LeasedSlots;
+use crate::config::Config;
+use crate::driver::{Lifecycle, lock};
+use crate::error::{Error, ErrorKind, Result};
+use crate::recv::{Inbox, Run, drain_then_report};
+use crate::send::Outbox;
+
+/// Locked after the receive queue's lock, and before the outbox's.
+pub(crate) struct SharedEngine<F>(Arc<Mutex<Engine<F>>>);
+
+impl<F> SharedEngine<F> {
+    pub(super) fn new(engine: Engine<F>) -> Self {
+        Self(Arc::new(Mutex::new(engine)))
+    }
+
+    #[inline]
+    pub(crate) fn lock(&self) -> MutexGuard<'_, Engine<F>> {
+        lock(&self.0)
+    }
+}
+
+impl<F> Clone for SharedEngine<F> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+pub(crate) struct Engine<F> {
+    /// Taken by the driver when the connection is over.
+    pub(super) fabric: Option<F>,
+    pub(super) protocol: Protocol,
+    /// Counts the drains that looked for messages, and the times that messages were given back.
+    pub(super) reader_polls: u64,
+    /// The driver has left the fabric to the receiver, and must be woken if a sender needs it.
+    pub(super) driver_stands_by: bool,
+}
+
+/// The part of an [`Engine`] that is the same over every fabric.
+pub(super) struct Protocol {
+    pub(super) link: Link,
+    pub(super) poster: Poster,
+    pub(super) slots: LeasedSlots,
+    pub(super) inbox: Inbox,
+    pub(super) outbox: Arc<Outbox>,
+    /// Nothing is posted once it has an outcome.
+    pub(super) lifecycle: Arc<Lifecycle>,
+    keepalive: Keepalive,
+    proof: Proof,
+    /// The peer broke the protocol, so its later packets mean nothing.
+    distrusted: bool,
+}
+
+impl<F: Fabric> Engine<F> {
+    pub(super) fn new(fabric: F, link: Link, config: &Config) -> Self {
+        let traits = fabric.traits();
+        let protocol = Protocol {
+            link,
+            poster: Poster::new(traits),
+            slots: LeasedSlots::new(traits.slots, Link::slots(config.queue_depth)),
+            inbox: Inbox::new(config),
+            outbox: Outbox::new(config),
+            lifecycle: Lifecycle::new(),
+            keepalive: Keepalive::default(),
+            proof: traits.proof,
+            distrusted: false,
+        };
+        Self { fabric: Some(fabric), protocol, reader_polls: 0, driver_stands_by: false }
+    }
+
+    /// The fabric, while the connection runs.
+    pub(crate) fn fabric(&mut self) -> Result<&mut F> {
+        match &mut self.fabric {
+            Some(fabric) if !self.protocol.lifecycle.is_over() => Ok(fabric),
+            _ => Err(self.protocol.fault()),
+        }
+    }
+
+    /// Runs `change` and posts what it made due, unless the connection is over.
+    pub(crate) fn change<R>(
+        &mut self,
+        change: impl FnOnce(&mut F, &mut SendContexts) -> R,
+    ) -> Result<R> {
+        let (false, Some(fabric)) = (self.protocol.lifecycle.is_over(), &mut self.fabric) else {
+            return Err(self.fault());
+        };
+        let result = change(fabric, &mut self.protocol.poster.contexts);
+        self.post();
+        Ok(result)
+    }
+
+    /// What calls fail with once the connection is over.
+    pub(crate) fn fault(&self) -> Error {
+        self.protocol.fault()
+    }
+
+    /// Empties the fabric, which is bounded since nothing is posted meanwhile. `lifecycle` is ours.
+    #[inline]
+    pub(super) fn drain(
+        &mut self,
+        lifecycle: &Lifecycle,
+        buffer: &mut Prefetch<Run>,
+    ) -> Result<Drained> {
+        self.reader_polls += u64::from(buffer.is_short());
+        let drained = drain_then_report(lifecycle, || {
+            self.poll(buffer);
+            Ok(Drained::Empty)
+        });
+        match drained {
+            Ok(Drained::Empty | Drained::More) if !self.protocol.link.session.peer_ended() => {
+                drained
+            }
+            _ => self.end_receiving(drained),
+        }
+    }
+
+    #[inline]
+    fn poll(&mut self, buffer: &mut Prefetch<Run>) {
+        let (protocol, mut any, mut any_sent) = (&mut self.protocol, false, false);
+        let Some(fabric) = &mut self.fabric else { return };
+        let polled = fabric.poll(|completion| {
+            any = true;
+            any_sent |= matches!(completion, Completion::Sent { .. });
+            // SAFETY: a `Fabric` promises it.
+            unsafe { protocol.take(completion, buffer) };
+        });
+        polled.unwrap_or_else(|error| protocol.fail(error));
+        if any_sent {
+            protocol.outbox.wake_writers();
+            protocol.outbox.notify();
+        }
+        // In a queue of many peers, the others change what this one may have.
+        if any || protocol.inbox.membership.peer().is_some() {
+            self.advance();
+        }
+    }
+
+    /// The peer's end mark has come, or `drained` is the outcome of the whole connection.
+    fn end_receiving(&mut self, drained: Result<Drained>) -> Result<Drained> {
+        let Protocol { link, poster, inbox, outbox, proof, .. } = &mut self.protocol;
+        if let Ok(Drained::Ended) | Err(_) = drained {
+            let fault = drained.clone().err().unwrap_or_else(Error::closed);
+            let is_lost = fault.kind() == ErrorKind::PeerLost;
+            if is_lost && poster.end_completed && *proof == Proof::Completion {
+                // The peer saw the end and exited before its acknowledgement could leave.
+                outbox.delivered();
+            }
+            outbox.fail(fault);
+            self.fabric.iter_mut().for_each(F::stop);
+        }
+        inbox.end();
+        if link.session.peer_ended() { Ok(Drained::Ended) } else { drained }
+    }
+
+    /// [`advance`](Self::advance), after a change that the poster has not seen.
+    #[inline]
+    pub(super) fn post(&mut self) {
+        self.protocol.poster.is_idle = false;
+        self.advance();
+    }
+
+    /// Posts whatever is due: receives, the fabric's own requests, data and control messages.
+    pub(super) fn advance(&mut self) {
+        let protocol = &mut self.protocol;
+        let (false, Some(fabric)) = (protocol.lifecycle.is_over(), &mut self.fabric) else {
+            return protocol.slots.wind_up();
+        };
+        protocol.advance(fabric).unwrap_or_else(|error| protocol.fail(error));
+        if self.driver_stands_by && self.needs_watching() {
+            self.driver_stands_by = false;
+            self.protocol.lifecycle.wake();
+        }
+    }
+
+    /// Whether something other than the receiver waits for a completion.
+    #[inline]
+    pub(super) fn needs_watching(&self) -> bool {
+        !self.protocol.poster.is_idle || self.fabric.as_ref().is_some_and(F::is_busy)
+    }
+
+    /// Called a few times in each `link_timeout`. Returns whether the link still counts as alive.
+    pub(super) fn tick(&mut self) -> Result<bool> {
+        let Protocol { link, poster, keepalive, proof, .. } = &mut self.protocol;
+        self.fabric.as_mut().map_or(Ok(()), |fabric| fabric.tick(link))?;
+        if *proof != Proof::EchoOnDemand {
+            // An end that may not send yet is waiting for the peer's first packet.
+            let tick = keepalive.tick(poster.awaits_answer() || !link.may_send());
+            poster.set_silent(keepalive.is_overdue());
+            match tick {
+                Tick::Dead => return Ok(false),
+                Tick::Probe => poster.request_probe(),
+                Tick::Alive => {}
+            }
+        }
+        self.post();
+        Ok(true)
+    }
+
+    /// Gives the fabric up. What was received stays readable.
+    pub(super) fn detach(&mut self) -> Option<F> {
+        let mut fabric = self.fabric.take()?;
+        self.protocol.slots.keeper = Some(fabric.slot_keeper());
+        self.protocol.slots.wind_up();
+        Some(fabric)
+    }
+}
+
+impl Protocol {
+    /// # Safety
+    ///
+    /// A packet's bytes last as [`Fabric`] promises.
+    #[inline]
+    unsafe fn take(&mut self, completion: Completion<'_>, buffer: &mut Prefetch<Run>) {
+        let Self { link, inbox, slots, poster, .. } = self;
+        let taken = match completion {
+            Completion::Packet { slot, .. } | Completion::Immediate { slot, .. }
+                if self.distrusted =>
+            {
+                return slots.discard(slot);
+            }
+            // SAFETY: the caller's promise.
+            Completion::Packet { slot, bytes } => unsafe {
+                slots.take_packet((slot, bytes), link, inbox, buffer)
+            },
+            Completion::Immediate { slot, immediate } => {
+                slots.take_immediate((slot, immediate), link, inbox, buffer).map(|()| None)
+            }
+            Completion::Sent { id, answered } => {
+                poster.complete(id);
+                return self.note_progress(answered);
+            }
+            Completion::Other { answered } => return self.note_progress(answered),
+            Completion::Failed { slot, error } => {
+                slot.into_iter().for_each(|slot| slots.discard(slot));
+                return self.fail(error);
+            }
+        };
+        self.keepalive.heard();
+        match taken {
+            Ok(None) => self.poster.answered = true,
+            Ok(Some(control)) => self.obey(&control),
+            Err(violation) => {
+                self.distrusted = true;
+                self.fail(Error::violation(violation));
+            }
+        }
+    }
+
+    fn note_progress(&mut self, answered: bool) {
+        self.poster.is_idle = false;
+        if answered {
+            self.keepalive.heard();
+        }
+    }
+
+    fn obey(&mut self, control: &Control) {
+        self.poster.is_idle = false;
+        self.poster.is_over |= control.end_ack || control.gone.is_some();
+        if let Some((context, id)) = control.abort {
+            self.inbox.abort(context, id);
+        }
+        if control.end_ack {
+            self.outbox.delivered();
+        }
+        if let Some(gone) = control.gone {
+            // A send either sees this, and fails, or is seen below.
+            self.poster.bell.close();
+            let all_sent = !self.poster.contexts.iter().any(Packetizer::has_unposted);
+            self.outbox
+                .peer_closed(gone.read_all && all_sent && gone.packets == self.link.packets_sent());
+        }
+    }
+
+    #[inline]
+    fn advance(&mut self, fabric: &mut impl Fabric) -> Result<()> {
+        let Self { link, poster, .. } = self;
+        if link.take_repost() {
+            self.slots.post_free(fabric)?;
+        }
+        link.withhold_credit(self.inbox.is_full(link.peer_urgency()));
+        loop {
+            fabric.advance(link, &poster.contexts)?;
+            if poster.is_idle && !link.is_control_due() {
+                return Ok(());
+            }
+            if !poster.post(link, fabric)? {
+                break;
+            }
+            self.outbox.wake_writers();
+            self.outbox.notify();
+            // The fabric's own work may have been waiting for those blocks.
+            if !fabric.is_busy() {
+                break;
+            }
+        }
+        if link.session.is_finished() {
+            poster.is_idle = false;
+            // Our last word must arrive first.
+            if !poster.awaits_answer() {
+                self.lifecycle.finish(Ok(()));
+            }
+        }
+        Ok(())
+    }
+
+    /// Waiters learn of it at the next drain, which the driver sees to.
+    #[cold]
+    pub(super) fn fail(&self, error: Error) {
+        // Once all was said, the peer may hang up first.
+        let is_orderly = error.kind() == ErrorKind::PeerLost && self.link.session.is_finished();
+        self.lifecycle.finish(if is_orderly { Ok(()) } else { Err(error) });
+    }
+
+    fn fault(&self) -> Error {
+        self.lifecycle.outcome().cloned().and_then(Result::err).unwrap_or_else(Error::closed)
+    }
+}

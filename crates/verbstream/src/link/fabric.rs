@@ -1,0 +1,169 @@
+//! What a link needs from the device or socket beneath it.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use verbstream_proto::{CONTROL_LEN, Link};
+use verbstream_verbs::Memory;
+
+use super::contexts::SendContexts;
+use super::packetizer::Packet;
+use crate::error::{Error, Result};
+
+/// Carries packets reliably and in order, each into a receive slot of the peer. No method waits, and
+/// every error but that of `open_context` is fatal.
+///
+/// # Safety
+///
+/// The bytes of a [`Completion::Packet`] stay valid and unchanged until its slot is posted again or
+/// given to the [`SlotKeeper`]. Those of a request are not read once it has completed.
+pub(crate) unsafe trait Fabric: Send + Sized + 'static {
+    /// Whether [`is_quiet`](Self::is_quiet) is worth a lock.
+    const CAN_BE_QUIET: bool = false;
+
+    fn traits(&self) -> Traits;
+
+    /// New, zeroed memory for send context `index`, whose length is a power of two.
+    fn open_context(&mut self, index: usize) -> Result<Arc<Memory>>;
+
+    /// Sets aside what the packet of request `id` needs. After `false`, a completion is on its way.
+    #[inline]
+    fn reserve(&mut self, _id: u64) -> bool {
+        true
+    }
+
+    /// Starts `requests` in their order, with one call to the device.
+    ///
+    /// # Safety
+    ///
+    /// Each packet lies in its context, and is not written until it or a later request completes.
+    unsafe fn post<'a>(&mut self, requests: impl Iterator<Item = &'a Request>) -> Result<()>;
+
+    /// Lets packets arrive in `slots` again.
+    ///
+    /// # Safety
+    ///
+    /// They have completed, and nothing reads them any more.
+    unsafe fn post_receives(&mut self, slots: &[usize]) -> Result<()>;
+
+    /// Gives `take` every completion that is ready.
+    fn poll(&mut self, take: impl FnMut(Completion<'_>)) -> Result<()>;
+
+    /// Asks for one notification.
+    fn arm(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether anything that came since the last poll will notify, which spares one before a sleep.
+    fn is_quiet(&self) -> bool {
+        false
+    }
+
+    /// Consumes a notification, or has `cx` woken by the next.
+    fn poll_notified(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>>;
+
+    /// Does the fabric's own work before the link posts, such as resizing a borrowed window.
+    #[inline]
+    fn advance(&mut self, _link: &mut Link, _contexts: &SendContexts) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether such work is unfinished, so that somebody must wait for notifications.
+    #[inline]
+    fn is_busy(&self) -> bool {
+        false
+    }
+
+    /// Called a few times in each `link_timeout`.
+    fn tick(&mut self, _link: &mut Link) -> Result<()> {
+        Ok(())
+    }
+
+    /// The link has stopped, and all that came before was polled.
+    fn stop(&mut self) {}
+
+    /// Called once, before the fabric is dropped.
+    fn slot_keeper(&mut self) -> Box<dyn SlotKeeper>;
+}
+
+/// Keeps received packets readable after their fabric has gone.
+pub(crate) trait SlotKeeper: Send {
+    /// Takes back slots that others can use.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Fabric::post_receives`].
+    unsafe fn give_back(&mut self, _slots: &[usize]) {}
+}
+
+impl SlotKeeper for Arc<Memory> {}
+
+/// What does not change while a fabric lives.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Traits {
+    /// The most requests in flight.
+    pub(crate) send_depth: usize,
+    /// Receive slots have numbers below this.
+    pub(crate) slots: usize,
+    pub(crate) proof: Proof,
+    /// Each packet holds something scarce until it is known to be complete.
+    pub(crate) signals_every_chain: bool,
+    /// How many full packets a writer that never yields may pile up before it posts them itself.
+    pub(crate) packets_per_post: usize,
+}
+
+/// What shows that a packet has reached the peer, and that the link works.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Proof {
+    /// Its completion, as on RoCE and InfiniBand. Elsewhere that says only that TCP has it.
+    Completion,
+    /// A later read of the peer's beacon, which an iWARP device answers alone.
+    Beacon,
+    /// A later echo, which the peer's program answers. An empty read would need no beacon, but a
+    /// Soft-iWARP peer ends the connection if one arrives while it is sending. So that is kept for
+    /// a peer that has fallen silent, as a stopped process does.
+    Echo { allows_reads: bool },
+    /// An echo, but only for a flush or a close: [`Fabric::tick`] finds a dead link.
+    EchoOnDemand,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Request {
+    /// It rises by one with each request.
+    pub(crate) id: u64,
+    pub(crate) body: Body,
+    /// It must give a completion.
+    pub(crate) signalled: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Body {
+    Packet(Packet),
+    Control {
+        bytes: [u8; CONTROL_LEN],
+        is_end: bool,
+    },
+    /// It takes no slot of the peer, and is there for its completion.
+    Nothing,
+    /// Of the peer's beacon, or of no bytes. It completes only once the peer has answered, and so
+    /// perhaps after later requests.
+    Read {
+        of_beacon: bool,
+    },
+}
+
+#[derive(Debug)]
+pub(crate) enum Completion<'a> {
+    /// A packet or a control message has arrived.
+    Packet { slot: usize, bytes: &'a [u8] },
+    /// An empty message with immediate data has arrived.
+    Immediate { slot: usize, immediate: Option<u32> },
+    /// This request and all before it no longer need their bytes. If it was `answered`, the peer's
+    /// host took part.
+    Sent { id: u64, answered: bool },
+    /// A request of the fabric's own has completed.
+    Other { answered: bool },
+    /// A request has failed, or a receive into `slot`.
+    Failed { slot: Option<usize>, error: Error },
+}

@@ -1,0 +1,175 @@
+//! Reads one send context, and gathers its committed records into packets where they lie.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use verbstream_proto::{MAX_CONTEXTS, PacketHeader, write_record_header};
+use verbstream_ring::{BLOCK, Context, Reader};
+use verbstream_verbs::Memory;
+
+/// The bytes of a send context: 15 full packets in flight. A guess, which leaves room for five
+/// connections in 8 MiB of locked memory.
+pub(crate) const CONTEXT_LEN: usize = verbstream_proto::MAX_SEND_MEMORY / MAX_CONTEXTS;
+
+/// Where a data packet lies in its send context.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Packet {
+    pub(crate) context: usize,
+    pub(crate) offset: usize,
+    pub(crate) len: usize,
+    /// The context's position after it.
+    pub(super) end: u64,
+}
+
+impl Packet {
+    /// # Safety
+    ///
+    /// `context` is its context's memory, and its request has not completed.
+    #[inline]
+    pub(crate) unsafe fn bytes<'a>(&self, context: &'a Memory) -> &'a [u8] {
+        // SAFETY: it is inside the context, whose writers leave it alone until it is released.
+        unsafe { std::slice::from_raw_parts(context.as_ptr().add(self.offset), self.len) }
+    }
+}
+
+pub(super) struct Packetizer {
+    pub(super) context: usize,
+    reader: Reader,
+    memory: Arc<Memory>,
+    /// Gathered and not yet posted. It ends at the reader's position.
+    packet: Range<u64>,
+    packet_blocks: u64,
+    /// Nothing more can join the packet.
+    sealed: bool,
+    in_flight: usize,
+    /// A flush waits for everything below this position.
+    flush_to: u64,
+}
+
+impl Packetizer {
+    /// `memory` must be new, and its length a power of two. The peer takes packets of `packet_len`.
+    pub(super) fn new(context: usize, memory: Arc<Memory>, packet_len: usize) -> (Self, Context) {
+        let start = NonNull::new(memory.as_ptr()).expect("a mapping is not null");
+        let blocks = memory.len() / BLOCK;
+        // SAFETY: the mapping is zeroed and long enough. Besides the context, only the fabric uses
+        // it, and only to read records that are not yet released.
+        let ring = unsafe { verbstream_ring::Memory::private(start, blocks, memory.clone()) };
+        let (writers, reader) = Context::with_reader(ring);
+        let packet_blocks = (packet_len / BLOCK) as u64;
+        let (packet, sealed, in_flight, flush_to) = (0..0, false, 0, 0);
+        (
+            Self { context, reader, memory, packet, packet_blocks, sealed, in_flight, flush_to },
+            writers,
+        )
+    }
+
+    /// Adds committed records to the packet. Returns whether it passed a skipped one. Skipped
+    /// blocks never go on the wire: a voided permit may still be writing to them.
+    #[inline]
+    pub(super) fn gather(&mut self) -> bool {
+        let mut skipped = false;
+        // Only this process writes the commit words, so they are never corrupt.
+        while !self.sealed
+            && let Ok(Some(mut record)) = self.reader.peek()
+        {
+            let joins = || {
+                self.reader.offset(record.start) > 0
+                    && record.end - self.packet.start <= self.packet_blocks
+            };
+            match record.tag {
+                Some(tag) if self.packet.is_empty() || joins() => {
+                    // SAFETY: a committed record is the reader's until it is released.
+                    write_record_header(unsafe { record.bytes.as_mut() }, tag);
+                    self.packet.end = record.end;
+                    self.sealed = self.packet.end - self.packet.start >= self.packet_blocks;
+                }
+                None if self.packet.is_empty() => {
+                    self.packet = record.end..record.end;
+                    skipped = true;
+                }
+                _ => {
+                    self.sealed = true;
+                    break;
+                }
+            }
+            self.reader.advance(&record);
+        }
+        skipped
+    }
+
+    #[inline]
+    pub(super) fn has_next_record(&self) -> bool {
+        matches!(self.reader.peek(), Ok(Some(_)))
+    }
+
+    pub(super) fn has_packet(&self) -> bool {
+        !self.packet.is_empty()
+    }
+
+    pub(super) fn has_full_packet(&self) -> bool {
+        self.sealed
+    }
+
+    /// Writes the packet's header, and counts it as in flight.
+    #[inline]
+    pub(super) fn take_packet(&mut self, header: PacketHeader) -> Packet {
+        assert!(self.has_packet());
+        let Range { start, end } = self.packet;
+        let offset = self.reader.offset(start);
+        // SAFETY: this is the headroom of a committed record that is not posted yet.
+        unsafe { self.memory.as_ptr().add(offset).cast::<[u8; 8]>().write(header.encode()) };
+        (self.packet, self.sealed) = (end..end, false);
+        self.in_flight += 1;
+        Packet { context: self.context, offset, len: (end - start) as usize * BLOCK, end }
+    }
+
+    /// The oldest packet in flight, which ends at `end`, has completed.
+    pub(super) fn complete(&mut self, end: u64) {
+        self.in_flight -= 1;
+        self.reader.release(end);
+    }
+
+    /// Frees skipped blocks that no packet in flight precedes. Returns whether there were any.
+    pub(super) fn release_skipped(&mut self) -> bool {
+        let due = self.in_flight == 0 && self.reader.released() < self.packet.start;
+        if due {
+            self.reader.release(self.packet.start);
+        }
+        due
+    }
+
+    /// Gives the position that a flush must reach.
+    pub(super) fn start_flush(&mut self) -> u64 {
+        self.flush_to = self.reader.committed_end();
+        self.flush_to
+    }
+
+    /// The position that the latest flush must reach.
+    pub(super) fn flush_end(&self) -> u64 {
+        self.flush_to
+    }
+
+    /// The position below which all is posted or skipped.
+    pub(super) fn posted(&self) -> u64 {
+        self.packet.start
+    }
+
+    pub(super) fn has_reached(&self, position: u64) -> bool {
+        self.reader.released() >= position
+    }
+
+    pub(super) fn is_flushing(&self) -> bool {
+        !self.has_reached(self.flush_to)
+    }
+
+    pub(super) fn has_unposted(&self) -> bool {
+        self.has_packet() || self.reader.committed_end() > self.reader.position()
+    }
+
+    /// Whether the context is closed and all of it posted.
+    pub(super) fn is_finished(&self) -> bool {
+        !self.has_packet() && self.reader.is_finished()
+    }
+}

@@ -1,0 +1,294 @@
+//! Decides what to post and what to signal.
+//!
+//! On an idle link a lone message is posted at once, by its writer. Behind a signalled packet only
+//! full packets follow; the rest pile up, and leave together when it completes.
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+
+use verbstream_proto::{Link, Urgency};
+
+use super::contexts::SendContexts;
+use super::fabric::{Body, Fabric, Proof, Request, Traits};
+use super::packetizer::Packetizer;
+use super::prober::{Probe, Prober};
+use crate::error::Result;
+use crate::send::{FlushTicket, SharedDoorbell};
+
+/// Data leaves this many requests free, for control messages and probes.
+const CONTROL_ROOM: usize = 8;
+/// In a request-and-reply exchange, small packets go unsignalled, which spares a wake-up each.
+/// These bounds keep the blocks and slots that they hold far below what a writer could wait for.
+const MAX_UNSIGNALLED: usize = 16;
+const MAX_UNSIGNALLED_LEN: usize = 1024;
+
+pub(super) struct Poster {
+    pub(super) contexts: SendContexts,
+    /// Armed while nothing in flight will cause another look at the contexts.
+    pub(super) bell: SharedDoorbell,
+    /// Oldest first. The last `planned` are not posted yet.
+    requests: VecDeque<Request>,
+    planned: usize,
+    /// The posted requests since the last that was signalled.
+    unsignalled: usize,
+    traits: Traits,
+    /// The most `requests` for now, and the most that data may fill.
+    room: usize,
+    data_room: usize,
+    /// Only where a completion does not mean arrival.
+    prober: Option<Box<Prober>>,
+    next_id: u64,
+    /// The signalled request that partial packets wait behind.
+    gate: Option<u64>,
+    next_context: usize,
+    /// Data has come since our last went.
+    pub(super) answered: bool,
+    /// No data waits for a completion or for credit, and a writer with more will ring the bell.
+    pub(super) is_idle: bool,
+    ping_due: bool,
+    /// The peer has acknowledged the end mark, or needs none.
+    pub(super) is_over: bool,
+    pub(super) end_completed: bool,
+    pub(super) doorbells: u64,
+}
+
+/// What [`Poster::plan_data`] found.
+#[derive(Clone, Copy, Default)]
+struct Gathered {
+    has_data: bool,
+    /// It passed skipped blocks.
+    skipped: bool,
+}
+
+impl Poster {
+    pub(super) fn new(traits: Traits) -> Self {
+        Self {
+            contexts: SendContexts::default(),
+            bell: SharedDoorbell::on_heap(),
+            requests: VecDeque::with_capacity(traits.send_depth),
+            planned: 0,
+            unsignalled: 0,
+            traits,
+            room: traits.send_depth,
+            data_room: traits.send_depth - CONTROL_ROOM,
+            prober: (traits.proof != Proof::Completion)
+                .then(|| Box::new(Prober::new(traits.proof))),
+            next_id: 0,
+            gate: None,
+            next_context: 0,
+            answered: false,
+            is_idle: false,
+            ping_due: false,
+            is_over: false,
+            end_completed: false,
+            doorbells: 0,
+        }
+    }
+
+    /// Posts all that may go now. Returns whether blocks were freed, or a flush may be done.
+    pub(super) fn post(&mut self, link: &mut Link, fabric: &mut impl Fabric) -> Result<bool> {
+        let mut changed = self.prober.as_mut().is_some_and(|prober| prober.take_echo(link));
+        let flushing = self.contexts.iter().any(Packetizer::is_flushing);
+        let is_urgent = flushing || self.contexts.closing;
+        let mut left_behind = self.post_chain(link, fabric, flushing)?;
+        // Without credit or slots, the completion that brings them brings us back here too.
+        // But a flush or a close asks for credit only once it has a packet, so it must hear of one.
+        if self.gate.is_none() && (is_urgent || self.has_room_for_data(link)) {
+            self.bell.arm();
+            if self.contexts.iter().any(Packetizer::has_next_record) {
+                left_behind = self.post_chain(link, fabric, flushing)?;
+            }
+        }
+        let waits =
+            is_urgent || left_behind || self.gate.is_some() || !self.has_room_for_data(link);
+        self.is_idle = (self.is_over || !waits)
+            && self.prober.as_ref().is_none_or(|prober| !prober.awaits_answer());
+        self.contexts.open.iter_mut().for_each(|it| changed |= it.release_skipped());
+        Ok(changed)
+    }
+
+    /// Returns whether a packet was gathered and left behind.
+    fn post_chain(
+        &mut self,
+        link: &mut Link,
+        fabric: &mut impl Fabric,
+        flushing: bool,
+    ) -> Result<bool> {
+        let mut gathered = Gathered::default();
+        loop {
+            self.plan_data(link, fabric, &mut gathered);
+            if self.prober.is_none() || !self.plan_probe(link) {
+                break;
+            }
+        }
+        let (left_behind, closing) =
+            (self.contexts.iter().any(Packetizer::has_packet), self.contexts.closing);
+        if left_behind && (flushing || closing) {
+            link.ask_for_credit(if closing { Urgency::Close } else { Urgency::Flush });
+        }
+        if closing && self.contexts.iter().all(Packetizer::is_finished) {
+            link.session.end();
+        }
+        if link.is_control_due() {
+            self.plan_control(link);
+        }
+        if self.prober.as_mut().is_some_and(|prober| prober.probes_close(link)) {
+            self.plan_probe(link);
+            self.plan_control(link);
+        }
+
+        // A flush and skipped blocks both wait for the requests before them.
+        let awaited = flushing || gathered.skipped;
+        let needs_completion = self.ping_due || (awaited && self.unsignalled > 0);
+        if needs_completion && self.planned == 0 && self.has_room(link) {
+            self.plan(Body::Nothing);
+        }
+        let planned = std::mem::take(&mut self.planned);
+        let Some(last) = self.requests.back_mut().filter(|_| planned > 0) else {
+            return Ok(left_behind);
+        };
+        let is_reply = planned == 1
+            && self.answered
+            && matches!(last.body, Body::Packet(packet) if packet.len <= MAX_UNSIGNALLED_LEN);
+        // A packet that was left behind needs a completion to send it.
+        let is_gate = !is_reply || left_behind || awaited || self.traits.signals_every_chain;
+        last.signalled =
+            is_gate || self.ping_due || self.unsignalled >= MAX_UNSIGNALLED.min(self.data_room / 2);
+        self.ping_due = false;
+        self.unsignalled = if last.signalled { 0 } else { self.unsignalled + 1 };
+        if gathered.has_data {
+            self.answered = false;
+            self.gate = is_gate.then_some(last.id).or(self.gate);
+        }
+        self.doorbells += 1;
+        // SAFETY: a packet's blocks are released only by `complete`.
+        unsafe { fabric.post(self.requests.range(self.requests.len() - planned..)) }?;
+        Ok(left_behind)
+    }
+
+    /// Takes a packet from each context in turn.
+    #[inline]
+    fn plan_data(&mut self, link: &mut Link, fabric: &mut impl Fabric, gathered: &mut Gathered) {
+        // One partial packet each, or a writer on another thread would have its trickle posted.
+        let mut may_be_partial = if self.gate.is_none() { u32::MAX } else { 0 };
+        let (open, mut index) = (self.contexts.open.len(), self.next_context);
+        let mut left_to_try = open;
+        while left_to_try > 0 {
+            index = if index < open { index } else { 0 };
+            let has_room = self.has_room_for_data(link);
+            let (packetizer, bit) = (&mut self.contexts.open[index], 1 << index);
+            (index, left_to_try) = (index + 1, left_to_try - 1);
+            gathered.skipped |= packetizer.gather();
+            let is_full = packetizer.has_full_packet();
+            let is_due = is_full || (packetizer.has_packet() && may_be_partial & bit != 0);
+            if is_due
+                && has_room
+                && fabric.reserve(self.next_id)
+                && let Some(header) = link.send_data(packetizer.context)
+            {
+                may_be_partial &= if is_full { u32::MAX } else { !bit };
+                let packet = packetizer.take_packet(header);
+                if let Some(prober) = &mut self.prober {
+                    prober.count_packet(packet.len);
+                    self.leave_room_for_probes();
+                }
+                self.plan(Body::Packet(packet));
+                (self.next_context, gathered.has_data) = (index, true);
+                // A partial packet took all that its context had.
+                left_to_try = open - usize::from(!is_full);
+            }
+        }
+    }
+
+    /// Returns whether one was due and could go.
+    fn plan_probe(&mut self, link: &mut Link) -> bool {
+        let may_go = self.has_room(link);
+        let prober = self.prober.as_mut().filter(|_| may_go);
+        let Some(probe) = prober.and_then(|it| it.next_probe(self.next_id, &self.contexts, link))
+        else {
+            return false;
+        };
+        if let Probe::Read { of_beacon } = probe {
+            self.plan(Body::Read { of_beacon });
+        }
+        self.leave_room_for_probes();
+        true
+    }
+
+    /// A read leaves `requests` with the first later completion, but keeps its slot until its own.
+    fn leave_room_for_probes(&mut self) {
+        let Some(prober) = &self.prober else { return };
+        self.room = self.traits.send_depth - prober.slots();
+        self.data_room = if prober.holds_data() { 0 } else { self.room - CONTROL_ROOM };
+    }
+
+    fn plan_control(&mut self, link: &mut Link) {
+        while let Some(control) = self.has_room(link).then(|| link.send_control()).flatten() {
+            self.plan(Body::Control { bytes: control.encode(), is_end: control.end });
+        }
+    }
+
+    #[inline]
+    fn plan(&mut self, body: Body) {
+        self.requests.push_back(Request { id: self.next_id, body, signalled: false });
+        self.next_id += 1;
+        self.planned += 1;
+    }
+
+    /// Takes the completion of request `id`, which stands for every request before it too.
+    pub(super) fn complete(&mut self, id: u64) {
+        while let Some(request) = self.requests.front().filter(|request| request.id <= id) {
+            match request.body {
+                Body::Packet(packet) => {
+                    let mut open = self.contexts.open.iter_mut();
+                    if let Some(packetizer) = open.find(|it| it.context == packet.context) {
+                        packetizer.complete(packet.end);
+                    }
+                }
+                Body::Control { is_end, .. } => self.end_completed |= is_end,
+                Body::Nothing | Body::Read { .. } => {}
+            }
+            self.requests.pop_front();
+        }
+        self.gate.take_if(|gate| *gate <= id);
+        if let Some(prober) = &mut self.prober {
+            prober.complete(id);
+            self.leave_room_for_probes();
+        }
+    }
+
+    /// Whether something is under way that the peer must answer.
+    pub(super) fn awaits_answer(&self) -> bool {
+        match &self.prober {
+            Some(prober) => prober.awaits_answer(),
+            None => self.requests.len() > self.unsignalled,
+        }
+    }
+
+    /// Has the next post make the peer answer.
+    pub(super) fn request_probe(&mut self) {
+        match &mut self.prober {
+            Some(prober) => prober.request(),
+            None => self.ping_due = true,
+        }
+    }
+
+    /// Reports whether an answer is overdue, so that the next post may ask in another way.
+    pub(super) fn set_silent(&mut self, is_silent: bool) {
+        self.prober.iter_mut().for_each(|prober| prober.set_silent(is_silent));
+    }
+
+    pub(super) fn is_flushed(&self, ticket: &FlushTicket) -> bool {
+        self.contexts.have_completed(ticket)
+            && self.prober.as_ref().is_none_or(|prober| prober.has_arrived(ticket))
+    }
+
+    fn has_room(&self, link: &Link) -> bool {
+        link.may_send() && self.requests.len() < self.room
+    }
+
+    #[inline]
+    fn has_room_for_data(&self, link: &Link) -> bool {
+        link.can_send_data() && self.requests.len() < self.data_room
+    }
+}

@@ -1,0 +1,91 @@
+//! The writers' view of a link.
+
+use std::sync::Arc;
+
+use tokio::runtime::Handle;
+use verbstream_cq::Watcher;
+use verbstream_ring::Context;
+
+use super::engine::{Protocol, SharedEngine};
+use super::fabric::Fabric;
+use super::packetizer::Packetizer;
+use crate::error::{Error, Result};
+use crate::recv::AnySource;
+use crate::remote::RemoteDevice;
+use crate::send::{FlushTicket, Wire};
+
+/// Opens the way to the peer's memory. Slow work goes to the runtime.
+pub(super) type OpenRemote<F> = fn(&SharedEngine<F>, &Handle) -> Result<Arc<dyn RemoteDevice>>;
+
+pub(super) struct LinkWire<F> {
+    pub(super) engine: SharedEngine<F>,
+    /// Completions are taken only through the receive queue, which owns the pre-fetch buffer.
+    pub(super) queue: Watcher<AnySource>,
+    pub(super) packet_len: usize,
+    pub(super) open_remote: Option<OpenRemote<F>>,
+}
+
+impl<F: Fabric> LinkWire<F> {
+    #[inline]
+    fn change<R>(&self, change: impl FnOnce(&mut Protocol) -> R) -> R {
+        let mut engine = self.engine.lock();
+        let result = change(&mut engine.protocol);
+        engine.post();
+        result
+    }
+}
+
+impl<F: Fabric> Wire for LinkWire<F> {
+    fn open_context(&self, index: usize) -> Result<Arc<Context>> {
+        let engine = &mut *self.engine.lock();
+        let memory = engine.fabric()?.open_context(index)?;
+        let (packetizer, context) = Packetizer::new(index, memory, self.packet_len);
+        engine.protocol.poster.contexts.open.push(packetizer);
+        Ok(Arc::new(context))
+    }
+
+    fn wake(&self) {
+        self.change(|_| ());
+    }
+
+    fn reap(&self) {
+        self.queue.drain();
+        self.wake();
+    }
+
+    /// Credit comes as a completion. Skipped blocks bring none, so they are freed here.
+    fn await_credit(&self) {
+        self.wake();
+    }
+
+    fn abort_message(&self, context: usize, id: u32) {
+        self.change(|protocol| protocol.link.session.abort(context, id));
+    }
+
+    fn fail(&self, error: Error) {
+        self.engine.lock().protocol.fail(error);
+    }
+
+    fn start_flush(&self) -> FlushTicket {
+        self.change(|protocol| protocol.poster.contexts.start_flush())
+    }
+
+    fn is_flushed(&self, ticket: &FlushTicket) -> bool {
+        self.engine.lock().protocol.poster.is_flushed(ticket)
+    }
+
+    fn end(&self) {
+        self.change(|protocol| {
+            protocol.poster.contexts.closing = true;
+            protocol.lifecycle.wake();
+        });
+    }
+
+    fn remote_device(&self, runtime: &Handle) -> Option<Result<Arc<dyn RemoteDevice>>> {
+        self.open_remote.map(|open| open(&self.engine, runtime))
+    }
+
+    fn doorbells(&self) -> u64 {
+        self.engine.lock().protocol.poster.doorbells
+    }
+}

@@ -1,0 +1,80 @@
+//! What a connection's device can do, and the error for what it cannot.
+
+use verbstream_verbs::{Device, QueuePairControl, Transport};
+
+use crate::remote::{Access, Work};
+use crate::{Error, ErrorKind, Result};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Abilities {
+    pub(crate) has_windows: bool,
+    pub(crate) has_atomics: bool,
+    /// The two ends agreed on at least one read or atomic at a time.
+    pub(crate) has_reads: bool,
+    /// It has no immediate data, fills a read's buffer by a write from the peer, and completes a
+    /// write before the peer has seen it.
+    pub(crate) is_iwarp: bool,
+    pub(crate) domain_is_shared: bool,
+}
+
+impl Abilities {
+    pub(crate) fn of(
+        device: &Device,
+        queue_pair: &QueuePairControl,
+        domain_is_shared: bool,
+    ) -> Result<Self> {
+        let limits = device.limits().map_err(Error::verbs)?;
+        let is_iwarp = device.transport() == Transport::Iwarp;
+        Ok(Self {
+            has_windows: limits.has_windows,
+            has_atomics: limits.has_atomics,
+            // Every iWARP device has reads, though some report a depth of 0.
+            has_reads: is_iwarp || queue_pair.initiator_depth().map_err(Error::verbs)? > 0,
+            is_iwarp,
+            domain_is_shared,
+        })
+    }
+
+    pub(crate) fn check_exposure(self, access: Access) -> Result<()> {
+        if access.contains(Access::ATOMIC) && !self.has_atomics {
+            return unsupported("the device has no atomics; expose without `Access::ATOMIC`");
+        }
+        if !self.has_windows && self.domain_is_shared {
+            return unsupported(
+                "the device has no type-2 memory windows, so other peers of this queue could reach \
+                 the region; accept this peer as a connection of its own",
+            );
+        }
+        Ok(())
+    }
+
+    pub(crate) fn check_landing(self) -> Result<()> {
+        if self.domain_is_shared {
+            return unsupported(
+                "on iWARP, other peers of this queue could write to a read's buffer; accept this \
+                 peer as a connection of its own",
+            );
+        }
+        Ok(())
+    }
+
+    pub(crate) fn check_work(self, work: &Work) -> Result<()> {
+        match work {
+            Work::Write(_, Some(_)) if self.is_iwarp => {
+                unsupported("iWARP has no immediate data; `write`, and then `send` a message")
+            }
+            Work::Write(..) => Ok(()),
+            Work::CompareAndSwap { .. } | Work::FetchAdd(_) if !self.has_atomics => {
+                unsupported("the device has no atomics; ask the peer in a message instead")
+            }
+            _ if !self.has_reads => unsupported(
+                "this device or the peer's allows no reads or atomics; have the peer write instead",
+            ),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn unsupported(text: &str) -> Result<()> {
+    Err(Error::new(ErrorKind::Unsupported, text))
+}

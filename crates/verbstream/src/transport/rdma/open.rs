@@ -1,0 +1,69 @@
+//! Listening at an `rdma://` address, and finding the route to one.
+
+use std::net::SocketAddr;
+
+use super::cm::rdma_addr;
+use super::listening::Listening;
+use super::{plain, rc};
+use crate::addr::{AddrKind, HostPort};
+use crate::listener::{Acceptor, BACKLOG};
+use crate::nic::Cm;
+use crate::{Addr, Config, Connection, Error, ErrorKind, Result, blocking};
+
+pub(crate) async fn listen(endpoint: &HostPort) -> Result<(Box<dyn Acceptor>, Addr)> {
+    endpoint
+        .first_success(None, AddrKind::Rdma, async |address| {
+            if is_loopback(address) {
+                route(None, address).await?;
+            }
+            blocking(move || {
+                let cm = Cm::new()?;
+                cm.id
+                    .bind(address)
+                    .and_then(|()| cm.id.listen(BACKLOG as u32))
+                    .map_err(Error::verbs)?;
+                let addr = rdma_addr(cm.id.local_addr().unwrap_or(address));
+                Ok((Box::new(Listening::new(cm, address)) as Box<dyn Acceptor>, addr))
+            })
+            .await
+        })
+        .await
+}
+
+pub(crate) async fn connect(config: &Config, endpoint: &HostPort) -> Result<Connection> {
+    endpoint
+        .first_success(config.local_addr, AddrKind::Rdma, |address| connect_to(config, address))
+        .await
+}
+
+/// rdma_cm binds to such an address as to a wildcard, whether or not a device serves it.
+fn is_loopback(address: SocketAddr) -> bool {
+    address.ip().to_canonical().is_loopback()
+}
+
+/// A new id that has a route to `peer`.
+async fn route(source: Option<SocketAddr>, peer: SocketAddr) -> Result<Cm> {
+    let mut cm = blocking(Cm::new).await?;
+    match cm.resolve_addr(source, peer).await {
+        // The kernel gives the second where it has only iWARP devices.
+        Err(error)
+            if is_loopback(peer)
+                && matches!(error.kind(), ErrorKind::NoDevice | ErrorKind::InvalidInput) =>
+        {
+            let text = "no RDMA device serves the loopback interface, so nothing can connect there; \
+                        use the address of an interface that `rdma link` lists, or shm:// within one host";
+            return Err(Error::new(ErrorKind::NoDevice, text));
+        }
+        resolved => resolved?,
+    }
+    cm.resolve_route().await?;
+    Ok(cm)
+}
+
+async fn connect_to(config: &Config, peer: SocketAddr) -> Result<Connection> {
+    let cm = route(config.local_addr.map(|ip| SocketAddr::new(ip, 0)), peer).await?;
+    match config.plain.is_on {
+        true => plain::connect(config, cm).await,
+        false => rc::connect(config, cm).await,
+    }
+}

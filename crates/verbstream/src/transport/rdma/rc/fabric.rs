@@ -1,0 +1,285 @@
+//! The verbs objects of one connection, as the fabric of its link.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use verbstream_proto::{CONTROL_LEN, Link, PACKET_LEN, Violation};
+use verbstream_verbs::raw::{self, SendRequest};
+use verbstream_verbs::{
+    Capacity, CmId, Memory, Opcode, ProtectionDomain, RemoteAddress, Status, Transport,
+    WorkCompletion,
+};
+
+use super::queues::{OwnQueues, Queues};
+use crate::connection::PeerPermit;
+use crate::error::{Error, ErrorKind, Result};
+use crate::link::{Body, Completion, Fabric, Proof, Request, SendContexts, SlotKeeper, Traits};
+use crate::nic::post_error;
+use crate::transport::rdma::one_sided::{OneSided, is_one_sided};
+use crate::transport::rdma::requests::{Depths, receive_request, slot_of};
+use crate::transport::rdma::srq::{SharedReceives, SrqMember};
+
+/// Covers a lone message of 240 bytes. Larger requests make every slot of the send queue larger.
+const INLINE_SIZE: u32 = 256;
+/// Covers a control message. A card locks the send queue of each peer of a fan-in queue.
+const SHARED_INLINE_SIZE: u32 = CONTROL_LEN as u32;
+
+/// The queue pair comes before the regions, so that it stops using them before they go.
+pub(super) struct RcFabric {
+    /// Made on first use. Its windows must go before the queue pair.
+    pub(super) one_sided: Option<Box<OneSided>>,
+    pub(super) qp: raw::QueuePair,
+    pub(super) queues: Queues,
+    pub(super) domain: ProtectionDomain,
+    slot_memory: Arc<Memory>,
+    slot_len: usize,
+    inline_size: usize,
+    proof: Proof,
+    peer_beacon: Option<RemoteAddress>,
+}
+
+impl RcFabric {
+    /// Registers memory and posts every receive, so it blocks.
+    pub(super) fn new(id: &CmId, depth: usize) -> Result<Self> {
+        let device = id.device().map_err(Error::verbs)?;
+        let domain = ProtectionDomain::new(&device).map_err(Error::verbs)?;
+        let own = Box::new(OwnQueues::new(&domain, depth)?);
+        let (queue, slots) = (own.completions.queue(), Link::slots(depth));
+        let capacity =
+            Capacity::new(Depths::OWN.total() as u32, slots as u32).inline_size(INLINE_SIZE);
+        let qp = raw::QueuePair::new(id, &domain, queue, queue, capacity).map_err(Error::verbs)?;
+        let mut fabric = Self::assemble(qp, Queues::Own(own), domain);
+        // SAFETY: the slots are new.
+        unsafe { fabric.post_receives(&Vec::from_iter(0..slots)) }?;
+        Ok(fabric)
+    }
+
+    pub(super) fn sharing(id: &CmId, srq: Arc<SharedReceives>, ticket: PeerPermit) -> Result<Self> {
+        let capacity =
+            Capacity::new(Depths::SHARED.total() as u32, 0).inline_size(SHARED_INLINE_SIZE);
+        let (qp, member) = SrqMember::join(srq, ticket, id, capacity)?;
+        let domain = member.domain().clone();
+        Ok(Self::assemble(qp, Queues::Shared(Box::new(member)), domain))
+    }
+
+    fn assemble(qp: raw::QueuePair, queues: Queues, domain: ProtectionDomain) -> Self {
+        let (slot_memory, slot_len) = queues.slots();
+        let inline_size = qp.control.capacity().inline_size as usize;
+        let (one_sided, proof, peer_beacon) = (None, Proof::Completion, None);
+        Self {
+            one_sided,
+            qp,
+            queues,
+            domain,
+            slot_memory,
+            slot_len,
+            inline_size,
+            proof,
+            peer_beacon,
+        }
+    }
+
+    /// Once the queue pair is connected, chooses how to learn what has reached an iWARP peer.
+    pub(super) fn choose_proof(&mut self, peer_beacon: Option<RemoteAddress>) -> Result<()> {
+        if self.domain.device().transport() == Transport::Iwarp {
+            let allows_reads = self.qp.control.initiator_depth().map_err(Error::verbs)? > 0;
+            self.peer_beacon = peer_beacon.filter(|_| allows_reads);
+            self.proof = self.peer_beacon.map_or(Proof::Echo { allows_reads }, |_| Proof::Beacon);
+        }
+        Ok(())
+    }
+}
+
+// SAFETY: the device writes a slot only while it is posted, and the keeper holds its memory.
+unsafe impl Fabric for RcFabric {
+    fn traits(&self) -> Traits {
+        Traits {
+            send_depth: self.queues.depths().messages,
+            slots: self.slot_memory.len() / self.slot_len,
+            proof: self.proof,
+            // Only a completion returns a shared send buffer.
+            signals_every_chain: self.queues.member().is_some(),
+            packets_per_post: 1,
+        }
+    }
+
+    fn open_context(&mut self, index: usize) -> Result<Arc<Memory>> {
+        self.queues.open_context(index, &self.domain)
+    }
+
+    #[inline]
+    fn reserve(&mut self, id: u64) -> bool {
+        match &mut self.queues {
+            Queues::Own(_) => true,
+            Queues::Shared(member) => member.reserve_buffer(id),
+        }
+    }
+
+    #[inline]
+    unsafe fn post<'a>(&mut self, requests: impl Iterator<Item = &'a Request>) -> Result<()> {
+        let (queues, inline_size, peer_beacon) = (&self.queues, self.inline_size, self.peer_beacon);
+        let chain = requests.map(|&Request { id, ref body, signalled }| {
+            let request = match (body, queues) {
+                (Body::Packet(packet), Queues::Own(own)) => {
+                    let region = own.contexts[packet.context].as_ref().expect("it was opened");
+                    match packet.len <= inline_size {
+                        // SAFETY: the caller's promise.
+                        true => SendRequest::inline(id, unsafe { packet.bytes(region.memory()) }),
+                        false => SendRequest::new(id, region, packet.offset, packet.len),
+                    }
+                }
+                // SAFETY: the caller's promise.
+                (Body::Packet(packet), Queues::Shared(member)) => unsafe {
+                    member.stage(id, packet)
+                },
+                (Body::Control { bytes, .. }, _) if CONTROL_LEN <= inline_size => {
+                    SendRequest::inline(id, bytes)
+                }
+                (Body::Control { bytes, .. }, _) => {
+                    let (region, offset) = queues.control_buffer(id);
+                    let buffer = region.memory().as_ptr().wrapping_add(offset);
+                    // SAFETY: it is inside the region, and the request that had it has completed.
+                    unsafe { buffer.cast::<[u8; CONTROL_LEN]>().write(*bytes) };
+                    SendRequest::new(id, region, offset, CONTROL_LEN)
+                }
+                (Body::Nothing, _) => SendRequest::empty_write(id),
+                (&Body::Read { of_beacon }, _) => {
+                    let read = match peer_beacon.filter(|_| of_beacon).zip(queues.beacon()) {
+                        Some((from, into)) => SendRequest::read(id, into, 0, 1, from),
+                        None => SendRequest::empty_read(id),
+                    };
+                    return read.signalled(true);
+                }
+            };
+            request.signalled(signalled)
+        });
+        // SAFETY: packets and buffers are reused only once their requests have completed, and the
+        // regions outlive the queue pair.
+        unsafe { self.qp.sends.post(chain) }.map(drop).map_err(post_error)
+    }
+
+    unsafe fn post_receives(&mut self, slots: &[usize]) -> Result<()> {
+        match &self.queues {
+            Queues::Own(own) => {
+                let requests =
+                    slots.iter().map(|&slot| receive_request(&own.slots, slot, PACKET_LEN));
+                // SAFETY: the caller's promise, and the region outlives the queue pair.
+                unsafe { self.qp.receives.post(requests) }.map(drop).map_err(post_error)
+            }
+            // SAFETY: the caller's promise.
+            Queues::Shared(member) => unsafe { member.post_receives(slots) },
+        }
+    }
+
+    #[inline]
+    fn poll(&mut self, mut take: impl FnMut(Completion<'_>)) -> Result<()> {
+        let Self { one_sided, qp, queues, slot_memory, slot_len, proof, .. } = self;
+        let is_iwarp = *proof != Proof::Completion;
+        let mut take_one = |completion: &WorkCompletion| {
+            let answered = || !is_iwarp || completion.opcode() == Some(Opcode::Read);
+            take(match (slot_of(completion), one_sided.as_deref_mut()) {
+                (slot, one_sided) if !completion.status().is_success() => {
+                    let refusal = one_sided.and_then(|one_sided| one_sided.explain(completion));
+                    let error = refusal.unwrap_or_else(|| failure(completion.status(), is_iwarp));
+                    Completion::Failed { slot, error }
+                }
+                (Some(slot), _) if completion.opcode() == Some(Opcode::ReceiveWriteImmediate) => {
+                    Completion::Immediate { slot, immediate: completion.immediate() }
+                }
+                (slot @ Some(_), _) if completion.byte_len() > *slot_len => {
+                    let violation = Violation("a receive completed with more than its slot holds");
+                    Completion::Failed { slot, error: Error::violation(violation) }
+                }
+                (Some(slot), _) => {
+                    let start = slot_memory.as_ptr().wrapping_add(slot * *slot_len);
+                    // SAFETY: the range is inside the slot, which the device has finished with.
+                    let bytes = unsafe { std::slice::from_raw_parts(start, completion.byte_len()) };
+                    Completion::Packet { slot, bytes }
+                }
+                (None, Some(one_sided)) if is_one_sided(completion) => {
+                    one_sided.complete(completion, &mut qp.sends);
+                    Completion::Other { answered: answered() }
+                }
+                (None, _) => {
+                    qp.sends.complete(completion);
+                    Completion::Sent { id: completion.id(), answered: answered() }
+                }
+            });
+            Ok(())
+        };
+        match queues {
+            Queues::Own(own) => own.completions.drain(&mut take_one),
+            Queues::Shared(member) => member.drain(&mut take_one),
+        }
+    }
+
+    fn arm(&mut self) -> Result<()> {
+        match &self.queues {
+            Queues::Own(own) => own.completions.arm(),
+            Queues::Shared(_) => Ok(()),
+        }
+    }
+
+    fn poll_notified(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        match &self.queues {
+            Queues::Own(own) => own.completions.events().poll_noticed(cx),
+            Queues::Shared(member) => member.poll_notified(cx).map(Ok),
+        }
+    }
+
+    #[inline]
+    fn advance(&mut self, link: &mut Link, contexts: &SendContexts) -> Result<()> {
+        if let Queues::Shared(member) = &mut self.queues {
+            member.balance(link);
+        }
+        let Some(one_sided) = &mut self.one_sided else { return Ok(()) };
+        one_sided.post(&mut self.qp.sends, link, contexts, self.peer_beacon)
+    }
+
+    #[inline]
+    fn is_busy(&self) -> bool {
+        self.one_sided.as_deref().is_some_and(OneSided::is_busy)
+    }
+
+    fn tick(&mut self, link: &mut Link) -> Result<()> {
+        if let Queues::Shared(member) = &mut self.queues {
+            member.recall_if_idle(link);
+        }
+        Ok(())
+    }
+
+    fn stop(&mut self) {
+        self.one_sided.iter_mut().for_each(|one_sided| one_sided.fail(&self.qp.control));
+    }
+
+    fn slot_keeper(&mut self) -> Box<dyn SlotKeeper> {
+        match &self.queues {
+            Queues::Own(_) => Box::new(self.slot_memory.clone()),
+            Queues::Shared(member) => member.slot_keeper(),
+        }
+    }
+}
+
+impl Drop for RcFabric {
+    /// Destroying a queue pair may discard its completions, and with them shared slots.
+    fn drop(&mut self) {
+        if let Some(member) = self.queues.member() {
+            // If this fails, the device is gone and the shared queue with it.
+            let _ = self.qp.control.fail();
+            member.refresh();
+        }
+    }
+}
+
+#[cold]
+fn failure(status: Status, is_iwarp: bool) -> Error {
+    // siw gives this to a request that TCP refuses.
+    let is_reset = is_iwarp && status == Status::LOCAL_OPERATION;
+    if is_reset || status.is_flushed() || status == Status::RETRIES_EXCEEDED {
+        return Error::peer_lost(status);
+    }
+    let text =
+        format!("the device failed a request: {status}; check both ends' logs, and connect again");
+    Error::fatal(ErrorKind::Device, text)
+}

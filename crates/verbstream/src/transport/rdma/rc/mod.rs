@@ -1,0 +1,11 @@
+//! A link over a reliable-connection (RC) queue pair.
+
+mod fabric;
+mod handshake;
+mod monitor;
+mod queues;
+mod remote;
+#[cfg(test)]
+mod tests;
+
+pub(super) use handshake::{accept, connect, refuse};

@@ -1,0 +1,53 @@
+//! How a connection's requests are numbered and counted, whoever owns its receives.
+
+use std::sync::Arc;
+
+use verbstream_verbs::raw::ReceiveRequest;
+use verbstream_verbs::{
+    Memory, MemoryRegion, ProtectionDomain, RemoteAccess, Transport, WorkCompletion,
+};
+
+use crate::error::{Error, Result};
+
+/// Marks the ids of receives, since a failed completion has no opcode.
+const RECEIVE: u64 = 1 << 63;
+
+/// How the slots of a send queue are divided. Each takes room in the completion queue too.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Depths {
+    pub(super) messages: usize,
+    pub(super) remote: usize,
+}
+
+impl Depths {
+    /// Guesses: each is several round trips of a fast link.
+    pub(super) const OWN: Self = Self { messages: 64, remote: 32 };
+    pub(super) const SHARED: Self = Self { messages: 24, remote: 8 };
+
+    pub(super) fn total(self) -> usize {
+        self.messages + self.remote
+    }
+}
+
+/// `None` unless it is a receive's.
+#[inline]
+pub(super) fn slot_of(completion: &WorkCompletion) -> Option<usize> {
+    (completion.id() & RECEIVE != 0).then_some((completion.id() & !RECEIVE) as usize)
+}
+
+#[inline]
+pub(super) fn receive_request(
+    region: &MemoryRegion,
+    slot: usize,
+    len: usize,
+) -> ReceiveRequest<'_> {
+    ReceiveRequest::new(RECEIVE | slot as u64, region, slot * len, len)
+}
+
+/// On iWARP, a byte that every peer in `domain` may read and write. Nothing looks at its value.
+pub(super) fn register_beacon(domain: &ProtectionDomain) -> Result<Option<MemoryRegion>> {
+    let access = RemoteAccess::READ | RemoteAccess::WRITE;
+    let register = || domain.register_remote(Arc::new(Memory::new(1)?), access);
+    let is_iwarp = domain.device().transport() == Transport::Iwarp;
+    is_iwarp.then(register).transpose().map_err(Error::verbs)
+}

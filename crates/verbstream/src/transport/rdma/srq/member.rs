@@ -1,0 +1,235 @@
+//! One connection's part of a shared receive queue.
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Weak};
+use std::task::{Context, Poll};
+
+use verbstream_cq::Signal;
+use verbstream_proto::{Link, MAX_CONTEXTS};
+use verbstream_verbs::raw::SendRequest;
+use verbstream_verbs::{
+    Capacity, CmId, Memory, MemoryRegion, ProtectionDomain, WorkCompletion, raw,
+};
+
+use super::shared::SharedReceives;
+use crate::connection::PeerPermit;
+use crate::link::{Packet, SlotKeeper};
+use crate::transport::rdma::one_sided::is_one_sided;
+use crate::transport::rdma::requests::slot_of;
+use crate::{Error, ErrorKind, Result, lock};
+
+/// A member's reserve and loan. They return once the queue pair is gone and no run reads a slot.
+struct SrqShare {
+    srq: Weak<SharedReceives>,
+    index: usize,
+    slot_memory: Arc<Memory>,
+    _ticket: PeerPermit,
+}
+
+impl SlotKeeper for Arc<SrqShare> {
+    unsafe fn give_back(&mut self, slots: &[usize]) {
+        if let Some(srq) = self.srq.upgrade().filter(|_| !slots.is_empty()) {
+            // SAFETY: the caller's promise.
+            unsafe { lock(&srq.pool).post(slots.iter().copied()) };
+        }
+    }
+}
+
+impl Drop for SrqShare {
+    fn drop(&mut self) {
+        if let Some(srq) = self.srq.upgrade() {
+            let mut pool = lock(&srq.pool);
+            pool.loans.repay(self.index, usize::MAX);
+            pool.free_indices.push(self.index);
+        }
+    }
+}
+
+/// It must be dropped after its queue pair, which may still read its send buffers.
+pub(crate) struct SrqMember {
+    share: Arc<SrqShare>,
+    srq: Arc<SharedReceives>,
+    signal: Signal,
+    squeeze: Option<usize>,
+    /// They are not registered, so each packet is copied to a send buffer.
+    contexts: [Option<Arc<Memory>>; MAX_CONTEXTS],
+    /// The request that has each send buffer, oldest first.
+    staged: VecDeque<(u64, usize)>,
+    /// Swapped with the pending completions, so that those are handled outside the pool's lock.
+    polled: Vec<WorkCompletion>,
+    /// The link's count of packets at the last tick.
+    packets_seen: u32,
+}
+
+impl SrqMember {
+    /// Makes the queue pair of `id`, as a member of `srq`.
+    pub(crate) fn join(
+        srq: Arc<SharedReceives>,
+        ticket: PeerPermit,
+        id: &CmId,
+        capacity: Capacity,
+    ) -> Result<(raw::QueuePair, Self)> {
+        // An empty poll frees the room that earlier queue pairs had in the completion queue.
+        srq.refresh();
+        let qp =
+            raw::QueuePair::with_shared_receives(id, &srq.receives, &srq.completions, capacity);
+        let qp = qp.map_err(Error::verbs)?;
+        let mut pool = lock(&srq.pool);
+        // There are as many members as tickets.
+        let full =
+            || Error::new(ErrorKind::Overflow, "every place is taken; raise `Config::max_peers`");
+        let index = pool.free_indices.pop().ok_or_else(full)?;
+        pool.routes.insert(qp.control.number(), index);
+        let signal = pool.pending[index].signal.clone();
+        let slot_memory = pool.slot_memory();
+        drop(pool);
+        let share =
+            Arc::new(SrqShare { srq: Arc::downgrade(&srq), index, slot_memory, _ticket: ticket });
+        let staged = VecDeque::with_capacity(capacity.sends as usize);
+        Ok((
+            qp,
+            Self {
+                share,
+                srq,
+                signal,
+                squeeze: None,
+                contexts: Default::default(),
+                staged,
+                polled: Vec::new(),
+                packets_seen: 0,
+            },
+        ))
+    }
+
+    pub(crate) fn domain(&self) -> &ProtectionDomain {
+        &self.srq.domain
+    }
+
+    pub(crate) fn packet_len(&self) -> usize {
+        self.srq.sizes.packet_len
+    }
+
+    pub(crate) fn open_context(&mut self, index: usize) -> verbstream_verbs::Result<Arc<Memory>> {
+        let memory = Arc::new(Memory::new(self.srq.sizes.context_len())?);
+        Ok(self.contexts[index].insert(memory).clone())
+    }
+
+    pub(crate) fn slot_keeper(&self) -> Box<dyn SlotKeeper> {
+        Box::new(self.share.clone())
+    }
+
+    /// # Safety
+    ///
+    /// These slots completed for this member, and nothing reads them any more.
+    pub(crate) unsafe fn post_receives(&self, slots: &[usize]) -> Result<()> {
+        // SAFETY: the caller's promise. A failure comes with the next drain.
+        unsafe { lock(&self.srq.pool).post(slots.iter().copied()) };
+        Ok(())
+    }
+
+    pub(crate) fn slot_memory(&self) -> Arc<Memory> {
+        self.share.slot_memory.clone()
+    }
+
+    /// The region and the offset of its buffers for control messages.
+    pub(crate) fn control_buffers(&self) -> (&MemoryRegion, usize) {
+        (&self.srq.sends, self.srq.sizes.control_offset(self.share.index))
+    }
+
+    pub(crate) fn beacon(&self) -> Option<&MemoryRegion> {
+        self.srq.beacon.as_ref()
+    }
+
+    /// Hands every member the completions that have come for it.
+    pub(crate) fn refresh(&self) {
+        self.srq.refresh();
+    }
+
+    /// Gives `take` this member's completions.
+    #[inline]
+    pub(crate) fn drain(&mut self, take: impl FnMut(&WorkCompletion) -> Result<()>) -> Result<()> {
+        let mut pool = lock(&self.srq.pool);
+        pool.member_polls += 1;
+        pool.route(Some(self.share.index));
+        let pending = &mut pool.pending[self.share.index];
+        self.squeeze = pending.squeeze.take().or(self.squeeze);
+        self.polled.clear();
+        std::mem::swap(&mut self.polled, &mut pending.completions);
+        let outcome = pool.fault.clone().map_or(Ok(()), Err);
+        let is_sent = |it: &&WorkCompletion| {
+            it.status().is_success() && slot_of(it).is_none() && !is_one_sided(it)
+        };
+        if let Some(sent) = self.polled.iter().filter(is_sent).map(WorkCompletion::id).max() {
+            let done = self.staged.partition_point(|&(id, _)| id <= sent);
+            let buffers = self.staged.drain(..done).map(|(_, buffer)| buffer);
+            pool.spare_buffers.extend(buffers.filter(|&buffer| buffer != self.share.index));
+        }
+        drop(pool);
+        self.polled.iter().try_for_each(take).and(outcome)
+    }
+
+    /// Arms the shared queue too, which nobody else does while members are polling it.
+    pub(crate) fn poll_notified(&self, cx: &mut Context<'_>) -> Poll<()> {
+        lock(&self.srq.pool).arm();
+        self.signal.poll_notified(cx)
+    }
+
+    /// Borrows slots for a peer that has run out of credit, and returns those that it can spare.
+    #[inline]
+    pub(crate) fn balance(&mut self, link: &mut Link) {
+        if let Some(share) = self.squeeze.take() {
+            link.shrink_loan(share);
+        }
+        let (spare, wanted) = (link.take_spare(), link.take_demand());
+        if spare > 0 {
+            lock(&self.srq.pool).loans.repay(self.share.index, spare);
+        }
+        if wanted > 0 {
+            link.lend(lock(&self.srq.pool).borrow(self.share.index, wanted));
+        }
+    }
+
+    /// Recalls the loan of a peer that has sent nothing since the last call.
+    pub(crate) fn recall_if_idle(&mut self, link: &mut Link) {
+        if std::mem::replace(&mut self.packets_seen, link.packets_received()) == self.packets_seen {
+            link.shrink_loan(0);
+        }
+    }
+
+    /// Finds a send buffer for request `id`. If there is none, this member's own is in flight, and
+    /// its completion will bring the poster back; so nobody waits for another peer.
+    pub(crate) fn reserve_buffer(&mut self, id: u64) -> bool {
+        let own = Some(self.share.index).filter(|&own| self.staged.iter().all(|it| it.1 != own));
+        let buffer = own.or_else(|| lock(&self.srq.pool).spare_buffers.pop());
+        self.staged.extend(buffer.map(|buffer| (id, buffer)));
+        buffer.is_some()
+    }
+
+    /// Copies `packet` to the buffer of request `id`.
+    ///
+    /// # Safety
+    ///
+    /// That request is not posted yet.
+    pub(crate) unsafe fn stage(&self, id: u64, packet: &Packet) -> SendRequest<'_> {
+        let &(_, buffer) = self.staged.iter().rfind(|it| it.0 == id).expect("it was reserved");
+        let context = self.contexts[packet.context].as_ref().expect("it was opened");
+        assert!(packet.len <= self.packet_len());
+        let (region, offset) = (&self.srq.sends, buffer * self.packet_len());
+        // SAFETY: the buffer is inside the region, and ours until its send completes.
+        unsafe {
+            let buffer = region.memory().as_ptr().add(offset);
+            buffer.copy_from_nonoverlapping(packet.bytes(context).as_ptr(), packet.len);
+        }
+        SendRequest::new(id, region, offset, packet.len)
+    }
+}
+
+impl Drop for SrqMember {
+    fn drop(&mut self) {
+        let mut pool = lock(&self.srq.pool);
+        pool.unroute(self.share.index);
+        let buffers = self.staged.iter().map(|&(_, buffer)| buffer);
+        pool.spare_buffers.extend(buffers.filter(|&buffer| buffer != self.share.index));
+    }
+}
