@@ -2,7 +2,7 @@
 #![no_main]
 
 #[allow(dead_code)]
-#[path = "../../crates/verbstream/src/ud/format.rs"]
+#[path = "../../crates/verbstream/src/transport/rdma/ud/format.rs"]
 mod format;
 
 use std::net::IpAddr;
