@@ -319,7 +319,24 @@ impl<S: CompletionSource> CompletionStream<S> {
             self.hit(n);
             return Poll::Ready(Ok(true));
         }
+        // After a lone message, the next is likely to be one too.
+        if self.cursor.gone == 1 && !exact && n > 0 && self.exchange(cx) {
+            return Poll::Ready(Ok(true));
+        }
         self.poll_take_slowly(cx, n, exact)
+    }
+
+    #[inline(never)]
+    fn exchange(&mut self, cx: &mut Context<'_>) -> bool {
+        let is_made = self.cursor.len == 1
+            && self.cursor.beyond == 0
+            && !self.cursor.is_copy
+            && self.poll_budget(cx).is_ready()
+            && self.queue.exchange(&mut self.cursor);
+        if is_made {
+            self.caller.spinner.found_at_once();
+        }
+        is_made
     }
 
     #[inline(never)]
@@ -335,15 +352,6 @@ impl<S: CompletionSource> CompletionStream<S> {
             return Poll::Ready(Ok(true));
         }
         let demand = if exact { Demand::exactly(n) } else { Demand::batch(n) };
-        // After a lone message, the next is likely to be one too.
-        if demand.exchanges && self.cursor.gone == 1 && self.cursor.len == 1 && !self.cursor.is_copy
-        {
-            ready!(self.poll_budget(cx));
-            if self.queue.exchange(&mut self.cursor) {
-                self.caller.spinner.found_at_once();
-                return Poll::Ready(Ok(true));
-            }
-        }
         self.poll_lend(cx, demand, n, false)
     }
 

@@ -80,6 +80,13 @@ pub fn lone_message_within(tag: u64, room: usize) -> Option<usize> {
     (len <= room.min(MAX_LEN) as u64).then_some(len as usize)
 }
 
+/// The length and the count of the messages of a record that has no other frame, if they fit `room`.
+#[inline]
+pub fn alike_messages_within(tag: u64, room: usize) -> Option<(usize, usize)> {
+    let (len, count) = (tag as usize & MAX_LEN, (tag >> COUNT_SHIFT) as usize & MAX_COUNT);
+    (tag == messages_header(len, count) && count > 0 && len * count <= room).then_some((len, count))
+}
+
 /// Writes a piece to the start of `body`, which must have room. Returns the bytes used and the tag.
 pub fn write_piece(body: &mut [u8], piece: Piece, data: &[u8]) -> (usize, u64) {
     let len = PIECE_PREFIX + data.len();

@@ -206,17 +206,14 @@ impl Run {
     #[inline(always)]
     pub(super) fn payloads(&self, skip: usize, most: usize) -> Payloads<'_> {
         assert!(skip <= self.count());
-        let (stride, len) = (self.shape.stride as usize, self.shape.len);
-        let table = self.spans.as_ref().map_or(std::ptr::null(), |spans| spans.as_ptr());
-        Payloads {
-            run: self,
-            start: self.start.as_ptr().wrapping_add(skip * stride),
-            span: table.wrapping_add(skip),
-            is_mixed: self.spans.is_some(),
-            stride,
-            len,
-            left: most.min(self.count() - skip),
-        }
+        let (count, stride) = (most.min(self.count() - skip), self.shape.stride as usize);
+        let (alike, spans) = match &self.spans {
+            None => (count, &[][..]),
+            // SAFETY: `mixed` checked the run's count against the table.
+            Some(spans) => (0, unsafe { spans.get_unchecked(skip..skip + count) }),
+        };
+        let start = self.start.as_ptr().wrapping_add(skip * stride);
+        Payloads { run: self, start, alike, stride, len: self.shape.len, spans: spans.iter() }
     }
 
     /// One of the run's messages where it lies, if its slot can be spared.
@@ -330,13 +327,14 @@ pub(super) fn sum(spans: &[Span]) -> usize {
 #[derive(Clone, Debug)]
 pub(super) struct Payloads<'a> {
     pub(super) run: &'a Run,
-    /// The next message; or with a table, what its offsets count from, and the next of it.
+    /// The next message; or with a table, what its offsets count from.
     start: *const u8,
-    span: *const Span,
-    is_mixed: bool,
+    /// The messages that are left of a run of one length.
+    alike: usize,
     stride: usize,
     len: usize,
-    left: usize,
+    /// Those that are left of a run with a table.
+    spans: std::slice::Iter<'a, Span>,
 }
 
 // SAFETY: it only reads what `run` holds.
@@ -349,25 +347,22 @@ impl<'a> Iterator for Payloads<'a> {
 
     #[inline(always)]
     fn next(&mut self) -> Option<&'a [u8]> {
-        self.left = self.left.checked_sub(1)?;
-        // SAFETY: `payloads` cut `left` to the run's messages, so this is one of them, and of its
-        // table if it has one. The run's constructors vouch for their bytes.
-        Some(unsafe {
-            if !self.is_mixed {
-                let message = std::slice::from_raw_parts(self.start, self.len);
-                self.start = self.start.wrapping_add(self.stride);
-                message
-            } else {
-                let Span { offset, len } = self.span.read();
-                self.span = self.span.add(1);
-                std::slice::from_raw_parts(self.start.add(offset as usize), len as usize)
-            }
-        })
+        let (start, len) = if self.alike > 0 {
+            self.alike -= 1;
+            let next = self.start.wrapping_add(self.stride);
+            (std::mem::replace(&mut self.start, next), self.len)
+        } else {
+            let span = self.spans.next()?;
+            (self.start.wrapping_add(span.offset as usize), span.len as usize)
+        };
+        // SAFETY: `payloads` kept to the run's messages, for whose bytes its constructors vouch.
+        Some(unsafe { std::slice::from_raw_parts(start, len) })
     }
 
     #[inline(always)]
     fn size_hint(&self) -> (usize, Option<usize>) {
-        (self.left, Some(self.left))
+        let left = self.alike + self.spans.len();
+        (left, Some(left))
     }
 }
 

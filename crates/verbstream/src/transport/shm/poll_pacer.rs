@@ -80,6 +80,15 @@ impl PollPacer {
         }
     }
 
+    /// [`after_look`](Self::after_look) for one message at the head, outside a trial.
+    #[inline(always)]
+    pub(super) fn after_lone_look(&mut self, now: impl Fn() -> Instant) {
+        (self.gap, self.streak) = (0, self.streak.wrapping_add(1));
+        if self.streak == self.trial_at {
+            self.advance(now);
+        }
+    }
+
     #[inline]
     pub(super) fn is_on_trial(&self) -> bool {
         matches!(self.phase, Phase::Sampling { .. } | Phase::Pacing { .. })

@@ -8,7 +8,9 @@ use std::task::{Context, Poll};
 use std::time::Instant;
 
 use verbstream_cq::{CompletionSource, Drained, Prefetch, Room};
-use verbstream_proto::{Gone, MAX_CONTEXTS, Span, Violation, lone_message_within};
+use verbstream_proto::{
+    Gone, MAX_CONTEXTS, Span, Violation, alike_messages_within, lone_message_within,
+};
 use verbstream_ring::{BLOCK, Reader, Record, Rung};
 
 use super::control::ControlSocket;
@@ -187,20 +189,23 @@ impl ShmSource {
         if ring.leases == 0 {
             ring.needed_from = record.start;
         }
-        let Some(len) = lone_message_within(tag, record.bytes.len()) else {
-            return self.take_packed(index, record, tag, buffer);
+        let (len, count) = match alike_messages_within(tag, record.bytes.len()) {
+            Some((len, count)) if count == 1 || count <= self.inbox.max_run(len) => (len, count),
+            _ => return self.take_packed(index, record, tag, buffer),
         };
-        let shape = Shape { len, stride: record.bytes.len() as u32, count: 1 };
-        if !ring.reader.is_last(record) {
+        let stride = if count == 1 { record.bytes.len() } else { len };
+        let shape = Shape { len, stride: stride as u32, count: count as u32 };
+        let is_last = ring.reader.is_last(record);
+        if count == 1 && !is_last {
             return self.take_lone_records(index, record, shape, buffer).map(|()| Some(0));
         }
         let lease = Lease { index, mark: record.end };
-        // SAFETY: the message is inside the record. No credit returns for that while it is leased,
+        // SAFETY: the messages are inside the record. No credit returns for that while it is leased,
         // and we hold the mapping.
         let leased =
             unsafe { self.inbox.push_alike(buffer, (record.bytes.cast(), shape), lease, false) };
         ring.leases += usize::from(leased?);
-        Ok(None)
+        Ok((!is_last).then_some(0))
     }
 
     /// Makes one run of `record` and of those behind it that hold one message each too.
@@ -438,7 +443,7 @@ impl CompletionSource for ShmSource {
         if record.start >= ring.announced + self.segment.max_claim() as u64 {
             self.return_credit(0);
         }
-        self.pacer.after_look(1, true, Instant::now);
+        self.pacer.after_lone_look(Instant::now);
         true
     }
 
