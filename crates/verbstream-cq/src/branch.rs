@@ -136,6 +136,13 @@ impl<T> Prefetch<T> {
         self.len() - self.held
     }
 
+    /// Says whether every branch has given all that it ever will, and none can join. A call that waits
+    /// for more then gives what there is, although the source ends only once that is read.
+    #[inline]
+    pub fn set_complete(&mut self, complete: bool) {
+        self.is_complete = complete;
+    }
+
     /// Takes out the selected items that `pick` picks, newest first, each with the number of its
     /// messages that were handed over already.
     ///

@@ -31,6 +31,8 @@ pub struct Prefetch<T> {
     pub(crate) hidden: usize,
     /// The consumer's cursor holds some of the items, or a copy of the first.
     pub(crate) is_lent: bool,
+    /// No more will be added, though the source has not ended.
+    pub(crate) is_complete: bool,
 }
 
 impl<T> Prefetch<T> {
@@ -50,6 +52,7 @@ impl<T> Prefetch<T> {
             held: 0,
             hidden: 0,
             is_lent: false,
+            is_complete: false,
         }
     }
 
@@ -86,7 +89,13 @@ impl<T> Prefetch<T> {
     /// Whether the caller of this drain has a use for more than is waiting.
     #[inline]
     pub fn is_short(&self) -> bool {
-        self.len() - self.hidden < self.wanted
+        self.visible() < self.wanted
+    }
+
+    /// The messages that a call may count. A hit that raced with a pause may have taken hidden ones.
+    #[inline]
+    pub(crate) fn visible(&self) -> usize {
+        self.len().saturating_sub(self.hidden)
     }
 
     /// For a source that wraps another: drains about `most` of its items through `staging`, and

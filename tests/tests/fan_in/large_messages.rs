@@ -130,3 +130,31 @@ async fn a_shutdown_does_not_wait_for_the_budget(transport: Transport) {
     second.tx.shutdown().await.unwrap();
     expect_numbers(&mut server.rx, 0..2).await;
 }
+
+#[test]
+fn an_upload_behind_its_peers_unread_messages_has_not_stalled() {
+    run(Flavor::CurrentThread, async {
+        let config = tight().spill_limit(KIB).prefetch(0).link_timeout(Duration::from_secs(1));
+        let mut server = Server::start(Transport::Shm, config).await;
+        let clients = [server.join().await.1, server.join().await.1];
+        tokio::time::pause();
+        for tx in clients.each_ref().map(|client| client.tx.clone()) {
+            let mut upload = Box::pin(async move { tx.send(&vec![7; MIB]).await });
+            assert!(poll_once(&mut upload).await.is_none());
+            assert_eq!(server.rx.waiting().unwrap(), 0);
+            tokio::spawn(upload);
+        }
+        let tx = clients[0].tx.clone();
+        tokio::spawn(async move { tx.send_batch(std::iter::repeat([0; 8])).await });
+        for _ in 0..100 {
+            server.rx.next_batch(32).await.unwrap();
+            tokio::time::sleep(Duration::from_millis(50)).await;
+            assert!(poll_once(clients[0].tx.closed()).await.is_none(), "the uploader was ended");
+        }
+        let mut uploads = 0;
+        while uploads < 2 {
+            let batch = server.rx.next_batch(4096).await.unwrap().unwrap();
+            uploads += batch.iter().filter(|message| message.len() == MIB).count();
+        }
+    });
+}

@@ -3,6 +3,7 @@
 mod hub;
 mod large_messages;
 mod membership;
+mod model;
 mod receiving;
 mod server;
 mod serving;

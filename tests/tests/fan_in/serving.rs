@@ -1,6 +1,10 @@
 //! What a server does to its peers: pause, abort, count, answer and stop.
 
-use verbstream::{Config, ErrorKind, TryRecvError};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use verbstream::{Config, ErrorKind, PeerId, TryRecvError};
 use verbstream_tests::*;
 
 use crate::server::Server;
@@ -16,6 +20,11 @@ conformance!(
     each_peer_has_its_counts_and_its_identity,
     a_peer_that_does_not_read_its_replies_is_paused_and_gets_them_all,
     joins_and_leaves_are_heard_while_the_queue_is_full,
+    a_pause_holds_while_another_thread_counts,
+    an_exact_batch_is_short_once_no_peer_can_send,
+    a_disconnect_first_sends_the_replies_that_wait,
+    replies_that_a_disconnect_cuts_short_end_in_an_error,
+    replies_that_wait_do_not_hide_a_panic,
 );
 
 async fn a_paused_peer_is_neither_given_nor_counted_and_loses_nothing(transport: Transport) {
@@ -174,4 +183,96 @@ async fn joins_and_leaves_are_heard_while_the_queue_is_full(transport: Transport
     let (id, visitor) = server.join().await;
     drop(visitor);
     assert_eq!(server.went().await, (id, None));
+}
+
+async fn a_pause_holds_while_another_thread_counts(transport: Transport) {
+    let mut server = Server::start(transport, Config::new()).await;
+    let (id, client) = server.join().await;
+    tokio::join!(queue(&client.tx, 0..4000), server.rx.wait_for(4000)).1.unwrap();
+    let (watcher, done) = (server.rx.watcher(), Arc::new(AtomicBool::new(false)));
+    let stop = done.clone();
+    let counter = std::thread::spawn(move || {
+        while !stop.load(Relaxed) && watcher.waiting().is_ok_and(|waiting| waiting <= 4000) {}
+        stop.load(Relaxed)
+    });
+    for n in 0..4000 {
+        expect_numbers(&mut server.rx, n..n + 1).await;
+        server.peers.pause(id);
+        (0..n % 200).for_each(|_| std::hint::spin_loop());
+        assert!(matches!(server.rx.try_next_batch(1), Err(TryRecvError::Empty)), "after {n}");
+        server.peers.resume(id);
+    }
+    done.store(true, Relaxed);
+    assert!(counter.join().unwrap(), "a count was wrong");
+}
+
+async fn an_exact_batch_is_short_once_no_peer_can_send(transport: Transport) {
+    let mut server = Server::start(transport, narrow()).await;
+    let ((_, first), (paused, second)) = (server.join().await, server.join().await);
+    queue(&first.tx, 0..3).await;
+    queue(&second.tx, 0..2).await;
+    server.peers.pause(paused);
+    server.peers.stop_accepting();
+    first.tx.shutdown().await.unwrap();
+    second.tx.shutdown().await.unwrap();
+    let batch = Parked::new(server.rx.next_batch_exact(10)).await;
+    server.peers.resume(paused);
+    assert_eq!(batch.woken().await.unwrap().unwrap().len(), 5);
+    expect_end(&mut server.rx).await;
+}
+
+/// A server with a client for which most of [`overfill`] waits as replies.
+async fn owing_replies(transport: Transport, config: Config) -> (Server, PeerId, End) {
+    let mut server = Server::start(transport, config).await;
+    let (id, client) = server.join().await;
+    queue(&client.tx, 0..1).await;
+    let request = server.rx.recv().await.unwrap().unwrap();
+    overfill().for_each(|answer| request.reply(&answer).unwrap());
+    (server, id, client)
+}
+
+async fn a_disconnect_first_sends_the_replies_that_wait(transport: Transport) {
+    let (server, id, mut client) = owing_replies(transport, narrow()).await;
+    let _kept = server.peers.sender(id).unwrap();
+    server.peers.disconnect(id);
+    expect_numbers(&mut client.rx, 0..512).await;
+    expect_end(&mut client.rx).await;
+}
+
+async fn replies_that_a_disconnect_cuts_short_end_in_an_error(transport: Transport) {
+    let config = narrow().close_timeout(Duration::from_millis(100));
+    let (server, id, mut client) = owing_replies(transport, config).await;
+    let sender = server.peers.sender(id).unwrap();
+    server.peers.disconnect(id);
+    sender.closed().await;
+    while let Ok(answer) = client.rx.recv().await {
+        assert!(answer.is_some(), "the end mark hides that answers are missing");
+    }
+}
+
+async fn replies_that_wait_do_not_hide_a_panic(transport: Transport) {
+    let (server, _, mut client) = owing_replies(transport, narrow()).await;
+    let failing = tokio::spawn(async move {
+        let _server = server;
+        std::panic::resume_unwind(Box::new(()))
+    });
+    failing.await.unwrap_err();
+    expect_numbers(&mut client.rx, 0..512).await;
+    assert_eq!(client.rx.recv().await.unwrap_err().kind(), ErrorKind::PeerLost);
+}
+
+#[test]
+fn a_watcher_counts_nothing_once_the_queue_is_dropped() {
+    run(Flavor::CurrentThread, async {
+        let mut server = Server::start(Transport::Shm, narrow().prefetch(0)).await;
+        let (_, client) = server.join().await;
+        for n in 0..100 {
+            client.tx.send(&numbered(n)).await.unwrap();
+        }
+        server.rx.wait_for(2).await.unwrap();
+        expect_numbers(&mut server.rx, 0..1).await;
+        let watcher = server.rx.watcher();
+        drop(server);
+        assert_eq!(watcher.waiting().unwrap_err().kind(), ErrorKind::Closed);
+    });
 }

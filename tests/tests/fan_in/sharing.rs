@@ -10,6 +10,7 @@ use crate::server::Server;
 conformance!(
     busy_peers_get_equal_shares,
     a_quiet_peer_waits_for_one_turn_of_each_busy_one,
+    a_quiet_peer_does_not_wait_for_the_whole_of_a_long_batch,
     a_flood_does_not_starve_a_quiet_peer,
     a_peer_that_never_reads_holds_up_no_other_reply,
     a_slow_receiver_slows_a_flood_in_bounded_memory,
@@ -101,4 +102,32 @@ async fn a_quiet_peer_waits_for_one_turn_of_each_busy_one(transport: Transport) 
         ahead += 1;
     }
     assert!(ahead <= 4096 + 4 * 128, "{ahead} messages came first");
+}
+
+async fn a_quiet_peer_does_not_wait_for_the_whole_of_a_long_batch(transport: Transport) {
+    let mut server = Server::start(transport, Config::new()).await;
+    let _peers = busy_peers(&mut server, 4, 4000).await;
+    let (id, quiet) = server.join().await;
+    server.rx.waiting().unwrap();
+    queue(&quiet.tx, 0..1).await;
+    let batch = server.rx.next_batch(16_000).await.unwrap().unwrap();
+    let ahead = batch.iter().take_while(|message| message.peer() != Some(id)).count();
+    assert!(ahead <= 4096 + 4 * 128, "{ahead} messages came first");
+}
+
+#[test]
+fn shares_are_equal_when_little_is_fetched_ahead() {
+    run(Flavor::CurrentThread, async {
+        for prefetch in [0, 200] {
+            let mut server = Server::start(Transport::Shm, narrow().prefetch(prefetch)).await;
+            let ((_, packing), (id, single)) = (server.join().await, server.join().await);
+            queue(&packing.tx, 0..2000).await;
+            for n in 0..2000 {
+                single.tx.send(&numbered(n)).await.unwrap();
+            }
+            let batch = server.rx.next_batch(2000).await.unwrap().unwrap();
+            let share = batch.iter().filter(|message| message.peer() == Some(id)).count();
+            assert!((900..=1100).contains(&share), "{share} of {}", batch.len());
+        }
+    });
 }

@@ -14,6 +14,7 @@ on_each_runtime!(
     a_message_leaves_with_no_further_call,
     the_longest_packet_arrives_and_a_longer_is_refused,
     a_missing_receiver_is_no_error,
+    closed_waits_for_an_abort_or_a_shutdown,
 );
 
 async fn an_ordinary_socket_gets_each_message_as_one_packet() {
@@ -103,4 +104,21 @@ async fn a_paced_sender_keeps_to_the_lower_of_its_rates() {
     assert_eq!(paced(kernel().packets_per_second(10_000), now).await, 10);
     // A pause saves up only so much.
     assert_eq!(paced(packets, minute).await, 996);
+}
+
+async fn closed_waits_for_an_abort_or_a_shutdown() {
+    for aborts in [true, false] {
+        let (tx, mut rx) = pair(kernel()).await;
+        let closed = Parked::new(tx.closed()).await;
+        send(&tx, 0..3, 8).await;
+        match aborts {
+            true => tx.abort(),
+            false => tx.shutdown().await.unwrap(),
+        }
+        assert_eq!(closed.woken().await.kind(), ErrorKind::Closed);
+        assert_eq!(tx.send(b"late").await.unwrap_err().kind(), ErrorKind::Closed);
+        assert_eq!(tx.shutdown().await.is_err(), aborts);
+        expect_numbers(&mut rx, 0..3).await;
+        assert_eq!(rx.waiting().unwrap(), 0);
+    }
 }

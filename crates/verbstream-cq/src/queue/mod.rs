@@ -144,7 +144,7 @@ impl<S: CompletionSource> Drop for Locked<'_, S> {
 impl<S: CompletionSource> Locked<'_, S> {
     #[inline]
     pub(crate) fn len(&self) -> usize {
-        self.state.buffer.len() - self.state.buffer.hidden
+        self.state.buffer.visible()
     }
 
     pub(crate) fn oldest_arrival(&mut self) -> Option<tokio::time::Instant> {
@@ -234,6 +234,9 @@ impl<S: CompletionSource> Locked<'_, S> {
         let unread = unread + self.clear().messages as usize;
         self.state.consumers_gone = true;
         self.state.source.close(unread);
+        // What came to a branch meanwhile went with it.
+        let buffer = &mut self.state.buffer;
+        buffer.unhold(buffer.held);
         self.finish(Err(Error(Cause::Closed)));
     }
 }

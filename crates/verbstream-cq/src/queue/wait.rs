@@ -172,7 +172,9 @@ enum Look {
 impl<S: CompletionSource> Locked<'_, S> {
     #[inline]
     fn can_serve(&self, demand: Demand) -> bool {
-        self.len() >= demand.least || self.state.outcome.is_some()
+        self.len() >= demand.least
+            || self.state.outcome.is_some()
+            || (self.state.buffer.is_complete && self.len() > 0)
     }
 
     /// Messages come first; the end or the fault shows only once they are gone.

@@ -21,6 +21,8 @@ pub(super) struct Mailbox {
     pub(super) audit_due: bool,
     /// No more peers will come: the listener was stopped, or has failed.
     pub(super) listener_outcome: Option<Result<()>>,
+    /// Some of it must be read before the next receive call.
+    is_urgent: bool,
 }
 
 /// What the queue's source shares with its task, its members and the user's handles.
@@ -54,11 +56,12 @@ impl FanInShared {
         let mut mailbox = lock(&self.mailbox);
         add(&mut mailbox);
         self.has_mail.store(true, Relaxed);
-        drop(mailbox);
         if notice == Notice::BeforeNextCall {
-            // Publishes `has_mail` to the drain that clears this.
+            mailbox.is_urgent = true;
+            // Publishes `has_mail` to the drain that sees this.
             self.interrupt.store(true, Release);
         }
+        drop(mailbox);
         self.signal.notify();
         if notice != Notice::NextDrain {
             self.attention.notify_one();
@@ -72,9 +75,17 @@ impl FanInShared {
         if any {
             let mut mailbox = lock(&self.mailbox);
             self.has_mail.store(false, Relaxed);
+            mailbox.is_urgent = false;
             std::mem::swap(&mut *mailbox, empty);
         }
         any
+    }
+
+    /// Lets the consumer's cursor go on, unless more urgent mail has come. The cursor takes no lock,
+    /// so the flag must not fall, even briefly, before every pause is in force.
+    pub(super) fn end_interrupt(&self) {
+        let mailbox = lock(&self.mailbox);
+        self.interrupt.store(mailbox.is_urgent, Release);
     }
 }
 

@@ -18,8 +18,10 @@ pub(super) struct Member {
     waker: Waker,
     /// Drains in a row that found nothing.
     pub(super) quiet: u32,
-    /// The number of the queue's last call that drained it.
+    /// The number of the queue's last call or look that drained it.
     pub(super) drained_in: u64,
+    /// That drain left messages behind.
+    pub(super) has_more: bool,
     /// The messages that it may still be given in its turn.
     pub(super) deficit: usize,
     /// Its runs that the queue has had, and has given back.
@@ -47,6 +49,7 @@ impl Member {
             join_state,
             quiet: 0,
             drained_in: 0,
+            has_more: false,
             deficit: 0,
             runs_in: 0,
             runs_back: 0,
@@ -69,6 +72,11 @@ impl Member {
         let is_owed_answers = || membership.has_pause(Pause::Replies) && !membership.is_dismissed();
         !self.has_runs()
             && self.outcome.as_ref().is_some_and(|outcome| outcome.is_err() || !is_owed_answers())
+    }
+
+    /// Whether it may yet add to the messages that are waiting.
+    pub(super) fn may_add(&self) -> bool {
+        self.outcome.is_none() || (self.branch.is_paused() && self.has_runs())
     }
 
     /// Whether there is nothing to wait for: it has stopped, or is paused with a message in hand.

@@ -169,15 +169,21 @@ impl Peers {
     /// Ends both directions to a peer, and says whether it was there.
     ///
     /// Its messages in the pre-fetch buffer are still delivered, and then its sends fail. What was
-    /// sent to it leaves within [`Config::close_timeout`](crate::Config::close_timeout), or is lost.
+    /// sent to it, [replies](crate::Message::reply) included, leaves within
+    /// [`Config::close_timeout`](crate::Config::close_timeout), or that peer gets an error.
     pub fn disconnect(&self, peer: PeerId) -> bool {
-        self.dismiss(peer, SendQueue::close)
+        self.dismiss(peer, |PeerHandle { sender, membership, .. }| {
+            match membership.close_after_replies() {
+                true => sender.abort_unless_closed_in_time(),
+                false => sender.close(),
+            }
+        })
     }
 
     /// Like [`disconnect`](Self::disconnect), but as with [`SendQueue::abort`], that peer gets an
     /// error and no end mark.
     pub fn abort(&self, peer: PeerId) -> bool {
-        self.dismiss(peer, SendQueue::abort)
+        self.dismiss(peer, |handle| handle.sender.abort())
     }
 
     /// Has later calls neither give nor count a peer's messages, so that its sends back up. Nothing
@@ -233,10 +239,10 @@ impl Peers {
         lock(&self.0.roster).peers.get(&peer).cloned()
     }
 
-    fn dismiss(&self, peer: PeerId, end: fn(&SendQueue)) -> bool {
+    fn dismiss(&self, peer: PeerId, end: fn(&PeerHandle)) -> bool {
         let Some(handle) = lock(&self.0.roster).peers.remove(&peer) else { return false };
         handle.membership.dismiss();
-        end(&handle.sender);
+        end(&handle);
         true
     }
 

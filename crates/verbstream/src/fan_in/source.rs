@@ -17,7 +17,7 @@ use super::member::Member;
 use super::peers::Peers;
 use super::work_list::WorkList;
 use crate::listener::ListenGuard;
-use crate::recv::{HeapQuota, MAX_TURN_RUN, Run};
+use crate::recv::{HeapQuota, MAX_TURN_RUN, Pause, Run};
 use crate::{Config, Connection, Error, PeerId, Result};
 
 /// Empty drains after which a peer is armed and left alone. Arming costs its sender a system call,
@@ -48,6 +48,8 @@ pub(super) struct FanIn {
     releases: u64,
     spare_mailbox: Mailbox,
     listener_outcome: Option<Result<()>>,
+    /// The member that last showed that more may come, which spares a search.
+    last_open: usize,
     shared: Arc<FanInShared>,
     peers: Peers,
     /// Dropping it closes the listener, and so ends the queue's task.
@@ -80,6 +82,7 @@ impl FanIn {
             releases: 0,
             spare_mailbox: Mailbox::default(),
             listener_outcome: None,
+            last_open: 0,
             shared,
             peers,
             listen_guard: Some(listen_guard),
@@ -143,16 +146,23 @@ impl FanIn {
                 self.wake(index, buffer);
             }
         }
-        if !self.withdrawal_due {
-            return;
+        if self.withdrawal_due {
+            self.withdraw(buffer);
         }
+        // Otherwise the consumer's own next call comes back here, with nothing in its hands.
+        if !self.withdrawal_due {
+            self.shared.end_interrupt();
+        }
+    }
+
+    /// Gives paused members their selected runs back, unless the consumer holds any run.
+    fn withdraw(&mut self, buffer: &mut Prefetch<Run>) {
         let is_paused =
             |index| self.members.get(index).is_some_and(|member| member.branch.is_paused());
         let Some(runs) =
             buffer.withdraw(is_paused(self.last_selected), |run| is_paused(index_of(run)))
         else {
-            // The consumer's own next call comes back here, with nothing in its hands.
-            return self.shared.interrupt.store(true, Relaxed);
+            return;
         };
         self.withdrawal_due = false;
         for (run, skip) in runs {
@@ -164,7 +174,8 @@ impl FanIn {
     #[cold]
     fn audit(&mut self, buffer: &mut Prefetch<Run>) {
         for index in self.shared.budget.holders() {
-            self.wake(index, buffer);
+            // All of its window, since it has had room only once all of that is read.
+            self.wake_for(index, buffer, usize::MAX);
         }
         let progress = (self.link_timeout / STRIKES).as_secs_f64() * LEAST_BYTES_PER_SECOND;
         let had_room = |index| self.members.get_mut(index).is_some_and(Member::had_room);
@@ -215,19 +226,23 @@ impl FanIn {
     /// Drains one member, and leaves it among the active ones unless it has stopped.
     #[inline]
     fn wake(&mut self, index: usize, buffer: &mut Prefetch<Run>) -> bool {
+        self.wake_for(index, buffer, self.least_queued)
+    }
+
+    #[inline]
+    fn wake_for(&mut self, index: usize, buffer: &mut Prefetch<Run>, least: usize) -> bool {
         let Some(member) = self.members.get_mut(index) else { return false };
         member.quiet = 0;
         self.active.push(index);
-        self.drain_member(index, buffer)
+        self.drain_member(index, buffer, least)
     }
 
-    /// Returns whether it may have more.
+    /// Queues `least` of its messages even if the queue is full. Returns whether it may have more.
     #[inline]
-    fn drain_member(&mut self, index: usize, buffer: &mut Prefetch<Run>) -> bool {
+    fn drain_member(&mut self, index: usize, buffer: &mut Prefetch<Run>, least: usize) -> bool {
         let member = &mut self.members[index];
-        let more =
-            member.outcome.is_none() && member.drain(buffer, &mut self.quota, self.least_queued);
-        member.drained_in = self.calls;
+        let more = member.outcome.is_none() && member.drain(buffer, &mut self.quota, least);
+        (member.drained_in, member.has_more) = (self.calls, more);
         if member.branch.queued() > 0 {
             self.ready.push(index);
         }
@@ -249,7 +264,7 @@ impl FanIn {
                 member.drained_in != self.calls && !(only_empty && member.branch.queued() > 0)
             };
             if self.members.get(index).is_some_and(is_due) {
-                any_more |= self.drain_member(index, buffer);
+                any_more |= self.drain_member(index, buffer, self.least_queued);
             }
             let Some(member) = self.members.get_mut(index) else { continue };
             // The last stays, so that a receiver which only spins costs its sender no system call.
@@ -276,6 +291,14 @@ impl FanIn {
         self.read_mail(buffer) | self.take_mail(buffer)
     }
 
+    fn any_may_add(&mut self) -> bool {
+        if self.members.get(self.last_open).is_some_and(Member::may_add) {
+            return true;
+        }
+        let open = self.members.iter().find(|(_, member)| member.may_add());
+        open.map(|(index, _)| self.last_open = index).is_some()
+    }
+
     /// Gives the first member of `ready` one run, or ends its turn.
     #[inline]
     fn take_turn(&mut self, index: usize, buffer: &mut Prefetch<Run>) {
@@ -292,8 +315,9 @@ impl FanIn {
         member.deficit = member.deficit.saturating_sub(messages);
         self.last_selected = index;
         self.messages_since_look += messages;
-        if messages > 0 && member.branch.queued() == 0 && member.drained_in != self.calls {
-            self.drain_member(index, buffer);
+        let may_have_more = member.has_more || member.drained_in != self.calls;
+        if messages > 0 && member.branch.queued() == 0 && may_have_more {
+            self.drain_member(index, buffer, self.least_queued);
         }
         let member = &mut self.members[index];
         match member.branch.front().filter(|_| messages > 0) {
@@ -321,8 +345,7 @@ impl CompletionSource for FanIn {
     fn drain(&mut self, buffer: &mut Prefetch<Run>) -> io::Result<Drained> {
         self.calls += 1;
         // Acquires the mail that was posted with it.
-        let is_interrupted =
-            self.shared.interrupt.load(Relaxed) && self.shared.interrupt.swap(false, Acquire);
+        let is_interrupted = self.shared.interrupt.load(Acquire);
         let mut more = self.take_mail(buffer);
         if is_interrupted || self.pausing.len() > 0 {
             self.apply_pauses(buffer);
@@ -332,6 +355,9 @@ impl CompletionSource for FanIn {
         }
         if buffer.is_short() {
             more |= self.poll_idle(buffer);
+        }
+        if self.listener_outcome.is_some() {
+            buffer.set_complete(!self.any_may_add());
         }
         match &self.listener_outcome {
             Some(outcome) if self.members.is_empty() => {
@@ -348,6 +374,8 @@ impl CompletionSource for FanIn {
         let n = n.min(buffer.len());
         while buffer.selected() < n {
             if self.messages_since_look >= MESSAGES_BETWEEN_LOOKS {
+                // A member that had nothing at the last drain may have sent since.
+                self.calls += 1;
                 self.take_mail(buffer);
                 self.poll_active(buffer, true);
                 self.poll_idle(buffer);
@@ -421,6 +449,10 @@ impl CompletionSource for FanIn {
             // What was unread went back in the last release, unless it was paused.
             let lost = member.has_runs() || (unread > 0 && member.last_release == self.releases);
             member.branch.relay().close(lost.into());
+            // The task that sends its answers has the last handle, and knows of no panic.
+            if std::thread::panicking() && member.join_state.membership.has_pause(Pause::Replies) {
+                member.sender.abort_on_drop();
+            }
             self.leave(index);
         }
         self.peers.close();

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::writer::Writer;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, SendQueue};
 
 impl Writer {
     pub(super) async fn flush(&self) -> Result<()> {
@@ -37,6 +37,24 @@ impl Writer {
         self.runtime.spawn(async move {
             let _ = tokio::time::timeout(writer.outbox.close_timeout, writer.flush()).await;
             writer.abort();
+        });
+    }
+}
+
+impl SendQueue {
+    /// Has the last handle abort when it is dropped, whatever the settings.
+    pub(crate) fn abort_on_drop(&self) {
+        self.0.outbox.abort_on_drop.store(true, Relaxed);
+    }
+
+    /// Bounds the wait for another task, which is to close this direction.
+    pub(crate) fn abort_unless_closed_in_time(&self) {
+        let writer = Writer::clone(&self.0);
+        self.0.runtime.spawn(async move {
+            let stopped = writer.outbox.wait_until_stopped();
+            if tokio::time::timeout(writer.outbox.close_timeout, stopped).await.is_err() {
+                writer.abort();
+            }
         });
     }
 }
