@@ -111,6 +111,12 @@ impl<S: CompletionSource> Branch<S> {
         self.queue.items.rotate_right(1);
     }
 
+    /// Frees the room that a burst made it and its stream take.
+    pub fn shrink(&mut self) {
+        self.queue.shrink();
+        self.relay.shrink();
+    }
+
     /// [`CompletionSource::make_room`] for its queued items, and for those of its that are selected.
     pub fn make_room(&mut self, merged: &mut Prefetch<S::Item>) -> Room {
         let queued = self.relay.make_room(&mut self.queue);

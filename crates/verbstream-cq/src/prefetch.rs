@@ -7,6 +7,9 @@ use tokio::time::Instant;
 
 use crate::{CompletionSource, Drained, Drops, Options, Stats};
 
+/// The items that a buffer keeps room for when it shrinks: a few KiB.
+const KEPT_ITEMS: usize = 64;
+
 /// Completions that have left their source and wait to be handed over. Counts are in messages.
 pub struct Prefetch<T> {
     pub(crate) items: VecDeque<T>,
@@ -153,6 +156,11 @@ impl<T> Prefetch<T> {
         while self.arrivals.front().is_some_and(|a| a.0 <= self.removed) {
             self.arrivals.pop_front();
         }
+    }
+
+    pub(crate) fn shrink(&mut self) {
+        self.items.shrink_to(KEPT_ITEMS);
+        self.arrivals.shrink_to(KEPT_ITEMS);
     }
 
     /// Counts a poll whose one message went straight to the consumer.

@@ -46,6 +46,10 @@ impl<S: CompletionSource> CompletionSource for Relay<S> {
         self.stream.queue.lock().source().make_room(buffer)
     }
 
+    fn shrink(&mut self) {
+        self.stream.queue.lock().shrink();
+    }
+
     fn capacity(&self) -> usize {
         self.stream.capacity()
     }

@@ -123,6 +123,9 @@ pub trait CompletionSource: Send {
         Room::Enough
     }
 
+    /// Frees what was kept for use again. Called when its [`Branch`](crate::Branch) has gone idle.
+    fn shrink(&mut self) {}
+
     /// How many completions the source holds at once.
     fn capacity(&self) -> usize {
         1024

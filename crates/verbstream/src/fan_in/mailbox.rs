@@ -19,6 +19,8 @@ pub(super) struct Mailbox {
     pub(super) joining: Vec<Connection>,
     /// Peers have waited for the budget since the last audit.
     pub(super) audit_due: bool,
+    /// It is time to look for members that have gone idle.
+    pub(super) shrink_due: bool,
     /// No more peers will come: the listener was stopped, or has failed.
     pub(super) listener_outcome: Option<Result<()>>,
     /// Some of it must be read before the next receive call.
@@ -35,6 +37,8 @@ pub(super) struct FanInShared {
     pub(super) attention: Notify,
     /// Has the next receive call drain first, whatever it has fetched.
     pub(super) interrupt: Arc<AtomicBool>,
+    /// Some member may have memory to free once it is idle. Relaxed: `attention` follows each rise.
+    pub(super) has_grown: AtomicBool,
     mailbox: Mutex<Mailbox>,
     /// Spares a drain the lock. Relaxed: the lock orders the mail, and the signal the flag.
     has_mail: AtomicBool,
@@ -47,6 +51,7 @@ impl FanInShared {
             signal: Signal::new(),
             attention: Notify::new(),
             interrupt: Arc::default(),
+            has_grown: AtomicBool::new(false),
             mailbox: Mutex::default(),
             has_mail: AtomicBool::new(false),
         }

@@ -9,6 +9,9 @@ use crate::connection::JoinState;
 use crate::recv::{AnySource, HeapQuota, MAX_TURN_RUN, Metadata, Pause, Peer, Run};
 use crate::{Connection, Error, PeerId, Result, SendQueue};
 
+/// Fewer runs than this cannot have made a member's buffers grow.
+const RUNS_TO_GROW: u64 = 64;
+
 pub(super) struct Member {
     pub(super) id: PeerId,
     pub(super) branch: Branch<AnySource>,
@@ -27,6 +30,9 @@ pub(super) struct Member {
     /// Its runs that the queue has had, and has given back.
     runs_in: u64,
     runs_back: u64,
+    /// `runs_back` when it last shrank, and when it was last asked to.
+    shrunk_at: u64,
+    checked_at: u64,
     /// The number of the last release that had runs of its.
     pub(super) last_release: u64,
     /// How it stopped. It leaves once its runs are back.
@@ -53,6 +59,8 @@ impl Member {
             deficit: 0,
             runs_in: 0,
             runs_back: 0,
+            shrunk_at: 0,
+            checked_at: 0,
             last_release: 0,
             outcome: None,
             audited_runs: 0,
@@ -176,6 +184,21 @@ impl Member {
     pub(super) fn rest(&mut self) -> bool {
         self.is_held()
             || self.branch.relay().poll_notified(&mut Context::from_waker(&self.waker)).is_pending()
+    }
+
+    #[inline]
+    pub(super) fn has_grown(&self) -> bool {
+        self.runs_back > self.shrunk_at + RUNS_TO_GROW
+    }
+
+    /// Frees its spare memory unless it was read since the last call. Returns whether it was.
+    pub(super) fn shrink_if_idle(&mut self) -> bool {
+        let is_busy = std::mem::replace(&mut self.checked_at, self.runs_back) != self.runs_back;
+        if !is_busy && !self.has_runs() {
+            self.shrunk_at = self.runs_back;
+            self.branch.shrink();
+        }
+        is_busy
     }
 
     fn arrivals(&self) -> (u64, u64) {

@@ -42,6 +42,8 @@ pub(super) struct FanIn {
     /// The members that are to be paused or resumed, and whether selected runs are yet to go back.
     pausing: WorkList,
     withdrawal_due: bool,
+    /// The members that are to free their spare memory once they are idle.
+    grown: WorkList,
     /// What the runs that are not paused would cost on the heap.
     quota: HeapQuota,
     calls: u64,
@@ -77,6 +79,7 @@ impl FanIn {
             filling: WorkList::default(),
             pausing: WorkList::default(),
             withdrawal_due: false,
+            grown: WorkList::default(),
             quota: HeapQuota::new(config.spill_limit),
             calls: 0,
             releases: 0,
@@ -118,6 +121,9 @@ impl FanIn {
         }
         if std::mem::take(&mut mailbox.audit_due) {
             self.audit(buffer);
+        }
+        if std::mem::take(&mut mailbox.shrink_due) {
+            self.shrink_idle();
         }
         self.listener_outcome = self.listener_outcome.take().or(mailbox.listener_outcome.take());
         self.spare_mailbox = mailbox;
@@ -185,6 +191,17 @@ impl FanIn {
             self.members[index].sender.abort();
             self.stop(index, Err(Error::timed_out(what, self.link_timeout, "link_timeout")));
         }
+    }
+
+    #[cold]
+    fn shrink_idle(&mut self) {
+        for _ in 0..self.grown.len() {
+            let Some(index) = self.grown.pop() else { break };
+            if self.members.get_mut(index).is_some_and(Member::shrink_if_idle) {
+                self.grown.push(index);
+            }
+        }
+        self.shared.has_grown.store(self.grown.len() > 0, Relaxed);
     }
 
     /// Takes no more from a member. What is queued is still delivered.
@@ -409,6 +426,13 @@ impl CompletionSource for FanIn {
             let mut own = std::iter::from_fn(|| runs.next_if(|run| index_of(run) == index));
             member.release(&mut own, &mut self.quota);
             (member.last_release, member.quiet) = (self.releases, 0);
+            if member.has_grown() {
+                if self.grown.len() == 0 {
+                    self.shared.has_grown.store(true, Relaxed);
+                    self.shared.attention.notify_one();
+                }
+                self.grown.push(index);
+            }
             // It may have stopped for want of this room.
             self.active.push(index);
             self.leave_if_done(index);

@@ -2,6 +2,7 @@
 //! are noticed while nobody receives. It never arms a peer, and it ends with the queue.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until};
@@ -14,6 +15,9 @@ use super::{PeerEvent, Peers};
 use crate::listener::AcceptQueue;
 use crate::recv::{AnySource, Notice};
 use crate::{Error, Listener, RecvQueue};
+
+/// A peer that was not read for one to two of these is idle, and its buffers shrink. A guess.
+const IDLE_PERIOD: Duration = Duration::from_secs(1);
 
 impl Listener {
     /// One queue for the messages of every peer, up to [`Config::max_peers`](crate::Config::max_peers) at once.
@@ -67,7 +71,7 @@ struct FanInTask {
 
 impl FanInTask {
     async fn run(self, accept_queue: AcceptQueue, audit_period: Duration) {
-        let (mut listening, mut audit_at) = (true, None);
+        let (mut listening, mut audit_at, mut shrink_at) = (true, None, None);
         loop {
             tokio::select! {
                 accepted = accept_queue.accept(), if listening => match accepted {
@@ -85,6 +89,10 @@ impl FanInTask {
                     audit_at = None;
                     self.shared.post(Notice::NextDrain, |mailbox| mailbox.audit_due = true);
                 }
+                () = sleep_until(shrink_at.unwrap_or_else(Instant::now)), if shrink_at.is_some() => {
+                    shrink_at = None;
+                    self.shared.post(Notice::NextDrain, |mailbox| mailbox.shrink_due = true);
+                }
             }
             self.queue.drain();
             if self.peers.is_closed() {
@@ -92,6 +100,8 @@ impl FanInTask {
             }
             let next_audit = || audit_at.unwrap_or_else(|| Instant::now() + audit_period);
             audit_at = self.shared.budget.has_line().then(next_audit);
+            let next_shrink = || shrink_at.unwrap_or_else(|| Instant::now() + IDLE_PERIOD);
+            shrink_at = self.shared.has_grown.load(Relaxed).then(next_shrink);
         }
     }
 }

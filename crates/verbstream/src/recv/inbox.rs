@@ -146,6 +146,11 @@ impl Inbox {
         }
     }
 
+    /// Frees the tables that a burst left behind.
+    pub(crate) fn shrink(&mut self) {
+        self.tables.shrink();
+    }
+
     /// Takes back a run that was read, and gives its lease if it had one.
     #[inline(always)]
     pub(crate) fn release(&mut self, run: &mut Run) -> Option<Lease> {

@@ -99,6 +99,10 @@ impl CompletionSource for AnySource {
         self.0.make_room(buffer)
     }
 
+    fn shrink(&mut self) {
+        self.0.shrink();
+    }
+
     fn capacity(&self) -> usize {
         self.0.capacity()
     }

@@ -45,6 +45,10 @@ impl SpanTables {
         self.spare[usize::from(table.len() > FEW_SPANS)].push(table);
     }
 
+    pub(super) fn shrink(&mut self) {
+        self.spare = Default::default();
+    }
+
     fn spare_of(&mut self, len: usize) -> Box<[Span]> {
         let spare = self.spare[usize::from(len > FEW_SPANS)].pop();
         spare.unwrap_or_else(|| vec![Span::default(); len].into())

@@ -460,6 +460,10 @@ impl CompletionSource for ShmSource {
         room
     }
 
+    fn shrink(&mut self) {
+        self.inbox.shrink();
+    }
+
     fn capacity(&self) -> usize {
         self.depth
     }
