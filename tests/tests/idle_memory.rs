@@ -32,8 +32,16 @@ fn an_idle_ring_is_freed_but_for_what_is_unread_and_works_again() {
             mappings().iter().filter(|(name, _)| !before.contains(name)).map(|(_, kib)| kib).sum()
         };
         tokio::time::pause();
-        for _ in 0..3 {
-            tokio::join!(tx.send_batch(overfill()), expect_numbers(&mut rx, 0..512)).0.unwrap();
+        for is_paced in [true, false, false] {
+            if is_paced {
+                for message in overfill() {
+                    let asleep = Parked::new(rx.recv()).await;
+                    tx.send(&message).await.unwrap();
+                    asleep.woken().await.unwrap();
+                }
+            } else {
+                tokio::join!(tx.send_batch(overfill()), expect_numbers(&mut rx, 0..512)).0.unwrap();
+            }
             rx.waiting().unwrap();
             queue(&tx, 0..3).await;
             assert!(resident() > 1024, "{} KiB", resident());

@@ -10,6 +10,7 @@ use verbstream_tests::*;
 use crate::server::Server;
 
 conformance!(
+    a_flush_and_a_shutdown_wait_for_the_replies_that_are_held,
     a_paused_peer_is_neither_given_nor_counted_and_loses_nothing,
     a_pause_takes_back_what_was_fetched_ahead,
     a_paused_peers_sends_back_up,
@@ -275,4 +276,18 @@ fn a_watcher_counts_nothing_once_the_queue_is_dropped() {
         drop(server);
         assert_eq!(watcher.waiting().unwrap_err().kind(), ErrorKind::Closed);
     });
+}
+
+async fn a_flush_and_a_shutdown_wait_for_the_replies_that_are_held(transport: Transport) {
+    let mut server = Server::start(transport, narrow()).await;
+    let (id, mut client) = server.join().await;
+    queue(&client.tx, 0..1).await;
+    let request = server.rx.recv().await.unwrap().unwrap();
+    overfill().for_each(|answer| request.reply(&answer).unwrap());
+    let tx = server.peers.sender(id).unwrap();
+    let (flush, shutdown) = (Parked::new(tx.flush()).await, Parked::new(tx.shutdown()).await);
+    assert_eq!(request.reply(b"too late").unwrap_err().kind(), ErrorKind::Closed);
+    expect_numbers(&mut client.rx, 0..512).await;
+    expect_end(&mut client.rx).await;
+    flush.woken().await.and(shutdown.woken().await).unwrap();
 }

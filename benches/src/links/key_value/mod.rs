@@ -32,7 +32,10 @@ pub(crate) async fn run(job: &Job, role: Role, address: &str, busy: u32) -> Resu
         return clients::run(job, busy, move |is_alone| {
             // A client that shares its core with other busy ones must not spin on it.
             let wait = if is_alone { Wait::Adaptive } else { Wait::Sleep };
-            let connecting = Config::new().wait(wait).connect(address.clone());
+            let connecting = Config::new()
+                .queue_depth(example::WINDOW_SLOTS)
+                .wait(wait)
+                .connect(address.clone());
             async {
                 let (rx, tx) = connecting.await?.into_split();
                 Ok((Sender::new(tx), Receiver(rx)))

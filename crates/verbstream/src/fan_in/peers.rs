@@ -172,12 +172,7 @@ impl Peers {
     /// sent to it, [replies](crate::Message::reply) included, leaves within
     /// [`Config::close_timeout`](crate::Config::close_timeout), or that peer gets an error.
     pub fn disconnect(&self, peer: PeerId) -> bool {
-        self.dismiss(peer, |PeerHandle { sender, membership, .. }| {
-            match membership.close_after_replies() {
-                true => sender.abort_unless_closed_in_time(),
-                false => sender.close(),
-            }
-        })
+        self.dismiss(peer, |handle| handle.sender.close())
     }
 
     /// Like [`disconnect`](Self::disconnect), but as with [`SendQueue::abort`], that peer gets an

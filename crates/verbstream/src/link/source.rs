@@ -87,6 +87,10 @@ impl<F: Fabric> CompletionSource for LinkSource<F> {
         })
     }
 
+    fn shrink(&mut self) {
+        self.change(|Protocol { inbox, .. }| inbox.shrink());
+    }
+
     fn capacity(&self) -> usize {
         self.depth
     }

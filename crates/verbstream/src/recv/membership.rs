@@ -38,8 +38,6 @@ pub(crate) enum Pause {
 
 /// It was disconnected, which ends every pause.
 const DISMISSED: u8 = 4;
-/// Once dismissed, it is to get the end mark after the answers that wait.
-const CLOSE_DUE: u8 = 8;
 
 /// A fan-in queue, as its members see it.
 pub(crate) trait FanInQueue: Debug + Send + Sync {
@@ -62,7 +60,7 @@ pub(crate) struct Membership {
     joined: OnceLock<Joined>,
     /// A large message waits for the budget. Relaxed: a wake-up follows each change to `false`.
     blocked: AtomicBool,
-    /// `Pause` bits, `DISMISSED` and `CLOSE_DUE`. Relaxed: the queue's mailbox follows each change.
+    /// `Pause` bits and `DISMISSED`. Relaxed: the queue's mailbox follows each change.
     requests: AtomicU8,
     /// Running totals, with one writer at a time. Relaxed: they are only counts.
     piece_bytes: AtomicU64,
@@ -113,15 +111,6 @@ impl Membership {
     pub(crate) fn dismiss(&self) {
         self.requests.fetch_or(DISMISSED, Relaxed);
         self.mark_ready(Notice::BeforeNextCall);
-    }
-
-    /// Returns whether answers wait. Their task then closes the direction; otherwise the caller must.
-    pub(crate) fn close_after_replies(&self) -> bool {
-        self.requests.fetch_or(CLOSE_DUE, Relaxed) & Pause::Replies as u8 != 0
-    }
-
-    pub(super) fn is_close_due(&self) -> bool {
-        self.requests.load(Relaxed) & CLOSE_DUE != 0
     }
 
     pub(crate) fn is_dismissed(&self) -> bool {

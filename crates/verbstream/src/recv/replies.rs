@@ -34,38 +34,28 @@ impl Replies {
     fn defer(self: &Arc<Self>, sender: &SendQueue, answer: &[u8]) -> Result<()> {
         sender.check(answer.len())?;
         let mut backlog = lock(&self.backlog);
-        if self.membership.has_pause(Pause::Replies) {
-            backlog.push(answer.to_vec());
-            return Ok(());
-        }
-        self.membership.set_pause(Pause::Replies, true);
-        // A disconnect that saw no answers waiting will not wait for this one.
-        if self.membership.is_close_due() {
-            self.membership.set_pause(Pause::Replies, false);
-            drop(backlog);
-            sender.close();
-            return sender.check(answer.len());
-        }
+        sender.start_backlog()?;
         backlog.push(answer.to_vec());
-        drop(backlog);
-        sender.runtime().spawn(self.clone().send_backlog(sender.clone()));
+        if !self.membership.has_pause(Pause::Replies) {
+            self.membership.set_pause(Pause::Replies, true);
+            drop(backlog);
+            sender.runtime().spawn(self.clone().send_backlog(sender.clone()));
+        }
         Ok(())
     }
 
     async fn send_backlog(self: Arc<Self>, sender: SendQueue) {
-        while let Some(answers) = self.take_backlog() {
+        while let Some(answers) = self.take_backlog(&sender) {
             // A failure is the direction's, which later calls report.
             let _ = sender.send_batch(answers).await;
-        }
-        if self.membership.is_close_due() {
-            sender.close();
         }
     }
 
     /// Resumes the peer if there is none.
-    fn take_backlog(&self) -> Option<Vec<Vec<u8>>> {
+    fn take_backlog(&self, sender: &SendQueue) -> Option<Vec<Vec<u8>>> {
         let mut backlog = lock(&self.backlog);
         if backlog.is_empty() {
+            sender.end_backlog();
             self.membership.set_pause(Pause::Replies, false);
             return None;
         }

@@ -15,14 +15,33 @@ impl Writer {
 
     /// Starts an orderly end.
     pub(super) fn close(&self) {
-        if self.outbox.close() {
+        if self.outbox.postpone_close() {
+            self.fail_unless_closed_in_time();
+        } else if self.outbox.close() {
             self.wire.end();
         }
     }
 
+    fn fail_unless_closed_in_time(&self) {
+        let (writer, limit) = (self.clone(), self.outbox.close_timeout);
+        self.runtime.spawn(async move {
+            if tokio::time::timeout(limit, writer.outbox.wait_until_stopped()).await.is_err() {
+                writer.fail(
+                    Error::timed_out("the peer did not read its replies", limit, "close_timeout")
+                        .into_fatal(),
+                );
+            }
+        });
+    }
+
     pub(super) fn abort(&self) {
-        let error =
-            Error::fatal(ErrorKind::Closed, "this end aborted the connection; connect again");
+        self.fail(Error::fatal(
+            ErrorKind::Closed,
+            "this end aborted the connection; connect again",
+        ));
+    }
+
+    fn fail(&self, error: Error) {
         self.outbox.fail(error.clone());
         self.wire.fail(error);
     }
@@ -47,14 +66,14 @@ impl SendQueue {
         self.0.outbox.abort_on_drop.store(true, Relaxed);
     }
 
-    /// Bounds the wait for another task, which is to close this direction.
-    pub(crate) fn abort_unless_closed_in_time(&self) {
-        let writer = Writer::clone(&self.0);
-        self.0.runtime.spawn(async move {
-            let stopped = writer.outbox.wait_until_stopped();
-            if tokio::time::timeout(writer.outbox.close_timeout, stopped).await.is_err() {
-                writer.abort();
-            }
-        });
+    /// Has `flush` and the end mark wait for messages that the caller holds, until `end_backlog`.
+    pub(crate) fn start_backlog(&self) -> Result<()> {
+        self.0.outbox.start_backlog()
+    }
+
+    pub(crate) fn end_backlog(&self) {
+        if self.0.outbox.end_backlog() {
+            self.0.close();
+        }
     }
 }

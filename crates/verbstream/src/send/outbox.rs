@@ -37,6 +37,9 @@ struct SendStatus {
     in_use: [bool; MAX_CONTEXTS],
     /// Which are still sending a large message that `try_send` accepted. They close after it.
     deferred: [bool; MAX_CONTEXTS],
+    /// A task holds messages that were accepted, and whether a close waits for it.
+    has_backlog: bool,
+    close_due: bool,
     closing: bool,
     /// All that was committed has reached the peer, and no more can be sent.
     delivered: bool,
@@ -98,7 +101,7 @@ impl Outbox {
             if !status.delivered {
                 status.error.get_or_insert_with(|| Error::fatal(ErrorKind::PeerClosed, text));
             }
-            status.delivered |= read_all && !status.deferred.contains(&true);
+            status.delivered |= read_all && !status.has_backlog && !status.deferred.contains(&true);
         });
     }
 
@@ -111,6 +114,13 @@ impl Outbox {
     pub(crate) fn is_closing(&self) -> bool {
         let status = lock(&self.status);
         status.closing && !status.delivered && status.error.is_none()
+    }
+
+    /// Returns whether a close must wait for a backlog. No other can start after this.
+    pub(super) fn postpone_close(&self) -> bool {
+        let mut status = lock(&self.status);
+        status.close_due = true;
+        status.has_backlog
     }
 
     /// Closes the contexts. Returns whether the transport must be told.
@@ -204,7 +214,34 @@ impl Outbox {
     }
 
     pub(super) fn has_deferred(&self) -> bool {
-        lock(&self.status).deferred.contains(&true)
+        let status = lock(&self.status);
+        status.has_backlog || status.deferred.contains(&true)
+    }
+
+    /// Has flushes and a close wait for a task that holds accepted messages.
+    pub(super) fn start_backlog(&self) -> Result<()> {
+        let mut status = lock(&self.status);
+        if status.is_stopped() {
+            return Err(status.refusal());
+        }
+        if status.close_due {
+            return Err(Error::fatal(
+                ErrorKind::Closed,
+                "this direction was shut down; connect again",
+            ));
+        }
+        status.has_backlog = true;
+        Ok(())
+    }
+
+    /// Returns whether a close was waiting.
+    pub(super) fn end_backlog(&self) -> bool {
+        let mut status = lock(&self.status);
+        status.has_backlog = false;
+        let close_due = status.close_due;
+        drop(status);
+        self.notify();
+        close_due
     }
 
     /// A context that no handle uses, made if need be.

@@ -42,6 +42,9 @@ pub(crate) trait Wire: Send + Sync {
     /// Looks for completions and credit now, for a writer that may never yield to the driver.
     fn reap(&self) {}
 
+    /// A commit has crossed [`Geometry::reap_mask`].
+    fn note_use(&self) {}
+
     /// A writer is about to sleep, so [`Outbox::wake_writers`](super::Outbox::wake_writers) must
     /// follow the next credit.
     fn await_credit(&self) {}

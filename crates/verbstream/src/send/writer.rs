@@ -52,12 +52,15 @@ impl Writer {
             Rung::Quiet if (positions.start ^ positions.end) & self.geometry.reap_mask == 0 => {
                 Ok(())
             }
-            rung => self.answer(rung, positions.end),
+            rung => self.answer(rung, positions),
         }
     }
 
     #[inline(never)]
-    fn answer(&self, rung: Rung, end: u64) -> Result<()> {
+    fn answer(&self, rung: Rung, Range { start, end }: Range<u64>) -> Result<()> {
+        if (start ^ end) & self.geometry.reap_mask != 0 {
+            self.wire.note_use();
+        }
         match rung {
             Rung::Quiet => self.wire.reap(),
             Rung::Wake => self.wire.wake(),

@@ -57,7 +57,7 @@ impl Wire for ShmWire {
         self.doorbells.fetch_add(1, Relaxed);
     }
 
-    fn reap(&self) {
+    fn note_use(&self) {
         // Relaxed: the wake-up orders it.
         if !self.control_socket.has_pages.load(Relaxed) {
             self.control_socket.has_pages.store(true, Relaxed);
