@@ -41,7 +41,6 @@ pub(crate) type PeerPermit = Arc<OwnedSemaphorePermit>;
 pub(crate) struct JoinState {
     pub(crate) membership: Arc<Membership>,
     pub(crate) watch: Watch,
-    #[expect(dead_code, reason = "it is held, and never read")]
     pub(crate) ticket: Option<PeerPermit>,
 }
 

@@ -18,6 +18,7 @@ conformance!(
     abort_on_drop_spares_a_peer_that_leaves_in_order,
     after_stop_accepting_the_queue_ends_with_its_last_peer,
     closed_waits_for_the_last_connection,
+    closed_waits_for_a_peer_that_came_before_the_queue,
     each_peer_has_its_counts_and_its_identity,
     a_peer_that_does_not_read_its_replies_is_paused_and_gets_them_all,
     joins_and_leaves_are_heard_while_the_queue_is_full,
@@ -134,6 +135,24 @@ async fn closed_waits_for_the_last_connection(transport: Transport) {
     closed.woken().await;
     expect_numbers(&mut client.rx, 0..3).await;
     expect_end(&mut client.rx).await;
+}
+
+async fn closed_waits_for_a_peer_that_came_before_the_queue(transport: Transport) {
+    let listener = narrow().listen(transport.free_address()).await.unwrap();
+    let (mut back, tx) =
+        transport.client(narrow()).connect(listener.local_addr()).await.unwrap().into_split();
+    let mut rx = listener.into_recv_queue();
+    let peers = rx.peers().unwrap();
+    tx.send(b"hello").await.unwrap();
+    let request = rx.recv().await.unwrap().unwrap();
+    peers.stop_accepting();
+    tx.shutdown().await.unwrap();
+    expect_end(&mut rx).await;
+    let mut closed = Parked::new(peers.closed()).await;
+    closed.assert_pending().await;
+    drop(request);
+    closed.woken().await;
+    expect_end(&mut back).await;
 }
 
 async fn each_peer_has_its_counts_and_its_identity(transport: Transport) {

@@ -2,13 +2,14 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use tokio::sync::Notify;
 
 use super::mailbox::FanInShared;
 use crate::listener::{Admission, Closer, ListenGuard};
 use crate::recv::{Membership, Pause};
+use crate::send::Outbox;
 use crate::{Addr, Connection, Error, PeerId, PeerInfo, RecvQueue, SendQueue, SendStats, lock};
 
 /// Unread events that are kept, beyond a join and a leave for each of `max_peers`.
@@ -82,6 +83,8 @@ struct PeerHandle {
 #[derive(Default)]
 struct Roster {
     peers: HashMap<PeerId, PeerHandle>,
+    /// Peers that connected before the listener became a queue, and so have no place.
+    early: Vec<Weak<Outbox>>,
     stopped_accepting: bool,
     events: VecDeque<PeerEvent>,
     missed: u64,
@@ -212,9 +215,15 @@ impl Peers {
         loop {
             let changed = self.0.changed.notified();
             if self.is_closed() {
-                return self.0.admission.all_free(self.0.max_peers).await;
+                break;
             }
             changed.await;
+        }
+        self.0.admission.all_free(self.0.max_peers).await;
+        let early = Vec::from_iter(lock(&self.0.roster).early.iter().filter_map(Weak::upgrade));
+        for outbox in early {
+            // It returns once the end mark is acknowledged, or can no longer be.
+            let _ = outbox.wait_until(|| false).await;
         }
     }
 
@@ -260,6 +269,9 @@ impl Peers {
     }
 
     pub(super) fn add(&self, peer: PeerId, connection: &Connection) {
+        if connection.join_state.ticket.is_none() {
+            lock(&self.0.roster).early.push(connection.tx.outbox());
+        }
         let (sender, info) = (connection.tx.clone(), connection.peer_info());
         let (membership, addr) = (connection.join_state.membership.clone(), info.addr.clone());
         lock(&self.0.roster).peers.insert(peer, PeerHandle { sender, membership, info });

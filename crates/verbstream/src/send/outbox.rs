@@ -166,7 +166,7 @@ impl Outbox {
     }
 
     /// Waits until `done`, the delivery of everything, or a failure.
-    pub(super) async fn wait_until(&self, done: impl Fn() -> bool) -> Result<()> {
+    pub(crate) async fn wait_until(&self, done: impl Fn() -> bool) -> Result<()> {
         loop {
             let changed = self.changed.notified();
             {

@@ -3,8 +3,8 @@
 use std::fmt;
 use std::future::poll_fn;
 use std::ops::Deref;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 
 use tokio::runtime::Handle;
 use tokio::task::coop;
@@ -111,6 +111,10 @@ impl SendQueue {
     /// Has the last handle send the end mark when it is dropped, whatever the settings.
     pub(crate) fn end_on_drop(&self) {
         self.0.outbox.abort_on_drop.store(false, Relaxed);
+    }
+
+    pub(crate) fn outbox(&self) -> Weak<Outbox> {
+        Arc::downgrade(&self.0.outbox)
     }
 
     pub(crate) fn runtime(&self) -> &Handle {
