@@ -34,13 +34,13 @@ async fn main() -> Result {
 async fn serve_until_interrupted(addr: &str) -> Result {
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
-    let listener = server::config().listen(addr).await?;
-    println!("listening on {}", listener.local_addr());
+    let requests = server::config().listen(addr).await?.into_recv_queue();
+    println!("listening on {}", requests.local_addr().expect("it listens"));
     let stop = async {
         tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
         println!("stopping");
     };
-    Ok(server::serve(listener.into_recv_queue(), stop, GRACE).await?)
+    Ok(server::serve(requests, stop, GRACE).await?)
 }
 
 async fn demonstrate(addr: &str) -> Result {
@@ -50,15 +50,22 @@ async fn demonstrate(addr: &str) -> Result {
     let server = tokio::spawn(server::serve(requests, async { _ = stopped.await }, Duration::ZERO));
 
     ask(&addr, &["set colour teal", "get colour"]).await?;
-    let (_unread, tx) = Connection::connect(&addr).await?.into_split();
-    let (flooded, answered) = tokio::join!(tx.send_batch(std::iter::repeat("get colour")), async {
-        let answered = ask(&addr, &["get colour", "get size", "help"]).await;
-        drop(stop);
-        answered
-    });
-    println!("the client that never read was cut off: {:?}", flooded.unwrap_err().kind());
+    let (mut unread, tx) = Connection::connect(&addr).await?.into_split();
+    tokio::spawn(async move { tx.send_batch(std::iter::repeat("get colour")).await });
+    ask(&addr, &["get colour", "get size", "help"]).await?;
+    drop(stop);
     server.await??;
-    answered
+
+    // If it reads after all, it finds some answers and then an error, not the end.
+    let error = loop {
+        match unread.next_batch(1024).await {
+            Ok(Some(_)) => {}
+            Ok(None) => return Err("the answers were cut short, and look whole".into()),
+            Err(error) => break error,
+        }
+    };
+    println!("the client that never read was cut off: {:?}", error.kind());
+    Ok(())
 }
 
 async fn ask(addr: &Addr, requests: &[&str]) -> Result {

@@ -146,10 +146,16 @@ async fn the_last_answers_outlive_the_server(addr: &str) {
 
 async fn an_interrupt_aborts_those_that_do_not_finish(addr: &str) {
     let mut server = Server::key_value(addr).await;
-    let (mut idle, (_unread, tx)) = (server.client().await, server.client().await);
+    let (mut idle, (mut unread, tx)) = (server.client().await, server.client().await);
     flood(&tx, "help", &mut idle).await;
     server.interrupt().await;
     assert!(server.process.wait().await.unwrap().success());
     assert_eq!(idle.0.recv().await.unwrap_err().kind(), ErrorKind::PeerLost);
-    assert_eq!(tx.closed().await.kind(), ErrorKind::PeerLost);
+    let error = loop {
+        match unread.next_batch(1024).await {
+            Ok(batch) => assert!(batch.is_some(), "the answers look whole"),
+            Err(error) => break error,
+        }
+    };
+    assert_eq!(error.kind(), ErrorKind::PeerLost);
 }
