@@ -55,6 +55,8 @@ macro_rules! conformance {
         mod $test {
             $crate::case!($test, shm_current_thread, Shm, CurrentThread);
             $crate::case!($test, shm_multi_thread, Shm, MultiThread);
+            $crate::case!($test, tcp_current_thread, Tcp, CurrentThread);
+            $crate::case!($test, tcp_multi_thread, Tcp, MultiThread);
             $crate::case!($test, rdma_current_thread, Rdma, CurrentThread);
             $crate::case!($test, rdma_multi_thread, Rdma, MultiThread);
         }

@@ -14,6 +14,8 @@ pub enum Transport {
     Shm,
     /// `rdma://`, between the lab's two devices.
     Rdma,
+    /// `tcp://`, on loopback.
+    Tcp,
 }
 
 /// One end of a connection.
@@ -46,13 +48,14 @@ impl Transport {
                 format!("shm://test-{}-{}", process::id(), NEXT.fetch_add(1, Ordering::Relaxed))
             }
             Self::Rdma => format!("rdma://{}:0", lab::SERVER),
+            Self::Tcp => "tcp://127.0.0.1:0".to_owned(),
         }
     }
 
     /// Adapts `config` for the end that connects.
     pub fn client(self, config: Config) -> Config {
         match self {
-            Self::Shm => config,
+            Self::Shm | Self::Tcp => config,
             // Without a source address it would land on the server's device.
             Self::Rdma => config.local_addr(lab::CLIENT.into()),
         }
@@ -69,7 +72,7 @@ impl Transport {
         let client = self.client(client).connect(listener.local_addr()).await.unwrap();
         let server = listener.accept().await.unwrap();
         let devices = match self {
-            Self::Shm => (None, None),
+            Self::Shm | Self::Tcp => (None, None),
             Self::Rdma => (Some(lab::client_device()), Some(lab::server_device())),
         };
         assert_eq!((client.device(), server.device()), devices);

@@ -9,7 +9,7 @@ use verbstream_tests::*;
 const MALFORMED: [(&str, &str); 19] = [
     ("", "shm://NAME"),
     ("orders", "rdma://HOST:PORT"),
-    ("tcp://192.0.2.1:7471", "rdma://HOST:PORT"),
+    ("sctp://192.0.2.1:7471", "rdma://HOST:PORT"),
     ("shm://", "1 to 96 bytes"),
     ("shm://a\0b", "no control characters"),
     ("rdma://192.0.2.1", "HOST:PORT"),

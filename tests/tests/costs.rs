@@ -134,6 +134,11 @@ fn shm_allocates_nothing_in_steady_state() {
     run(Flavor::CurrentThread, allocates_nothing(Transport::Shm));
 }
 
+#[test]
+fn tcp_allocates_nothing_in_steady_state() {
+    run(Flavor::CurrentThread, allocates_nothing(Transport::Tcp));
+}
+
 async fn a_queue_of_many_allocates_nothing(transport: Transport) {
     let listener = Config::new().wait(Wait::Sleep).listen(transport.free_address()).await.unwrap();
     let (addr, rx) = (listener.local_addr(), listener.into_recv_queue());

@@ -26,6 +26,7 @@ const AFTER_HELP: &str = "\
 Addresses:
   shm://NAME            shared memory, on any Linux
   rdma://HOST:PORT      a reliable RDMA connection
+  tcp://HOST:PORT       the same over TCP, neither encrypted nor authenticated
   rdma-ud://HOST:PORT   RDMA datagrams, multicast too
   udp://HOST:PORT       UDP packets, multicast too
   pcap://PATH           the UDP packets of a capture, to receive; pcap://- is the standard input

@@ -10,7 +10,7 @@ const OLDEST_VERSION: u16 = 1;
 pub const HELLO_LEN: usize = 32;
 /// A kibibyte of payload, and a block for its headers.
 const MIN_PACKET_LEN: usize = 1024 + BLOCK;
-const MAGIC: [u8; 4] = *b"VBST";
+pub(crate) const MAGIC: [u8; 4] = *b"VBST";
 
 /// What one end can receive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -16,6 +16,7 @@ mod link;
 mod packer;
 mod packet;
 mod session;
+mod stream;
 
 pub use assembler::Assembler;
 pub use beacon::Beacon;
@@ -30,6 +31,7 @@ pub use link::{Arrival, Link, Role};
 pub use packer::{Packer, copy_message};
 pub use packet::{HEADROOM, PacketHeader, Records, write_record_header};
 pub use session::Session;
+pub use stream::{PREFIX_LEN, first_packet, length_prefix, may_start_hello};
 
 /// The most send contexts in one direction of a connection.
 pub const MAX_CONTEXTS: usize = 16;

@@ -15,10 +15,11 @@ use crate::{Error, ErrorKind, Result};
 const MAX_NAME_LEN: usize = 96;
 /// What a Unix socket's address holds.
 const MAX_SOCKET_PATH_LEN: usize = 107;
+const FORMS: &str = "shm://NAME, shm+unix://PATH, rdma://HOST:PORT, tcp://HOST:PORT, \
+                     rdma-ud://HOST:PORT, udp://HOST:PORT or pcap://PATH";
 
-/// A parsed address: `shm://NAME`, `shm+unix://PATH`,
-/// `rdma://HOST:PORT`, `rdma-ud://HOST:PORT`, `udp://HOST:PORT` or
-/// `pcap://PATH`.
+/// A parsed address: `shm://NAME`, `shm+unix://PATH`, `rdma://HOST:PORT`, `tcp://HOST:PORT`,
+/// `rdma-ud://HOST:PORT`, `udp://HOST:PORT` or `pcap://PATH`.
 ///
 /// A name has 1 to 96 bytes and no control characters. A host is a name, an IPv4 address, or an
 /// IPv6 address in brackets. White space around the address and the case of the scheme are ignored.
@@ -44,6 +45,7 @@ pub(crate) enum AddrKind {
     Shm(String),
     ShmUnix(String),
     Rdma(HostPort),
+    Tcp(HostPort),
     RdmaUd(HostPort),
     Udp(Targets),
     Pcap(String),
@@ -62,6 +64,7 @@ impl Addr {
             AddrKind::Shm(_) => "shm",
             AddrKind::ShmUnix(_) => "shm+unix",
             AddrKind::Rdma(_) => "rdma",
+            AddrKind::Tcp(_) => "tcp",
             AddrKind::RdmaUd(_) => "rdma-ud",
             AddrKind::Udp(_) => "udp",
             AddrKind::Pcap(_) => "pcap",
@@ -87,7 +90,9 @@ impl Addr {
     fn endpoint(&self) -> Option<&HostPort> {
         match &self.0 {
             AddrKind::Shm(_) | AddrKind::ShmUnix(_) | AddrKind::Pcap(_) => None,
-            AddrKind::Rdma(endpoint) | AddrKind::RdmaUd(endpoint) => Some(endpoint),
+            AddrKind::Rdma(endpoint) | AddrKind::Tcp(endpoint) | AddrKind::RdmaUd(endpoint) => {
+                Some(endpoint)
+            }
             AddrKind::Udp(targets) => targets.0.first().map(|target| &target.endpoint),
         }
     }
@@ -95,7 +100,7 @@ impl Addr {
     /// The address is for another `call`, which `Config` has as `method`.
     pub(crate) fn wrong_call(&self, call: &str, method: &str) -> Error {
         let (kind, call, method) = match self.0 {
-            AddrKind::Shm(_) | AddrKind::ShmUnix(_) | AddrKind::Rdma(_) => {
+            AddrKind::Shm(_) | AddrKind::ShmUnix(_) | AddrKind::Rdma(_) | AddrKind::Tcp(_) => {
                 ("connections, not datagrams", call, method)
             }
             AddrKind::RdmaUd(_) | AddrKind::Udp(_) => ("datagrams, not connections", call, method),
@@ -167,32 +172,24 @@ impl FromStr for Addr {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        // An address read from a file may start with a byte-order mark.
-        let kind = match text.trim_start_matches('\u{feff}').trim().split_once("://") {
-            Some((scheme, name)) if scheme.eq_ignore_ascii_case("shm") => parse_name(name),
-            Some((scheme, path)) if scheme.eq_ignore_ascii_case("shm+unix") => {
-                parse_socket_file(path)
-            }
-            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("rdma") => {
-                HostPort::parse(rest).map(AddrKind::Rdma)
-            }
-            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("rdma-ud") => {
-                HostPort::parse(rest).map(AddrKind::RdmaUd)
-            }
-            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("udp") => {
-                Targets::parse(rest).map(AddrKind::Udp)
-            }
-            Some((scheme, path)) if scheme.eq_ignore_ascii_case("pcap") => parse_path(path),
-            Some(_) => Err(
-                "its scheme is unknown; write shm://NAME, shm+unix://PATH, rdma://HOST:PORT, rdma-ud://HOST:PORT, udp://HOST:PORT or pcap://PATH",
-            ),
-            None => Err(
-                "it has no scheme; write shm://NAME, shm+unix://PATH, rdma://HOST:PORT, rdma-ud://HOST:PORT, udp://HOST:PORT or pcap://PATH",
-            ),
-        };
-        kind.map(Self).map_err(|why| {
+        let bad = |why: &str| {
             Error::new(ErrorKind::InvalidAddress, format_args!("bad address {text:?}: {why}"))
-        })
+        };
+        // An address read from a file may start with a byte-order mark.
+        let parts = text.trim_start_matches('\u{feff}').trim().split_once("://");
+        let (scheme, rest) =
+            parts.ok_or_else(|| bad(&format!("it has no scheme; write {FORMS}")))?;
+        let kind = match scheme.to_ascii_lowercase().as_str() {
+            "shm" => parse_name(rest),
+            "shm+unix" => parse_socket_file(rest),
+            "rdma" => HostPort::parse(rest).map(AddrKind::Rdma),
+            "tcp" => HostPort::parse(rest).map(AddrKind::Tcp),
+            "rdma-ud" => HostPort::parse(rest).map(AddrKind::RdmaUd),
+            "udp" => Targets::parse(rest).map(AddrKind::Udp),
+            "pcap" => parse_path(rest),
+            _ => return Err(bad(&format!("its scheme is unknown; write {FORMS}"))),
+        };
+        kind.map(Self).map_err(bad)
     }
 }
 
@@ -200,7 +197,9 @@ impl fmt::Display for Addr {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let rest: &dyn fmt::Display = match &self.0 {
             AddrKind::Shm(text) | AddrKind::ShmUnix(text) | AddrKind::Pcap(text) => text,
-            AddrKind::Rdma(endpoint) | AddrKind::RdmaUd(endpoint) => endpoint,
+            AddrKind::Rdma(endpoint) | AddrKind::Tcp(endpoint) | AddrKind::RdmaUd(endpoint) => {
+                endpoint
+            }
             AddrKind::Udp(targets) => targets,
         };
         write!(f, "{}://{rest}", self.scheme())

@@ -86,13 +86,13 @@ impl Connection {
         &self.private_data
     }
 
-    /// This end's address: its IP address and port over `rdma://`, and over `shm://` the listener's
-    /// name, at the end that accepted.
+    /// This end's address: its IP address and port over RDMA and TCP, and over `shm://` the
+    /// listener's name, at the end that accepted.
     pub fn local_addr(&self) -> Option<&Addr> {
         self.local_addr.as_ref()
     }
 
-    /// The peer's address, over `rdma://`.
+    /// The peer's address, over RDMA and TCP.
     pub fn peer_addr(&self) -> Option<&Addr> {
         self.peer.addr()
     }

@@ -2,8 +2,8 @@
 //!
 //! [`RecvQueue::next_batch`] takes all that the device has ready, hands over as many messages as
 //! were asked for, says how many more are waiting, and sleeps when there are none. The same API
-//! runs on Linux over verbs (`rdma://`, `rdma-ud://`), shared memory (`shm://`), UDP (`udp://`)
-//! and capture files (`pcap://`); see [`Addr`].
+//! runs on Linux over verbs (`rdma://`, `rdma-ud://`), shared memory (`shm://`), TCP (`tcp://`),
+//! UDP (`udp://`) and capture files (`pcap://`); see [`Addr`].
 //!
 //! ```
 //! use verbstream::{Connection, Listener};

@@ -5,38 +5,38 @@ use tracing::Instrument;
 use crate::addr::AddrKind;
 use crate::connection::within_handshake_timeout;
 use crate::transport::rdma::{self, ud};
-use crate::transport::{shm, udp};
+use crate::transport::{shm, tcp, udp};
 use crate::{Addr, Config, Connection, Listener, RecvQueue, Result, SendQueue, ToAddr, listener};
 
 async fn listen(config: Config, addr: Addr) -> Result<Listener> {
+    check_plain(&config, &addr)?;
     let (acceptor, addr) = match &addr.0 {
-        AddrKind::Shm(name) => (config.plain.refuse().and_then(|()| shm::listen(name))?, addr),
-        AddrKind::ShmUnix(path) => {
-            (config.plain.refuse().and_then(|()| shm::listen_at_file(&config, path))?, addr)
-        }
+        AddrKind::Shm(name) => (shm::listen(name)?, addr),
+        AddrKind::ShmUnix(path) => (shm::listen_at_file(&config, path)?, addr),
         AddrKind::Rdma(endpoint) => rdma::listen(endpoint).await?,
-        AddrKind::RdmaUd(_) | AddrKind::Udp(_) | AddrKind::Pcap(_) => {
-            return Err(addr.wrong_call("RecvQueue::bind", "bind"));
-        }
+        AddrKind::Tcp(endpoint) => tcp::listen(endpoint).await?,
+        _ => return Err(addr.wrong_call("RecvQueue::bind", "bind")),
     };
     Ok(listener::start(config, addr, acceptor))
 }
 
+/// Of the transports that have connections, only RDMA has a plain mode.
+fn check_plain(config: &Config, addr: &Addr) -> Result<()> {
+    match addr.0 {
+        AddrKind::Rdma(_) | AddrKind::RdmaUd(_) | AddrKind::Udp(_) | AddrKind::Pcap(_) => Ok(()),
+        _ => config.plain.refuse(),
+    }
+}
+
 async fn connect(config: Config, addr: Addr) -> Result<Connection> {
     let attempt = async {
+        check_plain(&config, &addr)?;
         match &addr.0 {
-            AddrKind::Shm(name) => {
-                config.plain.refuse()?;
-                shm::connect(&config, name).await
-            }
-            AddrKind::ShmUnix(path) => {
-                config.plain.refuse()?;
-                shm::connect_to_file(&config, path).await
-            }
+            AddrKind::Shm(name) => shm::connect(&config, name).await,
+            AddrKind::ShmUnix(path) => shm::connect_to_file(&config, path).await,
             AddrKind::Rdma(endpoint) => rdma::connect(&config, endpoint).await,
-            AddrKind::RdmaUd(_) | AddrKind::Udp(_) | AddrKind::Pcap(_) => {
-                Err(addr.wrong_call("SendQueue::connect", "sender"))
-            }
+            AddrKind::Tcp(endpoint) => tcp::connect(&config, endpoint).await,
+            _ => Err(addr.wrong_call("SendQueue::connect", "sender")),
         }
     };
     let span = tracing::info_span!("connection", %addr, role = "connect");
@@ -56,9 +56,7 @@ async fn bind(config: Config, addr: Addr) -> Result<RecvQueue> {
                 "this program was built without capture files; turn on verbstream's `pcap` feature";
             Err(crate::Error::new(crate::ErrorKind::Unsupported, text).at(&addr))
         }
-        AddrKind::Shm(_) | AddrKind::ShmUnix(_) | AddrKind::Rdma(_) => {
-            Err(addr.wrong_call("Listener::bind", "listen"))
-        }
+        _ => Err(addr.wrong_call("Listener::bind", "listen")),
     }
 }
 
@@ -67,9 +65,7 @@ async fn sender(config: Config, addr: Addr) -> Result<SendQueue> {
     match &addr.0 {
         AddrKind::RdmaUd(endpoint) => ud::connect(&config, endpoint).instrument(span).await,
         AddrKind::Udp(targets) => udp::connect(&config, targets).instrument(span).await,
-        AddrKind::Shm(_) | AddrKind::ShmUnix(_) | AddrKind::Rdma(_) | AddrKind::Pcap(_) => {
-            Err(addr.wrong_call("Connection::connect", "connect"))
-        }
+        _ => Err(addr.wrong_call("Connection::connect", "connect")),
     }
 }
 

@@ -25,7 +25,7 @@ async fn local_addr_can_be_printed_parsed_and_connected_to(transport: Transport)
     let text = listener.local_addr().to_string();
     let parsed: Addr = text.parse().unwrap();
     assert_eq!(parsed, listener.local_addr());
-    assert_eq!(parsed.port().is_some_and(|port| port > 0), transport == Transport::Rdma);
+    assert_eq!(parsed.port().is_some_and(|port| port > 0), transport != Transport::Shm);
     let accept = Parked::new(listener.accept()).await;
     let _client = transport.client(Config::new()).connect(text.as_str()).await.unwrap();
     accept.woken().await.unwrap();
@@ -87,6 +87,7 @@ async fn connecting_where_nobody_listens_is_refused(transport: Transport) {
         Transport::Shm => transport.free_address(),
         // Below the range that port 0 picks from.
         Transport::Rdma => format!("rdma://{}:7", lab::SERVER),
+        Transport::Tcp => "tcp://127.0.0.1:1".to_owned(),
     };
     let error = transport.client(Config::new()).connect(nobody.as_str()).await.unwrap_err();
     assert_error(&error, ErrorKind::ConnectionRefused, &["listen"]);

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures::future::join_all;
-use verbstream::{Config, ErrorKind, SendQueue};
+use verbstream::{Config, ErrorKind, PeerId, SendQueue};
 use verbstream_tests::*;
 
 use crate::server::Server;
@@ -25,7 +25,8 @@ fn tight() -> Config {
 }
 
 async fn large_messages_take_turns_within_one_budget(transport: Transport) {
-    let mut server = Server::start(transport, tight()).await;
+    // A peer that must wait still spends the credit it has, which here cannot finish a message.
+    let mut server = Server::start(transport, tight().queue_depth(4)).await;
     let clients = [server.join().await, server.join().await, server.join().await];
     let message = patterned(9, LEN);
     let send = join_all(clients.iter().map(|(_, client)| client.tx.send(&message)));
@@ -59,11 +60,15 @@ async fn several_contexts_of_several_peers_all_finish(transport: Transport) {
 /// Starts a large message and never polls it again. It returns once the first pieces have come.
 async fn stall<'a>(
     server: &mut Server,
-    tx: &'a SendQueue,
+    (peer, tx): (PeerId, &'a SendQueue),
     message: &'a [u8],
 ) -> impl Sized + use<'a> {
     let (mut stalled, side) = (Box::pin(tx.send(message)), tx.with_own_context().unwrap());
+    // Or a driver on another thread could take the whole message during that one poll.
+    assert!(server.peers.pause(peer));
+    assert_eq!(server.rx.waiting().unwrap(), 0);
     assert!(poll_once(&mut stalled).await.is_none());
+    assert!(server.peers.resume(peer));
     let small = async {
         tx.flush().await.unwrap();
         side.send(&numbered(0)).await.unwrap();
@@ -75,9 +80,9 @@ async fn stall<'a>(
 async fn a_stalled_peer_that_holds_little_delays_nobody(transport: Transport) {
     let mut server =
         Server::start(transport, tight().link_timeout(Duration::from_secs(3600))).await;
-    let ((_, slow), (_, other)) = (server.join().await, server.join().await);
+    let ((staller, slow), (_, other)) = (server.join().await, server.join().await);
     let message = patterned(9, MIB);
-    let stalled = stall(&mut server, &slow.tx, &message).await;
+    let stalled = stall(&mut server, (staller, &slow.tx), &message).await;
     expect_numbers(&mut server.rx, 0..1).await;
     tokio::join!(other.tx.send(&message), expect_numbers(&mut server.rx, 9..10)).0.unwrap();
     assert_eq!(server.peers.count(), 2);
@@ -91,7 +96,7 @@ async fn a_stalled_peer_that_holds_the_budget_delays_only_large_messages_and_fai
     let mut server = Server::start(transport, config).await;
     let ((staller, mut slow), (_, other)) = (server.join().await, server.join().await);
     let message = patterned(9, LEN);
-    let _stalled = stall(&mut server, &slow.tx, &message).await;
+    let _stalled = stall(&mut server, (staller, &slow.tx), &message).await;
     expect_numbers(&mut server.rx, 0..1).await;
     queue(&other.tx, 1..3).await;
     expect_numbers(&mut server.rx, 1..3).await;

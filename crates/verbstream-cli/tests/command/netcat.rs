@@ -82,7 +82,7 @@ fn a_closed_pipe_ends_the_receiver_quietly_and_fails_the_sender() {
 
 #[test]
 fn the_exit_status_tells_a_mistake_from_an_absent_peer() {
-    run("send tcp://127.0.0.1:1").assert(2, "scheme");
+    run("send sctp://127.0.0.1:1").assert(2, "scheme");
     run("send pcap://file").assert(2, "only be read");
     run(&format!("send {}", shm())).assert(4, "start the listener first");
 }

@@ -42,7 +42,7 @@ impl PlainSettings {
     /// For a transport that has no plain mode.
     pub(crate) fn refuse(&self) -> Result<()> {
         let text =
-            "shared memory has no plain mode; use an rdma:// address, or leave out `Config::plain`";
+            "only RDMA has a plain mode; use an rdma:// address, or leave out `Config::plain`";
         if self.is_on { Err(Error::new(ErrorKind::Unsupported, text)) } else { Ok(()) }
     }
 }

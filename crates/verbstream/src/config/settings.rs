@@ -125,8 +125,8 @@ impl Config {
     }
 
     /// How many peers a [queue of many](crate::Listener::into_recv_queue) takes at once: by default 4,096
-    /// over `shm://` and 256 over `rdma://`; from 1 to 65,536. Over verbs each has a reserve of
-    /// locked memory, and fewer peers get larger packets.
+    /// over `shm://` and `tcp://`, and 256 over `rdma://`; from 1 to 65,536. Over verbs each has a
+    /// reserve of locked memory, and fewer peers get larger packets.
     pub fn max_peers(mut self, peers: usize) -> Self {
         self.max_peers = Some(peers);
         self
@@ -149,8 +149,8 @@ impl Config {
         self
     }
 
-    /// The address, and so the device, that `rdma://` connects from, and that `rdma-ud://` and
-    /// `udp://` send from or join a group on. By default the route decides.
+    /// The address, and so the device, that `rdma://` and `tcp://` connect from, and that
+    /// `rdma-ud://` and `udp://` send from or join a group on. By default the route decides.
     pub fn local_addr(mut self, ip: IpAddr) -> Self {
         self.local_addr = Some(ip);
         self
@@ -175,8 +175,8 @@ impl Config {
         self
     }
 
-    /// How long an `rdma://` link may be dead before it fails: 10 s by default, from 1 ms to a day.
-    /// An idle link is probed up to five times in that period.
+    /// How long an RDMA or TCP link may be dead before it fails: 10 s by default, from 1 ms to a day.
+    /// An idle link is probed up to five times in that period. Over TCP, less than 2 s counts as 2 s.
     pub fn link_timeout(mut self, limit: Duration) -> Self {
         self.link_timeout = limit;
         self

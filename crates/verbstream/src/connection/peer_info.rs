@@ -12,6 +12,8 @@ pub enum Transport {
     Shm,
     /// A reliable connection of an RDMA device.
     Rdma,
+    /// TCP.
+    Tcp,
 }
 
 impl fmt::Display for Transport {
@@ -19,6 +21,7 @@ impl fmt::Display for Transport {
         f.pad(match self {
             Self::Shm => "shm",
             Self::Rdma => "rdma",
+            Self::Tcp => "tcp",
         })
     }
 }
@@ -32,7 +35,7 @@ pub struct PeerInfo {
 }
 
 impl PeerInfo {
-    /// Its address, over `rdma://`.
+    /// Its address, over RDMA and TCP.
     pub fn addr(&self) -> Option<&Addr> {
         self.addr.as_ref()
     }

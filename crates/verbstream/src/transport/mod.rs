@@ -4,4 +4,5 @@
 pub(crate) mod pcap;
 pub(crate) mod rdma;
 pub(crate) mod shm;
+pub(crate) mod tcp;
 pub(crate) mod udp;

@@ -14,7 +14,13 @@ const ROWS: [&[&[&str]]; 8] = [
     &[&["recv"]],
     &[&["connection", "listener", "byte_stream"]],
     &[&["fan_in"], &["link"], &["datagram"], &["nic"]],
-    &[&["transport/shm"], &["transport/udp"], &["transport/pcap"], &["transport/rdma"]],
+    &[
+        &["transport/shm"],
+        &["transport/tcp"],
+        &["transport/udp"],
+        &["transport/pcap"],
+        &["transport/rdma"],
+    ],
     &[&["open"]],
 ];
 

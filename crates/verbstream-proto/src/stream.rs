@@ -1,0 +1,29 @@
+//! Packets in a byte stream: each follows a prefix with its length.
+
+use crate::hello::MAGIC;
+use crate::{PACKET_LEN, Violation};
+
+/// The bytes before each packet. Every packet's length is a multiple of it, so all stay aligned.
+pub const PREFIX_LEN: usize = 8;
+
+/// The prefix of a packet of `len` bytes. With 0, it is a keepalive.
+#[inline]
+pub fn length_prefix(len: usize) -> [u8; PREFIX_LEN] {
+    (len as u64).to_le_bytes()
+}
+
+/// The first packet of `stream`, without its prefix, or `None` if not all of it has come.
+#[inline]
+pub fn first_packet(stream: &[u8]) -> Result<Option<&[u8]>, Violation> {
+    let Some((prefix, rest)) = stream.split_first_chunk() else { return Ok(None) };
+    let len = u64::from_le_bytes(*prefix);
+    if len > PACKET_LEN as u64 || !len.is_multiple_of(PREFIX_LEN as u64) {
+        return Err(Violation("a packet has an impossible length"));
+    }
+    Ok(rest.get(..len as usize))
+}
+
+/// Whether a hello can start with `bytes`, so that a stranger is known by its first byte.
+pub fn may_start_hello(bytes: &[u8]) -> bool {
+    bytes.iter().zip(MAGIC).all(|(&byte, magic)| byte == magic)
+}

@@ -1,0 +1,58 @@
+//! Tells a dead link from a peer that is slow or stopped, by whether its kernel still answers.
+//!
+//! `TCP_USER_TIMEOUT` cannot, since it also ends a connection whose window stays closed.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use verbstream_proto::{Keepalive, Tick};
+
+/// At a closed window only the kernel's probes are answered, and it sends them up to two minutes
+/// apart. It counts one as it sends it, and the peer may leave the first few quick ones unanswered.
+const UNANSWERED_WINDOW_PROBES: u8 = 4;
+
+/// The start of `struct tcp_info`, whose later fields the C libraries do not all have.
+#[repr(C)]
+struct TcpInfo {
+    _state: [u8; 3],
+    probes: u8,
+    backoff: u8,
+    _options: [u8; 19],
+    unacked: u32,
+    _estimates: [u8; 112],
+    segments_in: u32,
+    unsent_bytes: u32,
+    _totals: [u8; 80],
+    /// Since Linux 5.4.
+    peer_window: u32,
+}
+
+#[derive(Default)]
+pub(super) struct Liveness {
+    keepalive: Keepalive,
+    segments_in: u32,
+}
+
+impl Liveness {
+    pub(super) fn tick(&mut self, socket: BorrowedFd<'_>) -> io::Result<Tick> {
+        // SAFETY: it is all integers.
+        let mut info: TcpInfo = unsafe { std::mem::zeroed() };
+        let mut len = size_of::<TcpInfo>() as libc::socklen_t;
+        let (fd, out) = (socket.as_raw_fd(), (&raw mut info).cast());
+        // SAFETY: `info` has room for `len` bytes.
+        if unsafe { libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, out, &mut len) } != 0 {
+            return Err(io::Error::last_os_error());
+        }
+        let is_window_closed = match len as usize == size_of::<TcpInfo>() {
+            true => info.peer_window == 0,
+            false => info.unacked == 0 && info.backoff > 0,
+        };
+        if std::mem::replace(&mut self.segments_in, info.segments_in) != info.segments_in
+            || (is_window_closed && info.probes < UNANSWERED_WINDOW_PROBES)
+        {
+            self.keepalive.heard();
+        }
+        Ok(self.keepalive.tick(info.unacked > 0 || info.unsent_bytes > 0))
+    }
+}

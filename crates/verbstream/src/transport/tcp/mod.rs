@@ -1,0 +1,13 @@
+//! `tcp://`: a link over one TCP connection.
+//!
+//! It keeps the link's credits, so that control messages never wait behind data that nobody reads.
+
+mod fabric;
+mod handshake;
+mod inbound;
+mod listening;
+mod liveness;
+mod outbound;
+
+pub(crate) use handshake::connect;
+pub(crate) use listening::listen;
