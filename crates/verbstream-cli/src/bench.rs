@@ -29,7 +29,7 @@ const DEFAULT_BYTES: usize = 2 << 30;
 pub(crate) struct Bench {
     /// What to measure
     measure: Measure,
-    /// A shm://, rdma:// or tcp:// address
+    /// A shm://, rdma://, tcp:// or auto:// address
     addr: Addr,
     /// Be only the end that listens
     #[arg(long, conflicts_with = "connect")]
@@ -100,7 +100,9 @@ impl Bench {
         let addr = &self.addr;
         ensure!(
             is_connection(addr),
-            Usage(format!("{addr} has no connections to measure; use shm://, rdma:// or tcp://"))
+            Usage(format!(
+                "{addr} has no connections to measure; use shm://, rdma://, tcp:// or auto://"
+            ))
         );
         let plan = self.plan();
         plan.job()?;

@@ -10,7 +10,7 @@ use crate::exit::Usage;
 use crate::report::note;
 
 pub(crate) fn is_connection(addr: &Addr) -> bool {
-    matches!(addr.scheme(), "shm" | "shm+unix" | "rdma" | "tcp")
+    matches!(addr.scheme(), "shm" | "shm+unix" | "rdma" | "tcp" | "auto")
 }
 
 /// Which way packets leave or come.

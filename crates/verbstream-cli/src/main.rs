@@ -27,6 +27,7 @@ Addresses:
   shm://NAME            shared memory, on any Linux
   rdma://HOST:PORT      a reliable RDMA connection
   tcp://HOST:PORT       the same over TCP, neither encrypted nor authenticated
+  auto://HOST:PORT      the best of shared memory, RDMA and TCP; it says which, and why
   rdma-ud://HOST:PORT   RDMA datagrams, multicast too
   udp://HOST:PORT       UDP packets, multicast too
   pcap://PATH           the UDP packets of a capture, to receive; pcap://- is the standard input
@@ -77,9 +78,11 @@ impl Command {
 
 fn main() -> ExitCode {
     let command = Arguments::parse().command;
-    // Faults are printed as errors anyway, so by default nothing is logged.
+    // Faults are printed as errors anyway, so by default only the choice of auto:// is logged.
+    let filter =
+        EnvFilter::try_from_default_env().unwrap_or_else(|_| "verbstream::auto=info".into());
     tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::from_default_env())
+        .with_env_filter(filter)
         .with_writer(io::stderr)
         .with_ansi(io::stderr().is_terminal())
         .init();

@@ -12,6 +12,9 @@ pub struct Beacon {
 }
 
 impl Beacon {
+    /// The bytes that it takes after a hello.
+    pub const LEN: usize = 12;
+
     /// The bytes of `hello`, which then offers the beacon if there is one.
     pub fn offer(beacon: Option<Self>, mut hello: Hello) -> Vec<u8> {
         let Some(Self { address, key }) = beacon else { return hello.encode().to_vec() };

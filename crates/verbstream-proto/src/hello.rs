@@ -35,6 +35,8 @@ impl Features {
     pub const NONE: Self = Self(0);
     /// A [`Beacon`](crate::Beacon) follows the hello. Only iWARP needs one.
     pub const BEACON: Self = Self(1);
+    /// Over TCP: an [`Offer`](crate::Offer) follows the listener's hello.
+    pub const MOVE: Self = Self(1 << 1);
     /// All that this build offers on every transport.
     pub const SUPPORTED: Self = Self::NONE;
 

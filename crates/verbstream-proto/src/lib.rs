@@ -13,6 +13,7 @@ mod frame;
 mod hello;
 mod keepalive;
 mod link;
+mod offer;
 mod packer;
 mod packet;
 mod session;
@@ -28,6 +29,7 @@ pub use frame::{
 pub use hello::{Features, HELLO_LEN, HandshakeError, Hello, Refusal, VERSION};
 pub use keepalive::{Keepalive, Tick};
 pub use link::{Arrival, Link, Role};
+pub use offer::{Choice, OFFER_LEN, Offer, TOKEN_LEN, Token};
 pub use packer::{Packer, copy_message};
 pub use packet::{HEADROOM, PacketHeader, Records, write_record_header};
 pub use session::Session;

@@ -16,10 +16,10 @@ const MAX_NAME_LEN: usize = 96;
 /// What a Unix socket's address holds.
 const MAX_SOCKET_PATH_LEN: usize = 107;
 const FORMS: &str = "shm://NAME, shm+unix://PATH, rdma://HOST:PORT, tcp://HOST:PORT, \
-                     rdma-ud://HOST:PORT, udp://HOST:PORT or pcap://PATH";
+                     auto://HOST:PORT, rdma-ud://HOST:PORT, udp://HOST:PORT or pcap://PATH";
 
 /// A parsed address: `shm://NAME`, `shm+unix://PATH`, `rdma://HOST:PORT`, `tcp://HOST:PORT`,
-/// `rdma-ud://HOST:PORT`, `udp://HOST:PORT` or `pcap://PATH`.
+/// `auto://HOST:PORT`, `rdma-ud://HOST:PORT`, `udp://HOST:PORT` or `pcap://PATH`.
 ///
 /// A name has 1 to 96 bytes and no control characters. A host is a name, an IPv4 address, or an
 /// IPv6 address in brackets. White space around the address and the case of the scheme are ignored.
@@ -46,6 +46,7 @@ pub(crate) enum AddrKind {
     ShmUnix(String),
     Rdma(HostPort),
     Tcp(HostPort),
+    Auto(HostPort),
     RdmaUd(HostPort),
     Udp(Targets),
     Pcap(String),
@@ -65,6 +66,7 @@ impl Addr {
             AddrKind::ShmUnix(_) => "shm+unix",
             AddrKind::Rdma(_) => "rdma",
             AddrKind::Tcp(_) => "tcp",
+            AddrKind::Auto(_) => "auto",
             AddrKind::RdmaUd(_) => "rdma-ud",
             AddrKind::Udp(_) => "udp",
             AddrKind::Pcap(_) => "pcap",
@@ -90,9 +92,10 @@ impl Addr {
     fn endpoint(&self) -> Option<&HostPort> {
         match &self.0 {
             AddrKind::Shm(_) | AddrKind::ShmUnix(_) | AddrKind::Pcap(_) => None,
-            AddrKind::Rdma(endpoint) | AddrKind::Tcp(endpoint) | AddrKind::RdmaUd(endpoint) => {
-                Some(endpoint)
-            }
+            AddrKind::Rdma(endpoint)
+            | AddrKind::Tcp(endpoint)
+            | AddrKind::Auto(endpoint)
+            | AddrKind::RdmaUd(endpoint) => Some(endpoint),
             AddrKind::Udp(targets) => targets.0.first().map(|target| &target.endpoint),
         }
     }
@@ -100,9 +103,11 @@ impl Addr {
     /// The address is for another `call`, which `Config` has as `method`.
     pub(crate) fn wrong_call(&self, call: &str, method: &str) -> Error {
         let (kind, call, method) = match self.0 {
-            AddrKind::Shm(_) | AddrKind::ShmUnix(_) | AddrKind::Rdma(_) | AddrKind::Tcp(_) => {
-                ("connections, not datagrams", call, method)
-            }
+            AddrKind::Shm(_)
+            | AddrKind::ShmUnix(_)
+            | AddrKind::Rdma(_)
+            | AddrKind::Tcp(_)
+            | AddrKind::Auto(_) => ("connections, not datagrams", call, method),
             AddrKind::RdmaUd(_) | AddrKind::Udp(_) => ("datagrams, not connections", call, method),
             AddrKind::Pcap(_) => ("reading a capture", "RecvQueue::bind", "bind"),
         };
@@ -184,6 +189,7 @@ impl FromStr for Addr {
             "shm+unix" => parse_socket_file(rest),
             "rdma" => HostPort::parse(rest).map(AddrKind::Rdma),
             "tcp" => HostPort::parse(rest).map(AddrKind::Tcp),
+            "auto" => HostPort::parse(rest).map(AddrKind::Auto),
             "rdma-ud" => HostPort::parse(rest).map(AddrKind::RdmaUd),
             "udp" => Targets::parse(rest).map(AddrKind::Udp),
             "pcap" => parse_path(rest),
@@ -197,9 +203,10 @@ impl fmt::Display for Addr {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let rest: &dyn fmt::Display = match &self.0 {
             AddrKind::Shm(text) | AddrKind::ShmUnix(text) | AddrKind::Pcap(text) => text,
-            AddrKind::Rdma(endpoint) | AddrKind::Tcp(endpoint) | AddrKind::RdmaUd(endpoint) => {
-                endpoint
-            }
+            AddrKind::Rdma(endpoint)
+            | AddrKind::Tcp(endpoint)
+            | AddrKind::Auto(endpoint)
+            | AddrKind::RdmaUd(endpoint) => endpoint,
             AddrKind::Udp(targets) => targets,
         };
         write!(f, "{}://{rest}", self.scheme())

@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use tokio::sync::OwnedSemaphorePermit;
 
-pub use self::peer_info::{PeerCred, PeerInfo, Transport};
+pub use self::peer_info::{PeerCred, PeerInfo};
 use crate::recv::Membership;
-use crate::{Addr, ByteStream, Config, Error, RecvQueue, Result, SendQueue};
+use crate::{Addr, ByteStream, Config, Error, RecvQueue, Result, SendQueue, Transport};
 
 /// A reliable connection: messages arrive once, whole and in order.
 ///

@@ -3,7 +3,8 @@
 //! [`RecvQueue::next_batch`] takes all that the device has ready, hands over as many messages as
 //! were asked for, says how many more are waiting, and sleeps when there are none. The same API
 //! runs on Linux over verbs (`rdma://`, `rdma-ud://`), shared memory (`shm://`), TCP (`tcp://`),
-//! UDP (`udp://`) and capture files (`pcap://`); see [`Addr`].
+//! UDP (`udp://`) and capture files (`pcap://`). `auto://` picks the best of shared memory, RDMA and TCP; see
+//! [`Addr`].
 //!
 //! ```
 //! use verbstream::{Connection, Listener};
@@ -52,8 +53,8 @@ mod transport;
 
 pub use addr::{Addr, ToAddr};
 pub use byte_stream::ByteStream;
-pub use config::{Config, UdpPath};
-pub use connection::{Connection, PeerCred, PeerInfo, Transport};
+pub use config::{Config, Transport, UdpPath};
+pub use connection::{Connection, PeerCred, PeerInfo};
 pub use error::{Error, ErrorKind, Result, TryRecvError, TrySendError};
 pub use fan_in::{PeerEvent, PeerStats, Peers};
 pub use listener::{Incoming, Listener};

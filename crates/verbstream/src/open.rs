@@ -5,7 +5,7 @@ use tracing::Instrument;
 use crate::addr::AddrKind;
 use crate::connection::within_handshake_timeout;
 use crate::transport::rdma::{self, ud};
-use crate::transport::{shm, tcp, udp};
+use crate::transport::{auto, shm, tcp, udp};
 use crate::{Addr, Config, Connection, Listener, RecvQueue, Result, SendQueue, ToAddr, listener};
 
 async fn listen(config: Config, addr: Addr) -> Result<Listener> {
@@ -15,6 +15,7 @@ async fn listen(config: Config, addr: Addr) -> Result<Listener> {
         AddrKind::ShmUnix(path) => (shm::listen_at_file(&config, path)?, addr),
         AddrKind::Rdma(endpoint) => rdma::listen(endpoint).await?,
         AddrKind::Tcp(endpoint) => tcp::listen(endpoint).await?,
+        AddrKind::Auto(endpoint) => auto::listen(&config, endpoint).await?,
         _ => return Err(addr.wrong_call("RecvQueue::bind", "bind")),
     };
     Ok(listener::start(config, addr, acceptor))
@@ -36,6 +37,7 @@ async fn connect(config: Config, addr: Addr) -> Result<Connection> {
             AddrKind::ShmUnix(path) => shm::connect_to_file(&config, path).await,
             AddrKind::Rdma(endpoint) => rdma::connect(&config, endpoint).await,
             AddrKind::Tcp(endpoint) => tcp::connect(&config, endpoint).await,
+            AddrKind::Auto(endpoint) => auto::connect(&config, endpoint).await,
             _ => Err(addr.wrong_call("SendQueue::connect", "sender")),
         }
     };

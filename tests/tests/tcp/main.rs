@@ -1,5 +1,6 @@
-//! What is particular to `tcp://`. The conformance and fan-in suites run on it too.
+//! What is particular to `tcp://` and `auto://`. The conformance and fan-in suites run on TCP too.
 
 mod addresses;
+mod auto;
 mod links;
 mod strangers;

@@ -19,6 +19,21 @@ fn bytes_cross_shared_memory_unchanged() {
 }
 
 #[test]
+fn bytes_cross_tcp_unchanged() {
+    bytes_cross_unchanged("tcp://127.0.0.1:0", "");
+}
+
+#[test]
+fn auto_says_which_transport_it_chose_and_why_no_better() {
+    for (scheme, said) in [("auto", "using shm"), ("tcp", "not using shm: the listener does not")] {
+        let mut receiver = start(&format!("recv {scheme}://127.0.0.1:0"));
+        let addr = receiver.address().replace(scheme, "auto");
+        start(&format!("send {addr}")).feed(&b"hello"[..]).finish().assert(0, said);
+        assert_eq!(receiver.finish().assert(0, "").stdout, b"hello");
+    }
+}
+
+#[test]
 #[ignore = "needs an RDMA device"]
 fn bytes_cross_rdma_unchanged() {
     bytes_cross_unchanged("rdma://192.0.2.2:0", " --from 192.0.2.1");

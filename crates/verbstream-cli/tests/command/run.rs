@@ -55,7 +55,10 @@ impl Running {
     /// Waits until it listens, and gives the address.
     pub(crate) fn address(&mut self) -> String {
         let mut line = String::new();
-        self.stderr.read_line(&mut line).unwrap();
+        // On auto:// it may first say which transports it lacks.
+        while self.stderr.read_line(&mut line).unwrap() > 0 && line.contains("not offering") {
+            line.clear();
+        }
         line.trim().strip_prefix("listening on ").unwrap_or_else(|| panic!("{line}")).to_owned()
     }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 use verbstream_cq::{Options, Wait};
 use verbstream_proto::{Features, Hello, MAX_DEPTH, MAX_MESSAGE_SIZE, PACKET_LEN, SLOT_PAYLOAD};
 
+use super::auto::{TokenUse, Transport};
 use super::check::check;
 use super::plain::PlainSettings;
 use super::udp::UdpSettings;
@@ -43,6 +44,8 @@ pub struct Config {
     pub(crate) copy_payloads: bool,
     pub(crate) abort_on_drop: bool,
     pub(crate) allowed_uids: Vec<u32>,
+    pub(crate) transports: Vec<Transport>,
+    pub(crate) token: TokenUse,
     pub(crate) local_addr: Option<IpAddr>,
     pub(crate) handshake_timeout: Duration,
     pub(crate) close_timeout: Duration,
@@ -66,6 +69,8 @@ impl Config {
             copy_payloads: false,
             abort_on_drop: false,
             allowed_uids: Vec::new(),
+            transports: vec![Transport::Shm, Transport::Rdma, Transport::Tcp],
+            token: TokenUse::None,
             local_addr: None,
             handshake_timeout: Duration::from_secs(10),
             close_timeout: Duration::from_secs(10),
@@ -156,6 +161,14 @@ impl Config {
         self
     }
 
+    /// The transports that `auto://` may choose from: at least one, and by default all. Their order
+    /// does not matter. Without [`Tcp`](Transport::Tcp), connecting fails with
+    /// [`Unsupported`](ErrorKind::Unsupported) if no other works, and a listener refuses `tcp://`.
+    pub fn transports(mut self, transports: impl IntoIterator<Item = Transport>) -> Self {
+        self.transports = transports.into_iter().collect();
+        self
+    }
+
     /// The destination ports whose packets `pcap://` gives: at least one, and by default all.
     /// Packets to other ports do not count as drops.
     pub fn port_filter(mut self, ports: impl IntoIterator<Item = u16>) -> Self {
@@ -193,6 +206,10 @@ impl Config {
         check("link_timeout", self.link_timeout, TIMEOUTS)?;
         self.plain.check()?;
         self.udp.check()?;
+        if self.transports.is_empty() {
+            let text = "`transports` is empty; give it a transport, or leave it unset for all";
+            return Err(Error::new(ErrorKind::InvalidInput, text));
+        }
         if self.port_filter.as_ref().is_some_and(Vec::is_empty) {
             let text = "`port_filter` is empty; give it a port, or leave it unset for all ports";
             return Err(Error::new(ErrorKind::InvalidInput, text));

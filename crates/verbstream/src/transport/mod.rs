@@ -1,5 +1,6 @@
 //! What is particular to each transport.
 
+pub(crate) mod auto;
 #[cfg(feature = "pcap")]
 pub(crate) mod pcap;
 pub(crate) mod rdma;

@@ -7,7 +7,7 @@ use std::path::Path;
 use imports::Graph;
 
 /// From the bottom up. The modules of one group may use each other, and those of one row may not.
-const ROWS: [&[&[&str]]; 8] = [
+const ROWS: [&[&[&str]]; 9] = [
     &[&["error", "addr", "config", "driver"]],
     &[&["remote"]],
     &[&["send"]],
@@ -21,6 +21,8 @@ const ROWS: [&[&[&str]]; 8] = [
         &["transport/pcap"],
         &["transport/rdma"],
     ],
+    // Of the transports, it alone uses the others.
+    &[&["transport/auto"]],
     &[&["open"]],
 ];
 

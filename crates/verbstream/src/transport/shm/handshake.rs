@@ -49,7 +49,8 @@ impl Inbound {
 
     async fn offer(&self, config: &Config, socket: &Socket) -> Result<()> {
         let descriptors = [self.file.as_fd(), self.wakeups.descriptor().as_fd()];
-        send_hello(socket, config.hello().encode(), &descriptors).await
+        send_hello(socket, &[&config.hello().encode(), config.token.given()].concat(), &descriptors)
+            .await
     }
 }
 
@@ -154,7 +155,7 @@ async fn greet(config: &Config, socket: Socket) -> Result<Connection> {
     // A listener that refuses may have hung up already, and its answer says why.
     let outbound = match inbound.offer(config, &socket).await {
         Err(error) if error.kind() != ErrorKind::PeerLost => return Err(error),
-        _ => receive_hello(&socket).await?,
+        _ => receive_hello(&socket, &mut [0; HELLO_LEN]).await?,
     };
     assemble(config, socket, inbound, outbound, None)
 }
@@ -179,19 +180,23 @@ async fn connect_error(name: &str, error: io::Error) -> Error {
 }
 
 async fn accept(config: Config, admission: Arc<Admission>, socket: Socket) -> Result<Connection> {
+    let mut hello = vec![0; HELLO_LEN + config.token.expected_len()];
     // Our hello makes the peer's `connect` succeed, so all that can fail comes before it.
     let prepared = async {
         user::check_peer(&socket, &config.allowed_uids)?;
-        let outbound = receive_hello(&socket).await?;
+        let outbound = receive_hello(&socket, &mut hello).await?;
         let ticket = admission.admit(&config).await?;
         let inbound = Inbound::create(&config)?;
         inbound.offer(&config, &socket).await?;
         Ok::<_, Error>((inbound, outbound, ticket))
     };
     match prepared.await {
-        Ok((inbound, outbound, ticket)) => assemble(&config, socket, inbound, outbound, ticket),
+        Ok((inbound, outbound, ticket)) => {
+            let private_data = hello.split_off(HELLO_LEN);
+            Ok(Connection { private_data, ..assemble(&config, socket, inbound, outbound, ticket)? })
+        }
         Err(error) => {
-            let _ = send_hello(&socket, error.refusal().encode(), &[]).await;
+            let _ = send_hello(&socket, &error.refusal().encode(), &[]).await;
             Err(error)
         }
     }
@@ -247,7 +252,7 @@ fn assemble(
 
 async fn send_hello(
     socket: &UnixStream,
-    hello: [u8; HELLO_LEN],
+    hello: &[u8],
     descriptors: &[BorrowedFd<'_>],
 ) -> Result<()> {
     // A new socket has room for so few bytes, so they go whole.
@@ -259,7 +264,7 @@ async fn send_hello(
         }
         Ok(rustix::net::sendmsg(
             socket,
-            &[IoSlice::new(&hello)],
+            &[IoSlice::new(hello)],
             &mut ancillary,
             SendFlags::NOSIGNAL,
         )?)
@@ -267,10 +272,9 @@ async fn send_hello(
     sent.await.map(drop).map_err(socket_error)
 }
 
-async fn receive_hello(socket: &Socket) -> Result<Outbound> {
-    let mut hello = [0; HELLO_LEN];
+async fn receive_hello(socket: &Socket, hello: &mut [u8]) -> Result<Outbound> {
     // A hello is sent in one call, so it comes in one.
-    let received = socket.async_io(Interest::READABLE, || socket.receive(&mut hello)).await;
+    let received = socket.async_io(Interest::READABLE, || socket.receive(hello)).await;
     let mut received = received.map_err(socket_error)?;
     identify_senders(socket, false);
     if received.len == 0 {

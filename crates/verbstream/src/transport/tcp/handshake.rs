@@ -78,6 +78,11 @@ pub(crate) async fn send(stream: &mut TcpStream, bytes: &[u8]) -> Result<()> {
     stream.write_all(bytes).await.map_err(broken)
 }
 
+pub(crate) async fn receive<const N: usize>(stream: &mut TcpStream) -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    stream.read_exact(&mut bytes).await.map(|_| bytes).map_err(broken)
+}
+
 /// Reads the listener's hello or refusal, and nothing after it.
 pub(crate) async fn receive_hello(stream: &mut TcpStream) -> Result<Hello> {
     let (mut bytes, mut filled) = ([0; HELLO_LEN], 0);

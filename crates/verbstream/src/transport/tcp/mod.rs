@@ -9,5 +9,5 @@ mod listening;
 mod liveness;
 mod outbound;
 
-pub(crate) use handshake::connect;
-pub(crate) use listening::listen;
+pub(crate) use handshake::{accept, connect, dial, receive, receive_hello, refuse, send, start};
+pub(crate) use listening::{MAX_PEERS, TcpAcceptor, listen};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use verbstream_proto::{Beacon, HandshakeError, Hello, Link, Role};
+use verbstream_proto::{Beacon, HELLO_LEN, HandshakeError, Hello, Link, Role};
 use verbstream_verbs::{CmId, ConnectParams, RemoteAddress};
 
 use super::fabric::RcFabric;
@@ -20,6 +20,9 @@ use crate::{Config, Connection, Error, PeerInfo, Result, Transport, Wait, blocki
 /// A peer that overspends takes receives that it shares with others. They then repeat their sends
 /// after this time, for as long as it takes.
 const SHARED_RNR_TIMER: Duration = Duration::from_millis(1);
+
+/// Where the token of `auto://` is in the private data, with or without a beacon.
+const TOKEN_OFFSET: usize = HELLO_LEN + Beacon::LEN;
 
 /// What one end says in the handshake.
 #[derive(Clone, Copy)]
@@ -53,7 +56,11 @@ fn params(hello: &[u8]) -> ConnectParams<'_> {
 /// `cm` has a route to the peer.
 pub(crate) async fn connect(config: &Config, cm: Cm) -> Result<Connection> {
     let (fabric, events) = prepare(config, cm, Role::Active, None).await?;
-    let hello = Beacon::offer(beacon_of(&fabric), config.hello());
+    let mut hello = Beacon::offer(beacon_of(&fabric), config.hello());
+    if let token @ [_, ..] = config.token.given() {
+        hello.resize(TOKEN_OFFSET, 0);
+        hello.extend(token);
+    }
     let (fabric, mut events) = dial(fabric, events, hello, params).await?;
     let peer = Greeting::decode(&events.established(explain_rejection).await?)?;
     start(config, fabric, events, Role::Active, peer, None)
@@ -85,7 +92,9 @@ pub(crate) async fn accept(
         id.accept(&params(&offer(config.hello()))).map_err(failed)?;
     }
     events.established(explain_rejection).await?;
-    start(&config, fabric, events, Role::Passive, peer, ticket)
+    let token = private_data.iter().skip(TOKEN_OFFSET).take(config.token.expected_len());
+    let connection = start(&config, fabric, events, Role::Passive, peer, ticket)?;
+    Ok(Connection { private_data: token.copied().collect(), ..connection })
 }
 
 pub(crate) fn refuse(id: &CmId, error: Error) -> Error {

@@ -1,0 +1,112 @@
+//! The client: it tries each transport that is offered, best first.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use tokio::time::{Instant, timeout_at};
+use verbstream_proto::{Choice, Features, Offer, Role};
+
+use super::terms::{LOG, hello, shm_name};
+use crate::addr::{AddrKind, HostPort};
+use crate::config::TokenUse;
+use crate::transport::{rdma, shm, tcp};
+use crate::{Config, Connection, Error, ErrorKind, Result, Transport};
+
+/// How long the better transports may take together, so that TCP is chosen within 2 s.
+const MOVE_LIMIT: Duration = Duration::from_millis(1800);
+
+pub(crate) async fn connect(config: &Config, endpoint: &HostPort) -> Result<Connection> {
+    let mut stream = tcp::dial(config, endpoint, AddrKind::Auto).await?;
+    let peer = stream.peer_addr().map_err(Error::peer_lost)?;
+    tcp::send(&mut stream, &hello(config).encode()).await?;
+    let theirs = tcp::receive_hello(&mut stream).await?;
+    let negotiates = theirs.features.contains(Features::MOVE);
+    let offer = match negotiates {
+        true => Offer::decode(&tcp::receive(&mut stream).await?),
+        false => Offer { tcp: true, ..Offer::default() },
+    };
+    let (choice, moved) = choose(config, offer, peer).await?;
+    if negotiates {
+        tcp::send(&mut stream, &[choice as u8]).await?;
+        // It says whether the listener has taken the connection.
+        tcp::receive_hello(&mut stream).await?;
+    }
+    let connection =
+        moved.map_or_else(|| tcp::start(config, stream, Role::Active, theirs, None), Ok)?;
+    tracing::info!(target: LOG, "using {}", connection.transport());
+    Ok(connection)
+}
+
+/// The best transport that works, and its connection unless that is TCP.
+async fn choose(
+    config: &Config,
+    offer: Offer,
+    peer: SocketAddr,
+) -> Result<(Choice, Option<Connection>)> {
+    let may_stay = offer.tcp && config.transports.contains(&Transport::Tcp);
+    let half = config.handshake_timeout / 2;
+    let limit = if may_stay { half.min(MOVE_LIMIT) } else { half };
+    let mut attempts = Attempts { config, limit, start: Instant::now(), reasons: Vec::new() };
+    let giving = |token| Config { token: TokenUse::Give(token), ..config.clone() };
+
+    let shm = offer.shm.map(async |(id, token)| {
+        shm::connect(&giving(token), &shm_name(&id)).await.map_err(|error| {
+            match error.raw_os_error() {
+                Some(libc::ECONNREFUSED) => error
+                    .reworded("the listener is on another host, or in another network namespace"),
+                _ => error,
+            }
+        })
+    });
+    if let moved @ Some(_) = attempts.run(Transport::Shm, shm).await {
+        return Ok((Choice::Shm, moved));
+    }
+    let rdma = offer.rdma.map(async |(port, token)| {
+        let mut address = peer;
+        address.set_port(port);
+        rdma::connect(&giving(token), &HostPort::Ip(address)).await
+    });
+    if let moved @ Some(_) = attempts.run(Transport::Rdma, rdma).await {
+        return Ok((Choice::Rdma, moved));
+    }
+    if may_stay {
+        return Ok((Choice::Tcp, None));
+    }
+    let text = format!(
+        "no transport that both ends allow works ({}); mend one, or add `Transport::Tcp` to \
+         `Config::transports` at both ends",
+        attempts.reasons.join(". ")
+    );
+    Err(Error::new(ErrorKind::Unsupported, text))
+}
+
+struct Attempts<'a> {
+    config: &'a Config,
+    limit: Duration,
+    start: Instant,
+    /// Why each has failed.
+    reasons: Vec<String>,
+}
+
+impl Attempts<'_> {
+    async fn run(
+        &mut self,
+        transport: Transport,
+        attempt: Option<impl Future<Output = Result<Connection>>>,
+    ) -> Option<Connection> {
+        let reason = match attempt {
+            _ if !self.config.transports.contains(&transport) => {
+                "`Config::transports` leaves it out".to_owned()
+            }
+            None => "the listener does not offer it".to_owned(),
+            Some(attempt) => match timeout_at(self.start + self.limit, attempt).await {
+                Ok(Ok(connection)) => return Some(connection),
+                Ok(Err(error)) => error.to_string(),
+                Err(_) => format!("it did not answer within {:?}", self.limit),
+            },
+        };
+        tracing::info!(target: LOG, "not using {transport}: {reason}");
+        self.reasons.push(format!("{transport}: {reason}"));
+        None
+    }
+}

@@ -1,0 +1,230 @@
+//! The listener: a TCP port, and beside it a listener of each better transport that it can have.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use rustix::rand::{GetRandomFlags, getrandom};
+use tokio::net::TcpStream;
+use tokio::sync::oneshot;
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+use verbstream_proto::{Choice, Features, Hello, Offer, Token};
+
+use super::terms::{LOG, hello, shm_name};
+use crate::addr::{AddrKind, HostPort};
+use crate::config::TokenUse;
+use crate::listener::{Acceptor, Admission, BACKLOG, Handshake, Refresh};
+use crate::transport::tcp::{self, TcpAcceptor};
+use crate::transport::{rdma, shm};
+use crate::{Addr, Config, Connection, Error, ErrorKind, Result, Transport};
+
+struct AutoAcceptor {
+    tcp: TcpAcceptor,
+    /// With what names it.
+    shm: Option<(Token, Box<dyn Acceptor>)>,
+    /// With its port.
+    rdma: Option<(u16, Box<dyn Acceptor>)>,
+    /// For the handshakes of those two.
+    config: Config,
+    /// From the first request on.
+    admission: Option<Arc<Admission>>,
+    /// They take no place in the listener's backlog, where the TCP handshakes wait for them.
+    handshakes: JoinSet<Result<Connection>>,
+    /// The TCP handshake that waits for each token.
+    waiting: HashMap<(Transport, Token), oneshot::Sender<Connection>>,
+}
+
+pub(crate) async fn listen(
+    config: &Config,
+    endpoint: &HostPort,
+) -> Result<(Box<dyn Acceptor>, Addr)> {
+    let (tcp, address) = TcpAcceptor::bind(endpoint, AddrKind::Auto).await?;
+    let id = random()?;
+    let shm = open(config, Transport::Shm, async { Ok((id, shm::listen(&shm_name(&id))?)) }).await;
+    let rdma = open(config, Transport::Rdma, listen_for_rdma(address)).await;
+    let (shm, rdma) = match (shm, rdma) {
+        (Err(shm), Err(rdma)) if !config.transports.contains(&Transport::Tcp) => {
+            let text = format!(
+                "no transport that is allowed can listen (shm: {shm}. rdma: {rdma}); mend one, or \
+                 add `Transport::Tcp` to `Config::transports`"
+            );
+            return Err(Error::new(ErrorKind::Unsupported, text));
+        }
+        (shm, rdma) => (shm.ok(), rdma.ok()),
+    };
+    let config = Config { token: TokenUse::Expect, ..config.clone() };
+    let (admission, handshakes, waiting) = Default::default();
+    let acceptor = AutoAcceptor { tcp, shm, rdma, config, admission, handshakes, waiting };
+    Ok((Box::new(acceptor), Addr(AddrKind::Auto(HostPort::Ip(address)))))
+}
+
+/// Gives the listener of `transport`, or the reason that there is none.
+async fn open<T>(
+    config: &Config,
+    transport: Transport,
+    listen: impl Future<Output = Result<T>>,
+) -> Result<T, String> {
+    let opened = match config.transports.contains(&transport) {
+        true => match timeout(config.handshake_timeout, listen).await {
+            Ok(opened) => opened.map_err(|error| error.to_string()),
+            Err(elapsed) => Err(elapsed.to_string()),
+        },
+        false => Err("`Config::transports` leaves it out".to_owned()),
+    };
+    opened.inspect_err(|reason| tracing::info!(target: LOG, "not offering {transport}: {reason}"))
+}
+
+/// On iWARP an RDMA port is a TCP port, so it cannot be the same one.
+async fn listen_for_rdma(mut address: SocketAddr) -> Result<(u16, Box<dyn Acceptor>)> {
+    address.set_port(0);
+    let (acceptor, addr) = rdma::listen(&HostPort::Ip(address)).await?;
+    Ok((addr.port().unwrap_or_default(), acceptor))
+}
+
+fn random() -> Result<Token> {
+    let mut token = Token::default();
+    // So few bytes come whole.
+    let filled = getrandom(&mut token, GetRandomFlags::empty());
+    filled.map(|_| token).map_err(|error| Error::io("cannot get random bytes", error))
+}
+
+impl AutoAcceptor {
+    /// Runs the handshakes of the better transports, and passes each connection to whoever waits for
+    /// its token. It gives an error that those listeners will get over.
+    fn poll_moves(&mut self, cx: &mut Context<'_>) -> Result<()> {
+        let Some(admission) = &self.admission else { return Ok(()) };
+        loop {
+            let (config, handshakes) = (&self.config, &mut self.handshakes);
+            let started = start_handshakes(cx, &mut self.shm, config, admission, handshakes)
+                .and(start_handshakes(cx, &mut self.rdma, config, admission, handshakes));
+            let Poll::Ready(Some(finished)) = handshakes.poll_join_next(cx) else { return started };
+            match finished.unwrap_or_else(|_| Err(Error::runtime_gone())) {
+                Ok(mut connection) => {
+                    let token = Token::try_from(std::mem::take(&mut connection.private_data));
+                    let key = token.ok().map(|token| (connection.transport(), token));
+                    let passed = match key.and_then(|key| self.waiting.remove(&key)) {
+                        Some(waiter) => waiter.send(connection).err(),
+                        None => Some(connection),
+                    };
+                    passed.inspect(|unwanted| unwanted.tx.abort());
+                }
+                Err(error) => tracing::info!(target: LOG, "a peer could not move: {error}"),
+            }
+        }
+    }
+
+    fn expect(&mut self, transport: Transport) -> Result<(Token, oneshot::Receiver<Connection>)> {
+        let (token, (waiter, moved)) = (random()?, oneshot::channel());
+        self.waiting.retain(|_, waiter| !waiter.is_closed());
+        self.waiting.insert((transport, token), waiter);
+        Ok((token, moved))
+    }
+}
+
+/// Takes the requests of `listener`, which is dropped if it fails for good.
+fn start_handshakes<T>(
+    cx: &mut Context<'_>,
+    listener: &mut Option<(T, Box<dyn Acceptor>)>,
+    config: &Config,
+    admission: &Arc<Admission>,
+    handshakes: &mut JoinSet<Result<Connection>>,
+) -> Result<()> {
+    while let Some((_, acceptor)) = listener {
+        let polled = match handshakes.len() < BACKLOG {
+            true => acceptor.poll_request(cx, config, admission),
+            false => acceptor.poll_fault(cx).map(Err),
+        };
+        match polled {
+            Poll::Pending => break,
+            Poll::Ready(Ok(handshake)) => {
+                let limit = config.handshake_timeout;
+                let late =
+                    move |_| Err(Error::timed_out("it did not finish", limit, "handshake_timeout"));
+                handshakes
+                    .spawn(async move { timeout(limit, handshake).await.unwrap_or_else(late) });
+            }
+            Poll::Ready(Err(error)) if error.is_fatal() => {
+                tracing::warn!(target: LOG, "no longer offering a transport: {error}");
+                *listener = None;
+            }
+            Poll::Ready(Err(error)) => return Err(error),
+        }
+    }
+    Ok(())
+}
+
+impl Acceptor for AutoAcceptor {
+    fn poll_request(
+        &mut self,
+        cx: &mut Context<'_>,
+        config: &Config,
+        admission: &Arc<Admission>,
+    ) -> Poll<Result<Handshake>> {
+        self.admission.get_or_insert_with(|| admission.clone());
+        self.poll_moves(cx)?;
+        let (stream, theirs) = ready!(self.tcp.poll_greeted(cx, config))?;
+        let mut offer =
+            Offer { tcp: config.transports.contains(&Transport::Tcp), ..Offer::default() };
+        let mut moves = [None, None];
+        if let Some((id, _)) = self.shm {
+            let (token, moved) = self.expect(Transport::Shm)?;
+            (offer.shm, moves[0]) = (Some((id, token)), Some(moved));
+        }
+        if let Some((port, _)) = self.rdma {
+            let (token, moved) = self.expect(Transport::Rdma)?;
+            (offer.rdma, moves[1]) = (Some((port, token)), Some(moved));
+        }
+        let handshake = accept(config.clone(), admission.clone(), (stream, theirs), offer, moves);
+        Poll::Ready(Ok(Box::pin(handshake)))
+    }
+
+    /// An RDMA peer beyond those that its device has places for stays on TCP.
+    fn max_peers(&self) -> usize {
+        tcp::MAX_PEERS
+    }
+
+    fn shared_completions(&self) -> Option<Refresh> {
+        self.rdma.as_ref()?.1.shared_completions()
+    }
+
+    fn poll_fault(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
+        // The next request meets that error again, and reports it.
+        let _ = self.poll_moves(cx);
+        Poll::Pending
+    }
+}
+
+/// `moves` give the connections that come with the offer's tokens: over shared memory, and over RDMA.
+async fn accept(
+    config: Config,
+    admission: Arc<Admission>,
+    (mut stream, theirs): (TcpStream, Hello),
+    offer: Offer,
+    moves: [Option<oneshot::Receiver<Connection>>; 2],
+) -> Result<Connection> {
+    let choice = if theirs.features.contains(Features::MOVE) {
+        tcp::send(&mut stream, &[&hello(&config).encode()[..], &offer.encode()].concat()).await?;
+        let [byte] = tcp::receive(&mut stream).await?;
+        offer.choice(byte).map_err(|violation| tcp::refuse(&stream, Error::violation(violation)))?
+    } else if offer.tcp {
+        Choice::Tcp
+    } else {
+        let text = "the peer speaks only TCP; connect to auto://, or add `Transport::Tcp` to `Config::transports`";
+        return Err(tcp::refuse(&stream, Error::new(ErrorKind::Incompatible, text)));
+    };
+    // An attempt that the client gave up may hold a place in the queue, so the others go now.
+    let moved = moves.into_iter().zip([Choice::Shm, Choice::Rdma]).find(|it| it.1 == choice);
+    let connection = match moved.and_then(|(moved, _)| moved) {
+        None => tcp::accept(&config, &admission, stream, theirs).await?,
+        Some(moved) => {
+            let closed = |_| Error::new(ErrorKind::ConnectionRefused, "the listener was closed");
+            let connection = moved.await.map_err(|error| tcp::refuse(&stream, closed(error)))?;
+            tcp::send(&mut stream, &config.hello().encode()).await?;
+            connection
+        }
+    };
+    tracing::info!(target: LOG, "using {}", connection.transport());
+    Ok(connection)
+}

@@ -1,0 +1,18 @@
+//! What the client and the listener must agree on.
+
+use verbstream_proto::{Features, Hello, Token};
+
+use crate::config::Config;
+
+/// The target of the events that say which transport was chosen, and why no better one.
+pub(super) const LOG: &str = "verbstream::auto";
+
+/// A hello that offers to move.
+pub(super) fn hello(config: &Config) -> Hello {
+    Hello { features: config.hello().features.with(Features::MOVE), ..config.hello() }
+}
+
+/// The `shm://` name of a listener. The client builds it too, so no offer can send it to another.
+pub(super) fn shm_name(id: &Token) -> String {
+    id.iter().fold("auto-".to_owned(), |name, byte| format!("{name}{byte:02x}"))
+}
