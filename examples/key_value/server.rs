@@ -39,7 +39,7 @@ pub(crate) async fn serve(
         }
     };
     let finished = async {
-        answer_all(requests, &peers).await?;
+        answer_all(requests).await?;
         // The last answers may still be on their way.
         peers.closed().await;
         Ok(())
@@ -50,18 +50,11 @@ pub(crate) async fn serve(
     }
 }
 
-async fn answer_all(mut requests: RecvQueue, peers: &Peers) -> Result<()> {
+async fn answer_all(mut requests: RecvQueue) -> Result<()> {
     let mut store = Store::default();
     while let Some(batch) = requests.next_batch(BATCH).await? {
-        for request in &batch {
-            // This never waits: a client that is behind with its answers is paused until it has
-            // caught up. One that cannot be answered must not take a later answer for this one.
-            if request.reply(store.answer(&request)).is_err()
-                && let Some(peer) = request.peer()
-            {
-                peers.abort(peer);
-            }
-        }
+        // This never waits: a client that is behind with its answers is paused until it has caught up.
+        batch.reply_with(|request, answer| answer.extend_from_slice(store.answer(&request)))?;
     }
     Ok(())
 }

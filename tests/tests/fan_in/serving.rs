@@ -10,6 +10,7 @@ use verbstream_tests::*;
 use crate::server::Server;
 
 conformance!(
+    a_batch_is_answered_peer_by_peer_and_in_order,
     a_flush_and_a_shutdown_wait_for_the_replies_that_are_held,
     a_paused_peer_is_neither_given_nor_counted_and_loses_nothing,
     a_pause_takes_back_what_was_fetched_ahead,
@@ -309,4 +310,25 @@ async fn a_flush_and_a_shutdown_wait_for_the_replies_that_are_held(transport: Tr
     expect_numbers(&mut client.rx, 0..512).await;
     expect_end(&mut client.rx).await;
     flush.woken().await.and(shutdown.woken().await).unwrap();
+}
+
+async fn a_batch_is_answered_peer_by_peer_and_in_order(transport: Transport) {
+    const TOO_LARGE: u64 = 999;
+    let mut server = Server::start(transport, narrow().max_message_size(MIB)).await;
+    let mut clients = [server.join().await.1, server.join().await.1, server.join().await.1];
+    for (client, requests) in clients.iter().zip([0..200, 200..400, TOO_LARGE..TOO_LARGE + 2]) {
+        client.tx.send_batch(requests.map(numbered)).await.unwrap();
+    }
+    let batch = server.rx.next_batch_exact(402).await.unwrap().unwrap();
+    let len = |n| match n {
+        TOO_LARGE => 2 * MIB,
+        n if n % 64 == 9 => 200 * KIB,
+        n => 8 + n as usize * 5,
+    };
+    batch
+        .reply_with(|request, answer| *answer = patterned(number(&request), len(number(&request))))
+        .unwrap();
+    expect_numbers(&mut clients[1].rx, 200..400).await;
+    expect_numbers(&mut clients[0].rx, 0..200).await;
+    assert_eq!(clients[2].rx.recv().await.unwrap_err().kind(), ErrorKind::PeerLost);
 }

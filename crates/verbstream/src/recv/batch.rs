@@ -2,9 +2,13 @@
 
 use std::iter::FusedIterator;
 
-use super::message::MessageRef;
+use super::message::{MessageRef, no_peer};
 use super::run::Payloads;
 use super::source::AnySource;
+use crate::error::{ErrorKind, Result};
+
+/// The bytes of answers that are gathered before they are sent: one slot of a window.
+const GATHERED_ANSWERS: usize = 16 << 10;
 
 /// One or more messages, read in place.
 ///
@@ -59,6 +63,54 @@ impl Batch<'_> {
             index = index.saturating_sub(run.count());
             message
         })
+    }
+
+    /// Gives each message one [`reply`](MessageRef::reply): what `answer` writes to its empty buffer.
+    /// Neighbours from one peer are answered together, which wakes that peer once for them all.
+    ///
+    /// It never waits. A peer that has gone gets nothing. One whose answer is too large for it is
+    /// aborted, so that it cannot take a later answer for that one.
+    ///
+    /// ```
+    /// # #[tokio::main]
+    /// # async fn main() -> verbstream::Result<()> {
+    /// let mut rx = verbstream::Listener::bind("shm://shout").await?.into_recv_queue();
+    /// # let (mut back, tx) = verbstream::Connection::connect("shm://shout").await?.into_split();
+    /// # tx.send(b"hello").await?;
+    /// if let Some(batch) = rx.next_batch(256).await? {
+    ///     batch.reply_with(|request, answer| answer.extend(request.to_ascii_uppercase()))?;
+    /// }
+    /// # assert_eq!(back.recv().await?.unwrap(), "HELLO");
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](ErrorKind::Unsupported) unless it is from a queue of many peers.
+    pub fn reply_with(&self, mut answer: impl FnMut(MessageRef<'_>, &mut Vec<u8>)) -> Result<()> {
+        let (mut one, mut gathered) = (Vec::new(), Vec::with_capacity(64 * self.len().min(64)));
+        let (mut ends, mut requests) =
+            (Vec::with_capacity(1 + self.len().min(128)), self.iter().peekable());
+        ends.push(0);
+        while let Some(request) = requests.next() {
+            let peer = request.run.peer().ok_or_else(no_peer)?;
+            one.clear();
+            answer(request, &mut one);
+            gathered.extend_from_slice(&one);
+            ends.push(gathered.len());
+            let has_neighbour = requests.peek().is_some_and(|next| next.peer() == Some(peer.id));
+            if has_neighbour && gathered.len() < GATHERED_ANSWERS {
+                continue;
+            }
+            let answers = ends.windows(2).map(|range| &gathered[range[0]..range[1]]);
+            let sent = peer.replies.send_all(&peer.reply_to, answers);
+            if sent.is_err_and(|error| error.kind() == ErrorKind::MessageTooLarge) {
+                peer.reply_to.abort();
+            }
+            gathered.clear();
+            ends.truncate(1);
+        }
+        Ok(())
     }
 
     /// Returns the buffers now, so that the sender can go on. Peeked messages stay queued.

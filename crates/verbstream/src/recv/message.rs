@@ -180,7 +180,7 @@ impl From<Message> for Vec<u8> {
 }
 
 #[cold]
-fn no_peer() -> Error {
+pub(super) fn no_peer() -> Error {
     let text =
         "only a message of a queue of many peers can be answered; use the connection's `SendQueue`";
     Error::new(ErrorKind::Unsupported, text)

@@ -30,6 +30,17 @@ impl Replies {
         self.defer(sender, answer)
     }
 
+    /// Like `send` for each, in as few records as can be. It stops at the first failure.
+    pub(super) fn send_all<'a>(
+        self: &Arc<Self>,
+        sender: &SendQueue,
+        answers: impl Iterator<Item = &'a [u8]> + Clone,
+    ) -> Result<()> {
+        let is_held = self.membership.has_pause(Pause::Replies);
+        let sent = if is_held { 0 } else { sender.try_send_some(answers.clone()) };
+        answers.skip(sent).try_for_each(|answer| self.send(sender, answer))
+    }
+
     #[cold]
     fn defer(self: &Arc<Self>, sender: &SendQueue, answer: &[u8]) -> Result<()> {
         sender.check(answer.len())?;

@@ -2,11 +2,12 @@
 
 use std::iter::Fuse;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 
 use verbstream_proto::{Packer, SLOT_PAYLOAD};
 
 use super::large::Progress;
+use super::queue::SendQueue;
 use super::room::poll_budget;
 use super::writer::Writer;
 use crate::Result;
@@ -32,6 +33,16 @@ struct RingOnUnwind<'a>(&'a Writer);
 impl Drop for RingOnUnwind<'_> {
     fn drop(&mut self) {
         self.0.abandoned();
+    }
+}
+
+impl SendQueue {
+    /// Packs as many of `messages` as fit now, up to the first large one, and says how many went.
+    pub(crate) fn try_send_some<'a>(&self, messages: impl Iterator<Item = &'a [u8]>) -> usize {
+        // A batch that has sent one already never waits. A failure is left for the next call.
+        let mut batch = BatchSend { sent: 1, ..BatchSend::new(messages) };
+        let _ = self.0.poll_send_batch(&mut Context::from_waker(Waker::noop()), &mut batch, true);
+        batch.sent - 1
     }
 }
 

@@ -261,6 +261,7 @@ impl ShmSource {
         tag: u64,
         buffer: &mut Prefetch<Run>,
     ) -> Result<Option<usize>, Violation> {
+        self.rings[index].reader.prefetch_record(record);
         let lease = Lease { index, mark: record.end };
         let origin = Origin { context: index, lease, start_mark: record.start, copy: false };
         // SAFETY: the record is inside the ring. No credit returns for it while it is leased, and we
@@ -469,6 +470,10 @@ impl CompletionSource for ShmSource {
     }
 
     fn close(&mut self, unread: usize) {
+        // After an abort the peer must hear of that, and not of a receiver that was dropped.
+        if let Some(Err(_)) = self.control_socket.lifecycle.outcome() {
+            return self.inbox.end();
+        }
         if unread == 0 {
             // Tells a writer that finds the bell closed that its message was read.
             for index in bits(self.open()) {
