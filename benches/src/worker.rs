@@ -39,6 +39,12 @@ enum Link {
     UnixStream,
     /// Tokio's `Framed<UnixStream>`
     Framed,
+    /// Tokio's `TcpStream`, with no framing
+    TcpStream,
+    /// Tokio's `Framed<TcpStream>`
+    FramedTcp,
+    /// libzmq's PUSH and PULL sockets
+    Zmq,
     /// A bare ring in shared memory
     Ring,
     /// A counter in one cache line; ping-pong only
@@ -118,6 +124,9 @@ impl Worker {
                 }
                 Link::UnixStream => links::byte_stream::run_unix(&job, role, &address).await,
                 Link::Framed => links::framed::run(&job, role, &address).await,
+                Link::TcpStream => links::byte_stream::run_tcp(&job, role, &address).await,
+                Link::FramedTcp => links::framed::run_tcp(&job, role, &address).await,
+                Link::Zmq => links::zmq::run(&job, role, &address).await,
                 Link::Ring => links::ring::run(&job, role, &address).await,
                 Link::CacheLine => links::cache_line::run(&job, role, &address),
                 Link::Eventfd => links::eventfd::run(&job, role, &address).await,

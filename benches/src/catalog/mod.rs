@@ -3,6 +3,7 @@
 mod rdma;
 mod row;
 mod shm;
+mod tcp;
 mod udp;
 
 use anyhow::{Result, ensure};
@@ -12,7 +13,7 @@ pub(crate) use row::{
 };
 
 pub(crate) fn rows() -> Vec<Row> {
-    shm::rows().into_iter().chain(udp::rows()).chain(rdma::rows()).collect()
+    shm::rows().into_iter().chain(tcp::rows()).chain(udp::rows()).chain(rdma::rows()).collect()
 }
 
 /// The rows with these names, or of these transports.
@@ -20,6 +21,7 @@ pub(crate) fn select(names: &[String], with_lab: bool) -> Result<Vec<Row>> {
     let matches = |row: &Row, name: &str| match name {
         "shm" => row.transport == Transport::Shm,
         "rdma" => row.transport == Transport::Rdma,
+        "tcp" => row.transport == Transport::Tcp,
         "udp" => row.transport == Transport::Udp,
         _ => row.name == name,
     };
@@ -27,7 +29,11 @@ pub(crate) fn select(names: &[String], with_lab: bool) -> Result<Vec<Row>> {
     for name in names {
         let known: Vec<_> = rows.iter().map(|row| row.name).collect();
         let exists = rows.iter().any(|row| matches(row, name));
-        ensure!(exists, "there is no row {name}; choose from shm, udp, rdma, {}", known.join(", "));
+        ensure!(
+            exists,
+            "there is no row {name}; choose from shm, tcp, udp, rdma, {}",
+            known.join(", ")
+        );
     }
     rows.retain(|row| match names {
         [] => with_lab || row.transport == Transport::Shm,

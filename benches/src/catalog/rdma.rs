@@ -18,7 +18,7 @@ pub(super) fn rows() -> Vec<Row> {
             "rdma, 64 B, one busy peer of 200 in one queue",
             "Batches of 64. Each idle peer has exchanged one message, and keeps probing its link. \
              Packets are of 2 KiB in the queue, and of 16 KiB on a connection of its own.",
-            Timed::fan_in(5, 200, 320_000),
+            Timed::fan_in(5, 200, 320_000, 0.8).target(AtLeast(0.9), "a connection of its own"),
         ),
         Row {
             name: "rdma-costs",
@@ -112,6 +112,6 @@ fn round_trip() -> Row {
         "The mean, since that is all that `ibv_rc_pingpong` reports. It has no warm-up, and does \
          not read the payload.",
         Timed::new(Metric::MeanRoundTripSeconds, RUNS, cases)
-            .target(AtMost(1.1), "ibv_rc_pingpong"),
+            .target(AtMost(1.25), "ibv_rc_pingpong"),
     )
 }

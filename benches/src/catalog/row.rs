@@ -12,6 +12,7 @@ pub(crate) enum Transport {
     Shm,
     Rdma,
     Udp,
+    Tcp,
 }
 
 /// One table of the report.
@@ -48,7 +49,7 @@ impl Timed {
     }
 
     /// One busy peer among `peers`, against that peer alone.
-    pub(super) fn fan_in(runs: u32, peers: u32, count: u64) -> Self {
+    pub(super) fn fan_in(runs: u32, peers: u32, count: u64, least: f64) -> Self {
         let work = "rate --send-batch 64";
         let cases = vec![
             Case::worker(SUBJECT, count, format!("{work} --link fan-in --peers {peers}")),
@@ -56,7 +57,7 @@ impl Timed {
             Case::worker("a connection of its own", count, work),
         ];
         Self::new(Metric::MessagesPerSecond, runs, cases)
-            .target(Bound::AtLeast(0.8), "that peer alone")
+            .target(Bound::AtLeast(least), "that peer alone")
     }
 
     pub(super) fn target(mut self, bound: Bound, against: &'static str) -> Self {
@@ -135,12 +136,16 @@ impl Case {
             Program::Worker(arguments) => {
                 format!("verbstream-bench worker {arguments} --count {count}")
             }
+            Program::Zmq(arguments) => {
+                format!("verbstream-bench worker {arguments} --count {count}")
+            }
             Program::Iceoryx2(arguments) => format!("iceoryx2-peer {arguments} --count {count}"),
             Program::AsyncRdma(arguments) => format!("async-rdma-peer {arguments} --count {count}"),
             Program::Ucx { arguments, environment } => {
                 let settings: String =
                     environment.iter().map(|(name, value)| format!("{name}={value} ")).collect();
-                format!("UCX_TLS=posix,self {settings}ucx_perftest {arguments} -n {count}")
+                let shm = if settings.contains("UCX_TLS") { "" } else { "UCX_TLS=posix,self " };
+                format!("{shm}{settings}ucx_perftest {arguments} -n {count}")
             }
             Program::Bandwidth(name, arguments) => format!("{name} {arguments} -n {count}"),
             Program::RcPingPong(arguments) => format!("ibv_rc_pingpong {arguments} -n {count}"),
@@ -154,6 +159,8 @@ impl Case {
 /// A program and its arguments, apart from the count and the addresses.
 pub(crate) enum Program {
     Worker(String),
+    /// A worker that loads libzmq.
+    Zmq(&'static str),
     Iceoryx2(&'static str),
     AsyncRdma(&'static str),
     Ucx {

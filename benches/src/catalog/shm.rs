@@ -42,7 +42,7 @@ pub(super) fn rows() -> Vec<Row> {
             "shm-fan-in",
             "shm, 64 B, one busy peer of 1,000 in one queue",
             "Batches of 64. Each idle peer has exchanged one message.",
-            Timed::fan_in(RUNS, 1_000, 32_000_000),
+            Timed::fan_in(RUNS, 1_000, 32_000_000, 0.8),
         ),
         key_value("shm-kv-1", "shm, key-value server, 1 pipelining client", 1),
         key_value("shm-kv-64", "shm, key-value server, 64 pipelining clients", 64),

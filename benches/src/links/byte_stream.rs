@@ -1,4 +1,4 @@
-//! Byte streams: `into_io()` and Tokio's `UnixStream`, through the same reads and writes.
+//! Byte streams: `into_io()` and Tokio's sockets, through the same reads and writes.
 
 use std::io;
 
@@ -26,6 +26,10 @@ pub(crate) async fn run_unix(job: &Job, role: Role, address: &str) -> Result<Out
     let socket = rendezvous::connect(role, address)?;
     socket.set_nonblocking(true)?;
     run(job, role, UnixStream::from_std(socket)?).await
+}
+
+pub(crate) async fn run_tcp(job: &Job, role: Role, address: &str) -> Result<Outcome> {
+    run(job, role, rendezvous::connect_tcp(role, address).await?).await
 }
 
 async fn run(job: &Job, role: Role, stream: impl AsyncRead + AsyncWrite) -> Result<Outcome> {

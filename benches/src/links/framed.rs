@@ -1,10 +1,11 @@
-//! Tokio's `Framed<UnixStream>` with a length prefix: what a service would use otherwise.
+//! Tokio's `Framed` over a socket, with a length prefix: what a service would use otherwise.
 
 use std::io;
 use std::slice::ChunksExact;
 
 use anyhow::{Context, Result};
 use futures::{SinkExt, StreamExt};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::UnixStream;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio_util::bytes::{BufMut, BytesMut};
@@ -21,16 +22,28 @@ pub(crate) async fn run(job: &Job, role: Role, address: &str) -> Result<Outcome>
     verbstream_workloads::run(job, role, &mut tx, &mut rx).await
 }
 
+pub(crate) async fn run_tcp(job: &Job, role: Role, address: &str) -> Result<Outcome> {
+    let (mut tx, mut rx) =
+        frame(rendezvous::connect_tcp(role, address).await?.into_split(), BUFFER);
+    verbstream_workloads::run(job, role, &mut tx, &mut rx).await
+}
+
 pub(super) fn split(
     socket: std::os::unix::net::UnixStream,
     buffer: usize,
 ) -> Result<(Sender, Receiver)> {
     socket.set_nonblocking(true)?;
-    let (reader, writer) = UnixStream::from_std(socket)?.into_split();
+    Ok(frame(UnixStream::from_std(socket)?.into_split(), buffer))
+}
+
+fn frame<R: AsyncRead, W: AsyncWrite>(
+    (reader, writer): (R, W),
+    buffer: usize,
+) -> (Sender<W>, Receiver<R>) {
     let rx = Receiver(FramedRead::with_capacity(reader, LengthDelimitedCodec::new(), buffer));
     let mut tx = Sender(FramedWrite::new(writer, LengthPrefix));
     tx.0.set_backpressure_boundary(buffer);
-    Ok((tx, rx))
+    (tx, rx)
 }
 
 /// Writes the frames of `LengthDelimitedCodec` from a slice, which saves a `Bytes` a message.
@@ -46,9 +59,9 @@ impl Encoder<&[u8]> for LengthPrefix {
     }
 }
 
-pub(super) struct Sender(pub(super) FramedWrite<OwnedWriteHalf, LengthPrefix>);
+pub(super) struct Sender<W = OwnedWriteHalf>(pub(super) FramedWrite<W, LengthPrefix>);
 
-impl Tx for Sender {
+impl<W: AsyncWrite + Unpin> Tx for Sender<W> {
     type Error = io::Error;
 
     async fn send(&mut self, message: &[u8]) -> io::Result<()> {
@@ -70,9 +83,9 @@ impl Tx for Sender {
     }
 }
 
-pub(super) struct Receiver(pub(super) FramedRead<OwnedReadHalf, LengthDelimitedCodec>);
+pub(super) struct Receiver<R = OwnedReadHalf>(pub(super) FramedRead<R, LengthDelimitedCodec>);
 
-impl Rx for Receiver {
+impl<R: AsyncRead + Unpin> Rx for Receiver<R> {
     async fn receive(&mut self, _: usize, mut read: impl FnMut(&[u8])) -> Result<()> {
         read(&self.0.next().await.context("the peer ended early")??);
         Ok(())

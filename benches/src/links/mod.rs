@@ -13,3 +13,4 @@ mod rendezvous;
 pub(crate) mod ring;
 pub(crate) mod udp;
 pub(crate) mod verbstream;
+pub(crate) mod zmq;

@@ -11,6 +11,7 @@ use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
+use tokio::net::{TcpListener, TcpStream};
 use verbstream_workloads::{Role, announce};
 
 pub(super) fn connect(role: Role, address: &str) -> Result<UnixStream> {
@@ -21,6 +22,19 @@ pub(super) fn connect(role: Role, address: &str) -> Result<UnixStream> {
     let listener = UnixListener::bind_addr(&name)?;
     announce(address);
     Ok(listener.accept()?.0)
+}
+
+/// The server listens on a free port of loopback, whatever `address` is.
+pub(super) async fn connect_tcp(role: Role, address: &str) -> Result<TcpStream> {
+    let stream = if role == Role::Client {
+        TcpStream::connect(address).await?
+    } else {
+        let listener = TcpListener::bind("127.0.0.1:0").await?;
+        announce(listener.local_addr()?);
+        listener.accept().await?.0
+    };
+    stream.set_nodelay(true)?;
+    Ok(stream)
 }
 
 /// Gives the peer a copy of `own`, and returns the descriptor that it gave in turn.

@@ -15,6 +15,7 @@ pub(crate) use context::RunContext;
 pub(crate) use sample::Sample;
 
 use crate::catalog::{Case, Program, Transport};
+use crate::links::zmq;
 use crate::options::{Options, project_root};
 use crate::process::find;
 
@@ -22,6 +23,8 @@ use crate::process::find;
 pub(crate) fn locate(program: &Program, options: &Options) -> Result<PathBuf, String> {
     let (file, remedy) = match program {
         Program::Worker(_) => return std::env::current_exe().map_err(|error| error.to_string()),
+        Program::Zmq(_) if !zmq::is_installed() => return Err("`apt-get install libzmq5`".into()),
+        Program::Zmq(_) => return std::env::current_exe().map_err(|error| error.to_string()),
         Program::Iceoryx2(_) => (
             options.iceoryx2_peer.clone().unwrap_or_else(|| {
                 project_root().join("benches/peers/iceoryx2/target/release/iceoryx2-peer")
@@ -74,6 +77,7 @@ pub(crate) fn run(
         Program::Worker(arguments) => {
             workers::run(workers::own(arguments, count, context)?, context)
         }
+        Program::Zmq(arguments) => workers::run(workers::own(arguments, count, context)?, context),
         Program::Iceoryx2(arguments) => {
             workers::run(workers::commands(file, arguments, count, context), context)
         }

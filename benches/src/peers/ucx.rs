@@ -1,4 +1,4 @@
-//! `ucx_perftest` over shared memory.
+//! `ucx_perftest` over shared memory, unless its environment says otherwise.
 
 use std::path::Path;
 use std::process::Command;

@@ -32,6 +32,7 @@ pub(super) fn commands(
     });
     let address = match transport {
         Transport::Shm => format!("shm://verbstream-bench-{}", std::process::id()),
+        Transport::Tcp => "tcp://127.0.0.1:0".to_owned(),
         Transport::Udp => return [server, client],
         Transport::Rdma => {
             client.arg(format!("--client-ip={}", options.rdma.client_ip));

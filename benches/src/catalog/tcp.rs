@@ -1,0 +1,82 @@
+//! The rows over TCP, on loopback.
+
+use super::row::Bound::{AtLeast, AtMost};
+use super::row::{Case, Metric, Program, Row, RowKind, SUBJECT, Timed, Transport};
+
+const RUNS: u32 = 5;
+const FRAMED: &str = "Framed<TcpStream>";
+const BARE: &str = "TcpStream";
+
+pub(super) fn rows() -> Vec<Row> {
+    vec![
+        batches("tcp-batch", "tcp, 64 B, batches of 64", "rate --send-batch 64"),
+        batches("tcp-mixed", "tcp, 16 to 112 B, batches of 64", "mixed --send-batch 64"),
+        single(),
+        round_trip(),
+        bandwidth("tcp-64k", "tcp, 64 KiB", 64 << 10),
+        bandwidth("tcp-1m", "tcp, 1 MiB", 1 << 20),
+        row(
+            "tcp-fan-in",
+            "tcp, 64 B, one busy peer of 1,000 in one queue",
+            "Batches of 64. Each idle peer has exchanged one message.",
+            Timed::fan_in(RUNS, 1_000, 6_400_000, 0.9),
+        ),
+    ]
+}
+
+fn row(name: &'static str, title: &'static str, note: &'static str, timed: Timed) -> Row {
+    Row { name, title, note, transport: Transport::Tcp, kind: RowKind::Timed(timed) }
+}
+
+fn batches(name: &'static str, title: &'static str, work: &str) -> Row {
+    let cases = vec![
+        Case::worker(SUBJECT, 6_400_000, work),
+        Case::worker(FRAMED, 1_920_000, format!("{work} --link framed-tcp")),
+    ];
+    let timed = Timed::new(Metric::MessagesPerSecond, RUNS, cases).target(AtLeast(4.0), FRAMED);
+    row(name, title, "`Framed` is flushed after every 64.", timed)
+}
+
+fn single() -> Row {
+    let environment = &[("UCX_TLS", "tcp"), ("UCX_NET_DEVICES", "lo")];
+    let cases = vec![
+        Case::worker(SUBJECT, 3_200_000, "rate"),
+        Case::new("libzmq", 640_000, Program::Zmq("rate --link zmq")),
+        Case::new(
+            "UCX",
+            64_000,
+            Program::Ucx { arguments: "-t ucp_am_bw -s 64".into(), environment },
+        ),
+    ];
+    let timed = Timed::new(Metric::MessagesPerSecond, RUNS, cases);
+    row(
+        "tcp-send",
+        "tcp, 64 B, one `send().await` each",
+        "libzmq has PUSH and PULL sockets, and its I/O thread shares the core of its caller.",
+        timed.target(AtLeast(1.0), "libzmq").target(AtLeast(5.0), "UCX"),
+    )
+}
+
+fn round_trip() -> Row {
+    let cases = vec![
+        Case::worker(SUBJECT, 10_000, "ping-pong --wait sleep"),
+        Case::worker(BARE, 10_000, "ping-pong --link tcp-stream"),
+    ];
+    let timed = Timed::new(Metric::MedianOneWaySeconds, RUNS, cases).target(AtMost(1.15), BARE);
+    row(
+        "tcp-round-trip",
+        "tcp, 64 B latency, sleeping",
+        "Half of a round trip. Both have `TCP_NODELAY`.",
+        timed,
+    )
+}
+
+fn bandwidth(name: &'static str, title: &'static str, size: u32) -> Row {
+    let (work, count) = (format!("rate --size {size}"), (1 << 30) / u64::from(size));
+    let cases = vec![
+        Case::worker(SUBJECT, count, &work),
+        Case::worker(BARE, count, format!("{work} --link tcp-stream")),
+    ];
+    let timed = Timed::new(Metric::BytesPerSecond { size }, RUNS, cases).target(AtLeast(0.9), BARE);
+    row(name, title, "The bare stream has no framing, and reads into one buffer.", timed)
+}
