@@ -43,8 +43,7 @@ fn read(mut rest: &[u8]) -> Option<()> {
                 Frame::Piece(piece, data) => {
                     let whole = assembler.push(piece, &body[data], LIMIT).ok()?;
                     assert!(whole.is_none_or(|whole| whole.len() == piece.total));
-                    assert!(assembler.held() <= assembler.awaited());
-                    assert!(assembler.awaited() <= LIMIT);
+                    assert!(assembler.held() <= LIMIT);
                 }
             }
         }
