@@ -5,6 +5,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::PathBuf;
 
 use rustix::fs::{CWD, FileType, Mode, mknodat};
+use rustix::process::{Pid, Signal, geteuid, kill_process};
 use tempfile::TempDir;
 use tokio::process::Command;
 use verbstream::{Addr, Config, Connection, ErrorKind, Listener};
@@ -44,8 +45,11 @@ fn a_peer_in_other_namespaces_needs_the_socket_file() {
         let peer = Peer::start(&mut contained(listener.local_addr())).await;
         assert_eq!(peer.report, "ok");
         let mut server = listener.accept().await.unwrap();
-        assert_eq!(server.peer_info().cred().unwrap().uid(), rustix::process::geteuid().as_raw());
-        peer.kill().await;
+        let cred = server.peer_info().cred().unwrap();
+        assert_eq!(cred.uid(), geteuid().as_raw());
+        // Killing `unshare` would close the peer's input first, and let it end in order.
+        let pid = Pid::from_raw(cred.pid().unwrap().cast_signed()).unwrap();
+        kill_process(pid, Signal::KILL).unwrap();
         expect_numbers(server.split().0, 0..3).await;
         assert_eq!(server.split().0.recv().await.unwrap_err().kind(), ErrorKind::PeerLost);
     });

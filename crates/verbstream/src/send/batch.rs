@@ -7,7 +7,6 @@ use std::task::{Context, Poll, Waker, ready};
 use verbstream_proto::{Packer, SLOT_PAYLOAD};
 
 use super::large::Progress;
-use super::queue::SendQueue;
 use super::room::poll_budget;
 use super::writer::Writer;
 use crate::Result;
@@ -36,17 +35,15 @@ impl Drop for RingOnUnwind<'_> {
     }
 }
 
-impl SendQueue {
+impl Writer {
     /// Packs as many of `messages` as fit now, up to the first large one, and says how many went.
-    pub(crate) fn try_send_some<'a>(&self, messages: impl Iterator<Item = &'a [u8]>) -> usize {
+    pub(super) fn try_send_some<'a>(&self, messages: impl Iterator<Item = &'a [u8]>) -> usize {
         // A batch that has sent one already never waits. A failure is left for the next call.
         let mut batch = BatchSend { sent: 1, ..BatchSend::new(messages) };
-        let _ = self.0.poll_send_batch(&mut Context::from_waker(Waker::noop()), &mut batch, true);
+        let _ = self.poll_send_batch(&mut Context::from_waker(Waker::noop()), &mut batch, true);
         batch.sent - 1
     }
-}
 
-impl Writer {
     /// Sends all of `batch`, or if `some` is set, one message and then as many as fit at once.
     #[inline]
     pub(super) fn poll_send_batch<I>(

@@ -117,6 +117,10 @@ impl SendQueue {
         Arc::downgrade(&self.0.outbox)
     }
 
+    pub(crate) fn try_send_some<'a>(&self, messages: impl Iterator<Item = &'a [u8]>) -> usize {
+        self.0.try_send_some(messages)
+    }
+
     pub(crate) fn runtime(&self) -> &Handle {
         &self.0.runtime
     }
