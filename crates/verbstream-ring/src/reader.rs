@@ -11,9 +11,6 @@ use crate::sync::{Site, at};
 use crate::word::{State, Word};
 use crate::{BLOCK, Memory};
 
-/// More would push the first lines out of the nearest cache. A guess.
-const MAX_PREFETCH_LEN: usize = 8 << 10;
-
 /// A commit word names blocks that no writer could have claimed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Corrupt;
@@ -140,15 +137,6 @@ impl Reader {
         let count = records.take_while(|words| words[0].load(Acquire) == word.0).count();
         self.position += count as u64 * blocks;
         count
-    }
-
-    /// Asks for all the cache lines of `record`, for a reader that must find each frame from the last.
-    #[inline]
-    pub fn prefetch_record(&self, record: &Record) {
-        let start = record.bytes.cast::<u8>().as_ptr();
-        for group in (0..record.bytes.len().min(MAX_PREFETCH_LEN)).step_by(4 * BLOCK) {
-            (0..4).for_each(|block| prefetch(start.wrapping_add(group + block * BLOCK)));
-        }
     }
 
     /// Passes committed records for as long as they lie `within` these positions, on one lap, and

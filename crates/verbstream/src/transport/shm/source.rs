@@ -261,7 +261,6 @@ impl ShmSource {
         tag: u64,
         buffer: &mut Prefetch<Run>,
     ) -> Result<Option<usize>, Violation> {
-        self.rings[index].reader.prefetch_record(record);
         let lease = Lease { index, mark: record.end };
         let origin = Origin { context: index, lease, start_mark: record.start, copy: false };
         // SAFETY: the record is inside the ring. No credit returns for it while it is leased, and we
