@@ -63,6 +63,10 @@ pub enum ErrorKind {
 #[derive(Clone)]
 pub struct Error(Arc<Inner>);
 
+// It never changes once it is made, whatever its source may hold.
+impl std::panic::UnwindSafe for Error {}
+impl std::panic::RefUnwindSafe for Error {}
+
 #[derive(Clone)]
 struct Inner {
     kind: ErrorKind,

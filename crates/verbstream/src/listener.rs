@@ -97,6 +97,10 @@ pub struct Listener {
     pub(crate) accept_queue: AcceptQueue,
 }
 
+// No user code runs while its state is half changed.
+impl std::panic::UnwindSafe for Listener {}
+impl std::panic::RefUnwindSafe for Listener {}
+
 /// Keeps a listener open.
 pub(crate) struct ListenGuard {
     pub(crate) admission: Arc<Admission>,

@@ -108,8 +108,10 @@ async fn a_runtime_shut_down_under_open_ends_leaves_nothing(kind: Kind) {
     let made = tokio::task::spawn_blocking(move || {
         Runtime::new().unwrap().block_on(async {
             let (idle, busy) = (kind.open(&Config::new()).await, kind.open(&Config::new()).await);
+            // Soft-iWARP has no windows, which a queue of many peers needs to expose memory.
+            let owner = if lab::is_iwarp() { &idle.near } else { &idle.far };
             let exposure =
-                if kind.is_ours() { Some(expose(&idle.far.tx).await.unwrap()) } else { None };
+                if kind.is_ours() { Some(expose(&owner.tx).await.unwrap()) } else { None };
             let tx = busy.near.tx.clone();
             tokio::spawn(async move { flood(&tx, 0).await });
             busy.far.rx.watcher().wait_for(1).await.unwrap();

@@ -54,15 +54,21 @@ fn assert_link_died(error: &Error) {
 
 pub(crate) async fn a_bad_link_loses_doubles_and_reorders_nothing(kind: Kind) {
     const COUNT: u64 = 200;
-    let config = with_receives(kind, config());
-    let Flow { mut near, mut far, .. } = kind.open(&config).await;
+    // Soft-iWARP ends a plain connection that is probed while it has sends stuck behind a loss, so
+    // there the probes come last.
+    let probes_last = lab::is_iwarp() && !kind.is_ours();
+    let config =
+        if probes_last { config().link_timeout(Duration::from_secs(600)) } else { config() };
+    let Flow { mut near, mut far, .. } = kind.open(&with_receives(kind, config)).await;
     impair(BAD).await;
     let send = async |tx: &SendQueue| {
         for n in 0..COUNT {
             let len = if n % 50 == 1 { 40 * KIB } else { 8 + n as usize * 131 % (4 * KIB) };
             tx.send(&patterned(n, len.min(tx.max_message_size()))).await.unwrap();
         }
-        tx.flush().await.unwrap();
+        if !probes_last {
+            tx.flush().await.unwrap();
+        }
     };
     join!(
         send(&near.tx),
@@ -70,6 +76,7 @@ pub(crate) async fn a_bad_link_loses_doubles_and_reorders_nothing(kind: Kind) {
         expect_numbers(&mut near.rx, 0..COUNT),
         expect_numbers(&mut far.rx, 0..COUNT),
     );
+    near.tx.flush().await.and(far.tx.flush().await).unwrap();
     if kind.is_ours() {
         for (tx, rx) in [(&near.tx, &mut far.rx), (&far.tx, &mut near.rx)] {
             tx.shutdown().await.unwrap();
