@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use verbstream_verbs::raw::ReceiveRequest;
 use verbstream_verbs::{
-    Memory, MemoryRegion, ProtectionDomain, RemoteAccess, Transport, WorkCompletion,
+    Device, Memory, MemoryRegion, ProtectionDomain, RemoteAccess, Transport, WorkCompletion,
 };
 
 use crate::error::{Error, Result};
@@ -23,6 +23,17 @@ impl Depths {
     /// Guesses: each is several round trips of a fast link.
     pub(super) const OWN: Self = Self { messages: 64, remote: 32 };
     pub(super) const SHARED: Self = Self { messages: 24, remote: 8 };
+
+    /// The send queue that is made for [`SHARED`](Self::SHARED). Under loss, Soft-iWARP refuses
+    /// posts to one of 32 that is nearly empty. The cause is not known, and it has not done so with
+    /// a connection's usual depth.
+    pub(super) fn queue_for_shared(device: &Device) -> usize {
+        if device.transport() == Transport::Iwarp {
+            Self::OWN.total()
+        } else {
+            Self::SHARED.total()
+        }
+    }
 
     pub(super) fn total(self) -> usize {
         self.messages + self.remote

@@ -56,11 +56,8 @@ impl RcFabric {
     }
 
     pub(super) fn sharing(id: &CmId, srq: Arc<SharedReceives>, ticket: PeerPermit) -> Result<Self> {
-        // Under loss, Soft-iWARP refuses posts to a send queue of 32 that is nearly empty. The cause
-        // is not known, and it has not done so with a connection's usual depth.
-        let is_iwarp = id.device().map_err(Error::verbs)?.transport() == Transport::Iwarp;
-        let depths = if is_iwarp { Depths::OWN } else { Depths::SHARED };
-        let capacity = Capacity::new(depths.total() as u32, 0).inline_size(SHARED_INLINE_SIZE);
+        let sends = Depths::queue_for_shared(&id.device().map_err(Error::verbs)?);
+        let capacity = Capacity::new(sends as u32, 0).inline_size(SHARED_INLINE_SIZE);
         let (qp, member) = SrqMember::join(srq, ticket, id, capacity)?;
         let domain = member.domain().clone();
         Ok(Self::assemble(qp, Queues::Shared(Box::new(member)), domain))

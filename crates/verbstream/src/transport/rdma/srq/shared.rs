@@ -84,7 +84,7 @@ impl SharedReceives {
     fn new(device: &Device, config: &Config, _locked: mpsc::Sender<()>) -> Result<Self> {
         let sizes = SrqSizes::new(config.max_peers.unwrap_or(MAX_PEERS), config.window_bytes());
         let domain = ProtectionDomain::new(device).map_err(Error::verbs)?;
-        let polled = Completions::new(device, sizes.completions())?;
+        let polled = Completions::new(device, sizes.completions(device))?;
         let (completions, notices) = (polled.queue().clone(), polled.events().clone());
         let receives = SharedReceiveQueue::new(&domain, &completions, sizes.slots() as u32);
         let receives = receives.map_err(Error::verbs)?;

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use verbstream_proto::{CONTROL_LEN, Link, MAX_DEPTH, SLOT_PAYLOAD};
 use verbstream_ring::BLOCK;
+use verbstream_verbs::Device;
 
 use crate::transport::rdma::requests::Depths;
 
@@ -40,8 +41,8 @@ impl SrqSizes {
         self.lendable.div_ceil(2).min(MAX_DEPTH - 1)
     }
 
-    pub(super) fn completions(self) -> usize {
-        self.slots() + self.members * Depths::SHARED.total()
+    pub(super) fn completions(self, device: &Device) -> usize {
+        self.slots() + self.members * Depths::queue_for_shared(device)
     }
 
     /// Each member owns the send buffer of its own number, and these are for any.
