@@ -66,14 +66,7 @@ pub fn lone_message_tag(len: usize) -> u64 {
     messages_header(len, 1)
 }
 
-/// The inverse of [`lone_message_tag`], if `tag` is one.
-#[inline]
-pub fn lone_message_len(tag: u64) -> Option<usize> {
-    let len = tag as usize & MAX_LEN;
-    (tag == lone_message_tag(len)).then_some(len)
-}
-
-/// [`lone_message_len`], if that is at most `room`.
+/// The inverse of [`lone_message_tag`], if `tag` is one and its length is at most `room`.
 #[inline]
 pub fn lone_message_within(tag: u64, room: usize) -> Option<usize> {
     let len = tag ^ lone_message_tag(0);

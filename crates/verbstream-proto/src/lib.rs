@@ -23,8 +23,8 @@ pub use assembler::Assembler;
 pub use beacon::Beacon;
 pub use control::{CONTROL_LEN, Control, Gone, Urgency};
 pub use frame::{
-    Frame, Frames, PIECE_PREFIX, Piece, Span, alike_messages_within, lone_message_len,
-    lone_message_tag, lone_message_within, write_piece,
+    Frame, Frames, PIECE_PREFIX, Piece, Span, alike_messages_within, lone_message_tag,
+    lone_message_within, write_piece,
 };
 pub use hello::{Features, HELLO_LEN, HandshakeError, Hello, Refusal, VERSION};
 pub use keepalive::{Keepalive, Tick};
