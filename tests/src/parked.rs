@@ -49,6 +49,14 @@ impl<F: Future> Parked<F> {
         parked
     }
 
+    /// Polls a send of over 2 MiB once, so that Tokio's budget stops it part way. Polling until it
+    /// sleeps could finish it, since a link puts a large message together while nobody receives.
+    pub async fn part_way(future: F) -> Self {
+        let mut parked = Self { future: Box::pin(future), alarm: Arc::default() };
+        assert!(parked.poll().is_pending(), "the send completed within one budget");
+        parked
+    }
+
     /// Fails if the future can complete now.
     pub async fn assert_pending(&mut self) {
         for _ in 0..MAX_SETTLING_POLLS {

@@ -63,7 +63,7 @@ async fn unpolled_sends_of_any_size_and_number_hold_up_no_other(transport: Trans
 async fn unpolled_sends_do_not_keep_try_send_full(transport: Transport) {
     let (tx, rx) = transport.one_way_with(narrow()).await;
     let (whole, large) = (patterned(1000, tx.max_reserve()), patterned(1001, 4 * MIB));
-    let unpolled = Parked::new(tx.send(&large)).await;
+    let unpolled = Parked::part_way(tx.send(&large)).await;
     for _ in 0..32 {
         let mut send = Box::pin(tx.send(&whole));
         poll_once(&mut send).await;
@@ -83,8 +83,8 @@ async fn unpolled_sends_do_not_keep_try_send_full(transport: Transport) {
 
 async fn an_unpolled_large_send_loses_its_turn_and_starts_again(transport: Transport) {
     let (tx, rx) = transport.one_way_with(narrow()).await;
-    let first = patterned(0, 2 * MIB);
-    let unpolled = Parked::new(tx.send(&first)).await;
+    let first = patterned(0, 3 * MIB);
+    let unpolled = Parked::part_way(tx.send(&first)).await;
     let received = read_to_end(rx);
     tx.send(&patterned(1, MIB)).await.unwrap();
     unpolled.woken().await.unwrap();

@@ -64,7 +64,7 @@ impl Role {
             Self::Sending => {
                 let End { mut rx, tx } = kind.dial(&config, PORT).await.unwrap();
                 queue(&tx, 0..3).await;
-                let message = patterned(3, 2 * MIB);
+                let message = patterned(3, 3 * MIB);
                 let mut sending = pin!(tx.send(&message));
                 assert!(poll_once(&mut sending).await.is_none());
                 stop_here();
