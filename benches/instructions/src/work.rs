@@ -1,6 +1,7 @@
 //! The loops that are counted. Both ends run on one thread, so that neither ever waits.
 
 use std::hint::black_box;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use futures::{SinkExt, StreamExt};
@@ -8,13 +9,19 @@ use verbstream::{Config, Connection, RecvQueue, SendQueue};
 
 /// The messages of one round. They fit the default window.
 pub(crate) const ROUND: usize = 2048;
+/// What the lab's emulated device needs to deliver a message. A receiver that waited would spin.
+const LAB_DELAY: Duration = Duration::from_millis(1);
 
 /// Runs `rounds` of the work called `name`, which is `LENGTHS/SEND/RECEIVE[/SETTING]`.
 pub(crate) async fn run(name: &str, rounds: usize) -> Result<()> {
     let mut words = name.split('/');
     let mut word = || words.next().unwrap_or("");
     let (messages, send, receive) = (messages(word())?, word(), word());
-    let (tx, mut rx) = open(word()).await?;
+    let setting = word();
+    if receive == "reply" {
+        return converse(setting, &messages, rounds).await;
+    }
+    let (tx, mut rx) = open(setting).await?;
     let mut sender = Sender::new(tx, send, &messages)?;
     let mut bytes = 0;
     match receive {
@@ -167,4 +174,30 @@ async fn ping_pong(tx: &SendQueue, rx: &mut RecvQueue, messages: &[Vec<u8>]) -> 
         }
     }
     Ok(bytes)
+}
+
+/// Requests and replies over a link, where each direction carries the other's credit.
+async fn converse(setting: &str, messages: &[Vec<u8>], rounds: usize) -> Result<()> {
+    let (addr, client) = match setting {
+        "tcp" => ("tcp://127.0.0.1:0", Config::new()),
+        "rdma" => ("rdma://192.0.2.2:0", Config::new().local_addr([192, 0, 2, 1].into())),
+        _ => bail!("{setting:?} is no link"),
+    };
+    let listener = Config::new().listen(addr).await?;
+    let mut client = client.connect(listener.local_addr()).await?;
+    let mut server = listener.accept().await?;
+    let (mut from, mut to, is_late) = (client.split(), server.split(), setting == "rdma");
+    for _ in 0..rounds {
+        for message in messages {
+            from.1.send(message).await?;
+            if is_late {
+                std::thread::sleep(LAB_DELAY);
+            }
+            for received in &to.0.next_batch(1).await?.context(ENDED)? {
+                ensure!(black_box(received.payload()).len() == message.len(), "bytes were lost");
+            }
+            (from, to) = (to, from);
+        }
+    }
+    Ok(())
 }

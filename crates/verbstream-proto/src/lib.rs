@@ -31,7 +31,7 @@ pub use keepalive::{Keepalive, Tick};
 pub use link::{Arrival, Link, Role};
 pub use offer::{Choice, OFFER_LEN, Offer, TOKEN_LEN, Token};
 pub use packer::{Packer, copy_message};
-pub use packet::{HEADROOM, PacketHeader, Records, write_record_header};
+pub use packet::{HEADROOM, PacketHeader, Records, lone_message_of, write_record_header};
 pub use session::Session;
 pub use stream::{PREFIX_LEN, first_packet, length_prefix, may_start_hello};
 

@@ -101,6 +101,7 @@ impl Link {
     }
 
     /// Takes what a receive held.
+    #[inline(always)]
     pub fn receive<'a>(&mut self, packet: &'a [u8]) -> Result<Arrival<'a>, Violation> {
         let header = PacketHeader::decode(packet)?;
         self.may_send = true;
@@ -117,6 +118,10 @@ impl Link {
             self.count_data()?;
             return Ok(Arrival::Data(header.context.into(), Records(packet)));
         }
+        self.receive_control(packet).map(Arrival::Control)
+    }
+
+    fn receive_control(&mut self, packet: &[u8]) -> Result<Control, Violation> {
         self.peer_control_credits = self.peer_control_credits.checked_sub(1).ok_or(OVERSPENT)?;
         self.free_control += 1;
         let control = Control::decode(packet)?;
@@ -126,7 +131,7 @@ impl Link {
             self.peer_urgency = self.peer_urgency.max(control.urgency);
         }
         self.session.receive(&control)?;
-        Ok(Arrival::Control(control))
+        Ok(control)
     }
 
     /// Takes a write with immediate data, which counts as a data packet with no header.
@@ -135,6 +140,7 @@ impl Link {
     }
 
     /// Reports that a data packet's slot is no longer read.
+    #[inline]
     pub fn free_slot(&mut self) {
         self.free_data += 1;
     }
@@ -150,15 +156,21 @@ impl Link {
         self.in_use() + self.threshold() > self.depth
     }
 
-    /// Whether to post every free slot now, as one chain. If so, they count as posted.
+    /// Whether [`take_repost`](Self::take_repost) would say yes.
     #[inline]
-    pub fn take_repost(&mut self) -> bool {
-        let due = self.free_control > 0
+    pub fn is_repost_due(&self) -> bool {
+        self.free_control > 0
             || self.free_data > 0
                 && (self.free_data * 2 >= self.threshold()
                     || self.peer_urgency.is_some()
                     || self.loan.is_shrinking()
-                    || self.free_data + self.posted_data >= self.reserve + self.threshold());
+                    || self.free_data + self.posted_data >= self.reserve + self.threshold())
+    }
+
+    /// Whether to post every free slot now, as one chain. If so, they count as posted.
+    #[inline]
+    pub fn take_repost(&mut self) -> bool {
+        let due = self.is_repost_due();
         if due {
             self.posted_data += std::mem::take(&mut self.free_data);
             self.posted_control += std::mem::take(&mut self.free_control);
@@ -315,6 +327,7 @@ impl Link {
     }
 
     /// Credit worth a control message of its own: a quarter of the window. A guess.
+    #[inline]
     fn threshold(&self) -> usize {
         (self.depth / 4).max(1)
     }

@@ -1,7 +1,7 @@
 //! Packets on a verbs link. A data packet is records, as they lie in the send context; each starts
 //! with room for the packet header, which only the first uses, and then its own header.
 
-use crate::{BLOCK, MAX_CONTEXTS, Violation, read_once};
+use crate::{BLOCK, MAX_CONTEXTS, Violation, lone_message_within, read_once};
 
 pub(crate) const PACKET_HEADER_LEN: usize = 8;
 /// The bytes that a writer leaves free before a record's body.
@@ -23,11 +23,13 @@ pub struct PacketHeader {
 
 impl PacketHeader {
     /// The bytes to put at the start of the packet.
+    #[inline]
     pub fn encode(&self) -> [u8; PACKET_HEADER_LEN] {
         let [a, b, c, d] = self.data_credits.to_le_bytes();
         [self.kind, self.flags, self.context, self.control_credits, a, b, c, d]
     }
 
+    #[inline]
     pub(crate) fn decode(packet: &[u8]) -> Result<Self, Violation> {
         let [kind, flags, context, control_credits, a, b, c, d] =
             read_once(packet, 0).ok_or(Violation("a packet is shorter than its header"))?;
@@ -45,9 +47,20 @@ impl PacketHeader {
 }
 
 /// Fills the headroom of `record`, a whole number of blocks that was committed with `tag`.
+#[inline]
 pub fn write_record_header(record: &mut [u8], tag: u64) {
     let header = ((record.len() / BLOCK) as u64) << BLOCKS_SHIFT | tag;
     record[PACKET_HEADER_LEN..HEADROOM].copy_from_slice(&header.to_le_bytes());
+}
+
+/// The message of a data packet that holds just one. Its credits still need [`Link::receive`](crate::Link::receive).
+#[inline]
+pub fn lone_message_of(packet: &[u8]) -> Option<&[u8]> {
+    let (headers, body) = packet.split_first_chunk::<HEADROOM>()?;
+    let header = u64::from_le_bytes(*headers.last_chunk()?);
+    let is_whole = (header >> BLOCKS_SHIFT) as usize * BLOCK == packet.len();
+    let len = lone_message_within(header & ((1 << BLOCKS_SHIFT) - 1), body.len())?;
+    (headers[0] == DATA && is_whole).then(|| &body[..len])
 }
 
 /// The tag and body of each record in a data packet. It ends after the first violation.
@@ -57,6 +70,7 @@ pub struct Records<'a>(pub(crate) &'a [u8]);
 impl<'a> Iterator for Records<'a> {
     type Item = Result<(u64, &'a [u8]), Violation>;
 
+    #[inline]
     fn next(&mut self) -> Option<Self::Item> {
         let packet = std::mem::take(&mut self.0);
         if packet.is_empty() {

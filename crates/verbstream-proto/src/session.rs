@@ -44,6 +44,7 @@ impl Session {
     }
 
     /// Whether [`transmit`](Self::transmit) has something to say.
+    #[inline]
     pub fn has_news(&self) -> bool {
         self.unsaid != Control::default() || self.aborts.iter().any(Option::is_some)
     }
@@ -59,16 +60,19 @@ impl Session {
     }
 
     /// Whether the peer's end mark has come.
+    #[inline]
     pub fn peer_ended(&self) -> bool {
         self.peer_ended
     }
 
     /// Whether the peer's receiver was dropped.
+    #[inline]
     pub fn peer_gone(&self) -> bool {
         self.peer_gone
     }
 
     /// Whether both directions are over and everything was said, so the link can go.
+    #[inline]
     pub fn is_finished(&self) -> bool {
         // A peer whose receiver is gone needs no end mark.
         let sending_over = self.end_acked || self.peer_gone;

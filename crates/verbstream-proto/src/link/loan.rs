@@ -19,10 +19,12 @@ pub(super) struct Loan {
 }
 
 impl Loan {
+    #[inline]
     pub(super) fn is_shrinking(&self) -> bool {
         self.target.is_some()
     }
 
+    #[inline]
     pub(super) fn has_news(&self) -> bool {
         self.recall_due || self.returned > 0
     }

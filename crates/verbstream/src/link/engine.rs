@@ -4,7 +4,7 @@
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use verbstream_cq::{Drained, Prefetch};
-use verbstream_proto::{Control, Keepalive, Link, Tick};
+use verbstream_proto::{Control, Keepalive, Link, Tick, Violation, lone_message_of};
 
 use super::contexts::SendContexts;
 use super::fabric::{Completion, Fabric, Proof};
@@ -170,7 +170,54 @@ impl<F: Fabric> Engine<F> {
         self.advance();
     }
 
+    /// [`post`](Self::post), for a writer that has found the link idle.
+    #[inline]
+    pub(super) fn post_for_writer(&mut self) {
+        let Protocol { link, poster, lifecycle, .. } = &mut self.protocol;
+        let fabric = self.fabric.as_mut().filter(|it| !lifecycle.is_over() && !it.is_busy());
+        match fabric.map_or(Ok(false), |fabric| poster.post_reply(link, fabric)) {
+            Ok(true) => {}
+            Ok(false) => self.post(),
+            Err(error) => self.protocol.fail(error),
+        }
+    }
+
+    /// The short way of a lone message; see `CompletionSource::exchange`.
+    #[inline]
+    pub(super) fn exchange(&mut self, runs: &mut Vec<Run>) -> bool {
+        let protocol = &mut self.protocol;
+        let (false, Some(fabric)) = (protocol.lifecycle.is_over(), &mut self.fabric) else {
+            return false;
+        };
+        let mut is_made = false;
+        fabric.poll_lone(
+            #[inline(always)]
+            |slot, packet| {
+                let message = lone_message_of(packet);
+                let message = message.filter(|it| protocol.inbox.reads_in_place(it.len()));
+                let Some(message) = message else { return false };
+                let Protocol { link, slots, .. } = protocol;
+                // SAFETY: a `Fabric` promises it.
+                match unsafe { slots.exchange((slot, packet), message, link, runs) } {
+                    Ok(()) => is_made = true,
+                    Err(violation) => protocol.distrust(violation),
+                }
+                true
+            },
+        );
+        if is_made {
+            protocol.keepalive.heard();
+            (protocol.poster.answered, self.reader_polls) = (true, self.reader_polls + 1);
+            let is_due = protocol.link.is_repost_due() || protocol.link.is_control_due();
+            if is_due || self.needs_watching() {
+                self.advance();
+            }
+        }
+        is_made
+    }
+
     /// Posts whatever is due: receives, the fabric's own requests, data and control messages.
+    #[inline(never)]
     pub(super) fn advance(&mut self) {
         let protocol = &mut self.protocol;
         let (false, Some(fabric)) = (protocol.lifecycle.is_over(), &mut self.fabric) else {
@@ -250,11 +297,14 @@ impl Protocol {
         match taken {
             Ok(None) => self.poster.answered = true,
             Ok(Some(control)) => self.obey(&control),
-            Err(violation) => {
-                self.distrusted = true;
-                self.fail(Error::violation(violation));
-            }
+            Err(violation) => self.distrust(violation),
         }
+    }
+
+    #[cold]
+    fn distrust(&mut self, violation: Violation) {
+        self.distrusted = true;
+        self.fail(Error::violation(violation));
     }
 
     fn note_progress(&mut self, answered: bool) {

@@ -16,11 +16,13 @@ use crate::error::{Error, Result};
 ///
 /// # Safety
 ///
-/// The bytes of a [`Completion::Packet`] stay valid and unchanged until its slot is posted again or
+/// The bytes of a packet that has arrived stay valid and unchanged until its slot is posted again or
 /// given to the [`SlotKeeper`]. Those of a request are not read once it has completed.
 pub(crate) unsafe trait Fabric: Send + Sized + 'static {
     /// Whether [`is_quiet`](Self::is_quiet) is worth a lock.
     const CAN_BE_QUIET: bool = false;
+    /// Whether [`watch`](Self::watch) and [`poll_lone`](Self::poll_lone) are.
+    const CAN_PEEK: bool = false;
 
     fn traits(&self) -> Traits;
 
@@ -49,6 +51,16 @@ pub(crate) unsafe trait Fabric: Send + Sized + 'static {
 
     /// Gives `take` every completion that is ready.
     fn poll(&mut self, take: impl FnMut(Completion<'_>)) -> Result<()>;
+
+    /// Returns as soon as a completion is ready, or after a fraction of a microsecond. It stays ready.
+    fn watch(&mut self) {}
+
+    /// If just one completion is ready, and it is a packet, offers its slot and bytes to `take`.
+    /// Returns whether that took it. Otherwise all stay ready.
+    #[inline]
+    fn poll_lone(&mut self, _take: impl FnOnce(usize, &[u8]) -> bool) -> bool {
+        false
+    }
 
     /// Asks for one notification.
     fn arm(&mut self) -> Result<()> {
@@ -111,6 +123,8 @@ pub(crate) struct Traits {
     pub(crate) signals_every_chain: bool,
     /// How many full packets a writer that never yields may pile up before it posts them itself.
     pub(crate) packets_per_post: usize,
+    /// Behind this many signalled chains of data, a partly filled packet waits for a completion.
+    pub(crate) chains_in_flight: usize,
 }
 
 /// What shows that a packet has reached the peer, and that the link works.

@@ -16,6 +16,7 @@ use crate::connection::Watch;
 use crate::{Config, Connection, Error, PeerInfo, Result, Transport, lock};
 
 const SEND_DEPTH: usize = 24;
+pub(super) const CHAINS_IN_FLIGHT: usize = 2;
 
 /// What can happen next to the oldest request of one end, at each stage of its way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +50,7 @@ pub(super) struct Device {
     pub(super) held: Option<Step>,
     pub(super) arms: usize,
     pub(super) posts: usize,
+    pub(super) lone_packets: usize,
     pub(super) driver_turns: usize,
 }
 
@@ -58,6 +60,12 @@ impl Device {
         if std::mem::take(&mut self.is_armed) {
             self.signal.notify();
         }
+    }
+
+    fn received(&self, slot: usize, len: usize) -> &[u8] {
+        let start = self.slots.as_ref().unwrap().as_ptr().wrapping_add(slot * PACKET_LEN);
+        // SAFETY: they are inside the slot, which is no longer posted.
+        unsafe { std::slice::from_raw_parts(start, len) }
     }
 
     pub(super) fn fail(&mut self, error: Error) {
@@ -178,6 +186,8 @@ impl Fake {
 
 // SAFETY: a slot is written only after it is taken from `receives`, and the keeper holds its memory.
 unsafe impl Fabric for Fake {
+    const CAN_PEEK: bool = true;
+
     fn traits(&self) -> Traits {
         Traits {
             send_depth: SEND_DEPTH,
@@ -185,6 +195,7 @@ unsafe impl Fabric for Fake {
             proof: self.network.proof,
             signals_every_chain: false,
             packets_per_post: 1,
+            chains_in_flight: CHAINS_IN_FLIGHT,
         }
     }
 
@@ -215,14 +226,10 @@ unsafe impl Fabric for Fake {
 
     fn poll(&mut self, mut take: impl FnMut(Completion<'_>)) -> Result<()> {
         self.with(|device| {
-            for event in device.events.drain(..) {
+            while let Some(event) = device.events.pop_front() {
                 take(match event {
                     Event::Received { slot, len } => {
-                        let start =
-                            device.slots.as_ref().unwrap().as_ptr().wrapping_add(slot * PACKET_LEN);
-                        // SAFETY: they are inside the slot, which is no longer posted.
-                        let bytes = unsafe { std::slice::from_raw_parts(start, len) };
-                        Completion::Packet { slot, bytes }
+                        Completion::Packet { slot, bytes: device.received(slot, len) }
                     }
                     Event::Sent { id, answered } => {
                         device.completed = device.completed.max(id + 1);
@@ -233,6 +240,17 @@ unsafe impl Fabric for Fake {
             }
         });
         Ok(())
+    }
+
+    fn poll_lone(&mut self, take: impl FnOnce(usize, &[u8]) -> bool) -> bool {
+        self.with(|device| {
+            let &mut [Event::Received { slot, len }] = device.events.make_contiguous() else {
+                return false;
+            };
+            let is_taken = take(slot, device.received(slot, len));
+            device.lone_packets += device.events.drain(..usize::from(is_taken)).len();
+            is_taken
+        })
     }
 
     fn arm(&mut self) -> Result<()> {

@@ -99,6 +99,22 @@ impl Packetizer {
         skipped
     }
 
+    /// [`gather`](Self::gather) for an empty packet, if the next record is the last and has at most
+    /// `max_len` bytes. Returns whether it was.
+    #[inline(always)]
+    pub(super) fn gather_lone(&mut self, max_len: usize) -> bool {
+        let Ok(Some(mut record)) = self.reader.peek() else { return false };
+        let is_lone = record.bytes.len() <= max_len && self.reader.is_last(&record);
+        let Some(tag) = record.tag.filter(|_| is_lone && self.packet.is_empty()) else {
+            return false;
+        };
+        // SAFETY: as in `gather`.
+        write_record_header(unsafe { record.bytes.as_mut() }, tag);
+        self.packet.end = record.end;
+        self.reader.advance(&record);
+        true
+    }
+
     #[inline]
     pub(super) fn has_next_record(&self) -> bool {
         matches!(self.reader.peek(), Ok(Some(_)))
@@ -113,7 +129,7 @@ impl Packetizer {
     }
 
     /// Writes the packet's header, and counts it as in flight.
-    #[inline]
+    #[inline(always)]
     pub(super) fn take_packet(&mut self, header: PacketHeader) -> Packet {
         assert!(self.has_packet());
         let Range { start, end } = self.packet;
@@ -126,6 +142,7 @@ impl Packetizer {
     }
 
     /// The oldest packet in flight, which ends at `end`, has completed.
+    #[inline]
     pub(super) fn complete(&mut self, end: u64) {
         self.in_flight -= 1;
         self.reader.release(end);

@@ -1,7 +1,7 @@
 //! Decides what to post and what to signal.
 //!
-//! On an idle link a lone message is posted at once, by its writer. Behind a signalled packet only
-//! full packets follow; the rest pile up, and leave together when it completes.
+//! On an idle link a lone message is posted at once, by its writer. Behind a few signalled chains
+//! only full packets follow; the rest pile up, and leave together when one of those completes.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
@@ -10,7 +10,7 @@ use verbstream_proto::{Link, Urgency};
 
 use super::contexts::SendContexts;
 use super::fabric::{Body, Fabric, Proof, Request, Traits};
-use super::packetizer::Packetizer;
+use super::packetizer::{Packet, Packetizer};
 use super::prober::{Probe, Prober};
 use crate::error::Result;
 use crate::send::{FlushTicket, SharedDoorbell};
@@ -38,8 +38,8 @@ pub(super) struct Poster {
     /// Only where a completion does not mean arrival.
     prober: Option<Box<Prober>>,
     next_id: u64,
-    /// The signalled request that partial packets wait behind.
-    gate: Option<u64>,
+    /// The signalled requests that partial packets may have to wait behind, oldest first.
+    gates: VecDeque<u64>,
     next_context: usize,
     /// Data has come since our last went.
     pub(super) answered: bool,
@@ -74,7 +74,7 @@ impl Poster {
             prober: (traits.proof != Proof::Completion)
                 .then(|| Box::new(Prober::new(traits.proof))),
             next_id: 0,
-            gate: None,
+            gates: VecDeque::with_capacity(traits.send_depth),
             next_context: 0,
             answered: false,
             is_idle: false,
@@ -85,6 +85,31 @@ impl Poster {
         }
     }
 
+    /// The short way of a small reply on an idle link. Returns whether that was all that there was
+    /// to do; otherwise [`post`](Self::post) must follow.
+    #[inline(always)]
+    pub(super) fn post_reply(&mut self, link: &mut Link, fabric: &mut impl Fabric) -> Result<bool> {
+        let is_reply = self.is_idle && self.answered && !self.is_over;
+        let may_go = is_reply && !self.traits.signals_every_chain && self.has_room_for_data(link);
+        let (id, signalled) = (self.next_id, self.is_signal_due());
+        let (true, [packetizer]) = (may_go, &mut self.contexts.open[..]) else { return Ok(false) };
+        if !packetizer.gather_lone(MAX_UNSIGNALLED_LEN) || !fabric.reserve(id) {
+            return Ok(false);
+        }
+        let Some(header) = link.send_data(packetizer.context) else { return Ok(false) };
+        let packet = packetizer.take_packet(header);
+        let request = Request { id, body: Body::Packet(packet), signalled };
+        self.requests.push_back(request);
+        self.unsignalled = if signalled { 0 } else { self.unsignalled + 1 };
+        (self.next_id, self.doorbells, self.answered) = (id + 1, self.doorbells + 1, false);
+        // SAFETY: as in `post_chain`.
+        unsafe { fabric.post(std::iter::once(&request)) }?;
+        self.bell.arm();
+        let has_more = packetizer.has_next_record();
+        self.count_packet(packet);
+        Ok(!has_more && self.has_room_for_data(link))
+    }
+
     /// Posts all that may go now. Returns whether blocks were freed, or a flush may be done.
     pub(super) fn post(&mut self, link: &mut Link, fabric: &mut impl Fabric) -> Result<bool> {
         let mut changed = self.prober.as_mut().is_some_and(|prober| prober.take_echo(link));
@@ -93,14 +118,14 @@ impl Poster {
         let mut left_behind = self.post_chain(link, fabric, flushing)?;
         // Without credit or slots, the completion that brings them brings us back here too.
         // But a flush or a close asks for credit only once it has a packet, so it must hear of one.
-        if self.gate.is_none() && (is_urgent || self.has_room_for_data(link)) {
+        if !self.is_gated() && (is_urgent || self.has_room_for_data(link)) {
             self.bell.arm();
             if self.contexts.iter().any(Packetizer::has_next_record) {
                 left_behind = self.post_chain(link, fabric, flushing)?;
             }
         }
         let waits =
-            is_urgent || left_behind || self.gate.is_some() || !self.has_room_for_data(link);
+            is_urgent || left_behind || !self.gates.is_empty() || !self.has_room_for_data(link);
         self.is_idle = (self.is_over || !waits)
             && self.prober.as_ref().is_none_or(|prober| !prober.awaits_answer());
         self.contexts.open.iter_mut().for_each(|it| changed |= it.release_skipped());
@@ -143,7 +168,7 @@ impl Poster {
         if needs_completion && self.planned == 0 && self.has_room(link) {
             self.plan(Body::Nothing);
         }
-        let planned = std::mem::take(&mut self.planned);
+        let (planned, is_signal_due) = (std::mem::take(&mut self.planned), self.is_signal_due());
         let Some(last) = self.requests.back_mut().filter(|_| planned > 0) else {
             return Ok(left_behind);
         };
@@ -152,13 +177,12 @@ impl Poster {
             && matches!(last.body, Body::Packet(packet) if packet.len <= MAX_UNSIGNALLED_LEN);
         // A packet that was left behind needs a completion to send it.
         let is_gate = !is_reply || left_behind || awaited || self.traits.signals_every_chain;
-        last.signalled =
-            is_gate || self.ping_due || self.unsignalled >= MAX_UNSIGNALLED.min(self.data_room / 2);
+        last.signalled = is_gate || self.ping_due || is_signal_due;
         self.ping_due = false;
         self.unsignalled = if last.signalled { 0 } else { self.unsignalled + 1 };
         if gathered.has_data {
             self.answered = false;
-            self.gate = is_gate.then_some(last.id).or(self.gate);
+            self.gates.extend(is_gate.then_some(last.id));
         }
         self.doorbells += 1;
         // SAFETY: a packet's blocks are released only by `complete`.
@@ -170,7 +194,7 @@ impl Poster {
     #[inline]
     fn plan_data(&mut self, link: &mut Link, fabric: &mut impl Fabric, gathered: &mut Gathered) {
         // One partial packet each, or a writer on another thread would have its trickle posted.
-        let mut may_be_partial = if self.gate.is_none() { u32::MAX } else { 0 };
+        let mut may_be_partial = if self.is_gated() { 0 } else { u32::MAX };
         let (open, mut index) = (self.contexts.open.len(), self.next_context);
         let mut left_to_try = open;
         while left_to_try > 0 {
@@ -188,15 +212,20 @@ impl Poster {
             {
                 may_be_partial &= if is_full { u32::MAX } else { !bit };
                 let packet = packetizer.take_packet(header);
-                if let Some(prober) = &mut self.prober {
-                    prober.count_packet(packet.len);
-                    self.leave_room_for_probes();
-                }
+                self.count_packet(packet);
                 self.plan(Body::Packet(packet));
                 (self.next_context, gathered.has_data) = (index, true);
                 // A partial packet took all that its context had.
                 left_to_try = open - usize::from(!is_full);
             }
+        }
+    }
+
+    #[inline]
+    fn count_packet(&mut self, packet: Packet) {
+        if let Some(prober) = &mut self.prober {
+            prober.count_packet(packet.len);
+            self.leave_room_for_probes();
         }
     }
 
@@ -250,7 +279,9 @@ impl Poster {
             }
             self.requests.pop_front();
         }
-        self.gate.take_if(|gate| *gate <= id);
+        while self.gates.front().is_some_and(|&gate| gate <= id) {
+            self.gates.pop_front();
+        }
         if let Some(prober) = &mut self.prober {
             prober.complete(id);
             self.leave_room_for_probes();
@@ -281,6 +312,15 @@ impl Poster {
     pub(super) fn is_flushed(&self, ticket: &FlushTicket) -> bool {
         self.contexts.have_completed(ticket)
             && self.prober.as_ref().is_none_or(|prober| prober.has_arrived(ticket))
+    }
+
+    fn is_gated(&self) -> bool {
+        self.gates.len() >= self.traits.chains_in_flight
+    }
+
+    #[inline]
+    fn is_signal_due(&self) -> bool {
+        self.unsignalled >= MAX_UNSIGNALLED.min(self.data_room / 2)
     }
 
     fn has_room(&self, link: &Link) -> bool {

@@ -1,6 +1,7 @@
 //! The receive slots that have completed. Runs read them in place, and free them in any order.
 #![allow(unsafe_code)]
 
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use verbstream_cq::Prefetch;
@@ -8,7 +9,7 @@ use verbstream_proto::{Arrival, Control, Link, Violation, lone_message_tag};
 
 use super::fabric::{Fabric, SlotKeeper};
 use crate::error::Result;
-use crate::recv::{Inbox, Lease, Metadata, Origin, Run};
+use crate::recv::{Inbox, Lease, Metadata, Origin, Run, Shape};
 
 pub(super) struct LeasedSlots {
     /// For each slot, the runs that point into it.
@@ -74,6 +75,31 @@ impl LeasedSlots {
                 Ok(Some(control))
             }
         }
+    }
+
+    /// Leaves `message`, the only one of `packet`, in `runs`, which are [replaceable](Run::is_replaceable).
+    ///
+    /// # Safety
+    ///
+    /// As for [`take_packet`](Self::take_packet).
+    #[inline(always)]
+    pub(super) unsafe fn exchange(
+        &mut self,
+        (slot, packet): (usize, &[u8]),
+        message: &[u8],
+        link: &mut Link,
+        runs: &mut Vec<Run>,
+    ) -> Result<(), Violation> {
+        link.receive(packet).inspect_err(|_| self.discard(slot))?;
+        self.lease(slot, 1, link);
+        if let Some(read) = runs.first().and_then(Run::lease) {
+            self.unlease(read, link);
+        }
+        let shape = Shape { len: message.len(), stride: packet.len() as u32, count: 1 };
+        let (start, lease) = (NonNull::from(message).cast(), Lease { index: slot, mark: 0 });
+        // SAFETY: the caller's promise, and a slot with leases is not free.
+        unsafe { Run::in_window(start, shape, lease) }.replace(runs);
+        Ok(())
     }
 
     /// Adds an empty message with immediate data, which holds its slot like any other.

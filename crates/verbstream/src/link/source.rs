@@ -48,6 +48,16 @@ impl<F: Fabric> CompletionSource for LinkSource<F> {
         Ok(self.engine.lock().drain(&self.lifecycle, buffer)?)
     }
 
+    fn watch(&mut self) {
+        if F::CAN_PEEK {
+            self.engine.lock().fabric.iter_mut().for_each(F::watch);
+        }
+    }
+
+    fn exchange(&mut self, runs: &mut Vec<Run>) -> bool {
+        F::CAN_PEEK && Run::is_replaceable(runs) && self.engine.lock().exchange(runs)
+    }
+
     fn arm(&mut self) -> io::Result<()> {
         Ok(self.engine.lock().fabric.as_mut().map_or(Ok(()), F::arm)?)
     }

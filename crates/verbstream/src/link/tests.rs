@@ -8,7 +8,7 @@ use tokio::task::yield_now;
 use tokio::time::{Instant, advance, sleep, timeout};
 
 use super::Proof;
-use super::fake::{Network, Step};
+use super::fake::{CHAINS_IN_FLIGHT, Network, Step};
 use super::standby::{GRACE, SHARED_TURNS};
 use crate::{Config, Connection, Error, ErrorKind, Wait};
 
@@ -57,17 +57,64 @@ async fn messages_arrive_in_order_whatever_the_order_of_completions() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_lone_message_leaves_at_once_and_those_behind_it_share_a_post() {
+async fn a_few_messages_leave_at_once_and_those_behind_them_share_a_post() {
     let (network, [mut client, mut server]) = Network::connect(Proof::Completion, &config(8));
     network.settle();
     let before = network.devices()[0].posts;
-    for _ in 0..50 {
+    for sent in 1..=50 {
         client.split().1.try_send(b"x").unwrap();
-        assert_eq!(network.devices()[0].posts, before + 1);
+        assert_eq!(network.devices()[0].posts, before + sent.min(CHAINS_IN_FLIGHT));
     }
     network.run(0);
     assert_eq!(timeout(SOON, server.split().0.wait_for(50)).await.unwrap().unwrap(), 50);
-    assert_eq!(network.devices()[0].posts, before + 2);
+    assert_eq!(network.devices()[0].posts, before + CHAINS_IN_FLIGHT + 1);
+}
+
+/// Sends the numbers below `count`, or answers each, with a burst now and then.
+async fn converse(connection: Connection, asks: bool, count: usize) {
+    let (mut rx, tx) = connection.into_split();
+    for round in 0..count {
+        let burst = (0..if round % 23 == 0 { 3 } else { 1 }).map(|n| vec![n; round % 1100]);
+        for is_sending in [asks, !asks] {
+            for message in burst.clone() {
+                if is_sending {
+                    tx.send(&message).await.unwrap();
+                } else {
+                    assert!(rx.next_batch(1).await.unwrap().unwrap().get(0).unwrap() == message);
+                }
+            }
+        }
+    }
+    tx.shutdown().await.unwrap();
+    assert!(rx.next_batch(1).await.unwrap().is_none());
+}
+
+#[tokio::test(start_paused = true)]
+async fn requests_and_replies_keep_their_order_and_their_credit() {
+    for (seed, proof) in PROOFS.into_iter().cycle().take(12).enumerate() {
+        let (network, [client, server]) = Network::connect(proof, &config([1, 2, 16][seed % 3]));
+        network.run(seed as u64);
+        let both = async { join!(converse(client, true, 1200), converse(server, false, 1200)) };
+        timeout(SOON, both).await.unwrap_or_else(|_| panic!("seed {seed} hangs with {proof:?}"));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn lone_messages_that_have_arrived_take_the_short_way() {
+    for (seed, proof) in PROOFS.into_iter().cycle().take(12).enumerate() {
+        let (network, mut ends) = Network::connect(proof, &config([8, 16, 64][seed % 3]));
+        for round in 0..2000 {
+            let ([from, to], message) = (&mut ends, vec![round as u8; round % 200]);
+            from.split().1.try_send(&message).unwrap();
+            network.settle();
+            let batch = timeout(SOON, to.split().0.next_batch(1)).await.unwrap();
+            assert!(batch.unwrap().unwrap().get(0).unwrap() == message, "round {round}");
+            network.settle();
+            ends.swap(0, 1);
+        }
+        let short = network.devices()[0].lone_packets;
+        assert!(short > 500, "{short} of 1,000 with {proof:?}");
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -45,17 +45,17 @@ impl<F: Fabric> Wire for LinkWire<F> {
     }
 
     fn wake(&self) {
-        self.change(|_| ());
+        self.engine.lock().post_for_writer();
     }
 
     fn reap(&self) {
         self.queue.drain();
-        self.wake();
+        self.change(|_| ());
     }
 
     /// Credit comes as a completion. Skipped blocks bring none, so they are freed here.
     fn await_credit(&self) {
-        self.wake();
+        self.change(|_| ());
     }
 
     fn abort_message(&self, context: usize, id: u32) {

@@ -17,6 +17,8 @@ pub(crate) struct Completions {
     events: Arc<CompletionEvents>,
     queue: Arc<CompletionQueue>,
     polled: Box<[WorkCompletion; POLL_LEN]>,
+    /// How many of `polled` were only peeked at, and so come first in the next drain.
+    peeked: usize,
 }
 
 impl Completions {
@@ -25,7 +27,7 @@ impl Completions {
         let queue = CompletionQueue::with_channel(&channel, depth as u32).map_err(Error::verbs)?;
         let polled = Box::new([WorkCompletion::default(); POLL_LEN]);
         let events = CompletionEvents { notifier: notifier(&channel)?, channel, unread: 0.into() };
-        Ok(Self { events: Arc::new(events), queue: Arc::new(queue), polled })
+        Ok(Self { events: Arc::new(events), queue: Arc::new(queue), polled, peeked: 0 })
     }
 
     /// For an owner that keeps system calls away from the lock that this is under.
@@ -45,6 +47,21 @@ impl Completions {
         Ok(&self.polled[..count])
     }
 
+    /// The oldest completions, which stay for [`drain`](Self::drain). That reports a failure too.
+    #[inline(always)]
+    pub(crate) fn peek(&mut self) -> &[WorkCompletion] {
+        if self.peeked == 0 {
+            self.peeked = self.queue.poll(&mut self.polled[..]).unwrap_or(0);
+        }
+        &self.polled[..self.peeked]
+    }
+
+    /// Takes all that [`peek`](Self::peek) gave.
+    #[inline]
+    pub(crate) fn take_peeked(&mut self) {
+        self.peeked = 0;
+    }
+
     /// Empties the queue, which is bounded if `take` posts nothing.
     #[inline]
     pub(crate) fn drain(
@@ -52,9 +69,10 @@ impl Completions {
         mut take: impl FnMut(&WorkCompletion) -> Result<()>,
     ) -> Result<()> {
         loop {
-            let polled = self.poll()?;
+            let peeked = std::mem::take(&mut self.peeked);
+            let polled = if peeked > 0 { &self.polled[..peeked] } else { self.poll()? };
             polled.iter().try_for_each(&mut take)?;
-            if polled.len() < POLL_LEN {
+            if peeked == 0 && polled.len() < POLL_LEN {
                 return Ok(());
             }
         }

@@ -71,12 +71,24 @@ impl Run {
         Self { start, shape, spans: None, backing: Backing::Window(lease), metadata: None }
     }
 
-    /// Whether it is messages of one length in a window, and so owns nothing but its lease.
+    /// Whether `runs` are none, or one that owns nothing but its lease.
     #[inline(always)]
-    pub(crate) fn is_bare(&self) -> bool {
-        matches!(self.backing, Backing::Window(_))
-            && self.spans.is_none()
-            && self.metadata.is_none()
+    pub(crate) fn is_replaceable(runs: &[Self]) -> bool {
+        let is_bare = |run: &Self| {
+            matches!(run.backing, Backing::Window(_))
+                && run.spans.is_none()
+                && run.metadata.is_none()
+        };
+        runs.len() <= 1 && runs.first().is_none_or(is_bare)
+    }
+
+    /// Takes the place of `runs`, which are [replaceable](Self::is_replaceable) and so need no drop.
+    #[inline(always)]
+    pub(crate) fn replace(self, runs: &mut Vec<Self>) {
+        match runs.first_mut() {
+            Some(read) => std::mem::forget(std::mem::replace(read, self)),
+            None => runs.push(self),
+        }
     }
 
     /// The messages of the first `count` of `spans`, whose lengths add up to `bytes`.

@@ -414,8 +414,7 @@ impl CompletionSource for ShmSource {
 
     fn exchange(&mut self, runs: &mut Vec<Run>) -> bool {
         let has_news = self.peer_ended || self.fault.is_some() || self.control_socket.has_news();
-        let is_replaceable = runs.len() <= 1 && runs.first().is_none_or(Run::is_bare);
-        if has_news || !is_replaceable || self.open() != 1 || self.pacer.is_on_trial() {
+        if has_news || !Run::is_replaceable(runs) || self.open() != 1 || self.pacer.is_on_trial() {
             return false;
         }
         let ring = &mut self.rings[0];
@@ -434,12 +433,7 @@ impl CompletionSource for ShmSource {
         );
         // SAFETY: the message is inside the record. No credit returns for that while it is leased,
         // and we hold the mapping.
-        let run = unsafe { Run::in_window(record.bytes.cast(), shape, lease) };
-        match runs.first_mut() {
-            // It owns nothing, so it needs no drop.
-            Some(read) => std::mem::forget(std::mem::replace(read, run)),
-            None => runs.push(run),
-        }
+        unsafe { Run::in_window(record.bytes.cast(), shape, lease) }.replace(runs);
         if record.start >= ring.announced + self.segment.max_claim() as u64 {
             self.return_credit(0);
         }

@@ -82,6 +82,7 @@ unsafe impl Fabric for TcpFabric {
             proof: Proof::EchoOnDemand,
             signals_every_chain: false,
             packets_per_post: PACKETS_PER_WRITE,
+            chains_in_flight: 1,
         }
     }
 

@@ -24,6 +24,10 @@ use crate::transport::rdma::srq::{SharedReceives, SrqMember};
 const INLINE_SIZE: u32 = 256;
 /// Covers a control message. A card locks the send queue of each peer of a fan-in queue.
 const SHARED_INLINE_SIZE: u32 = CONTROL_LEN as u32;
+/// A few messages in a row do not wait for each other's round trips, and a stream still packs. A guess.
+const CHAINS_IN_FLIGHT: usize = 3;
+/// Polls of the completion queue between the drains of a spin: about 0.3 µs on a card. A guess.
+const WATCH_POLLS: usize = 8;
 
 /// The queue pair comes before the regions, so that it stops using them before they go.
 pub(super) struct RcFabric {
@@ -93,6 +97,8 @@ impl RcFabric {
 
 // SAFETY: the device writes a slot only while it is posted, and the keeper holds its memory.
 unsafe impl Fabric for RcFabric {
+    const CAN_PEEK: bool = true;
+
     fn traits(&self) -> Traits {
         Traits {
             send_depth: self.queues.depths().messages,
@@ -101,6 +107,7 @@ unsafe impl Fabric for RcFabric {
             // Only a completion returns a shared send buffer.
             signals_every_chain: self.queues.member().is_some(),
             packets_per_post: 1,
+            chains_in_flight: CHAINS_IN_FLIGHT,
         }
     }
 
@@ -212,6 +219,30 @@ unsafe impl Fabric for RcFabric {
             Queues::Own(own) => own.completions.drain(&mut take_one),
             Queues::Shared(member) => member.drain(&mut take_one),
         }
+    }
+
+    fn watch(&mut self) {
+        if let Queues::Own(own) = &mut self.queues {
+            (0..WATCH_POLLS).find(|_| !own.completions.peek().is_empty());
+        }
+    }
+
+    #[inline(always)]
+    fn poll_lone(&mut self, take: impl FnOnce(usize, &[u8]) -> bool) -> bool {
+        let Queues::Own(own) = &mut self.queues else { return false };
+        let [completion] = own.completions.peek() else { return false };
+        // Any other kind of completion has no bytes.
+        let (Some(slot), len @ 1..=PACKET_LEN) = (slot_of(completion), completion.byte_len())
+        else {
+            return false;
+        };
+        let start = self.slot_memory.as_ptr().wrapping_add(slot * PACKET_LEN);
+        // SAFETY: the range is inside the slot, which the device has finished with.
+        let is_taken = take(slot, unsafe { std::slice::from_raw_parts(start, len) });
+        if is_taken {
+            own.completions.take_peeked();
+        }
+        is_taken
     }
 
     fn arm(&mut self) -> Result<()> {
