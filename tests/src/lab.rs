@@ -33,11 +33,14 @@ pub fn server_device() -> &'static str {
     if is_iwarp() { "siw1" } else { "rxe1" }
 }
 
+/// Whether this is the lab's guest.
+pub fn is_inside() -> bool {
+    ["lab0", "lab1"].iter().all(|name| Path::new("/sys/class/net").join(name).exists())
+}
+
 /// Runs a shell script that changes the guest. Anywhere else it fails, and changes nothing.
 pub fn configure(script: &str) {
-    let in_lab =
-        ["lab0", "lab1"].iter().all(|name| Path::new("/sys/class/net").join(name).exists());
-    assert!(in_lab, "this test changes the machine's network, so run it with lab/test");
+    assert!(is_inside(), "this test changes the machine's network, so run it with lab/test");
     let status = Command::new("sh").args(["-ec", script]).status().unwrap();
     assert!(status.success(), "`{script}` gave {status}");
 }

@@ -1,4 +1,4 @@
-//! A shared-memory sender that has gone idle gives its pages back.
+//! A connection that has gone idle gives its pages back.
 
 use std::collections::HashSet;
 use std::fs;
@@ -48,6 +48,39 @@ fn an_idle_ring_is_freed_but_for_what_is_unread_and_works_again() {
             tokio::time::sleep(Duration::from_secs(3)).await;
             assert!(resident() < 128, "{} KiB", resident());
             expect_numbers(&mut rx, 0..3).await;
+        }
+    });
+}
+
+fn anonymous_kib() -> usize {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
+    line.trim_end_matches("kB").trim().parse().unwrap()
+}
+
+#[test]
+fn tcp_ends_that_were_busy_keep_little_once_idle_and_work_again() {
+    const CONNECTIONS: usize = 64;
+    run(Flavor::CurrentThread, async {
+        let (before, mut ends) = (anonymous_kib(), Vec::new());
+        let for_each_end = || anonymous_kib().saturating_sub(before) / (2 * CONNECTIONS);
+        for _ in 0..CONNECTIONS {
+            // Its ticks are 200 s apart, so only the test moves a link from busy to idle.
+            let config = Config::new().link_timeout(Duration::from_secs(1000));
+            ends.push(Transport::Tcp.one_way_with(config).await);
+        }
+        for _ in 0..2 {
+            for (tx, rx) in &mut ends {
+                let messages = overfill().take(96);
+                tokio::join!(tx.send_batch(messages), expect_numbers(rx, 0..96)).0.unwrap();
+                tx.flush().await.unwrap();
+                rx.waiting().unwrap();
+            }
+            assert!(for_each_end() > 128, "{} KiB", for_each_end());
+            tokio::time::pause();
+            tokio::time::sleep(Duration::from_secs(500)).await;
+            tokio::time::resume();
+            assert!(for_each_end() < 64, "{} KiB", for_each_end());
         }
     });
 }

@@ -73,6 +73,8 @@ pub(crate) struct Cursor<T> {
     /// The messages that may be handed over without the lock: of that item, and of later ones.
     pub(crate) in_item: usize,
     pub(crate) beyond: usize,
+    /// [`bytes_each`](CompletionSource::bytes_each) of that item, while it has messages left.
+    pub(crate) bytes_each: usize,
     /// The messages that have left the buffer other than by a hit, and those of a peek.
     pub(crate) removed: u64,
 }
@@ -89,6 +91,7 @@ impl<T> Cursor<T> {
             gone: 0,
             in_item: 0,
             beyond: 0,
+            bytes_each: 0,
             removed: 0,
         }
     }
@@ -109,7 +112,10 @@ impl<T> Cursor<T> {
         (self.batch.start, self.skip) = (self.item, self.gone);
         self.gone += n;
         self.in_item -= n;
-        S::bytes(&self.items[self.item], self.skip..self.gone)
+        match self.bytes_each {
+            0 => S::bytes(&self.items[self.item], self.skip..self.gone),
+            each => each * n,
+        }
     }
 
     #[inline(never)]
@@ -128,6 +134,7 @@ impl<T> Cursor<T> {
             self.item += 1;
             (self.gone, self.in_item) = (0, S::count(&self.items[self.item]));
             self.beyond -= self.in_item;
+            self.bytes_each = S::bytes_each(&self.items[self.item]);
         }
     }
 }

@@ -145,7 +145,7 @@ pub trait CompletionSource: Send {
         1
     }
 
-    /// The size of each message in `item`, for [`Stats::bytes`](crate::Stats::bytes).
+    /// The size of each message in `item`, for [`Stats::bytes`](crate::Stats::bytes); 0 if they differ.
     fn bytes_each(item: &Self::Item) -> usize
     where
         Self: Sized,

@@ -38,6 +38,17 @@ impl Assembler {
         data: &[u8],
         limit: usize,
     ) -> Result<Option<Bytes>, Violation> {
+        self.push_into(piece, data, limit, || None)
+    }
+
+    /// [`push`](Self::push), where `spare` may give a used buffer for a message that begins.
+    pub fn push_into(
+        &mut self,
+        piece: Piece,
+        data: &[u8],
+        limit: usize,
+        spare: impl FnOnce() -> Option<Vec<u8>>,
+    ) -> Result<Option<Bytes>, Violation> {
         if piece.first {
             if piece.total > limit {
                 return Err(Violation::TOO_LARGE);
@@ -47,7 +58,8 @@ impl Assembler {
             self.wary |= self.partial.take().is_some();
             let most = if self.wary { WARY_ALLOCATION } else { usize::MAX };
             let capacity = piece.total.min(self.first_allocation.unwrap_or(most)).min(most);
-            let mut data = (mark != Some(piece.id)).then(Vec::new);
+            let mut data = (mark != Some(piece.id)).then(|| spare().unwrap_or_default());
+            data.iter_mut().for_each(Vec::clear);
             data.as_mut().map_or(Ok(()), |data| reserve(data, capacity))?;
             self.partial = Some(Partial { first: piece, data });
         }

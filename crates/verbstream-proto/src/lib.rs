@@ -31,7 +31,10 @@ pub use keepalive::{Keepalive, Tick};
 pub use link::{Arrival, Link, Role};
 pub use offer::{Choice, OFFER_LEN, Offer, TOKEN_LEN, Token};
 pub use packer::{Packer, copy_message};
-pub use packet::{HEADROOM, PacketHeader, Records, lone_message_of, write_record_header};
+pub use packet::{
+    HEADROOM, PIECE_HEAD_LEN, PacketHeader, Records, lone_message_of, piece_head,
+    write_record_header,
+};
 pub use session::Session;
 pub use stream::{PREFIX_LEN, first_packet, length_prefix, may_start_hello};
 

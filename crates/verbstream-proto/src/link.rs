@@ -200,7 +200,7 @@ impl Link {
     }
 
     /// Spends a credit, and gives the header of a data packet. Credit for the peer rides on it.
-    #[inline]
+    #[inline(always)]
     pub fn send_data(&mut self, context: usize) -> Option<PacketHeader> {
         self.spend_data_credit().then(|| {
             let (data_credits, control_credits) = self.grant();

@@ -26,6 +26,12 @@ impl<'a> Claim<'a> {
         Self { context, span }
     }
 
+    /// The position of its first block.
+    #[inline]
+    pub fn position(&self) -> u64 {
+        self.span.start
+    }
+
     /// The blocks. They hold whatever an earlier lap left there.
     #[inline]
     pub fn bytes(&mut self) -> &mut [u8] {

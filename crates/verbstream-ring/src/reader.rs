@@ -85,7 +85,7 @@ impl Reader {
     }
 
     /// The next record, if it is finished.
-    #[inline]
+    #[inline(always)]
     pub fn peek(&self) -> Result<Option<Record>, Corrupt> {
         self.record_at(self.position)
     }
@@ -219,7 +219,7 @@ impl Reader {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn record_at(&self, start: u64) -> Result<Option<Record>, Corrupt> {
         // Acquires the record's blocks from `Context::publish`.
         let word = Word(self.memory.word(start).load(at(Site::ReadCommit, Acquire)));

@@ -22,9 +22,11 @@ pub(crate) fn in_namespace(name: &str, test: impl Future<Output = ()> + Send + '
         return run(Flavor::CurrentThread, test);
     }
     let output = Command::new("unshare")
-        .args(["--map-root-user", "--net"])
+        // The guest runs as root under `chroot`, where no user namespace can be made.
+        .args((!lab::is_inside()).then_some("--map-root-user"))
+        .arg("--net")
         .arg(std::env::current_exe().unwrap())
-        .args(["--exact", name])
+        .args(["--include-ignored", "--exact", name])
         .env(INSIDE, "1")
         .output()
         .expect("install util-linux");
@@ -113,4 +115,54 @@ fn a_slow_link_that_drops_packets_loses_no_message() {
         peer.finish().await;
         expect_end(rx).await;
     });
+}
+
+#[test]
+fn a_link_that_is_cut_while_the_window_is_closed_is_an_error() {
+    in_namespace("links::a_link_that_is_cut_while_the_window_is_closed_is_an_error", async {
+        let (peer, End { rx: _rx, tx }) = connect(Config::new()).await;
+        peer.stop();
+        let cut_once_closed = tokio::task::spawn_blocking(|| {
+            shell("until ss -tno | grep -q persist; do :; done");
+            // What leaves is lost beyond this host, which a full queue here would not imitate.
+            shell("ip neighbour replace 192.0.2.1 dev near lladdr 02:00:00:00:00:01");
+        });
+        let (sent, cut) = tokio::join!(tx.send_batch(vec![[0; 16 * KIB]; 200]), cut_once_closed);
+        cut.unwrap();
+        assert_error(&sent.unwrap_err(), ErrorKind::TimedOut, &["link_timeout"]);
+    });
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn a_link_with_delay_and_loss_loses_no_message_and_fails_once_cut() {
+    in_namespace("links::a_link_with_delay_and_loss_loses_no_message_and_fails_once_cut", async {
+        let rule = "netem delay 40ms 10ms loss 3%";
+        let config = Config::new().link_timeout(3 * LINK_TIMEOUT);
+        let (_peer, connection) = distant_peer("tcp", config, rule, 20_000).await;
+        let End { mut rx, tx } = connection.into();
+        shell(&format!("tc qdisc add dev near root {rule}"));
+        expect_numbers(&mut rx, 0..20_000).await;
+        tx.send(&patterned(0, 200 * KIB)).await.unwrap();
+        tx.flush().await.unwrap();
+        shell("tc qdisc replace dev near root netem loss 100%");
+        assert_eq!(rx.recv().await.unwrap_err().kind(), ErrorKind::TimedOut);
+    });
+}
+
+#[test]
+fn a_large_message_may_change_once_sent_though_the_socket_took_only_part() {
+    in_namespace(
+        "links::a_large_message_may_change_once_sent_though_the_socket_took_only_part",
+        async {
+            shell("echo 65536 65536 65536 >/proc/sys/net/ipv4/tcp_wmem");
+            let (tx, mut rx) = Transport::Tcp.one_way().await;
+            for n in 0..8 {
+                let mut message = patterned(n, 200 * KIB + n as usize * 50_001);
+                tx.send(&message).await.unwrap();
+                message.fill(0);
+                expect_numbers(&mut rx, n..n + 1).await;
+            }
+        },
+    );
 }

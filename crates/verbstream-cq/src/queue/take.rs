@@ -97,6 +97,7 @@ impl<S: CompletionSource> Locked<'_, S> {
         buffer.stats.batches += 1;
         if !buffer.is_empty() && buffer.ahead > 0 {
             cursor.in_item = in_item;
+            cursor.bytes_each = S::bytes_each(&cursor.items[cursor.item]);
             // It is of use only if it holds the whole of the next batch.
             let next = buffer.items.front().map_or(0, S::count);
             if n <= self.queue.lookahead.max(next) {
@@ -134,6 +135,7 @@ impl<S: CompletionSource> Locked<'_, S> {
         let Some(copy) = copy.filter(|copy| S::count(copy) > n) else { return false };
         (cursor.is_copy, cursor.item, cursor.gone, cursor.in_item) = (true, 0, 0, S::count(&copy));
         cursor.removed = buffer.removed() - state.known_hits;
+        cursor.bytes_each = S::bytes_each(&copy);
         cursor.items.push(copy);
         cursor.batch = 0..1;
         buffer.is_lent = true;

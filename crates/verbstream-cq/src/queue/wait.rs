@@ -41,11 +41,17 @@ impl Demand {
 pub(crate) struct Caller {
     slot: SleeperSlot,
     pub(crate) spinner: Spinner,
+    /// Its last poll went to sleep, so this one probably follows a notification.
+    has_slept: bool,
 }
 
 impl Caller {
     pub(crate) fn new(wait: Wait) -> Self {
-        Self { slot: SleeperSlot::new(Interest::Messages), spinner: Spinner::new(wait) }
+        Self {
+            slot: SleeperSlot::new(Interest::Messages),
+            spinner: Spinner::new(wait),
+            has_slept: false,
+        }
     }
 }
 
@@ -69,15 +75,22 @@ impl<S: CompletionSource> Queue<S> {
             budget.made_progress();
             return Poll::Ready(Err(Error(Cause::ZeroCount)));
         }
+        let is_woken = std::mem::take(&mut caller.has_slept);
+        let mut cursor = cursor.filter(|_| demand.exchanges);
+        if is_woken && cursor.as_mut().is_some_and(|cursor| locked.exchange(cursor)) {
+            budget.made_progress();
+            return Poll::Ready(Ok(Some(locked)));
+        }
         // A caller that would sleep at once can leave the look to the notification.
-        if self.wait != Wait::Sleep || locked.len() > 0 || !locked.state.source.is_quiet() {
+        let is_eager = is_woken || self.wait != Wait::Sleep || locked.len() > 0;
+        if is_eager || !locked.state.source.is_quiet() {
             locked.fill(demand.most);
         }
         let served = if locked.can_serve(demand) {
             caller.spinner.found_at_once();
             locked.serve()
         } else {
-            ready!(self.poll_wait(cx, caller, demand, locked, cursor.filter(|_| demand.exchanges)))
+            ready!(self.poll_wait(cx, caller, demand, locked, cursor))
         };
         budget.made_progress();
         Poll::Ready(served)
@@ -112,7 +125,7 @@ impl<S: CompletionSource> Queue<S> {
             return Poll::Pending;
         }
         if !found && !locked.can_serve(demand) {
-            ready!(locked.poll_sleep(cx, &mut caller.slot, |locked| {
+            let slept = locked.poll_sleep(cx, &mut caller.slot, |locked| {
                 let empty = locked.state.source.is_quiet() || locked.fill(demand.most);
                 if locked.can_serve(demand) {
                     return Look::Done(Ok(()));
@@ -122,7 +135,9 @@ impl<S: CompletionSource> Queue<S> {
                     Ok(_) => Look::More,
                     Err(overflow) => Look::Done(Err(overflow)),
                 }
-            }))?;
+            });
+            caller.has_slept = slept.is_pending();
+            ready!(slept)?;
         }
         Poll::Ready(locked.serve())
     }

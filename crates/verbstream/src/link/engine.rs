@@ -3,9 +3,12 @@
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use rustix::mm::Advice;
 use verbstream_cq::{Drained, Prefetch};
 use verbstream_proto::{Control, Keepalive, Link, Tick, Violation, lone_message_of};
+use verbstream_ring::Context;
 
+use super::activity::Activity;
 use super::contexts::SendContexts;
 use super::fabric::{Completion, Fabric, Proof};
 use super::packetizer::Packetizer;
@@ -15,7 +18,7 @@ use crate::config::Config;
 use crate::driver::{Lifecycle, lock};
 use crate::error::{Error, ErrorKind, Result};
 use crate::recv::{Inbox, Run, drain_then_report};
-use crate::send::Outbox;
+use crate::send::{Outbox, free_pages};
 
 /// Locked after the receive queue's lock, and before the outbox's.
 pub(crate) struct SharedEngine<F>(Arc<Mutex<Engine<F>>>);
@@ -45,6 +48,8 @@ pub(crate) struct Engine<F> {
     pub(super) reader_polls: u64,
     /// The driver has left the fabric to the receiver, and must be woken if a sender needs it.
     pub(super) driver_stands_by: bool,
+    sending: Activity,
+    receiving: Activity,
 }
 
 /// The part of an [`Engine`] that is the same over every fabric.
@@ -58,6 +63,7 @@ pub(super) struct Protocol {
     pub(super) lifecycle: Arc<Lifecycle>,
     keepalive: Keepalive,
     proof: Proof,
+    has_locked_contexts: bool,
     /// The peer broke the protocol, so its later packets mean nothing.
     distrusted: bool,
 }
@@ -69,14 +75,23 @@ impl<F: Fabric> Engine<F> {
             link,
             poster: Poster::new(traits),
             slots: LeasedSlots::new(traits.slots, Link::slots(config.queue_depth)),
-            inbox: Inbox::new(config),
+            inbox: Inbox::reusing_buffers(config),
             outbox: Outbox::new(config),
             lifecycle: Lifecycle::new(),
             keepalive: Keepalive::default(),
             proof: traits.proof,
+            has_locked_contexts: traits.has_locked_contexts,
             distrusted: false,
         };
-        Self { fabric: Some(fabric), protocol, reader_polls: 0, driver_stands_by: false }
+        let (sending, receiving) = Default::default();
+        Self {
+            fabric: Some(fabric),
+            protocol,
+            reader_polls: 0,
+            driver_stands_by: false,
+            sending,
+            receiving,
+        }
     }
 
     /// The fabric, while the connection runs.
@@ -238,6 +253,7 @@ impl<F: Fabric> Engine<F> {
 
     /// Called a few times in each `link_timeout`. Returns whether the link still counts as alive.
     pub(super) fn tick(&mut self) -> Result<bool> {
+        self.shrink_if_idle()?;
         let Protocol { link, poster, keepalive, proof, .. } = &mut self.protocol;
         self.fabric.as_mut().map_or(Ok(()), |fabric| fabric.tick(link))?;
         if *proof != Proof::EchoOnDemand {
@@ -252,6 +268,19 @@ impl<F: Fabric> Engine<F> {
         }
         self.post();
         Ok(true)
+    }
+
+    /// Frees the memory of a direction in which no data has passed since the last tick.
+    fn shrink_if_idle(&mut self) -> Result<()> {
+        let protocol = &mut self.protocol;
+        if self.sending.has_just_stopped(protocol.link.packets_sent()) {
+            protocol.outbox.rings().for_each(|ring| protocol.free_pages(ring));
+        }
+        if self.receiving.is_idle(protocol.link.packets_received()) {
+            protocol.inbox.free_spare_buffers();
+            self.fabric.as_mut().map_or(Ok(()), F::shrink)?;
+        }
+        Ok(())
     }
 
     /// Gives the fabric up. What was received stays readable.
@@ -305,6 +334,12 @@ impl Protocol {
     fn distrust(&mut self, violation: Violation) {
         self.distrusted = true;
         self.fail(Error::violation(violation));
+    }
+
+    pub(super) fn free_pages(&self, ring: &Context) {
+        if !self.has_locked_contexts {
+            free_pages(ring, Advice::LinuxDontNeed);
+        }
     }
 
     fn note_progress(&mut self, answered: bool) {

@@ -1,10 +1,11 @@
 //! What a link needs from the device or socket beneath it.
 #![allow(unsafe_code)]
 
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use verbstream_proto::{CONTROL_LEN, Link};
+use verbstream_proto::{CONTROL_LEN, Link, PIECE_HEAD_LEN};
 use verbstream_verbs::Memory;
 
 use super::contexts::SendContexts;
@@ -23,6 +24,8 @@ pub(crate) unsafe trait Fabric: Send + Sized + 'static {
     const CAN_BE_QUIET: bool = false;
     /// Whether [`watch`](Self::watch) and [`poll_lone`](Self::poll_lone) are.
     const CAN_PEEK: bool = false;
+    /// Whether it takes [`Body::Piece`].
+    const CAN_BORROW: bool = false;
 
     fn traits(&self) -> Traits;
 
@@ -40,6 +43,7 @@ pub(crate) unsafe trait Fabric: Send + Sized + 'static {
     /// # Safety
     ///
     /// Each packet lies in its context, and is not written until it or a later request completes.
+    /// [`Borrowed`] bytes last for this call.
     unsafe fn post<'a>(&mut self, requests: impl Iterator<Item = &'a Request>) -> Result<()>;
 
     /// Lets packets arrive in `slots` again.
@@ -92,6 +96,11 @@ pub(crate) unsafe trait Fabric: Send + Sized + 'static {
         Ok(())
     }
 
+    /// Frees what it can, since no data has passed for a tick.
+    fn shrink(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// The link has stopped, and all that came before was polled.
     fn stop(&mut self) {}
 
@@ -125,6 +134,8 @@ pub(crate) struct Traits {
     pub(crate) packets_per_post: usize,
     /// Behind this many signalled chains of data, a partly filled packet waits for a completion.
     pub(crate) chains_in_flight: usize,
+    /// A device knows the pages of the send contexts, so they can never be freed.
+    pub(crate) has_locked_contexts: bool,
 }
 
 /// What shows that a packet has reached the peer, and that the link works.
@@ -154,6 +165,11 @@ pub(crate) struct Request {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Body {
     Packet(Packet),
+    /// A packet of `head` and then `data`, which the fabric may read only while it is posted.
+    Piece {
+        head: [u8; PIECE_HEAD_LEN],
+        data: Borrowed,
+    },
     Control {
         bytes: [u8; CONTROL_LEN],
         is_end: bool,
@@ -166,6 +182,13 @@ pub(crate) enum Body {
         of_beacon: bool,
     },
 }
+
+/// A writer's own bytes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Borrowed(pub(crate) NonNull<[u8]>);
+
+// SAFETY: it is only an address, and whoever follows it answers for that.
+unsafe impl Send for Borrowed {}
 
 #[derive(Debug)]
 pub(crate) enum Completion<'a> {

@@ -196,6 +196,7 @@ unsafe impl Fabric for Fake {
             signals_every_chain: false,
             packets_per_post: 1,
             chains_in_flight: CHAINS_IN_FLIGHT,
+            has_locked_contexts: false,
         }
     }
 

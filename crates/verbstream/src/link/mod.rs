@@ -3,6 +3,7 @@
 //! Writers fill send contexts, and whoever finds the link idle posts what is committed. One queue of
 //! completions serves both directions, so any task that drains it advances both.
 
+mod activity;
 mod connect;
 mod contexts;
 mod driver;

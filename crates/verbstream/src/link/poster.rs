@@ -6,10 +6,10 @@
 
 use std::collections::VecDeque;
 
-use verbstream_proto::{Link, Urgency};
+use verbstream_proto::{Link, Piece, Urgency, piece_head};
 
 use super::contexts::SendContexts;
-use super::fabric::{Body, Fabric, Proof, Request, Traits};
+use super::fabric::{Body, Borrowed, Fabric, Proof, Request, Traits};
 use super::packetizer::{Packet, Packetizer};
 use super::prober::{Probe, Prober};
 use crate::error::Result;
@@ -110,18 +110,39 @@ impl Poster {
         Ok(!has_more && self.has_room_for_data(link))
     }
 
+    /// See `Wire::send_in_place`. Pieces have `len` bytes, and [`post`](Self::post) must follow.
+    pub(super) fn post_in_place(
+        &mut self,
+        link: &mut Link,
+        fabric: &mut impl Fabric,
+        (context, position): (usize, u64),
+        (mut piece, data, len): (Piece, &[u8], usize),
+    ) -> Result<usize> {
+        let (mut gathered, mut sent) = (Gathered::default(), 0);
+        self.plan_data(link, fabric, &mut gathered, true);
+        let is_next =
+            self.contexts.iter().any(|it| (it.context, it.posted()) == (context, position));
+        for data in data.chunks_exact(len) {
+            let may_go = is_next && self.has_room_for_data(link);
+            let Some(header) = may_go.then(|| link.send_data(context)).flatten() else { break };
+            let head = piece_head(header, piece, len);
+            self.plan(Body::Piece { head, data: Borrowed(data.into()) });
+            (piece.first, sent, gathered.has_data) = (false, sent + len, true);
+        }
+        self.post_chain(link, fabric, gathered).map(|_| sent)
+    }
+
     /// Posts all that may go now. Returns whether blocks were freed, or a flush may be done.
     pub(super) fn post(&mut self, link: &mut Link, fabric: &mut impl Fabric) -> Result<bool> {
         let mut changed = self.prober.as_mut().is_some_and(|prober| prober.take_echo(link));
-        let flushing = self.contexts.iter().any(Packetizer::is_flushing);
-        let is_urgent = flushing || self.contexts.closing;
-        let mut left_behind = self.post_chain(link, fabric, flushing)?;
+        let is_urgent = self.contexts.closing || self.contexts.iter().any(Packetizer::is_flushing);
+        let mut left_behind = self.post_chain(link, fabric, Gathered::default())?;
         // Without credit or slots, the completion that brings them brings us back here too.
         // But a flush or a close asks for credit only once it has a packet, so it must hear of one.
         if !self.is_gated() && (is_urgent || self.has_room_for_data(link)) {
             self.bell.arm();
             if self.contexts.iter().any(Packetizer::has_next_record) {
-                left_behind = self.post_chain(link, fabric, flushing)?;
+                left_behind = self.post_chain(link, fabric, Gathered::default())?;
             }
         }
         let waits =
@@ -137,11 +158,11 @@ impl Poster {
         &mut self,
         link: &mut Link,
         fabric: &mut impl Fabric,
-        flushing: bool,
+        mut gathered: Gathered,
     ) -> Result<bool> {
-        let mut gathered = Gathered::default();
+        let flushing = self.contexts.iter().any(Packetizer::is_flushing);
         loop {
-            self.plan_data(link, fabric, &mut gathered);
+            self.plan_data(link, fabric, &mut gathered, !self.is_gated());
             if self.prober.is_none() || !self.plan_probe(link) {
                 break;
             }
@@ -185,16 +206,23 @@ impl Poster {
             self.gates.extend(is_gate.then_some(last.id));
         }
         self.doorbells += 1;
-        // SAFETY: a packet's blocks are released only by `complete`.
+        // SAFETY: a packet's blocks are released only by `complete`, and all that is planned is
+        // posted in the call that borrowed its bytes.
         unsafe { fabric.post(self.requests.range(self.requests.len() - planned..)) }?;
         Ok(left_behind)
     }
 
     /// Takes a packet from each context in turn.
     #[inline]
-    fn plan_data(&mut self, link: &mut Link, fabric: &mut impl Fabric, gathered: &mut Gathered) {
+    fn plan_data(
+        &mut self,
+        link: &mut Link,
+        fabric: &mut impl Fabric,
+        gathered: &mut Gathered,
+        takes_partial: bool,
+    ) {
         // One partial packet each, or a writer on another thread would have its trickle posted.
-        let mut may_be_partial = if self.is_gated() { 0 } else { u32::MAX };
+        let mut may_be_partial = if takes_partial { u32::MAX } else { 0 };
         let (open, mut index) = (self.contexts.open.len(), self.next_context);
         let mut left_to_try = open;
         while left_to_try > 0 {
@@ -221,7 +249,7 @@ impl Poster {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn count_packet(&mut self, packet: Packet) {
         if let Some(prober) = &mut self.prober {
             prober.count_packet(packet.len);
@@ -275,7 +303,7 @@ impl Poster {
                     }
                 }
                 Body::Control { is_end, .. } => self.end_completed |= is_end,
-                Body::Nothing | Body::Read { .. } => {}
+                Body::Piece { .. } | Body::Nothing | Body::Read { .. } => {}
             }
             self.requests.pop_front();
         }

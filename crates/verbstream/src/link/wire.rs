@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use tokio::runtime::Handle;
 use verbstream_cq::Watcher;
+use verbstream_proto::{PIECE_HEAD_LEN, Piece};
 use verbstream_ring::Context;
 
 use super::engine::{Protocol, SharedEngine};
@@ -40,6 +41,8 @@ impl<F: Fabric> Wire for LinkWire<F> {
         let engine = &mut *self.engine.lock();
         let memory = engine.fabric()?.open_context(index)?;
         let (packetizer, context) = Packetizer::new(index, memory, self.packet_len);
+        // Its commit words were written with zeros, and need no pages until they are used.
+        engine.protocol.free_pages(&context);
         engine.protocol.poster.contexts.open.push(packetizer);
         Ok(Arc::new(context))
     }
@@ -56,6 +59,25 @@ impl<F: Fabric> Wire for LinkWire<F> {
     /// Credit comes as a completion. Skipped blocks bring none, so they are freed here.
     fn await_credit(&self) {
         self.change(|_| ());
+    }
+
+    fn send_in_place(&self, context: usize, position: u64, piece: Piece, data: &[u8]) -> usize {
+        if !F::CAN_BORROW {
+            return 0;
+        }
+        if piece.first {
+            // For the credit that has come.
+            self.queue.drain();
+        }
+        let engine = &mut *self.engine.lock();
+        let Protocol { link, poster, lifecycle, .. } = &mut engine.protocol;
+        let fabric = engine.fabric.as_mut().filter(|it| !lifecycle.is_over() && !it.is_busy());
+        let Some(fabric) = fabric.filter(|_| link.can_send_data()) else { return 0 };
+        let pieces = (piece, data, self.packet_len - PIECE_HEAD_LEN);
+        let posted = poster.post_in_place(link, fabric, (context, position), pieces);
+        let sent = posted.map_err(|error| engine.protocol.fail(error));
+        engine.post();
+        sent.unwrap_or(0)
     }
 
     fn abort_message(&self, context: usize, id: u32) {

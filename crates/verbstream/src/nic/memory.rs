@@ -4,6 +4,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use rustix::process::{Resource, getrlimit};
 use verbstream_proto::MAX_CONTEXTS;
 use verbstream_verbs::raw::{ReceiveRequest, SendRequest};
 use verbstream_verbs::{Memory, MemoryRegion, ProtectionDomain};
@@ -13,6 +14,13 @@ use crate::recv::SlotPool;
 
 /// The largest page of a supported machine. Memory is locked in whole pages.
 const MAX_PAGE_LEN: usize = 64 << 10;
+/// A limit of this much is far above the usual 8 MiB: it holds a fan-in queue and 300 wide connections.
+const AMPLE_LIMIT: u64 = 1 << 30;
+
+/// Whether the limit on locked memory is so high that the defaults may take more of it, for speed.
+pub(crate) fn is_locked_memory_ample() -> bool {
+    getrlimit(Resource::Memlock).current.is_none_or(|limit| limit >= AMPLE_LIMIT)
+}
 
 /// Locks `len` new bytes, so it blocks.
 pub(crate) fn register(domain: &ProtectionDomain, len: usize) -> Result<MemoryRegion> {

@@ -12,4 +12,6 @@ pub(crate) use completions::{CompletionEvents, Completions, POLL_LEN};
 pub(crate) use dial::dial;
 pub(crate) use errors::{device_removed, post_error};
 pub(crate) use events::Events;
-pub(crate) use memory::{ReceiveSlots, SendRegions, needing, or_lower, register};
+pub(crate) use memory::{
+    ReceiveSlots, SendRegions, is_locked_memory_ample, needing, or_lower, register,
+};

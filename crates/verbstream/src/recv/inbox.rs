@@ -11,6 +11,7 @@ use super::membership::{LargeBytes, Membership};
 use super::quota::{HeapQuota, Spilled};
 use super::run::{Lease, Run};
 use super::span_tables::SpanTables;
+use super::spare_buffers::SpareBuffers;
 use crate::Config;
 
 /// The overhead of a piece, where passing a skipped record is 1. A guess, as is the next.
@@ -22,6 +23,7 @@ const BYTES_PER_OVERHEAD: usize = 1024;
 #[derive(Debug)]
 pub(crate) struct Inbox {
     assemblers: [Assembler; MAX_CONTEXTS],
+    spare: SpareBuffers,
     heap: HeapQuota,
     /// A window, or more while a caller waits for more than is here.
     heap_limit: usize,
@@ -41,6 +43,7 @@ impl Inbox {
     pub(crate) fn new(config: &Config) -> Self {
         Self {
             assemblers: Default::default(),
+            spare: SpareBuffers::default(),
             heap: HeapQuota::new(config.spill_limit),
             heap_limit: config.window_bytes(),
             window_bytes: config.window_bytes(),
@@ -52,6 +55,15 @@ impl Inbox {
             ended: false,
             overshoot: 0,
         }
+    }
+
+    /// For a transport that calls [`free_spare_buffers`](Self::free_spare_buffers) when it is idle.
+    pub(crate) fn reusing_buffers(config: &Config) -> Self {
+        Self { spare: SpareBuffers::new(2 * config.window_bytes()), ..Self::new(config) }
+    }
+
+    pub(crate) fn free_spare_buffers(&mut self) {
+        self.spare.clear();
     }
 
     /// Takes a piece of a large message, and gives its overhead.
@@ -72,7 +84,8 @@ impl Inbox {
                 if self.membership.is_blocked() { self.overshoot + data.len() } else { 0 };
         }
         let wasted = if piece.first { assembler.held() } else { 0 };
-        let whole = assembler.push(piece, data, self.max_message_size)?;
+        let whole = assembler
+            .push_into(piece, data, self.max_message_size, || self.spare.take(piece.total))?;
         if let Some(message) = whole {
             self.assembled += message.len();
             buffer.count_copied(1);
@@ -139,7 +152,7 @@ impl Inbox {
 
     /// Frees the unfinished messages, which can now never be finished.
     pub(crate) fn end(&mut self) {
-        self.assemblers = Default::default();
+        (self.assemblers, self.spare) = Default::default();
         if !std::mem::replace(&mut self.ended, true) {
             self.charge();
             self.membership.alert();
@@ -165,11 +178,14 @@ impl Inbox {
     }
 
     #[inline(never)]
-    fn release_heap(&mut self, run: &Run) {
+    fn release_heap(&mut self, run: &mut Run) {
         self.heap.refund(run);
         if run.assembled_len() > 0 {
             self.assembled -= run.assembled_len();
             self.charge();
+            // The budget of a queue of many peers does not count spare buffers.
+            let message = run.take_heap().filter(|_| self.membership.peer().is_none());
+            message.into_iter().for_each(|message| self.spare.keep(message));
         }
     }
 

@@ -8,6 +8,7 @@ use std::time::SystemTime;
 
 use bytes::Bytes;
 
+use super::chunk::ChunkPart;
 use super::lender::LentSlot;
 use super::metadata::Metadata;
 use super::run::{Backing, Run};
@@ -79,30 +80,6 @@ enum Payload {
     Shared(ChunkPart),
 }
 
-/// One message of a chunk that several share.
-#[derive(Clone)]
-struct ChunkPart {
-    chunk: Arc<[u8]>,
-    start: u16,
-    end: u16,
-}
-
-impl ChunkPart {
-    /// `payload` lies in `original`, of which `chunk` is a copy.
-    #[inline(always)]
-    fn new(chunk: &Arc<[u8]>, original: &[u8], payload: &[u8]) -> Self {
-        let start = payload.as_ptr().addr() - original.as_ptr().addr();
-        Self { chunk: chunk.clone(), start: start as u16, end: (start + payload.len()) as u16 }
-    }
-}
-
-impl AsRef<[u8]> for ChunkPart {
-    #[inline(always)]
-    fn as_ref(&self) -> &[u8] {
-        &self.chunk[self.start.into()..self.end.into()]
-    }
-}
-
 impl Message {
     /// The payload.
     #[inline]
@@ -136,10 +113,9 @@ impl Message {
     /// Message `index` of `run`.
     #[inline(always)]
     pub(super) fn in_chunk(run: &Run, index: usize) -> Self {
-        let (Backing::Chunk(chunk), Some(payload)) = (&run.backing, run.message(index)) else {
-            unreachable!("the cursor's copy is a chunk with that message")
-        };
-        Self(Payload::Shared(ChunkPart::new(chunk, chunk, payload)), run.metadata.clone())
+        let part =
+            ChunkPart::of(run, index).expect("the cursor's copy is a chunk with that message");
+        Self(Payload::Shared(part), run.metadata.clone())
     }
 
     #[inline(always)]

@@ -2,6 +2,7 @@
 
 mod batch;
 mod byte_reader;
+mod chunk;
 mod inbox;
 mod lender;
 mod membership;
@@ -17,6 +18,7 @@ mod slot_pool;
 mod slot_source;
 mod source;
 mod span_tables;
+mod spare_buffers;
 mod streams;
 mod unpack;
 mod watcher;

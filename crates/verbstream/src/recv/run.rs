@@ -139,6 +139,12 @@ impl Run {
         self.shape.count as usize
     }
 
+    /// The length of its messages, or 0 if they differ.
+    #[inline(always)]
+    pub(super) fn bytes_each(&self) -> usize {
+        if self.spans.is_none() { self.shape.len } else { 0 }
+    }
+
     /// The bytes of these `messages` together.
     #[inline(always)]
     pub(crate) fn bytes(&self, messages: Range<usize>) -> usize {
@@ -181,6 +187,13 @@ impl Run {
     pub(super) fn take_spans(&mut self) -> Option<Box<[Span]>> {
         self.shape.count = 0;
         self.spans.take()
+    }
+
+    /// Takes the bytes of a run on the heap that was read.
+    pub(super) fn take_heap(&mut self) -> Option<Bytes> {
+        let Backing::Heap(bytes) = &mut self.backing else { return None };
+        self.shape.count = 0;
+        Some(std::mem::take(bytes))
     }
 
     /// Where message `index` lies, from `start`. It is below the count.

@@ -117,6 +117,11 @@ impl CompletionSource for AnySource {
     }
 
     #[inline(always)]
+    fn bytes_each(run: &Run) -> usize {
+        run.bytes_each()
+    }
+
+    #[inline(always)]
     fn bytes(run: &Run, messages: Range<usize>) -> usize {
         run.bytes(messages)
     }

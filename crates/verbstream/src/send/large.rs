@@ -13,6 +13,9 @@ use super::wire::Wire;
 use super::writer::Writer;
 use crate::Result;
 
+/// Fewer pieces than this are copied, so that several messages share a system call. A guess.
+const LEAST_IN_PLACE: usize = 8;
+
 /// What one send keeps between polls. Dropping it cancels the send.
 #[derive(Default)]
 pub(super) struct Progress {
@@ -32,6 +35,10 @@ pub(super) struct Pieces {
 impl Pieces {
     pub(super) fn left(&self) -> usize {
         self.total - self.sent
+    }
+
+    fn next(&self) -> Piece {
+        Piece { id: self.id, total: self.total, first: self.sent == 0 }
     }
 }
 
@@ -69,14 +76,32 @@ impl Writer {
         rest: &[u8],
     ) -> Result<()> {
         let data = &rest[..rest.len().min(self.geometry.max_body - PIECE_PREFIX)];
-        let piece = Piece { id: pieces.id, total: pieces.total, first: pieces.sent == 0 };
         let headroom = self.geometry.headroom;
-        let (len, tag) = write_piece(&mut claim.bytes()[headroom..], piece, data);
+        let (len, tag) = write_piece(&mut claim.bytes()[headroom..], pieces.next(), data);
         pieces.sent += data.len();
         if pieces.left() == 0 {
             self.state.counter.count(1, pieces.total);
         }
         self.committed(claim.commit(headroom + len, tag), 0, 0)
+    }
+
+    /// Spares the copy of as many pieces as the transport can take at once. The last is left for
+    /// `claim`, so that a flush, which goes by the context, covers them all.
+    fn send_in_place(
+        &self,
+        cx: &mut Context<'_>,
+        claim: &Claim<'_>,
+        pieces: &mut Pieces,
+        rest: &[u8],
+    ) {
+        let len = self.geometry.max_body - PIECE_PREFIX;
+        let full = (rest.len() - 1) / len;
+        if full >= LEAST_IN_PLACE {
+            let (context, data) = (self.state.index, &rest[..full * len]);
+            let sent = self.wire.send_in_place(context, claim.position(), pieces.next(), data);
+            pieces.sent += sent;
+            (0..sent / len).for_each(|_| _ = poll_budget(cx, ()));
+        }
     }
 
     #[inline(never)]
@@ -127,6 +152,7 @@ impl Writer {
             has_turn = ticket.renew(room.as_ref());
             match claimed? {
                 Poll::Ready(claim) if has_turn => {
+                    self.send_in_place(cx, &claim, pieces, &message[pieces.sent..]);
                     self.send_piece(claim, pieces, &message[pieces.sent..])?;
                 }
                 Poll::Ready(claim) => {

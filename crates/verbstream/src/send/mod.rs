@@ -8,6 +8,7 @@ mod ending;
 mod large;
 mod message;
 mod outbox;
+mod pages;
 mod permit;
 mod queue;
 mod room;
@@ -18,6 +19,7 @@ mod writer;
 
 pub(crate) use deadline::CloseDeadline;
 pub(crate) use outbox::Outbox;
+pub(crate) use pages::free_pages;
 pub use permit::{Permit, PermitPart};
 pub use queue::{SendQueue, SendStats};
 pub use sink::MessageSink;

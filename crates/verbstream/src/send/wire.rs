@@ -7,6 +7,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use tokio::runtime::Handle;
+use verbstream_proto::Piece;
 use verbstream_ring::{Context, Doorbell};
 
 use crate::remote::RemoteDevice;
@@ -48,6 +49,12 @@ pub(crate) trait Wire: Send + Sync {
     /// A writer is about to sleep, so [`Outbox::wake_writers`](super::Outbox::wake_writers) must
     /// follow the next credit.
     fn await_credit(&self) {}
+
+    /// Sends `data` from where it lies, as full pieces of which the first is `piece`, ahead of the
+    /// open claim at `position`. Says how many bytes could go at once.
+    fn send_in_place(&self, _context: usize, _position: u64, _piece: Piece, _data: &[u8]) -> usize {
+        0
+    }
 
     /// Sends the abort mark of a large message.
     fn abort_message(&self, context: usize, id: u32);

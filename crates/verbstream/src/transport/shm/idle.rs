@@ -1,17 +1,15 @@
 //! Gives the pages of an idle sender's rings back to the system.
 //!
 //! Only the sender may: a receiver that freed pages would race with commits, and zero messages.
-#![allow(unsafe_code)]
 
-use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use rustix::mm::{Advice, madvise};
+use rustix::mm::Advice;
 use tokio::time::{Instant, sleep_until};
-use verbstream_ring::{BLOCK, Context};
+use verbstream_ring::Context;
 
-use crate::send::{Outbox, SharedDoorbell};
+use crate::send::{Outbox, SharedDoorbell, free_pages};
 
 /// A sender that has sent nothing for one to two of these is idle. Faulting a ring in again takes
 /// well under a thousandth of it.
@@ -51,21 +49,7 @@ impl IdleTimer {
                 self.credit_bell.arm();
             }
             self.awaits_credit = outbox.rings().any(is_unread);
-            outbox.rings().for_each(|ring| ring.with_free_memory(free_pages));
+            outbox.rings().for_each(|ring| free_pages(ring, Advice::LinuxRemove));
         }
-    }
-}
-
-/// Frees the whole pages in `bytes`, which then read as zeros.
-fn free_pages(bytes: NonNull<[u8]>) {
-    let page = rustix::param::page_size().max(BLOCK);
-    let skipped = bytes.cast::<u8>().align_offset(page);
-    let len = bytes.len().saturating_sub(skipped) / page * page;
-    if len > 0 {
-        // SAFETY: the ring keeps every writer out of these bytes meanwhile, and holds no record in
-        // them. If the peer's memory cannot be freed, it stays as it is.
-        let _ = unsafe {
-            madvise(bytes.cast::<u8>().add(skipped).as_ptr().cast(), len, Advice::LinuxRemove)
-        };
     }
 }

@@ -20,8 +20,8 @@ use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::link::{Completion, Fabric, Proof, Request, SlotKeeper, Traits};
 
-/// A writer that never yields makes a system call for this many full packets. A guess.
-const PACKETS_PER_WRITE: usize = 4;
+/// A writer that never yields makes one system call for a whole send context.
+const PACKETS_PER_WRITE: usize = 16;
 
 pub(super) struct TcpFabric {
     socket: AsyncFd<Arc<OwnedFd>>,
@@ -51,6 +51,17 @@ impl TcpFabric {
         })
     }
 
+    /// Whether the socket has become readable. A read must follow, and no other is then due for that.
+    #[inline]
+    fn take_readiness(&self) -> bool {
+        let mut is_ready = false;
+        let _ = self.socket.try_io(Interest::READABLE, |_| {
+            is_ready = true;
+            Err::<(), _>(std::io::ErrorKind::WouldBlock.into())
+        });
+        is_ready
+    }
+
     /// Queues `requests`, and writes them unless earlier ones are waiting for room.
     ///
     /// # Safety
@@ -60,13 +71,12 @@ impl TcpFabric {
         let was_blocked = self.outbound.is_blocked();
         // SAFETY: the caller's promise.
         requests.for_each(|request| unsafe { self.outbound.push(request) });
-        if !was_blocked {
-            self.outbound.write(self.socket.as_fd())?;
-            if self.outbound.is_blocked() || self.outbound.is_completion_awaited() {
-                self.signal.notify();
-            }
+        let written = if was_blocked { Ok(()) } else { self.outbound.write(self.socket.as_fd()) };
+        self.outbound.copy_borrowed();
+        if !was_blocked && (self.outbound.is_blocked() || self.outbound.is_completion_awaited()) {
+            self.signal.notify();
         }
-        Ok(())
+        written
     }
 }
 
@@ -74,6 +84,8 @@ impl TcpFabric {
 // the chunks. A request is reported only once it has left the queue.
 unsafe impl Fabric for TcpFabric {
     const CAN_BE_QUIET: bool = true;
+    const CAN_PEEK: bool = true;
+    const CAN_BORROW: bool = true;
 
     fn traits(&self) -> Traits {
         Traits {
@@ -83,6 +95,7 @@ unsafe impl Fabric for TcpFabric {
             signals_every_chain: false,
             packets_per_post: PACKETS_PER_WRITE,
             chains_in_flight: 1,
+            has_locked_contexts: false,
         }
     }
 
@@ -101,6 +114,7 @@ unsafe impl Fabric for TcpFabric {
     }
 
     fn poll(&mut self, mut take: impl FnMut(Completion<'_>)) -> Result<()> {
+        self.take_readiness();
         self.is_quiet = self.inbound.read(self.socket.as_fd(), &mut take)?;
         if !self.is_quiet {
             self.signal.notify();
@@ -112,6 +126,19 @@ unsafe impl Fabric for TcpFabric {
             take(Completion::Sent { id, answered: false });
         }
         Ok(())
+    }
+
+    #[inline]
+    fn poll_lone(&mut self, take: impl FnOnce(usize, &[u8]) -> bool) -> bool {
+        if self.outbound.is_blocked() || !self.take_readiness() {
+            return false;
+        }
+        self.is_quiet = self.inbound.read_lone(self.socket.as_fd(), take);
+        if !self.is_quiet {
+            // The socket no longer shows what was read.
+            self.signal.notify();
+        }
+        self.is_quiet
     }
 
     fn is_quiet(&self) -> bool {
@@ -142,12 +169,15 @@ unsafe impl Fabric for TcpFabric {
                 Err(Error::timed_out("the link did not answer", self.link_timeout, "link_timeout"))
             }
             Tick::Probe if !self.outbound.is_blocked() => {
-                self.inbound.shrink();
                 // SAFETY: there is no packet.
                 unsafe { self.send(std::iter::once(None)) }
             }
             _ => Ok(()),
         }
+    }
+
+    fn shrink(&mut self) -> Result<()> {
+        self.inbound.shrink()
     }
 
     fn slot_keeper(&mut self) -> Box<dyn SlotKeeper> {

@@ -16,6 +16,8 @@ use crate::link::{Completion, SlotKeeper};
 const CHUNK_LEN: usize = 128 << 10;
 /// Reads in one poll, beyond one for each slot. Only keepalives, which need no credit, come to that.
 const EXTRA_READS: usize = 16;
+/// An idle link keeps this much of a chunk, so that keepalives do not map it again and again.
+const KEPT_LEN: usize = 4096;
 
 struct Chunk {
     memory: Memory,
@@ -31,6 +33,8 @@ pub(super) struct Inbound {
     current: usize,
     start: usize,
     end: usize,
+    /// The furthest that a chunk was filled since its pages were last freed.
+    most_filled: usize,
     /// For each slot in use, its chunk.
     chunk_of: Vec<usize>,
     free_slots: Vec<usize>,
@@ -59,34 +63,77 @@ impl Inbound {
         socket: BorrowedFd<'_>,
         take: &mut impl FnMut(Completion<'_>),
     ) -> Result<bool> {
+        self.split(take).map_err(Error::violation)?;
         for _ in 0..self.slots() + EXTRA_READS {
-            self.make_room()?;
-            let (base, room) = (self.chunks[self.current].memory.as_ptr(), CHUNK_LEN - self.end);
-            // SAFETY: the range is inside the chunk, and after every packet in it.
-            let space = unsafe { std::slice::from_raw_parts_mut(base.add(self.end), room) };
-            let len = match recv(socket, space, RecvFlags::DONTWAIT) {
-                Ok((0, _)) => return Err(Error::peer_lost("it disconnected, or its process died")),
-                Ok((len, _)) => len,
-                Err(Errno::AGAIN) => return Ok(true),
-                Err(error) => return Err(broken(error)),
-            };
-            self.end += len;
+            let is_empty = self.fill(socket)?;
             self.split(take).map_err(Error::violation)?;
-            if len < room {
+            if is_empty {
                 return Ok(true);
             }
         }
         Ok(false)
     }
 
+    /// Reads once. If that empties the socket of just one packet, offers it to `take`. Returns
+    /// whether that took it; otherwise all is left for [`read`](Self::read), a failure too.
+    #[inline]
+    pub(super) fn read_lone(
+        &mut self,
+        socket: BorrowedFd<'_>,
+        take: impl FnOnce(usize, &[u8]) -> bool,
+    ) -> bool {
+        if self.start != self.end || !matches!(self.fill(socket), Ok(true)) {
+            return false;
+        }
+        let (unsplit, Some(&slot)) = (self.unsplit(), self.free_slots.last()) else { return false };
+        let Ok(Some(packet)) = first_packet(unsplit) else { return false };
+        let is_taken = PREFIX_LEN + packet.len() == unsplit.len() && take(slot, packet);
+        if is_taken {
+            self.start = self.end;
+            self.take_slot();
+        }
+        is_taken
+    }
+
+    /// Reads once, behind less than a whole packet. Returns whether the socket was seen empty.
+    #[inline]
+    fn fill(&mut self, socket: BorrowedFd<'_>) -> Result<bool> {
+        self.make_room()?;
+        let (base, room) = (self.chunks[self.current].memory.as_ptr(), CHUNK_LEN - self.end);
+        // SAFETY: the range is inside the chunk, and after every packet in it.
+        let space = unsafe { std::slice::from_raw_parts_mut(base.add(self.end), room) };
+        let len = match recv(socket, space, RecvFlags::DONTWAIT) {
+            Ok((0, _)) => return Err(Error::peer_lost("it disconnected, or its process died")),
+            Ok((len, _)) => len,
+            Err(Errno::AGAIN) => 0,
+            Err(error) => return Err(broken(error)),
+        };
+        self.end += len;
+        self.most_filled = self.most_filled.max(self.end);
+        Ok(len < room)
+    }
+
+    /// What was read, and is no packet yet.
+    #[inline]
+    fn unsplit<'a>(&self) -> &'a [u8] {
+        let start = self.chunks[self.current].memory.as_ptr().wrapping_add(self.start);
+        // SAFETY: the range is inside the chunk. The callers use it only until the next read, or
+        // give it a slot, which keeps the chunk from being written.
+        unsafe { std::slice::from_raw_parts(start, self.end - self.start) }
+    }
+
+    #[inline]
+    fn take_slot(&mut self) -> Option<usize> {
+        let slot = self.free_slots.pop()?;
+        self.chunk_of[slot] = self.current;
+        self.chunks[self.current].packets += 1;
+        Some(slot)
+    }
+
     fn split(&mut self, take: &mut impl FnMut(Completion<'_>)) -> Result<(), Violation> {
-        let chunk = &mut self.chunks[self.current];
-        // SAFETY: the range is inside the chunk, and is not written while it has packets.
-        let filled = unsafe { std::slice::from_raw_parts(chunk.memory.as_ptr(), self.end) };
-        while let Some(bytes) = first_packet(&filled[self.start..])? {
+        while let Some(bytes) = first_packet(self.unsplit())? {
             if !bytes.is_empty() {
-                let slot = self.free_slots.pop().ok_or(Violation("it sent without credit"))?;
-                (self.chunk_of[slot], chunk.packets) = (self.current, chunk.packets + 1);
+                let slot = self.take_slot().ok_or(Violation("it sent without credit"))?;
                 take(Completion::Packet { slot, bytes });
             }
             self.start += PREFIX_LEN + bytes.len();
@@ -113,10 +160,20 @@ impl Inbound {
         Ok(())
     }
 
-    /// Unmaps the last chunks, if they are not in use.
-    pub(super) fn shrink(&mut self) {
+    /// Gives the memory of chunks that are not in use back to the system.
+    pub(super) fn shrink(&mut self) -> Result<()> {
         let last_used = self.chunks.iter().rposition(|chunk| chunk.packets > 0);
         self.chunks.truncate(last_used.unwrap_or(0).max(self.current) + 1);
+        if std::mem::take(&mut self.most_filled) > KEPT_LEN {
+            for (index, chunk) in self.chunks.iter_mut().enumerate() {
+                if chunk.packets == 0 && (index != self.current || self.start == self.end) {
+                    *chunk = Chunk::new()?;
+                } else {
+                    self.most_filled = CHUNK_LEN;
+                }
+            }
+        }
+        Ok(())
     }
 }
 

@@ -7,20 +7,26 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use rustix::io::Errno;
-use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
+use rustix::net::{SendAncillaryBuffer, SendFlags, send, sendmsg};
 use verbstream_proto::{CONTROL_LEN, MAX_CONTEXTS, PREFIX_LEN, length_prefix};
 use verbstream_verbs::Memory;
 
 use crate::error::{Error, Result};
 use crate::link::{Body, CONTEXT_LEN, Request};
 
-/// Enough for a context of full packets and then some, with the link's control messages.
+/// Enough for half of the default window in one write, with the link's control messages.
 pub(super) const SEND_DEPTH: usize = 40;
+/// A lone packet of up to this length is copied behind its prefix, since the kernel takes one buffer
+/// more cheaply than two. A guess.
+const SMALL_LEN: usize = 256;
+const FLAGS: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
 
 struct Unwritten {
     prefix: [u8; PREFIX_LEN],
     /// `None` for a keepalive.
     request: Option<Request>,
+    /// The data of a piece that is no longer borrowed.
+    copy: Option<Box<[u8]>>,
 }
 
 #[derive(Default)]
@@ -47,14 +53,27 @@ impl Outbound {
     ///
     /// # Safety
     ///
-    /// A packet lies in its context, and is not written until its completion is taken.
+    /// A packet lies in its context, and is not written until its completion is taken. Borrowed
+    /// bytes last until [`copy_borrowed`](Self::copy_borrowed).
     pub(super) unsafe fn push(&mut self, request: Option<Request>) {
         let len = match request.map(|request| request.body) {
             Some(Body::Packet(packet)) => packet.len,
+            Some(Body::Piece { head, data }) => head.len() + data.0.len(),
             Some(Body::Control { .. }) => CONTROL_LEN,
             _ => 0,
         };
-        self.queue.push_back(Unwritten { prefix: length_prefix(len), request });
+        self.queue.push_back(Unwritten { prefix: length_prefix(len), request, copy: None });
+    }
+
+    /// Copies the borrowed bytes that the socket has not taken.
+    #[inline]
+    pub(super) fn copy_borrowed(&mut self) {
+        for Unwritten { request, copy, .. } in &mut self.queue {
+            if let Some(Request { body: Body::Piece { data, .. }, .. }) = request {
+                // SAFETY: the promise of `push`.
+                copy.get_or_insert_with(|| unsafe { data.0.as_ref() }.into());
+            }
+        }
     }
 
     /// Whether the socket had no room for all of it.
@@ -72,25 +91,48 @@ impl Outbound {
     }
 
     /// Writes as much as the socket takes, in one system call.
+    #[inline]
     pub(super) fn write(&mut self, socket: BorrowedFd<'_>) -> Result<()> {
-        let mut slices = [IoSlice::new(&[]); 2 * (SEND_DEPTH + 1)];
+        let small = self.queue.front().filter(|_| self.queue.len() == 1 && self.written == 0);
+        let written = match small.map(|unwritten| self.parts(unwritten)) {
+            Some([prefix, [], body]) if (1..=SMALL_LEN).contains(&body.len()) => {
+                let mut bytes = [0; PREFIX_LEN + SMALL_LEN];
+                bytes[..PREFIX_LEN].copy_from_slice(prefix);
+                bytes[PREFIX_LEN..][..body.len()].copy_from_slice(body);
+                send(socket, &bytes[..PREFIX_LEN + body.len()], FLAGS)
+            }
+            _ => self.write_vectored(socket),
+        };
+        match written {
+            Ok(len) => self.written += len,
+            Err(Errno::AGAIN) => {}
+            Err(error) => return Err(broken(error)),
+        }
+        self.complete_written();
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn write_vectored(&self, socket: BorrowedFd<'_>) -> rustix::io::Result<usize> {
+        let mut slices = [IoSlice::new(&[]); 3 * (SEND_DEPTH + 1)];
         let parts = self.queue.iter().flat_map(|unwritten| self.parts(unwritten));
+        let parts = parts.filter(|part| !part.is_empty());
         let count = slices.iter_mut().zip(parts).map(|(to, part)| *to = IoSlice::new(part)).count();
         let mut slices = &mut slices[..count];
         IoSlice::advance_slices(&mut slices, self.written);
-        if !slices.is_empty() {
-            let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-            match sendmsg(socket, slices, &mut SendAncillaryBuffer::default(), flags) {
-                Ok(len) => self.written += len,
-                Err(Errno::AGAIN) => {}
-                Err(error) => return Err(broken(error)),
-            }
+        if slices.is_empty() {
+            return Ok(0);
         }
+        sendmsg(socket, slices, &mut SendAncillaryBuffer::default(), FLAGS)
+    }
+
+    #[inline]
+    fn complete_written(&mut self) {
         while let Some(first) = self.queue.front() {
             let len = self.parts(first).iter().map(|part| part.len()).sum();
             let Some(rest) = self.written.checked_sub(len) else { break };
             if let Some(Request { id, body, signalled }) = first.request {
-                self.has_uncovered_packet |= matches!(body, Body::Packet(_));
+                self.has_uncovered_packet |= matches!(body, Body::Packet(_) | Body::Piece { .. });
                 if signalled {
                     self.completed = Some(id);
                     self.is_awaited |= std::mem::take(&mut self.has_uncovered_packet);
@@ -99,19 +141,24 @@ impl Outbound {
             self.written = rest;
             self.queue.pop_front();
         }
-        Ok(())
     }
 
-    fn parts<'a>(&'a self, unwritten: &'a Unwritten) -> [&'a [u8]; 2] {
+    #[inline]
+    fn parts<'a>(&'a self, unwritten: &'a Unwritten) -> [&'a [u8]; 3] {
         match unwritten.request.as_ref().map(|request| &request.body) {
             Some(Body::Packet(packet)) => {
                 let context = self.contexts[packet.context].as_ref().expect("it was opened");
                 // SAFETY: the promise of `push`.
-                [&unwritten.prefix, unsafe { packet.bytes(context) }]
+                [&unwritten.prefix, &[], unsafe { packet.bytes(context) }]
             }
-            Some(Body::Control { bytes, .. }) => [&unwritten.prefix, bytes],
-            Some(Body::Nothing | Body::Read { .. }) => [&[], &[]],
-            None => [&unwritten.prefix, &[]],
+            Some(Body::Piece { head, data }) => {
+                // SAFETY: as above.
+                let data = unwritten.copy.as_deref().unwrap_or_else(|| unsafe { data.0.as_ref() });
+                [&unwritten.prefix, head, data]
+            }
+            Some(Body::Control { bytes, .. }) => [&unwritten.prefix, &[], bytes],
+            Some(Body::Nothing | Body::Read { .. }) => [&[]; 3],
+            None => [&unwritten.prefix, &[], &[]],
         }
     }
 }

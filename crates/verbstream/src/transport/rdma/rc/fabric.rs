@@ -108,6 +108,7 @@ unsafe impl Fabric for RcFabric {
             signals_every_chain: self.queues.member().is_some(),
             packets_per_post: 1,
             chains_in_flight: CHAINS_IN_FLIGHT,
+            has_locked_contexts: self.queues.member().is_none(),
         }
     }
 
@@ -150,6 +151,7 @@ unsafe impl Fabric for RcFabric {
                     unsafe { buffer.cast::<[u8; CONTROL_LEN]>().write(*bytes) };
                     SendRequest::new(id, region, offset, CONTROL_LEN)
                 }
+                (Body::Piece { .. }, _) => unreachable!("a device reads only registered memory"),
                 (Body::Nothing, _) => SendRequest::empty_write(id),
                 (&Body::Read { of_beacon }, _) => {
                     let read = match peer_beacon.filter(|_| of_beacon).zip(queues.beacon()) {

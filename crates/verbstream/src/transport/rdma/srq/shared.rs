@@ -10,7 +10,7 @@ use verbstream_verbs::{CompletionQueue, Device, DeviceEvents, MemoryRegion, Prot
 use super::pool::SrqPool;
 use super::sizes::SrqSizes;
 use crate::link::Standby;
-use crate::nic::{CompletionEvents, Completions, needing, register};
+use crate::nic::{CompletionEvents, Completions, is_locked_memory_ample, needing, register};
 use crate::transport::rdma::requests::register_beacon;
 use crate::{Config, Error, ErrorKind, Result, lock};
 
@@ -82,7 +82,11 @@ pub(crate) struct SharedReceives {
 
 impl SharedReceives {
     fn new(device: &Device, config: &Config, _locked: mpsc::Sender<()>) -> Result<Self> {
-        let sizes = SrqSizes::new(config.max_peers.unwrap_or(MAX_PEERS), config.window_bytes());
+        let sizes = SrqSizes::new(
+            config.max_peers.unwrap_or(MAX_PEERS),
+            config.window_bytes(),
+            is_locked_memory_ample(),
+        );
         let domain = ProtectionDomain::new(device).map_err(Error::verbs)?;
         let polled = Completions::new(device, sizes.completions(device))?;
         let (completions, notices) = (polled.queue().clone(), polled.events().clone());

@@ -10,6 +10,8 @@ use crate::transport::rdma::requests::Depths;
 
 /// What the peers' reserves may take together. It decides the size of a packet.
 const RESERVES_LEN: usize = 4 << 20;
+/// The same where locked memory is ample: full packets for up to 340 peers.
+const AMPLE_RESERVES_LEN: usize = 32 << 20;
 /// The least that the protocol allows.
 const MIN_PAYLOAD: usize = 1024;
 /// A peer's send context is not registered, but every page of it comes to be used.
@@ -26,8 +28,14 @@ pub(super) struct SrqSizes {
 }
 
 impl SrqSizes {
-    pub(super) fn new(members: usize, pool_len: usize) -> Self {
-        let fitting = RESERVES_LEN / (members * Link::POOLED_SLOTS);
+    /// With `is_ample` locked memory, one peer may borrow a whole `window_len`; otherwise half.
+    pub(super) fn new(members: usize, window_len: usize, is_ample: bool) -> Self {
+        let (reserves_len, pool_len) = if is_ample {
+            (AMPLE_RESERVES_LEN, 2 * window_len)
+        } else {
+            (RESERVES_LEN, window_len)
+        };
+        let fitting = reserves_len / (members * Link::POOLED_SLOTS);
         let payload = 1 << fitting.clamp(MIN_PAYLOAD, SLOT_PAYLOAD).ilog2();
         Self { members, packet_len: payload + BLOCK, lendable: pool_len / payload }
     }
@@ -71,11 +79,12 @@ mod tests {
     #[test]
     fn up_to_680_peers_lock_less_than_seven_mebibytes() {
         for members in 1..=680 {
-            let sizes = SrqSizes::new(members, 1 << 20);
+            let sizes = SrqSizes::new(members, 1 << 20, false);
             assert!(sizes.slots() * sizes.packet_len + sizes.send_memory() < 7 << 20, "{sizes:?}");
         }
-        let payloads =
-            [32, 256, 1000].map(|members| SrqSizes::new(members, 1 << 20).packet_len - BLOCK);
+        let payloads = [32, 256, 1000]
+            .map(|members| SrqSizes::new(members, 1 << 20, false).packet_len - BLOCK);
         assert_eq!(payloads, [16384, 2048, 1024]);
+        assert_eq!(SrqSizes::new(256, 1 << 20, true).packet_len - BLOCK, 16384);
     }
 }
