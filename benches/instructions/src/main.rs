@@ -59,7 +59,7 @@ fn count(name: &str) -> Result<f64> {
 
 fn instructions(name: &str, rounds: usize) -> Result<f64> {
     let output = Command::new("valgrind")
-        .args(["--tool=callgrind", "--callgrind-out-file=/dev/stdout", "--compress-strings=no"])
+        .args(["--tool=callgrind", "--callgrind-out-file=/dev/fd/1", "--compress-strings=no"])
         .arg(env::current_exe()?)
         .args([name, &rounds.to_string()])
         .output()

@@ -1,16 +1,16 @@
 //! The loops that are counted. Both ends run on one thread, so that neither ever waits.
 
 use std::hint::black_box;
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use futures::{SinkExt, StreamExt};
+use rustix::thread::{Timespec, nanosleep};
 use verbstream::{Config, Connection, RecvQueue, SendQueue};
 
 /// The messages of one round. They fit the default window.
 pub(crate) const ROUND: usize = 2048;
 /// What the lab's emulated device needs to deliver a message. A receiver that waited would spin.
-const LAB_DELAY: Duration = Duration::from_millis(1);
+const LAB_DELAY: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
 
 /// Runs `rounds` of the work called `name`, which is `LENGTHS/SEND/RECEIVE[/SETTING]`.
 pub(crate) async fn run(name: &str, rounds: usize) -> Result<()> {
@@ -191,7 +191,8 @@ async fn converse(setting: &str, messages: &[Vec<u8>], rounds: usize) -> Result<
         for message in messages {
             from.1.send(message).await?;
             if is_late {
-                std::thread::sleep(LAB_DELAY);
+                // A bare system call, since its instructions are counted too.
+                let _ = nanosleep(&LAB_DELAY);
             }
             for received in &to.0.next_batch(1).await?.context(ENDED)? {
                 ensure!(black_box(received.payload()).len() == message.len(), "bytes were lost");

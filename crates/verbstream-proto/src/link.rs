@@ -315,7 +315,7 @@ impl Link {
         can_send
     }
 
-    #[inline]
+    #[inline(always)]
     fn count_data(&mut self) -> Result<(), Violation> {
         if self.session.peer_ended() {
             return Err(Violation("it sent data after its end mark"));

@@ -7,6 +7,8 @@ use crate::{Control, Gone, MAX_CONTEXTS, Violation};
 pub struct Session {
     unsaid: Control,
     aborts: [Option<u32>; MAX_CONTEXTS],
+    /// Whether those two hold anything, since a link asks for each message.
+    has_news: bool,
     ended: bool,
     end_acked: bool,
     gone: bool,
@@ -18,17 +20,18 @@ impl Session {
     /// Queues the end mark, once. Everything committed must be on its way.
     pub fn end(&mut self) {
         self.unsaid.end |= !std::mem::replace(&mut self.ended, true);
+        self.has_news |= self.unsaid.end;
     }
 
     /// Queues the news that our receiver was dropped.
     pub fn drop_receiver(&mut self, gone: Gone) {
-        self.gone = true;
+        (self.gone, self.has_news) = (true, true);
         self.unsaid.gone = Some(gone);
     }
 
     /// Queues the abort mark of a large message, in place of any older one of that context.
     pub fn abort(&mut self, context: usize, id: u32) {
-        self.aborts[context] = Some(id);
+        (self.aborts[context], self.has_news) = (Some(id), true);
     }
 
     /// Takes the peer's message, and queues the acknowledgement of an end mark.
@@ -37,6 +40,7 @@ impl Session {
             return Err(Violation("it acknowledged an end mark that was never sent"));
         }
         self.unsaid.end_ack |= control.end && !self.peer_ended;
+        self.has_news |= self.unsaid.end_ack;
         self.peer_ended |= control.end;
         self.end_acked |= control.end_ack;
         self.peer_gone |= control.gone.is_some();
@@ -46,7 +50,7 @@ impl Session {
     /// Whether [`transmit`](Self::transmit) has something to say.
     #[inline]
     pub fn has_news(&self) -> bool {
-        self.unsaid != Control::default() || self.aborts.iter().any(Option::is_some)
+        self.has_news
     }
 
     /// The next message, which the caller must deliver. It is empty if there is no news.
@@ -56,6 +60,7 @@ impl Session {
             .iter_mut()
             .enumerate()
             .find_map(|(context, id)| Some((context, id.take()?)));
+        self.has_news = self.aborts.iter().any(Option::is_some);
         Control { abort, ..std::mem::take(&mut self.unsaid) }
     }
 

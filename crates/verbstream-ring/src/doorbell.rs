@@ -30,6 +30,7 @@ pub struct Doorbell(AtomicU64);
 
 impl Doorbell {
     /// Asks for one [`Rung::Wake`]. Look again after this, before sleeping.
+    #[inline]
     pub fn arm(&self) {
         self.0.fetch_or(ARMED, Relaxed);
         full_barrier(Site::Arm);

@@ -98,19 +98,8 @@ impl<R: WorkRequest> Chain<R> {
         let valid = target
             .admit()
             .and_then(|()| requests.try_for_each(|link| link.map(|link| self.links.push(link))));
-        let all = self.links.len();
-        let (posted, errno) = match self.submit(post) {
-            Outcome::Posted => {
-                return valid.map(|()| all).map_err(|error| PostError { posted: all, error });
-            }
-            Outcome::RefusedAt { index, errno } => (index, errno),
-            Outcome::Unknown { errno } => {
-                target.give_up();
-                (all, errno)
-            }
-        };
-        let error = Error::os("post a work request", errno);
-        Err(PostError { posted, error })
+        let posted = post_links(&mut self.links, target, post)?;
+        valid.map(|()| posted).map_err(|error| PostError { posted, error })
     }
 
     /// The requests of the latest chain.
@@ -118,32 +107,53 @@ impl<R: WorkRequest> Chain<R> {
     pub(super) fn requests(&self) -> impl Iterator<Item = &R> {
         self.links.iter().map(|(request, _)| request)
     }
+}
 
-    #[inline]
-    fn submit(&mut self, post: impl FnOnce(*mut R, *mut *mut R) -> c_int) -> Outcome {
-        let mut head = ptr::null_mut();
-        for (request, element) in self.links.iter_mut().rev() {
-            // Some cards read an element of length 0 as 2 GiB, so an empty request has none.
-            let elements = c_int::from(element.length != 0);
-            request.link(head, element, elements);
-            head = request;
+/// Posts `links` as one chain. `post` is given the head and `bad_wr`.
+#[inline(always)]
+pub(super) fn post_links<R: WorkRequest>(
+    links: &mut [(R, sys::ibv_sge)],
+    target: &impl Target,
+    post: impl FnOnce(*mut R, *mut *mut R) -> c_int,
+) -> Result<usize, PostError> {
+    let (posted, errno) = match submit(links, post) {
+        Outcome::Posted => return Ok(links.len()),
+        Outcome::RefusedAt { index, errno } => (index, errno),
+        Outcome::Unknown { errno } => {
+            target.give_up();
+            (links.len(), errno)
         }
-        if head.is_null() {
-            return Outcome::Posted;
-        }
-        let mut bad = ptr::null_mut();
-        let code = post(head, &mut bad);
-        if bad.is_null() && code == 0 {
-            return Outcome::Posted;
-        }
-        // siw passes on the result of its doorbell's system call.
-        let errno = if code == -1 { crate::error::errno() } else { code };
-        match self.requests().position(|request| ptr::eq(request, bad)) {
-            // siw loses the error if its doorbell then succeeds.
-            Some(index) if errno == 0 => Outcome::RefusedAt { index, errno: libc::EINVAL },
-            Some(index) => Outcome::RefusedAt { index, errno },
-            None => Outcome::Unknown { errno },
-        }
+    };
+    Err(PostError { posted, error: Error::os("post a work request", errno) })
+}
+
+#[inline(always)]
+fn submit<R: WorkRequest>(
+    links: &mut [(R, sys::ibv_sge)],
+    post: impl FnOnce(*mut R, *mut *mut R) -> c_int,
+) -> Outcome {
+    let mut head = ptr::null_mut();
+    for (request, element) in links.iter_mut().rev() {
+        // Some cards read an element of length 0 as 2 GiB, so an empty request has none.
+        let elements = c_int::from(element.length != 0);
+        request.link(head, element, elements);
+        head = request;
+    }
+    if head.is_null() {
+        return Outcome::Posted;
+    }
+    let mut bad = ptr::null_mut();
+    let code = post(head, &mut bad);
+    if bad.is_null() && code == 0 {
+        return Outcome::Posted;
+    }
+    // siw passes on the result of its doorbell's system call.
+    let errno = if code == -1 { crate::error::errno() } else { code };
+    match links.iter().position(|(request, _)| ptr::eq(request, bad)) {
+        // siw loses the error if its doorbell then succeeds.
+        Some(index) if errno == 0 => Outcome::RefusedAt { index, errno: libc::EINVAL },
+        Some(index) => Outcome::RefusedAt { index, errno },
+        None => Outcome::Unknown { errno },
     }
 }
 
@@ -165,7 +175,7 @@ mod tests {
             let request = sys::ibv_recv_wr { wr_id: length.into(), ..Default::default() };
             (request, sys::ibv_sge { length, ..Default::default() })
         }));
-        chain.submit(|mut request, bad| {
+        super::submit(&mut chain.links, |mut request, bad| {
             let mut seen = Vec::new();
             // SAFETY: the chain is linked, and ends in null.
             unsafe {

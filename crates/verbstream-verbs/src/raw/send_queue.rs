@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use super::chain::Chain;
+use super::chain::{Chain, Target, post_links};
 use super::control::OwnedQueuePair;
 use super::send_slots::{SendSlots, Slot};
 use super::{PostError, SendRequest};
@@ -68,6 +68,30 @@ impl SendQueue {
         unsafe { self.post_as(requests, SendRequest::to_raw) }
     }
 
+    /// [`post`](Self::post) for one request, in a third of the instructions.
+    ///
+    /// # Safety
+    ///
+    /// As for [`post`](Self::post).
+    #[inline(always)]
+    pub unsafe fn post_one(&mut self, request: SendRequest<'_>) -> Result<usize, PostError> {
+        let (queue_pair, free) = (&*self.queue_pair, self.slots.free());
+        let invalid = |error| PostError { posted: 0, error };
+        queue_pair.admit().map_err(invalid)?;
+        if free == 0 {
+            return Ok(0);
+        }
+        let mut link = [request.to_raw(queue_pair, free == 1).map_err(invalid)?];
+        let slot = Slot::of(&link[0].0);
+        // SAFETY: as in `post_as`.
+        let post = |head, bad| unsafe { sys::ibv_post_send(queue_pair.handle.as_ptr(), head, bad) };
+        let result = post_links(&mut link, queue_pair, post);
+        if !matches!(result, Err(PostError { posted: 0, .. })) {
+            self.slots.take(slot);
+        }
+        result
+    }
+
     /// # Safety
     ///
     /// As for [`post`](Self::post). `to_raw` gives requests that are valid for this queue pair.
@@ -85,13 +109,7 @@ impl SendQueue {
         let post = |head, bad| unsafe { sys::ibv_post_send(queue_pair.handle.as_ptr(), head, bad) };
         let result = self.chain.post(queue_pair, links, post);
         let posted = result.as_ref().map_or_else(|error| error.posted, |&posted| posted);
-        for request in self.chain.requests().take(posted) {
-            self.slots.take(Slot {
-                id: request.wr_id,
-                signalled: request.send_flags & sys::IBV_SEND_SIGNALED != 0,
-                is_read: request.opcode == sys::IBV_WR_RDMA_READ,
-            });
-        }
+        self.chain.requests().take(posted).for_each(|request| self.slots.take(Slot::of(request)));
         result
     }
 

@@ -157,7 +157,7 @@ impl<'a> SendRequest<'a> {
         self
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn to_raw(
         self,
         queue_pair: &OwnedQueuePair,

@@ -5,6 +5,8 @@
 
 use std::collections::VecDeque;
 
+use crate::sys;
+
 #[derive(Debug)]
 pub(super) struct SendSlots {
     depth: usize,
@@ -19,6 +21,17 @@ pub(super) struct Slot {
     pub(super) id: u64,
     pub(super) signalled: bool,
     pub(super) is_read: bool,
+}
+
+impl Slot {
+    #[inline(always)]
+    pub(super) fn of(request: &sys::ibv_send_wr) -> Self {
+        Self {
+            id: request.wr_id,
+            signalled: request.send_flags & sys::IBV_SEND_SIGNALED != 0,
+            is_read: request.opcode == sys::IBV_WR_RDMA_READ,
+        }
+    }
 }
 
 impl SendSlots {

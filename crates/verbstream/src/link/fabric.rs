@@ -46,6 +46,19 @@ pub(crate) unsafe trait Fabric: Send + Sized + 'static {
     /// [`Borrowed`] bytes last for this call.
     unsafe fn post<'a>(&mut self, requests: impl Iterator<Item = &'a Request>) -> Result<()>;
 
+    /// [`post`](Self::post) for one request, which is for `packet`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`post`](Self::post).
+    #[inline(always)]
+    unsafe fn post_packet(&mut self, id: u64, packet: Packet, signalled: bool) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.post(std::iter::once(&Request { id, body: Body::Packet(packet), signalled }))
+        }
+    }
+
     /// Lets packets arrive in `slots` again.
     ///
     /// # Safety

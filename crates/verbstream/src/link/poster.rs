@@ -98,12 +98,11 @@ impl Poster {
         }
         let Some(header) = link.send_data(packetizer.context) else { return Ok(false) };
         let packet = packetizer.take_packet(header);
-        let request = Request { id, body: Body::Packet(packet), signalled };
-        self.requests.push_back(request);
+        // SAFETY: as in `post_chain`.
+        unsafe { fabric.post_packet(id, packet, signalled) }?;
+        self.requests.push_back(Request { id, body: Body::Packet(packet), signalled });
         self.unsignalled = if signalled { 0 } else { self.unsignalled + 1 };
         (self.next_id, self.doorbells, self.answered) = (id + 1, self.doorbells + 1, false);
-        // SAFETY: as in `post_chain`.
-        unsafe { fabric.post(std::iter::once(&request)) }?;
         self.bell.arm();
         let has_more = packetizer.has_next_record();
         self.count_packet(packet);
@@ -294,7 +293,8 @@ impl Poster {
 
     /// Takes the completion of request `id`, which stands for every request before it too.
     pub(super) fn complete(&mut self, id: u64) {
-        while let Some(request) = self.requests.front().filter(|request| request.id <= id) {
+        let done = self.requests.front().map_or(0, |oldest| (id + 1).saturating_sub(oldest.id));
+        for request in self.requests.drain(..self.requests.len().min(done as usize)) {
             match request.body {
                 Body::Packet(packet) => {
                     let mut open = self.contexts.open.iter_mut();
@@ -305,7 +305,6 @@ impl Poster {
                 Body::Control { is_end, .. } => self.end_completed |= is_end,
                 Body::Piece { .. } | Body::Nothing | Body::Read { .. } => {}
             }
-            self.requests.pop_front();
         }
         while self.gates.front().is_some_and(|&gate| gate <= id) {
             self.gates.pop_front();

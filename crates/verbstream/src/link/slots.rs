@@ -133,7 +133,7 @@ impl LeasedSlots {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn unlease(&mut self, lease: Lease, link: &mut Link) {
         self.leases[lease.index] -= 1;
         if self.leases[lease.index] == 0 {

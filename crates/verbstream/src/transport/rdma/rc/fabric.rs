@@ -14,7 +14,9 @@ use verbstream_verbs::{
 use super::queues::{OwnQueues, Queues};
 use crate::connection::PeerPermit;
 use crate::error::{Error, ErrorKind, Result};
-use crate::link::{Body, Completion, Fabric, Proof, Request, SendContexts, SlotKeeper, Traits};
+use crate::link::{
+    Body, Completion, Fabric, Packet, Proof, Request, SendContexts, SlotKeeper, Traits,
+};
 use crate::nic::post_error;
 use crate::transport::rdma::one_sided::{OneSided, is_one_sided};
 use crate::transport::rdma::requests::{Depths, receive_request, slot_of};
@@ -129,17 +131,9 @@ unsafe impl Fabric for RcFabric {
         let (queues, inline_size, peer_beacon) = (&self.queues, self.inline_size, self.peer_beacon);
         let chain = requests.map(|&Request { id, ref body, signalled }| {
             let request = match (body, queues) {
-                (Body::Packet(packet), Queues::Own(own)) => {
-                    let region = own.contexts[packet.context].as_ref().expect("it was opened");
-                    match packet.len <= inline_size {
-                        // SAFETY: the caller's promise.
-                        true => SendRequest::inline(id, unsafe { packet.bytes(region.memory()) }),
-                        false => SendRequest::new(id, region, packet.offset, packet.len),
-                    }
-                }
                 // SAFETY: the caller's promise.
-                (Body::Packet(packet), Queues::Shared(member)) => unsafe {
-                    member.stage(id, packet)
+                (Body::Packet(packet), _) => unsafe {
+                    packet_request(queues, inline_size, id, packet)
                 },
                 (Body::Control { bytes, .. }, _) if CONTROL_LEN <= inline_size => {
                     SendRequest::inline(id, bytes)
@@ -166,6 +160,16 @@ unsafe impl Fabric for RcFabric {
         // SAFETY: packets and buffers are reused only once their requests have completed, and the
         // regions outlive the queue pair.
         unsafe { self.qp.sends.post(chain) }.map(drop).map_err(post_error)
+    }
+
+    #[inline(always)]
+    unsafe fn post_packet(&mut self, id: u64, packet: Packet, signalled: bool) -> Result<()> {
+        // SAFETY: as in `post`.
+        let posted = unsafe {
+            let request = packet_request(&self.queues, self.inline_size, id, &packet);
+            self.qp.sends.post_one(request.signalled(signalled))
+        };
+        posted.map(drop).map_err(post_error)
     }
 
     unsafe fn post_receives(&mut self, slots: &[usize]) -> Result<()> {
@@ -302,6 +306,30 @@ impl Drop for RcFabric {
             let _ = self.qp.control.fail();
             member.refresh();
         }
+    }
+}
+
+/// # Safety
+///
+/// `packet` is that of request `id`, which is not posted yet.
+#[inline(always)]
+unsafe fn packet_request<'a>(
+    queues: &'a Queues,
+    inline_size: usize,
+    id: u64,
+    packet: &Packet,
+) -> SendRequest<'a> {
+    match queues {
+        Queues::Own(own) => {
+            let region = own.contexts[packet.context].as_ref().expect("it was opened");
+            match packet.len <= inline_size {
+                // SAFETY: the caller's promise.
+                true => SendRequest::inline(id, unsafe { packet.bytes(region.memory()) }),
+                false => SendRequest::new(id, region, packet.offset, packet.len),
+            }
+        }
+        // SAFETY: the caller's promise.
+        Queues::Shared(member) => unsafe { member.stage(id, packet) },
     }
 }
 
