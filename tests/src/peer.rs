@@ -23,7 +23,7 @@ impl Peer {
         let mut command = Command::new(program);
         command.arg(addr.to_string());
         if transport == Transport::Rdma {
-            command.arg(format!("from={}", lab::CLIENT));
+            command.arg(format!("from={}", lab::client_ip()));
         }
         command
     }

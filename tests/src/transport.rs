@@ -47,7 +47,7 @@ impl Transport {
             Self::Shm => {
                 format!("shm://test-{}-{}", process::id(), NEXT.fetch_add(1, Ordering::Relaxed))
             }
-            Self::Rdma => format!("rdma://{}:0", lab::SERVER),
+            Self::Rdma => format!("rdma://{}:0", lab::server_ip()),
             Self::Tcp => "tcp://127.0.0.1:0".to_owned(),
         }
     }
@@ -57,7 +57,7 @@ impl Transport {
         match self {
             Self::Shm | Self::Tcp => config,
             // Without a source address it would land on the server's device.
-            Self::Rdma => config.local_addr(lab::CLIENT.into()),
+            Self::Rdma => config.local_addr(lab::client_ip().into()),
         }
     }
 

@@ -151,12 +151,12 @@ fn rdma_connects_over_ipv6() {
 #[test]
 #[ignore = "needs an RDMA device"]
 fn rdma_connects_by_host_name() {
-    lab::configure(&format!("echo '{} server.test' >>/etc/hosts", lab::SERVER));
-    connects("server.test".into(), "server.test".into(), lab::CLIENT.into());
+    lab::configure(&format!("echo '{} server.test' >>/etc/hosts", lab::server_ip()));
+    connects("server.test".into(), "server.test".into(), lab::client_ip().into());
 }
 
 #[test]
 #[ignore = "needs an RDMA device"]
 fn rdma_listens_on_the_wildcard_address() {
-    connects("0.0.0.0".into(), lab::SERVER.to_string(), lab::CLIENT.into());
+    connects("0.0.0.0".into(), lab::server_ip().to_string(), lab::client_ip().into());
 }

@@ -225,8 +225,8 @@ fn rdma_allocates_nothing_in_steady_state() {
 #[test]
 #[ignore = "needs an RDMA device"]
 fn rdma_ud_allocates_nothing_in_steady_state_even_as_owned_messages() {
-    let config = Config::new().local_addr(lab::CLIENT.into());
-    datagrams_allocate_nothing(format!("rdma-ud://{}:0", lab::SERVER), config);
+    let config = Config::new().local_addr(lab::client_ip().into());
+    datagrams_allocate_nothing(format!("rdma-ud://{}:0", lab::server_ip()), config);
 }
 
 #[test]

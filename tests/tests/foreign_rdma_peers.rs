@@ -63,10 +63,10 @@ impl Impostor {
 
     /// Connects to `listener` with `hello`, and gives the event that answers it.
     async fn connect(listener: &Addr, hello: &[u8]) -> (Self, CmEvent) {
-        let to = SocketAddr::from((lab::SERVER, listener.port().unwrap()));
+        let to = SocketAddr::from((lab::server_ip(), listener.port().unwrap()));
         let channel = CmChannel::new().unwrap();
         let id = CmId::new(&channel).unwrap();
-        id.resolve_addr(Some((lab::CLIENT, 0).into()), to, RESOLVE_TIMEOUT).unwrap();
+        id.resolve_addr(Some((lab::client_ip(), 0).into()), to, RESOLVE_TIMEOUT).unwrap();
         assert!(matches!(next_event(&channel).await, CmEvent::AddressResolved));
         id.resolve_route(RESOLVE_TIMEOUT).unwrap();
         assert!(matches!(next_event(&channel).await, CmEvent::RouteResolved));
@@ -79,7 +79,7 @@ impl Impostor {
     async fn accept(hello: &[u8]) -> Result<Connection> {
         let channel = CmChannel::new().unwrap();
         let listener = CmId::new(&channel).unwrap();
-        listener.bind((lab::SERVER, 0).into()).unwrap();
+        listener.bind((lab::server_ip(), 0).into()).unwrap();
         listener.listen(1).unwrap();
         let addr = format!("rdma://{}", listener.local_addr().unwrap());
         let answer = async {

@@ -27,6 +27,18 @@ impl fmt::Display for Usage {
 
 impl std::error::Error for Usage {}
 
+/// `check` has found a fault, and has reported it.
+#[derive(Debug)]
+pub(crate) struct ChecksFailed(pub(crate) usize);
+
+impl fmt::Display for ChecksFailed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} of the checks failed", self.0)
+    }
+}
+
+impl std::error::Error for ChecksFailed {}
+
 pub(crate) fn status(outcome: Result<()>) -> ExitCode {
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     // Only our own output gives a bare `io::Error` of this kind: its reader has had enough.
@@ -43,6 +55,7 @@ pub(crate) fn status(outcome: Result<()>) -> ExitCode {
     ExitCode::from(match error.downcast_ref::<verbstream::Error>() {
         Some(error) => of_kind(error.kind()),
         None if error.is::<Usage>() => USAGE,
+        None if error.is::<ChecksFailed>() => LINK,
         None if error.is::<verbstream_udp::capture::Error>() => CAPTURE,
         None => FAILURE,
     })

@@ -26,12 +26,20 @@ pub(crate) struct Route {
     /// A further user that shared memory admits; each end must admit the other
     #[arg(long, value_name = "UID", value_delimiter = ',')]
     allow_uid: Vec<u32>,
+    /// The IP traffic class byte, which is the DSCP times 4; set it at both ends
+    #[arg(long, value_name = "0-255")]
+    traffic_class: Option<u8>,
+    /// The InfiniBand service level
+    #[arg(long, value_name = "0-15")]
+    service_level: Option<u8>,
 }
 
 impl Route {
     pub(crate) fn config(&self) -> Config {
         let config = self.from.into_iter().fold(Config::new(), Config::local_addr);
         let config = config.allow_uids(self.allow_uid.iter().copied());
+        let config = self.traffic_class.into_iter().fold(config, Config::traffic_class);
+        let config = self.service_level.into_iter().fold(config, Config::service_level);
         self.interface.iter().fold(config, Config::interface)
     }
 }

@@ -5,6 +5,7 @@
 
 mod bench;
 mod capture;
+mod check;
 mod devices;
 mod exit;
 mod interrupt;
@@ -51,6 +52,8 @@ struct Arguments {
 enum Command {
     /// List the RDMA devices, and what stands in the way of using them
     Devices(devices::Devices),
+    /// Try all that a connection does, and say what works
+    Check(check::Check),
     /// Listen, and copy what arrives to the standard output
     Recv(recv::Recv),
     /// Connect, and send the standard input
@@ -67,6 +70,7 @@ impl Command {
     async fn run(self) -> Result<()> {
         match self {
             Self::Devices(command) => command.run(),
+            Self::Check(command) => command.run().await,
             Self::Recv(command) => command.run().await,
             Self::Send(command) => command.run().await,
             Self::Bench(command) => command.run().await,

@@ -72,6 +72,8 @@ pub enum Refusal {
     OtherUser = 2,
     /// It lacks memory, descriptors or the like; also any reason of a later version.
     Resources = 3,
+    /// The path has a larger MTU than its port.
+    Mtu = 4,
 }
 
 /// Why a hello was not accepted.
@@ -123,6 +125,7 @@ impl Hello {
             0 => {}
             1 => return Err(HandshakeError::Refused(Refusal::Incompatible)),
             2 => return Err(HandshakeError::Refused(Refusal::OtherUser)),
+            4 => return Err(HandshakeError::Refused(Refusal::Mtu)),
             _ => return Err(HandshakeError::Refused(Refusal::Resources)),
         }
         let [depth, max_message_size, packet_len] =

@@ -154,12 +154,14 @@ impl CompletionQueue {
     }
 }
 
-/// Spreads queues over the device's interrupt vectors.
+/// Spreads queues over the device's interrupt vectors. Drivers give the first of those to the
+/// processors of the device's own NUMA node, so it keeps to that many.
 fn next_vector(device: &Device) -> c_int {
     static NEXT: AtomicU32 = AtomicU32::new(0);
     // SAFETY: the context is open.
-    let vectors = unsafe { (*device.as_ptr()).num_comp_vectors }.max(1);
-    (NEXT.fetch_add(1, Ordering::Relaxed) % vectors as u32) as c_int
+    let vectors = unsafe { (*device.as_ptr()).num_comp_vectors }.max(1) as u32;
+    let vectors = vectors.min(device.locality().processors.unwrap_or(u32::MAX));
+    (NEXT.fetch_add(1, Ordering::Relaxed) % vectors) as c_int
 }
 
 impl OwnedQueue {

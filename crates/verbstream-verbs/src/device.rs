@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use crate::cm::OwnedId;
 use crate::device_events::{DeviceEvents, Dispatcher, Interest};
 use crate::error::{Error, ErrorKind, Result};
+use crate::placement::Locality;
 use crate::sys::{self, Handle, Verbs};
 
 /// An open RDMA device. Clones share one context.
@@ -29,6 +30,7 @@ struct Context {
     opened_by_us: bool,
     name: String,
     transport: Transport,
+    locality: Locality,
     dispatcher: Arc<Dispatcher>,
 }
 
@@ -48,7 +50,8 @@ pub enum Transport {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct DeviceLimits {
-    /// Whether it has type-2 [memory windows](crate::MemoryWindow).
+    /// Whether it claims type-2 [memory windows](crate::MemoryWindow). Some that do cannot make one,
+    /// which [`ProtectionDomain::has_windows`](crate::ProtectionDomain::has_windows) finds out.
     pub has_windows: bool,
     /// Whether it has compare-and-swap and fetch-add.
     pub has_atomics: bool,
@@ -64,6 +67,10 @@ pub struct DeviceLimits {
     pub max_shared_queues: u32,
     /// Receives in one shared receive queue.
     pub max_shared_queue_depth: u32,
+    /// Reads and atomics that one queue pair may have under way.
+    pub max_initiator_depth: u8,
+    /// Those of its peer that one queue pair may serve at once.
+    pub max_responder_resources: u8,
 }
 
 /// The state of one port of a device.
@@ -78,8 +85,10 @@ pub struct Port {
     pub is_active: bool,
     /// The most payload in one packet, in bytes: a power of two from 256 to 4096.
     pub mtu: u32,
-    /// The most bytes in one work request.
+    /// The most bytes in one work request: 2 GiB, if the device does not say.
     pub max_message_size: u32,
+    /// Whether its packets need a global route header, even within one InfiniBand subnet.
+    pub needs_global_header: bool,
 }
 
 impl Device {
@@ -163,6 +172,8 @@ impl Device {
                 max_completion_queue_depth: attr.max_cqe.try_into().unwrap_or(0),
                 max_shared_queues: attr.max_srq.try_into().unwrap_or(0),
                 max_shared_queue_depth: attr.max_srq_wr.try_into().unwrap_or(0),
+                max_initiator_depth: attr.max_qp_init_rd_atom.clamp(0, 255) as u8,
+                max_responder_resources: attr.max_qp_rd_atom.clamp(0, 255) as u8,
             }),
             errno => Err(Error::os(format_args!("query {}", self.name()), errno)),
         }
@@ -178,7 +189,8 @@ impl Device {
                 lid: attr.lid,
                 is_active: attr.state == sys::IBV_PORT_ACTIVE,
                 mtu: 128 << attr.active_mtu.clamp(sys::IBV_MTU_256, sys::IBV_MTU_4096),
-                max_message_size: attr.max_msg_sz,
+                max_message_size: if attr.max_msg_sz > 0 { attr.max_msg_sz } else { 1 << 31 },
+                needs_global_header: attr.flags & sys::IBV_QPF_GRH_REQUIRED != 0,
             }),
             errno => Err(Error::os(format_args!("query port {number} of {}", self.name()), errno)),
         }
@@ -202,6 +214,10 @@ impl Device {
                 unsafe { query?(self.as_ptr(), port.into(), index.into(), &mut entry, 0, size) };
             (result == 0).then_some(entry)
         })
+    }
+
+    pub(crate) fn locality(&self) -> Locality {
+        self.context.locality
     }
 
     pub(crate) fn verbs(&self) -> &'static Verbs {
@@ -239,10 +255,11 @@ impl Context {
         handle: Handle<sys::ibv_context>,
         opened_by_us: bool,
     ) -> Self {
-        // SAFETY: an open context keeps its device alive.
-        let (name, transport) = unsafe {
+        // SAFETY: an open context keeps its device alive, and the library ends its path with a NUL.
+        let (name, transport, folder) = unsafe {
             let device = (*handle.as_ptr()).device;
-            (name_of(device), (*device).transport_type)
+            let folder = CStr::from_ptr((&raw const (*device).ibdev_path).cast());
+            (name_of(device), (*device).transport_type, folder.to_string_lossy())
         };
         Self {
             verbs,
@@ -254,6 +271,7 @@ impl Context {
                 sys::IBV_TRANSPORT_IWARP => Transport::Iwarp,
                 _ => Transport::Other,
             },
+            locality: Locality::of(&folder),
             dispatcher: Arc::default(),
         }
     }

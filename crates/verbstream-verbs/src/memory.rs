@@ -7,6 +7,8 @@ use std::ptr::{self, NonNull};
 
 use crate::error::{Error, Result, errno};
 
+const HUGE_PAGE_LEN: usize = 2 << 20;
+
 /// A zeroed, page-aligned, private mapping, or [the caller's own bytes](Self::from_raw_parts).
 ///
 /// It is no verbs object. Keep a clone of the `Arc` that was
@@ -49,6 +51,39 @@ impl Memory {
             return Err(Error::os(format_args!("map {len} bytes"), errno()));
         }
         Ok(Self { start: start.cast(), len, mapped_len, owner: None })
+    }
+
+    /// Like [`new`](Self::new), on `node` and in huge pages as far as the system allows.
+    pub(crate) fn placed(len: usize, node: Option<u32>, huge_pages: bool) -> Result<Self> {
+        let is_huge = huge_pages && len >= HUGE_PAGE_LEN;
+        let memory = if is_huge { Self::aligned(len, HUGE_PAGE_LEN) } else { Self::new(len) }?;
+        let (start, len) = (memory.start.cast::<libc::c_void>(), memory.mapped_len);
+        if is_huge {
+            // SAFETY: the mapping is ours, and the advice changes none of its bytes.
+            unsafe { libc::madvise(start, len, libc::MADV_HUGEPAGE) };
+        }
+        if let Some(nodes) = node.and_then(|node| 1_u64.checked_shl(node)) {
+            let (policy, bits) = (libc::MPOL_PREFERRED as libc::c_long, 65 as libc::c_long);
+            // SAFETY: as above, and the kernel reads one bit fewer of `nodes` than it is told.
+            unsafe {
+                libc::syscall(libc::SYS_mbind, start, len, policy, &raw const nodes, bits, 0)
+            };
+        }
+        Ok(memory)
+    }
+
+    fn aligned(len: usize, alignment: usize) -> Result<Self> {
+        let mut memory = Self::new(len.saturating_add(alignment))?;
+        let (before, mapped_len) =
+            (memory.start.align_offset(alignment), memory.mapped_len - alignment);
+        let start = memory.start.wrapping_add(before);
+        // SAFETY: these are the two ends of our new mapping, which nothing uses.
+        unsafe {
+            libc::munmap(memory.start.cast(), before);
+            libc::munmap(start.add(mapped_len).cast(), alignment - before);
+        }
+        (memory.start, memory.len, memory.mapped_len) = (start, len, mapped_len);
+        Ok(memory)
     }
 
     /// Wraps `bytes`, which `owner` keeps alive. It is dropped once no device can reach them, on any
@@ -123,6 +158,17 @@ mod tests {
         // SAFETY: nothing else uses the mapping.
         let bytes = unsafe { std::slice::from_raw_parts(memory.as_ptr(), memory.len()) };
         assert!(bytes.iter().all(|&byte| byte == 0));
+    }
+
+    #[test]
+    fn memory_for_huge_pages_starts_on_one_and_is_whole() {
+        let memory = Memory::placed(HUGE_PAGE_LEN + 5000, Some(0), true).unwrap();
+        assert_eq!(
+            (memory.as_ptr().addr() % HUGE_PAGE_LEN, memory.len()),
+            (0, HUGE_PAGE_LEN + 5000)
+        );
+        // SAFETY: nothing else uses the mapping.
+        unsafe { memory.as_ptr().write_bytes(1, memory.mapped_len()) };
     }
 
     #[test]

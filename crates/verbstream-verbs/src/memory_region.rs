@@ -26,17 +26,17 @@ pub struct MemoryRegion {
 }
 
 impl MemoryRegion {
-    /// `remote` holds the access flags that concern peers.
+    /// `flags` are those beyond the right to receive.
     pub(crate) fn new(
         domain: &ProtectionDomain,
         memory: Arc<Memory>,
-        remote: c_uint,
+        flags: c_uint,
     ) -> Result<Self> {
         let register = domain.device().verbs().ibv_reg_mr;
-        let open_to_peers = remote != 0;
+        let open_to_peers = flags & !sys::IBV_ACCESS_RELAXED_ORDERING != 0;
         // A peer must not reach the rest of the last page.
         let len = if open_to_peers { memory.len() } else { memory.mapped_len() };
-        let (start, access) = (memory.as_ptr().cast(), sys::IBV_ACCESS_LOCAL_WRITE | remote);
+        let (start, access) = (memory.as_ptr().cast(), sys::IBV_ACCESS_LOCAL_WRITE | flags);
         // SAFETY: the domain is alive, and the mapping outlives the registration.
         let region = unsafe { register(domain.as_ptr(), start, len, access) };
         let handle = Handle::created(region)

@@ -25,23 +25,33 @@ pub struct MemoryWindow {
 }
 
 #[derive(Debug)]
-struct OwnedWindow {
+pub(crate) struct OwnedWindow {
     handle: Handle<sys::ibv_mw>,
     _domain: ProtectionDomain,
 }
 
+impl OwnedWindow {
+    pub(crate) fn new(domain: &ProtectionDomain) -> Result<Self> {
+        // SAFETY: the domain is alive.
+        let handle = unsafe { sys::ibv_alloc_mw(domain.as_ptr(), sys::IBV_MW_TYPE_2) }
+            .map_err(|errno| Error::os("allocate a memory window", errno))?;
+        Ok(Self { handle, _domain: domain.clone() })
+    }
+}
+
 impl MemoryWindow {
+    /// The longest that every device can bind. No device tells its limit, and a bind that NVIDIA's
+    /// refuse ends the connection.
+    pub const MAX_PORTABLE_LEN: usize = 1 << 31;
+
     pub(crate) fn new(
         domain: &ProtectionDomain,
         memory: Arc<Memory>,
         access: RemoteAccess,
     ) -> Result<Self> {
-        // SAFETY: the domain is alive.
-        let handle = unsafe { sys::ibv_alloc_mw(domain.as_ptr(), sys::IBV_MW_TYPE_2) }
-            .map_err(|errno| Error::os("allocate a memory window", errno))?;
+        let window = OwnedWindow::new(domain)?;
         // SAFETY: the window was just created.
-        let unbound = unsafe { (*handle.as_ptr()).rkey };
-        let window = OwnedWindow { handle, _domain: domain.clone() };
+        let unbound = unsafe { (*window.handle.as_ptr()).rkey };
         let region = MemoryRegion::new(domain, memory, sys::IBV_ACCESS_MW_BIND)?;
         // The low byte is the binder's to choose, and must change.
         let key = unbound & !0xff | unbound.wrapping_add(1) & 0xff;

@@ -4,8 +4,11 @@
 
 use std::sync::Arc;
 
+use crate::memory_window::OwnedWindow;
 use crate::sys::{self, Handle};
-use crate::{Device, Error, Memory, MemoryRegion, MemoryWindow, RemoteAccess, Result};
+use crate::{
+    Device, Error, ErrorKind, Memory, MemoryRegion, MemoryWindow, Placement, RemoteAccess, Result,
+};
 
 /// A protection domain: its queue pairs can use its memory regions, and no others. Clones share it.
 #[derive(Clone, Debug)]
@@ -15,16 +18,22 @@ pub struct ProtectionDomain(Arc<OwnedDomain>);
 struct OwnedDomain {
     handle: Handle<sys::ibv_pd>,
     device: Device,
+    placement: Placement,
 }
 
 impl ProtectionDomain {
     /// Allocates a domain on `device`.
     pub fn new(device: &Device) -> Result<Self> {
+        Self::with_placement(device, Placement::default())
+    }
+
+    /// Like [`new`](Self::new), with the settings of [`allocate`](Self::allocate).
+    pub fn with_placement(device: &Device, placement: Placement) -> Result<Self> {
         // SAFETY: the context is open.
         let handle = Handle::created(unsafe { (device.verbs().ibv_alloc_pd)(device.as_ptr()) })
             .map_err(|errno| Error::os("allocate a protection domain", errno))?;
         let device = device.clone();
-        Ok(Self(Arc::new(OwnedDomain { handle, device })))
+        Ok(Self(Arc::new(OwnedDomain { handle, device, placement })))
     }
 
     /// Registers all of `memory` for sends and receives. Peers get no access to it.
@@ -37,6 +46,14 @@ impl ProtectionDomain {
     /// `RLIMIT_MEMLOCK`.
     pub fn register(&self, memory: Arc<Memory>) -> Result<MemoryRegion> {
         MemoryRegion::new(self, memory, 0)
+    }
+
+    /// [Registers](Self::register) `len` new bytes, which lie on the device's NUMA node if that has room.
+    pub fn allocate(&self, len: usize) -> Result<MemoryRegion> {
+        let Placement { relaxed_ordering, huge_pages } = self.0.placement;
+        let memory = Memory::placed(len, self.device().locality().node, huge_pages)?;
+        let flags = if relaxed_ordering { sys::IBV_ACCESS_RELAXED_ORDERING } else { 0 };
+        MemoryRegion::new(self, Arc::new(memory), flags)
     }
 
     /// Like [`register`](Self::register), but gives `access` to the peer of *every* queue pair in
@@ -54,9 +71,17 @@ impl ProtectionDomain {
     /// # Errors
     ///
     /// Those of [`register`](Self::register), and [`Unsupported`](crate::ErrorKind::Unsupported) on
-    /// a device with no [windows](crate::DeviceLimits::has_windows).
+    /// a device with no [windows](Self::has_windows).
     pub fn window(&self, memory: Arc<Memory>, access: RemoteAccess) -> Result<MemoryWindow> {
         MemoryWindow::new(self, memory, access)
+    }
+
+    /// Whether [`window`](Self::window) works, which it finds out by making one.
+    pub fn has_windows(&self) -> Result<bool> {
+        match self.device().limits()?.has_windows.then(|| OwnedWindow::new(self)) {
+            Some(Err(error)) if error.kind() != ErrorKind::Unsupported => Err(error),
+            made => Ok(matches!(made, Some(Ok(_)))),
+        }
     }
 
     /// The device that the domain is on.

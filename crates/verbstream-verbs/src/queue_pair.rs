@@ -90,16 +90,12 @@ impl QueuePair {
     /// If an error cuts a [`Signal::Last`] chain short, the buffers that were posted come back with
     /// the next chain's.
     pub fn post_sends(&mut self, buffers: &mut VecDeque<Buffer>, signal: Signal) -> Result<usize> {
-        let inline_size = self.control().capacity().inline_size as usize;
         let count = buffers.len().min(self.raw.sends.free_slots());
         let first_id = fresh_ids(count);
         let end_id = first_id + count as u64;
         let requests = buffers.iter().zip(first_id..end_id).map(|(buffer, id)| {
-            let request = if buffer.len() <= inline_size {
-                SendRequest::inline(id, buffer)
-            } else {
-                SendRequest::new(id, buffer.region(), buffer.offset(), buffer.len())
-            };
+            let request = SendRequest::new(id, buffer.region(), buffer.offset(), buffer.len())
+                .inline_if_small();
             request.signalled(signal == Signal::Each || id + 1 == end_id)
         });
         // SAFETY: as in `post_receives`.

@@ -236,6 +236,10 @@ impl Error {
                 ErrorKind::PermissionDenied,
                 "shared memory admits only the same user, so run both ends as one, or name the other's at each end with `Config::allow_uids`",
             ),
+            HandshakeError::Refused(Refusal::Mtu) => (
+                ErrorKind::Incompatible,
+                "its port has a smaller MTU than ours, so long messages would fail; give both interfaces the same, with `ip link set INTERFACE mtu BYTES`",
+            ),
             HandshakeError::Refused(Refusal::Resources) => (
                 ErrorKind::ConnectionRefused,
                 "it lacks a place for another peer, or has met its limit on memory (`ulimit -v`), descriptors (`ulimit -n`) or file size (`ulimit -f`), and its own error says which",

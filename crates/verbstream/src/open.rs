@@ -13,8 +13,8 @@ async fn listen(config: Config, addr: Addr) -> Result<Listener> {
     let (acceptor, addr) = match &addr.0 {
         AddrKind::Shm(name) => (shm::listen(name)?, addr),
         AddrKind::ShmUnix(path) => (shm::listen_at_file(&config, path)?, addr),
-        AddrKind::Rdma(endpoint) => rdma::listen(endpoint).await?,
-        AddrKind::Tcp(endpoint) => tcp::listen(endpoint).await?,
+        AddrKind::Rdma(endpoint) => rdma::listen(&config, endpoint).await?,
+        AddrKind::Tcp(endpoint) => tcp::listen(&config, endpoint).await?,
         AddrKind::Auto(endpoint) => auto::listen(&config, endpoint).await?,
         _ => return Err(addr.wrong_call("RecvQueue::bind", "bind")),
     };

@@ -17,8 +17,10 @@ lab_tests!(
 );
 
 async fn each_message_names_its_sender_over_ipv4_and_ipv6() {
-    let routes: [(IpAddr, IpAddr); 2] =
-        [(lab::CLIENT.into(), lab::SERVER.into()), (lab::CLIENT_V6.into(), lab::SERVER_V6.into())];
+    let routes: [(IpAddr, IpAddr); 2] = [
+        (lab::client_ip().into(), lab::server_ip().into()),
+        (lab::CLIENT_V6.into(), lab::SERVER_V6.into()),
+    ];
     for (from, to) in routes {
         let mut rx = RecvQueue::bind(ud(to, 0)).await.unwrap();
         let here = SocketAddr::new(to, port(&rx));
@@ -41,7 +43,7 @@ async fn each_message_names_its_sender_over_ipv4_and_ipv6() {
 
 async fn a_wildcard_receiver_hears_every_device() {
     let versions: [[IpAddr; 3]; 2] = [
-        [Ipv4Addr::UNSPECIFIED, lab::CLIENT, lab::SERVER].map(Into::into),
+        [Ipv4Addr::UNSPECIFIED, lab::client_ip(), lab::server_ip()].map(Into::into),
         [Ipv6Addr::UNSPECIFIED, lab::CLIENT_V6, lab::SERVER_V6].map(Into::into),
     ];
     for [any, first, second] in versions {
@@ -63,9 +65,12 @@ async fn a_wildcard_receiver_hears_every_device() {
 }
 
 async fn a_host_name_and_the_default_settings_are_enough() {
-    lab::configure(&format!("echo '{} datagrams.test' >>/etc/hosts", lab::SERVER));
+    lab::configure(&format!("echo '{} datagrams.test' >>/etc/hosts", lab::server_ip()));
     let mut rx = RecvQueue::bind("rdma-ud://datagrams.test:0").await.unwrap();
-    assert_eq!((rx.local_addr().unwrap().ip(), rx.capacity()), (Some(lab::SERVER.into()), 512));
+    assert_eq!(
+        (rx.local_addr().unwrap().ip(), rx.capacity()),
+        (Some(lab::server_ip().into()), 512)
+    );
     let tx = SendQueue::connect(format!("rdma-ud://datagrams.test:{}", port(&rx))).await.unwrap();
     queue(&tx, 0..3).await;
     expect_numbers(&mut rx, 0..3).await;
@@ -75,20 +80,20 @@ async fn a_port_is_taken_until_its_queue_is_dropped() {
     let (tx, mut rx) = pair(Config::new()).await;
     let (addr, port, watcher) = (rx.local_addr().unwrap(), port(&rx), rx.watcher());
     assert_error(&RecvQueue::bind(&addr).await.unwrap_err(), ErrorKind::AddrInUse, &["rdma-ud://"]);
-    let _connections = Listener::bind(format!("rdma://{}:{port}", lab::SERVER)).await.unwrap();
+    let _connections = Listener::bind(format!("rdma://{}:{port}", lab::server_ip())).await.unwrap();
 
     queue(&tx, 0..1).await;
     let _kept = rx.recv().await.unwrap();
     drop(rx);
     assert_eq!(watcher.waiting().unwrap_err().kind(), ErrorKind::Closed);
     let mut rx = RecvQueue::bind(&addr).await.unwrap();
-    queue(&sender(lab::CLIENT, &addr).await, 1..2).await;
+    queue(&sender(lab::client_ip(), &addr).await, 1..2).await;
     expect_numbers(&mut rx, 1..2).await;
 }
 
 async fn a_sender_with_no_receiver_is_told_why() {
-    let config = Config::new().local_addr(lab::CLIENT.into());
-    let refused = config.sender(ud(lab::SERVER, 1)).await.unwrap_err();
+    let config = Config::new().local_addr(lab::client_ip().into());
+    let refused = config.sender(ud(lab::server_ip(), 1)).await.unwrap_err();
     assert_error(&refused, ErrorKind::ConnectionRefused, &["192.0.2.2:1", "start the receiver"]);
 
     let hasty = config.clone().handshake_timeout(Duration::from_millis(100));

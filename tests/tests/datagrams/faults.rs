@@ -114,7 +114,7 @@ fn send_plainly(to: SocketAddr, immediates: &[Option<u32>]) {
             None => std::thread::yield_now(),
         }
     };
-    id.resolve_addr(Some((lab::CLIENT, 0).into()), to, Duration::from_secs(2)).unwrap();
+    id.resolve_addr(Some((lab::client_ip(), 0).into()), to, Duration::from_secs(2)).unwrap();
     assert!(matches!(event(), CmEvent::AddressResolved));
     id.resolve_route(Duration::from_secs(2)).unwrap();
     assert!(matches!(event(), CmEvent::RouteResolved));
@@ -140,11 +140,11 @@ fn send_plainly(to: SocketAddr, immediates: &[Option<u32>]) {
 }
 
 async fn a_plain_datagram_is_taken_and_one_for_another_port_is_counted() {
-    let mut rx = RecvQueue::bind(ud(lab::SERVER, 0)).await.unwrap();
-    let to = SocketAddr::from((lab::SERVER, port(&rx)));
+    let mut rx = RecvQueue::bind(ud(lab::server_ip(), 0)).await.unwrap();
+    let to = SocketAddr::from((lab::server_ip(), port(&rx)));
     let immediates = [Some(u32::from(to.port() ^ 1)), None];
     tokio::task::spawn_blocking(move || send_plainly(to, &immediates)).await.unwrap();
     let message = rx.recv().await.unwrap().unwrap();
-    assert_eq!((number(&message), message.source()), (1, Some((lab::CLIENT, 0).into())));
+    assert_eq!((number(&message), message.source()), (1, Some((lab::client_ip(), 0).into())));
     assert_eq!((rx.stats().drops.malformed, rx.stats().drops.total()), (1, 1));
 }

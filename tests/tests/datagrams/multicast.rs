@@ -17,12 +17,12 @@ lab_tests!(
 const GROUP: Ipv4Addr = Ipv4Addr::new(239, 1, 2, 3);
 
 fn member() -> Config {
-    Config::new().local_addr(lab::SERVER.into()).queue_depth(8)
+    Config::new().local_addr(lab::server_ip().into()).queue_depth(8)
 }
 
 async fn every_member_gets_each_datagram_over_ipv4_and_ipv6() {
     let versions: [[IpAddr; 3]; 2] = [
-        [GROUP, lab::CLIENT, lab::SERVER].map(Into::into),
+        [GROUP, lab::client_ip(), lab::server_ip()].map(Into::into),
         ["ff15::123".parse().unwrap(), lab::CLIENT_V6, lab::SERVER_V6].map(Into::into),
     ];
     for [group, from, on] in versions {
@@ -48,7 +48,7 @@ async fn a_member_gets_only_its_own_group_and_port() {
     let places = [ud(GROUP, 7001), ud(GROUP, 7002), ud([239, 1, 2, 4], 7001)];
     let mut members = Vec::new();
     for place in &places {
-        members.push((sender(lab::CLIENT, place).await, member().bind(place).await.unwrap()));
+        members.push((sender(lab::client_ip(), place).await, member().bind(place).await.unwrap()));
     }
     // More rounds than slots, so those that another port's datagrams took must have come back.
     for n in 0..30 {
@@ -63,7 +63,7 @@ async fn a_member_gets_only_its_own_group_and_port() {
 
 async fn a_datagram_above_a_members_limit_is_counted() {
     let mut rx = member().max_message_size(100).bind(ud(GROUP, 7003)).await.unwrap();
-    let tx = sender(lab::CLIENT, ud(GROUP, 7003)).await;
+    let tx = sender(lab::client_ip(), ud(GROUP, 7003)).await;
     for n in 0..10 {
         tx.send_batch([patterned(99, 101), patterned(n, 100)]).await.unwrap();
         expect_numbers(&mut rx, n..n + 1).await;

@@ -83,7 +83,7 @@ async fn waiting_for_more_than_the_slots_hold_moves_messages_to_the_heap() {
         assert_eq!(batch.len(), 20);
         for (n, message) in (0..).zip(&batch) {
             assert_eq!(message, patterned(n, KIB));
-            assert_eq!(message.source().unwrap().ip(), lab::CLIENT);
+            assert_eq!(message.source().unwrap().ip(), lab::client_ip());
         }
     }
     assert!(rx.stats().copied >= 3 * 16);
@@ -160,6 +160,9 @@ async fn streams_and_shared_queues_keep_the_source() {
     messages.extend(rx.into_stream().take(2).map(Result::unwrap).collect::<Vec<_>>().await);
     assert_eq!(messages.len(), 5);
     for (n, message) in (0..).zip(messages) {
-        assert_eq!((number(&message), message.source().unwrap().ip()), (n, lab::CLIENT.into()));
+        assert_eq!(
+            (number(&message), message.source().unwrap().ip()),
+            (n, lab::client_ip().into())
+        );
     }
 }

@@ -118,7 +118,7 @@ async fn shutdown_sends_the_rest_and_does_not_end_the_receiver() {
     assert_error(&tx.send(b"late").await.unwrap_err(), ErrorKind::Closed, &["shut down"]);
     assert_eq!(tx.with_own_context().unwrap_err().kind(), ErrorKind::Closed);
     expect_numbers(&mut rx, 0..300).await;
-    queue(&sender(lab::CLIENT, rx.local_addr().unwrap()).await, 0..1).await;
+    queue(&sender(lab::client_ip(), rx.local_addr().unwrap()).await, 0..1).await;
     expect_numbers(&mut rx, 0..1).await;
 }
 

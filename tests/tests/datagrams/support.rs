@@ -23,8 +23,8 @@ pub(crate) async fn sender(from: impl Into<IpAddr>, to: impl ToAddr) -> SendQueu
 
 /// A receiver with these settings, and a sender to it.
 pub(crate) async fn pair(config: Config) -> (SendQueue, RecvQueue) {
-    let rx = config.bind(ud(lab::SERVER, 0)).await.unwrap();
-    (sender(lab::CLIENT, rx.local_addr().unwrap()).await, rx)
+    let rx = config.bind(ud(lab::server_ip(), 0)).await.unwrap();
+    (sender(lab::client_ip(), rx.local_addr().unwrap()).await, rx)
 }
 
 /// Sends numbered messages to a queue in which none is waiting, and returns once they all are.

@@ -117,7 +117,7 @@ async fn receives_posted_in_part_fail_the_receiver(kind: Kind) {
 }
 
 async fn a_queue_whose_shared_receives_failed_serves_new_peers(kind: Kind) {
-    let mut server = kind.serve(&narrow(), lab::SERVER, PORT).await;
+    let mut server = kind.serve(&narrow(), lab::server_ip(), PORT).await;
     let (near, _tx) = server.join().await;
     // Its handshake keeps the shared queue from going.
     let child = Child::start(Role::Connecting);
@@ -128,7 +128,7 @@ async fn a_queue_whose_shared_receives_failed_serves_new_peers(kind: Kind) {
 }
 
 async fn an_overrun_fails_the_receiver_and_a_listener_goes_on(kind: Kind) {
-    let mut server = kind.serve(&narrow(), lab::SERVER, 0).await;
+    let mut server = kind.serve(&narrow(), lab::server_ip(), 0).await;
     let (near, _tx) = server.join().await;
     if kind == Kind::Queue {
         // A newcomer may send one packet, which overruns nothing, so it earns a wider window first.

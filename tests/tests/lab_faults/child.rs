@@ -4,6 +4,7 @@
 use std::env;
 use std::pin::pin;
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use verbstream::{ErrorKind, Wait};
@@ -13,6 +14,8 @@ use crate::ends::{Kind, PORT};
 use crate::shim;
 
 const ROLE: &str = "LAB_FAULTS_ROLE";
+/// The peers that a fan-in queue takes by default.
+pub(crate) const CROWD: u64 = 256;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Role {
@@ -28,12 +31,14 @@ pub(crate) enum Role {
     Receiving,
     /// Stops before each attempt to connect. Once connected it stays so, and stops no more.
     Knocking,
+    /// Stops, and then connects [`CROWD`] times. Each connection sends its number.
+    Crowd,
 }
 
 pub(crate) fn role() -> Option<Role> {
     use Role::*;
     let name = env::var(ROLE).ok()?;
-    [Connecting, Accepting, Idle, Sending, Receiving, Knocking]
+    [Connecting, Accepting, Idle, Sending, Receiving, Knocking, Crowd]
         .into_iter()
         .find(|role| format!("{role:?}") == name)
 }
@@ -52,7 +57,7 @@ impl Role {
                 let _ = kind.dial(&config, PORT).await;
             }
             Self::Accepting => {
-                let mut server = kind.serve(&config, lab::SERVER, PORT).await;
+                let mut server = kind.serve(&config, lab::server_ip(), PORT).await;
                 shim::stop_in_handshake();
                 stop_here();
                 let _ = server.accept().await;
@@ -75,6 +80,20 @@ impl Role {
             Self::Receiving => {
                 let mut end = kind.dial(&config.queue_depth(64), PORT).await.unwrap();
                 while end.rx.next_batch(64).await.unwrap().is_some() {}
+            }
+            Self::Crowd => {
+                stop_here();
+                let config = config
+                    .queue_depth(2)
+                    .send_window(64 * KIB)
+                    .link_timeout(Duration::from_secs(600));
+                let mut ends = Vec::new();
+                for n in 0..CROWD {
+                    let end = kind.dial(&config, PORT).await.unwrap();
+                    end.tx.send(&numbered(n)).await.unwrap();
+                    ends.push(end);
+                }
+                std::future::pending().await
             }
             Self::Knocking => loop {
                 stop_here();

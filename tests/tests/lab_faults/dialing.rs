@@ -22,7 +22,7 @@ const LIMIT: Duration = Duration::from_millis(500);
 
 /// A server whose host is a known neighbour, so that only the request itself goes unanswered.
 async fn silenced(kind: Kind) -> (Server, impl Sized) {
-    let mut server = kind.serve(&narrow(), lab::SERVER, 0).await;
+    let mut server = kind.serve(&narrow(), lab::server_ip(), 0).await;
     let ends = server.join().await;
     impair(CUT).await;
     (server, ends)

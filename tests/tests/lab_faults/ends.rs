@@ -62,16 +62,17 @@ impl Kind {
 
     /// The near end, for a server at the far one. For datagrams, it has a receiver of its own.
     pub(crate) async fn dial(self, config: &Config, port: u16) -> Result<End> {
-        let (config, far) = (self.adapt(config).local_addr(lab::CLIENT.into()), lab::SERVER);
+        let (config, far) =
+            (self.adapt(config).local_addr(lab::client_ip().into()), lab::server_ip());
         if self != Self::Datagrams {
             return config.connect(format!("rdma://{far}:{port}")).await.map(End::from);
         }
         let tx = config.sender(format!("rdma-ud://{far}:{port}")).await?;
-        Ok(End { tx, rx: config.bind(format!("rdma-ud://{}:0", lab::CLIENT)).await? })
+        Ok(End { tx, rx: config.bind(format!("rdma-ud://{}:0", lab::client_ip())).await? })
     }
 
     pub(crate) async fn open(self, config: &Config) -> Flow {
-        self.serve(config, lab::SERVER, 0).await.into_flow().await
+        self.serve(config, lab::server_ip(), 0).await.into_flow().await
     }
 }
 
@@ -110,7 +111,9 @@ impl Server {
     pub(crate) async fn join(&mut self) -> (End, SendQueue) {
         let near = self.kind.dial(&self.config, self.port).await.unwrap();
         let tx = match near.rx.local_addr().filter(|_| self.kind == Kind::Datagrams) {
-            Some(back) => self.config.clone().local_addr(lab::SERVER.into()).sender(back).await,
+            Some(back) => {
+                self.config.clone().local_addr(lab::server_ip().into()).sender(back).await
+            }
             None => self.accept().await,
         };
         (near, tx.unwrap())

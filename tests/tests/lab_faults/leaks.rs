@@ -72,7 +72,7 @@ async fn expose_and_drop(kind: Kind, config: &Config) {
 async fn ends_made_cancelled_and_dropped_leave_nothing(kind: Kind) {
     let count = if kind.is_ours() && !lab::is_iwarp() { 450 } else { 100 };
     let config = Config::new().queue_depth(2).max_peers(32).handshake_timeout(HANDSHAKE_TIMEOUT);
-    let mut server = kind.serve(&config, lab::SERVER, 0).await;
+    let mut server = kind.serve(&config, lab::server_ip(), 0).await;
     let (port, before) = (server.port, Census::baseline());
     let serving = async {
         loop {

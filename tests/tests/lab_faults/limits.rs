@@ -18,13 +18,13 @@ faults!(
     running_out_of_descriptors_does_not_end_a_listener: MultiThread [connection, queue, plain],
 );
 
-fn limit(resource: Resource, amount: usize) {
+pub(crate) fn limit(resource: Resource, amount: usize) {
     setrlimit(resource, Rlimit { current: Some(amount as u64), ..getrlimit(resource) }).unwrap();
 }
 
 /// Call it before the runtime has a second thread: the kernel lets only threads that share their
 /// credentials use one rdma_cm channel.
-fn become_nobody_with(locked_memory: usize) {
+pub(crate) fn become_nobody_with(locked_memory: usize) {
     limit(Resource::Memlock, locked_memory);
     // SAFETY: it has no precondition. It takes every thread's capabilities.
     assert_eq!(unsafe { libc::seteuid(65534) }, 0);
@@ -40,14 +40,14 @@ fn amount(error: &Error, word: &str) -> usize {
 
 async fn both_ends_fit_in_eight_mebibytes(kind: Kind) {
     become_nobody_with(8 * MIB);
-    kind.serve(&Config::new(), lab::SERVER, 0).await.assert_serves().await;
+    kind.serve(&Config::new(), lab::server_ip(), 0).await.assert_serves().await;
 }
 
 async fn a_listener_short_of_locked_memory_names_what_is_enough(kind: Kind) {
     let child = Child::start(Role::Knocking);
     become_nobody_with(64 * KIB);
     child.stopped().await;
-    let mut server = kind.serve(&Config::new(), lab::SERVER, PORT).await;
+    let mut server = kind.serve(&Config::new(), lab::server_ip(), PORT).await;
     child.resume();
     let error = server.accept().await.unwrap_err();
     assert!(!error.is_fatal());
@@ -60,7 +60,7 @@ async fn a_listener_short_of_locked_memory_names_what_is_enough(kind: Kind) {
 
 async fn datagrams_short_of_locked_memory_name_what_is_enough(_: Kind) {
     let (config, group) =
-        (Config::new().local_addr(lab::CLIENT.into()), "rdma-ud://239.1.2.9:7009");
+        (Config::new().local_addr(lab::client_ip().into()), "rdma-ud://239.1.2.9:7009");
     become_nobody_with(64 * KIB);
     let receiver = amount(&config.bind(group).await.unwrap_err(), "register ");
     let sender = amount(&config.sender(group).await.unwrap_err(), "register ");
@@ -73,7 +73,7 @@ async fn datagrams_short_of_locked_memory_name_what_is_enough(_: Kind) {
 
 /// One more descriptor is free at each attempt, so each call that takes one fails in its turn.
 async fn running_out_of_descriptors_does_not_end_a_listener(kind: Kind) {
-    let mut server = kind.serve(&narrow(), lab::SERVER, PORT).await;
+    let mut server = kind.serve(&narrow(), lab::server_ip(), PORT).await;
     let child = Child::start(Role::Knocking);
     child.stopped().await;
     limit(Resource::Nofile, 128);

@@ -35,6 +35,7 @@ macro_rules! faults {
 mod cards;
 mod census;
 mod child;
+mod classes;
 mod dialing;
 mod ends;
 mod isolation;
@@ -42,6 +43,7 @@ mod leaks;
 mod limits;
 mod network;
 mod peers;
+mod profiles;
 mod removal;
 mod shim;
 mod version_1;

@@ -230,7 +230,8 @@ async fn a_cut_link_fails_a_plain_sender(kind: Kind) {
 }
 
 async fn a_cut_link_ends_a_handshake_in_the_set_time(kind: Kind) {
-    let (limit, mut server) = (Duration::from_secs(1), kind.serve(&config(), lab::SERVER, 0).await);
+    let (limit, mut server) =
+        (Duration::from_secs(1), kind.serve(&config(), lab::server_ip(), 0).await);
     let _finds_the_neighbour = server.join().await;
     impair(CUT).await;
     let config = Config::new().handshake_timeout(limit);
@@ -239,7 +240,7 @@ async fn a_cut_link_ends_a_handshake_in_the_set_time(kind: Kind) {
     configure(MEND).await;
     // TCP goes on with the abandoned request, so that listener may yet accept it.
     if lab::is_iwarp() {
-        server = kind.serve(&Config::new(), lab::SERVER, 0).await;
+        server = kind.serve(&Config::new(), lab::server_ip(), 0).await;
     }
     server.assert_serves().await;
 }

@@ -31,14 +31,14 @@ const LIMIT: Duration = Duration::from_secs(2);
 /// A server, and a child in `role` that has connected to it and stopped.
 pub(crate) async fn with_child(kind: Kind, role: Role) -> (Server, SendQueue, Child) {
     let config = narrow().link_timeout(LIMIT).close_timeout(LIMIT);
-    let mut server = kind.serve(&config, lab::SERVER, PORT).await;
+    let mut server = kind.serve(&config, lab::server_ip(), PORT).await;
     let child = Child::start(role);
     let (tx, ()) = tokio::join!(server.accept(), child.stopped());
     (server, tx.unwrap(), child)
 }
 
 async fn a_client_killed_in_the_handshake_is_forgotten_at_once(kind: Kind) {
-    let mut server = kind.serve(&narrow(), lab::SERVER, PORT).await;
+    let mut server = kind.serve(&narrow(), lab::server_ip(), PORT).await;
     let child = Child::start(Role::Connecting);
     child.stopped().await;
     assert_ne!(locked_bytes(), 0);
@@ -48,7 +48,7 @@ async fn a_client_killed_in_the_handshake_is_forgotten_at_once(kind: Kind) {
 }
 
 async fn a_client_stopped_in_the_handshake_is_forgotten_at_the_deadline(kind: Kind) {
-    let mut server = kind.serve(&narrow().handshake_timeout(LIMIT), lab::SERVER, PORT).await;
+    let mut server = kind.serve(&narrow().handshake_timeout(LIMIT), lab::server_ip(), PORT).await;
     let child = Child::start(Role::Connecting);
     child.stopped().await;
     assert_ne!(locked_bytes(), 0);
@@ -105,7 +105,7 @@ pub(crate) async fn a_peer_stopped_in_a_message_is_only_slow(kind: Kind) {
 
 /// The sender may hear of it from a post, a completion, the device or rdma_cm, whichever is first.
 async fn a_peer_killed_under_a_busy_sender_is_lost(kind: Kind) {
-    let mut server = kind.serve(&Config::new(), lab::SERVER, PORT).await;
+    let mut server = kind.serve(&Config::new(), lab::server_ip(), PORT).await;
     for _ in 0..6 {
         let child = Child::start(Role::Receiving);
         let tx = server.accept().await.unwrap();

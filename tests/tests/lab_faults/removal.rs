@@ -98,7 +98,7 @@ fn assert_device_failed(error: &Error) {
 }
 
 async fn every_waiter_fails_and_held_handles_do_not_delay_it(kind: Kind) {
-    let mut unused = kind.serve(&narrow(), lab::SERVER, 0).await;
+    let mut unused = kind.serve(&narrow(), lab::server_ip(), 0).await;
     let waiting = Parked::new(async {
         match &unused.listener {
             Some(listener) => listener.accept().await.unwrap_err(),
@@ -116,7 +116,7 @@ async fn every_waiter_fails_and_held_handles_do_not_delay_it(kind: Kind) {
     })
     .await;
     configure(&restore()).await;
-    kind.serve(&narrow(), lab::SERVER, 0).await.assert_serves().await;
+    kind.serve(&narrow(), lab::server_ip(), 0).await.assert_serves().await;
 }
 
 async fn busy_ends_fail_after_whole_messages_in_order(kind: Kind) {
@@ -157,7 +157,7 @@ async fn a_wildcard_listener_whose_peers_have_left_does_not_delay_it(kind: Kind)
 async fn a_listener_with_a_full_backlog_does_not_delay_it(kind: Kind) {
     const BACKLOG: usize = 128;
     let config = Config::new().queue_depth(1).handshake_timeout(Duration::from_secs(30));
-    let server = kind.serve(&config, lab::SERVER, 0).await;
+    let server = kind.serve(&config, lab::server_ip(), 0).await;
     let listener = server.listener.unwrap();
     let dial = || kind.dial(&config, server.port);
     let mut near = Vec::new();

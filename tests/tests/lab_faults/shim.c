@@ -11,10 +11,15 @@
 #include <rdma/rdma_cma.h>
 #include <signal.h>
 #include <stdbool.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/param.h>
 
 #define REAL(name) ((typeof(&name))dlvsym(RTLD_NEXT, #name, "IBVERBS_1.1"))
+
+#include "profiles.c"
 
 enum posts { SENDS, RECEIVES };
 enum refusal { NAMED, SILENT, VAGUE };
@@ -39,6 +44,8 @@ static void *stalled[16];
 static size_t stalled_count;
 static const char *_Atomic doomed;
 static _Atomic bool stop_in_handshake, hide_features;
+static _Thread_local uint32_t modified_here;
+static struct { _Atomic uint8_t service_level, ack_timeout; } last;
 
 static bool is(struct ibv_context *context, const char *device) {
     return device && strcmp(context->device->name, device) == 0;
@@ -48,6 +55,8 @@ static bool is(struct ibv_context *context, const char *device) {
 __attribute__((constructor)) static void hide(void) {
     setenv("LAB_FAULTS_SHIM", getenv("LD_PRELOAD"), 1);
     unsetenv("LD_PRELOAD");
+    if (getenv("LAB_PROFILE"))
+        shim_impose(getenv("LAB_PROFILE"));
 }
 
 /* A lookup in a handle ignores what is preloaded, so this hands out the shim, which links both. */
@@ -90,9 +99,10 @@ static bool takes_refusal(struct ibv_context *context, enum posts posts, bool is
 static int post_within_slots(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad) {
     struct pair *pair = *find(qp->context, qp->qp_num);
     for (struct ibv_send_wr *each = wr; each; each = each->next) {
-        if (pair->posted - pair->freed == pair->depth) {
+        int code = pair->posted - pair->freed == pair->depth ? ENOMEM : profile_post_send(each);
+        if (code) {
             *bad = wr;
-            return ENOMEM;
+            return code;
         }
         pair->signalled[pair->posted++ % pair->depth] = each->send_flags & IBV_SEND_SIGNALED;
     }
@@ -148,13 +158,14 @@ struct ibv_context *ibv_open_device(struct ibv_device *device) {
         context->ops.post_recv = post_recv;
         context->ops.post_srq_recv = post_srq_recv;
         context->ops.poll_cq = poll_cq;
+        profile_open(context);
     }
     return context;
 }
 
 struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *attr) {
     uint32_t depth = attr->cap.max_send_wr;
-    struct ibv_qp *qp = REAL(ibv_create_qp)(domain, attr);
+    struct ibv_qp *qp = profile_create_qp(domain, attr);
     if (qp) {
         struct pair *pair = malloc(sizeof *pair + depth);
         pthread_mutex_lock(&lock);
@@ -171,13 +182,21 @@ int ibv_destroy_qp(struct ibv_qp *qp) {
     *link = pair->next;
     pthread_mutex_unlock(&lock);
     free(pair);
+    unlock_ring(qp);
     return REAL(ibv_destroy_qp)(qp);
 }
 
 int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask) {
-    if (stop_in_handshake && (mask & IBV_QP_STATE) && attr->qp_state == IBV_QPS_RTR)
+    bool is_connecting = (mask & IBV_QP_STATE) && attr->qp_state == IBV_QPS_RTR;
+    if (stop_in_handshake && is_connecting)
         raise(SIGSTOP);
-    return REAL(ibv_modify_qp)(qp, attr, mask);
+    if (is_connecting)
+        last.service_level = attr->ah_attr.sl;
+    if (mask & IBV_QP_TIMEOUT)
+        last.ack_timeout = attr->timeout;
+    if (is_connecting || (mask & IBV_QP_MIN_RNR_TIMER))
+        modified_here++;
+    return profile_modify_qp(qp, attr, mask) ?: REAL(ibv_modify_qp)(qp, attr, mask);
 }
 
 int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *event) {
@@ -229,3 +248,9 @@ uint32_t shim_most_slots(void) {
     pthread_mutex_unlock(&lock);
     return most;
 }
+
+uint32_t shim_modified_here(void) { return modified_here; }
+
+uint8_t shim_service_level(void) { return last.service_level; }
+
+uint8_t shim_ack_timeout(void) { return last.ack_timeout; }

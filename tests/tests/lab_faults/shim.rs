@@ -93,3 +93,18 @@ pub(crate) fn hide_features() {
 pub(crate) fn most_slots() -> u32 {
     call!(shim_most_slots() -> u32)
 }
+
+/// Has the devices behave as the card of that name, in `profiles.c`. Call it before any is used.
+pub(crate) fn impose(profile: &str) {
+    call!(shim_impose(name(profile) => *const c_char));
+}
+
+/// How often this thread has made a queue pair ready to receive, or set its timer for that.
+pub(crate) fn modified_here() -> u32 {
+    call!(shim_modified_here() -> u32)
+}
+
+/// The service level and the exponent of the ack timeout that a queue pair was last given.
+pub(crate) fn last_path() -> (u8, u8) {
+    (call!(shim_service_level() -> u8), call!(shim_ack_timeout() -> u8))
+}

@@ -16,8 +16,10 @@ lab_tests!(
 );
 
 async fn two_endpoints_join_over_either_ip_version() {
-    let versions: [[IpAddr; 2]; 2] =
-        [[lab::CLIENT.into(), lab::SERVER.into()], [lab::CLIENT_V6.into(), lab::SERVER_V6.into()]];
+    let versions: [[IpAddr; 2]; 2] = [
+        [lab::client_ip().into(), lab::server_ip().into()],
+        [lab::CLIENT_V6.into(), lab::SERVER_V6.into()],
+    ];
     for [near, far] in versions {
         let near = Config::new().local_addr(near).endpoint().await.unwrap();
         let far = Config::new().local_addr(far).endpoint().await.unwrap();
@@ -36,16 +38,16 @@ async fn the_default_gid_is_routable_ipv4() {
     let details = Config::new().device("rxe1").endpoint().await.unwrap().details();
     assert_eq!(
         (Ipv6Addr::from(details.gid), details.mtu),
-        (lab::SERVER.to_ipv6_mapped(), Some(4096))
+        (lab::server_ip().to_ipv6_mapped(), Some(4096))
     );
     let first = Config::new().device("rxe1").gid_index(0).endpoint().await.unwrap().details();
     assert!(Ipv6Addr::from(first.gid).is_unicast_link_local());
-    let absent = Config::new().device("rxe1").local_addr(lab::CLIENT.into()).endpoint().await;
+    let absent = Config::new().device("rxe1").local_addr(lab::client_ip().into()).endpoint().await;
     assert_error(&absent.unwrap_err(), ErrorKind::NoDevice, &["local_addr"]);
 }
 
 async fn wrong_details_are_refused_with_their_cause() {
-    let good = Details::new(20, 0, lab::SERVER.to_ipv6_mapped().octets());
+    let good = Details::new(20, 0, lab::server_ip().to_ipv6_mapped().octets());
     let mut odd_mtu = good;
     odd_mtu.mtu = Some(1000);
     for (details, cause) in [

@@ -44,7 +44,7 @@ fn connect_without_reads(to: SocketAddr) -> (QueuePair, CompletionQueue) {
             None => std::thread::yield_now(),
         }
     };
-    id.resolve_addr(Some((lab::CLIENT, 0).into()), to, Duration::from_secs(2)).unwrap();
+    id.resolve_addr(Some((lab::client_ip(), 0).into()), to, Duration::from_secs(2)).unwrap();
     assert!(matches!(next_event(), CmEvent::AddressResolved));
     id.resolve_route(Duration::from_secs(2)).unwrap();
     assert!(matches!(next_event(), CmEvent::RouteResolved));
@@ -61,7 +61,7 @@ fn connect_without_reads(to: SocketAddr) -> (QueuePair, CompletionQueue) {
 
 async fn a_peer_that_allows_no_reads_is_sent_none() {
     let listener = plain().listen(Transport::Rdma.free_address()).await.unwrap();
-    let to = (lab::SERVER, listener.local_addr().port().unwrap()).into();
+    let to = (lab::server_ip(), listener.local_addr().port().unwrap()).into();
     let client = spawn_blocking(move || connect_without_reads(to));
     let server = End::from(listener.accept().await.unwrap());
     let (mut qp, cq) = client.await.unwrap();

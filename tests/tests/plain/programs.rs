@@ -30,7 +30,7 @@ async fn assert_prints(child: Child, text: &str) {
 async fn rdma_client_is_answered() {
     let listener = plain().listen(Transport::Rdma.free_address()).await.unwrap();
     let port = listener.local_addr().port().unwrap();
-    let client = start("rdma_client", &format!("-s {} -p {port}", lab::SERVER));
+    let client = start("rdma_client", &format!("-s {} -p {port}", lab::server_ip()));
     let End { mut rx, tx } = listener.accept().await.unwrap().into();
     assert_eq!(rx.recv().await.unwrap().unwrap().len(), 16);
     tx.send(&[1; 16]).await.unwrap();
@@ -40,7 +40,8 @@ async fn rdma_client_is_answered() {
 
 async fn rdma_server_answers() {
     let free = Transport::Rdma.listen().await.local_addr();
-    let server = start("rdma_server", &format!("-s {} -p {}", lab::SERVER, free.port().unwrap()));
+    let server =
+        start("rdma_server", &format!("-s {} -p {}", lab::server_ip(), free.port().unwrap()));
     // It prints nothing once it listens, so a refusal is the only sign that it does not yet.
     let End { mut rx, tx } = loop {
         match Transport::Rdma.client(plain()).connect(&free).await {

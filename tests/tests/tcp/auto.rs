@@ -144,13 +144,14 @@ fn more_peers_than_the_backlog_move_at_once_into_one_queue() {
 }
 
 async fn one_queue_takes_peers_of_all_three_transports() {
-    let config = Config::new().local_addr(lab::CLIENT.into());
-    one_queue_takes(config, &lab::SERVER.to_string(), vec![Shm, Rdma, Tcp, Rdma]).await;
+    let config = Config::new().local_addr(lab::client_ip().into());
+    one_queue_takes(config, &lab::server_ip().to_string(), vec![Shm, Rdma, Tcp, Rdma]).await;
 }
 
 async fn a_fabric_that_drops_roce_leads_to_tcp() {
-    let listener = Listener::bind(format!("auto://{}:0", lab::SERVER)).await.unwrap();
-    let (client, addr) = (only(&[Rdma, Tcp]).local_addr(lab::CLIENT.into()), at("auto", &listener));
+    let listener = Listener::bind(format!("auto://{}:0", lab::server_ip())).await.unwrap();
+    let (client, addr) =
+        (only(&[Rdma, Tcp]).local_addr(lab::client_ip().into()), at("auto", &listener));
     assert_eq!(chosen(&client, &addr, &listener).await, Rdma);
     // TCP takes the loopback interface, and the link carries nothing.
     lab::configure("ip rule add pref 1 ipproto tcp lookup local");

@@ -122,3 +122,31 @@ async fn closed_waits_for_an_abort_or_a_shutdown() {
         assert_eq!(rx.waiting().unwrap(), 0);
     }
 }
+
+crate::namespace::each_in_a_namespace!(a_routers_report_of_a_smaller_mtu_costs_no_later_packet);
+
+async fn a_routers_report_of_a_smaller_mtu_costs_no_later_packet() {
+    use rustix::net::{AddressFamily, SendFlags, SocketType, ipproto, sendto, socket};
+
+    let receiver = tokio::net::UdpSocket::bind("192.0.2.2:7000").await.unwrap();
+    let tx =
+        sender(kernel().local_addr([192, 0, 2, 1].into()), receiver.local_addr().unwrap()).await;
+    let mut buffer = [0; 2000];
+    tx.send(&patterned(0, 1400)).await.unwrap();
+    let (_, source) = receiver.recv_from(&mut buffer).await.unwrap();
+
+    // "Fragmentation needed, MTU 1,000", about that packet's IP and UDP headers.
+    let ip = [0x45, 0, 5, 148, 0, 0, 0x40, 0, 64, 17, 0, 0, 192, 0, 2, 1, 192, 0, 2, 2];
+    let ports = [source.port(), 7000].map(u16::to_be_bytes).concat();
+    let mut report = [&[3, 4, 0, 0, 0, 0, 3, 232][..], &ip, &ports, &[5, 128, 0, 0]].concat();
+    let sum: u32 =
+        report.as_chunks().0.iter().map(|&word| u32::from(u16::from_be_bytes(word))).sum();
+    report[2..4].copy_from_slice(&(!((sum % 0xffff) as u16)).to_be_bytes());
+    let router = socket(AddressFamily::INET, SocketType::RAW, Some(ipproto::ICMP)).unwrap();
+    sendto(&router, &report, SendFlags::empty(), &source).unwrap();
+
+    tx.send(&patterned(1, 1400)).await.unwrap();
+    tx.flush().await.unwrap();
+    let len = receiver.recv(&mut buffer).await.unwrap();
+    assert!(buffer[..len] == *patterned(1, 1400));
+}

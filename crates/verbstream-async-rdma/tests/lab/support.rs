@@ -4,9 +4,9 @@ use std::alloc::Layout;
 
 use async_rdma::{LocalMr, LocalMrWriteAccess, Rdma, RdmaBuilder};
 
-/// The device of `lab::CLIENT`.
+/// The device of `lab::client_ip`.
 pub(crate) const CLIENT_DEVICE: &str = "rxe0";
-/// The device of `lab::SERVER`.
+/// The device of `lab::server_ip`.
 pub(crate) const SERVER_DEVICE: &str = "rxe1";
 
 /// Its sends wait for a receive for ever. The default of 30 ms would race with the emulator.

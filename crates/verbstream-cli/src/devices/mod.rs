@@ -1,5 +1,6 @@
 //! `verbstream devices`.
 
+mod abilities;
 mod obstacles;
 
 use std::net::IpAddr;
@@ -11,6 +12,7 @@ use serde::Serialize;
 use verbstream_verbs::{Device, Gid, GidKind, Transport};
 
 use crate::report::Format;
+pub(crate) use abilities::Abilities;
 use obstacles::Obstacle;
 
 /// It succeeds whatever it finds. shm://, udp:// and pcap:// need no device.
@@ -30,6 +32,7 @@ struct MachineReport {
 struct DeviceReport {
     name: String,
     transport: &'static str,
+    abilities: Option<Abilities>,
     ports: Vec<PortReport>,
 }
 
@@ -62,6 +65,9 @@ impl Devices {
             }
         }
         for device in &report.devices {
+            if device.abilities.is_some_and(|abilities| !abilities.connections) {
+                report.problems.push(obstacles::no_connections(&device.name));
+            }
             for port in device.ports.iter().filter(|port| port.state != ACTIVE) {
                 let interface = port.gids.iter().find_map(|gid| gid.interface.as_deref());
                 report.problems.push(obstacles::port_down(&device.name, port.number, interface));
@@ -90,6 +96,7 @@ fn describe(name: &str) -> verbstream_verbs::Result<DeviceReport> {
     Ok(DeviceReport {
         name: name.to_owned(),
         transport,
+        abilities: Abilities::of(&device),
         ports: ports.collect::<verbstream_verbs::Result<_>>()?,
     })
 }
@@ -117,8 +124,9 @@ impl fmt::Display for MachineReport {
         if self.devices.is_empty() {
             writeln!(f, "No RDMA device can be used. shm://, udp:// and pcap:// need none.")?;
         }
-        for DeviceReport { name, transport, ports } in &self.devices {
+        for DeviceReport { name, transport, abilities, ports } in &self.devices {
             writeln!(f, "{name} ({transport})")?;
+            abilities.iter().try_for_each(|abilities| writeln!(f, "  {abilities}"))?;
             for PortReport { number, state, mtu, lid, gids } in ports {
                 writeln!(f, "  port {number}: {state}, MTU {mtu}, LID {lid}")?;
                 for GidReport { index, address, kind, interface } in gids {

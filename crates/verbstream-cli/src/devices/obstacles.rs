@@ -78,6 +78,11 @@ pub(super) fn in_opening(name: &str, error: &Error) -> Obstacle {
     }
 }
 
+pub(super) fn no_connections(device: &str) -> Obstacle {
+    let cause = format!("{device} has no reliable connections, so rdma:// cannot use it");
+    obstacle("no_connections", cause, "use tcp://, or auto://, which falls back to it")
+}
+
 pub(super) fn port_down(device: &str, port: u8, interface: Option<&str>) -> Obstacle {
     let remedy = format!(
         "sudo ip link set {} up   (InfiniBand also needs a subnet manager, such as opensm)",

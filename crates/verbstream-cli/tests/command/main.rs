@@ -1,6 +1,7 @@
 //! The command, run as a user would.
 
 mod bench;
+mod check;
 mod devices;
 mod netcat;
 mod packets;

@@ -32,6 +32,8 @@ pub struct Writer {
     socket: SendSocket,
     /// Longer payloads are not joined. It falls when the kernel refuses some.
     max_segment_len: usize,
+    /// The last write met `EMSGSIZE`.
+    is_retrying: bool,
     trains: Vec<Train>,
     pieces: Vec<libc::iovec>,
     headers: Vec<libc::mmsghdr>,
@@ -47,6 +49,7 @@ impl Writer {
         Self {
             max_segment_len: if segment && socket.can_segment() { usize::MAX } else { 0 },
             socket,
+            is_retrying: false,
             trains: Vec::with_capacity(MAX_TRAINS),
             pieces: Vec::with_capacity(MAX_TRAINS * MAX_SEGMENTS),
             headers: Vec::with_capacity(MAX_TRAINS),
@@ -62,7 +65,7 @@ impl Writer {
     /// Sends each of the first `payloads` as a packet, and says how many.
     ///
     /// It sends none, and should be called again, after the kernel has refused GSO or has reported
-    /// that an earlier packet found no receiver.
+    /// that an earlier packet found no receiver, or was too long for a router.
     ///
     /// # Errors
     ///
@@ -74,6 +77,7 @@ impl Writer {
         // SAFETY: the headers point to pieces and controls that have not moved since, and the pieces
         // to payloads that outlive this call, which only reads them.
         let sent = unsafe { libc::sendmmsg(fd, self.headers.as_mut_ptr(), count, 0) };
+        let was_retrying = mem::take(&mut self.is_retrying);
         if let Ok(sent) = usize::try_from(sent) {
             return Ok(self.trains[..sent].iter().map(|train| train.count).sum());
         }
@@ -81,6 +85,8 @@ impl Writer {
         let joined = self.trains.first().filter(|train| train.count > 1);
         match (error.raw_os_error(), joined) {
             (Some(libc::ECONNREFUSED | libc::EINTR), _) => {}
+            // A router's report of a smaller MTU fails one write, whatever that holds.
+            (Some(libc::EMSGSIZE), _) if !was_retrying => self.is_retrying = true,
             // Segments cannot be fragmented, so they must fit the MTU.
             (Some(libc::EINVAL | libc::EMSGSIZE), Some(train)) => {
                 self.max_segment_len = train.len - 1;

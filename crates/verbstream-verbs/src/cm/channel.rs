@@ -6,15 +6,17 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::ptr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use super::owned_id::IdState;
 use super::{CmEvent, CmIdKey};
-use crate::key::Key;
+use crate::error::errno;
 use crate::sys::{self, Handle, RdmaCm};
 use crate::{Error, Result};
 
 /// A non-blocking descriptor that is readable while its [ids](crate::CmId) have events waiting.
 ///
 /// Watch it for a connection's whole life: a disconnect or a removed device shows up nowhere else.
-#[derive(Debug)]
+/// Clones share the descriptor.
+#[derive(Clone, Debug)]
 pub struct CmChannel(pub(super) Arc<OwnedChannel>);
 
 #[derive(Debug)]
@@ -46,20 +48,25 @@ impl CmChannel {
     /// Takes and acknowledges the oldest event, or returns `None` if the descriptor would block.
     ///
     /// The key tells which id the event is about; for a connection request, that is the listener.
+    /// Taking the answer to a request connects its queue pair, which can take a card milliseconds.
     pub fn next_event(&self) -> Result<Option<(CmIdKey, CmEvent)>> {
         let library = self.0.library;
         let _turn = self.0.lock();
         let mut raw = ptr::null_mut();
-        // SAFETY: the channel is alive, and we hold its lock.
-        let get = || unsafe { (library.rdma_get_cm_event)(self.0.handle.as_ptr(), &mut raw) };
+        // SAFETY: the channel is alive, and we hold its lock. `errno` is this thread's.
+        let get = || unsafe {
+            *libc::__errno_location() = 0;
+            (library.rdma_get_cm_event)(self.0.handle.as_ptr(), &mut raw)
+        };
         if !sys::take_event("read a connection event", get)? {
             return Ok(None);
         }
+        let errno = errno();
         // SAFETY: the event and its id are valid until the one acknowledgement. A request's new id
-        // still has the listener's key at first.
+        // still has the listener's state at first. Our lock keeps either id, and so its state, alive.
         unsafe {
-            let key = CmIdKey(Key::from_context((*(*raw).id).context));
-            let event = CmEvent::copy(&*raw, &self.0);
+            let state = &*(*(*raw).id).context.cast::<IdState>();
+            let (key, event) = (CmIdKey(state.key), CmEvent::copy(&*raw, state, errno, &self.0));
             (library.rdma_ack_cm_event)(raw);
             Ok(Some((key, event)))
         }

@@ -6,6 +6,7 @@ use std::slice;
 use std::sync::Arc;
 
 use super::channel::OwnedChannel;
+use super::owned_id::IdState;
 use super::{CmId, OwnedId};
 use crate::sys::{self, Handle};
 use crate::{Destination, Error, ErrorKind};
@@ -71,7 +72,12 @@ impl CmEvent {
     /// # Safety
     ///
     /// `raw` came from `channel`, whose lock is held. It is not yet acknowledged, and is copied once.
-    pub(super) unsafe fn copy(raw: &sys::rdma_cm_event, channel: &Arc<OwnedChannel>) -> Self {
+    pub(super) unsafe fn copy(
+        raw: &sys::rdma_cm_event,
+        state: &IdState,
+        errno: i32,
+        channel: &Arc<OwnedChannel>,
+    ) -> Self {
         // SAFETY: the events that this is called for fill in `conn`, or `ud`, which starts alike.
         let private_data = || unsafe {
             let conn = &raw.param.conn;
@@ -96,25 +102,49 @@ impl CmEvent {
                 Self::Rejected { error, private_data: private_data() }
             }
             (sys::RDMA_CM_EVENT_MULTICAST_JOIN, _) => Self::Joined { destination },
-            (sys::RDMA_CM_EVENT_CONNECT_REQUEST, Some(handle)) => Self::ConnectRequest {
-                private_data: private_data(),
+            (sys::RDMA_CM_EVENT_CONNECT_REQUEST, Some(handle)) => {
                 // SAFETY: a request brings a new id, which is ours to destroy.
-                id: CmId::from_owned(unsafe { OwnedId::adopt(handle, channel) }),
-            },
+                let id = unsafe { OwnedId::adopt(handle, channel, true) };
+                if !for_datagrams {
+                    // SAFETY: a request for a connection fills in `conn`.
+                    id.state.limit_read_depths(unsafe { &raw.param.conn });
+                }
+                Self::ConnectRequest { private_data: private_data(), id: CmId::from_owned(id) }
+            }
             (sys::RDMA_CM_EVENT_ESTABLISHED, _) => {
+                if !state.is_passive {
+                    // SAFETY: it has the peer's answer in `conn`.
+                    state.limit_read_depths(unsafe { &raw.param.conn });
+                }
                 Self::Established { private_data: private_data() }
             }
             (sys::RDMA_CM_EVENT_REJECTED, _) => {
                 Self::Rejected { error: rejection(raw.status), private_data: private_data() }
             }
-            (event, _) => Self::without_data(event, raw.status),
+            (event, _) => Self::without_data(event, raw.status, errno),
         }
     }
 
-    fn without_data(event: sys::rdma_cm_event_type, status: i32) -> Self {
+    /// `left_over` is what reading the event left in `errno`.
+    fn without_data(event: sys::rdma_cm_event_type, status: i32, left_over: i32) -> Self {
         // Anything but a negative errno is the transport's own code.
         let errno = if status < 0 { status } else { libc::EHOSTUNREACH };
-        let failed = |action| Self::Failed(Error::os(action, errno));
+        // For a step of its own that fails, librdmacm gives -1, which is not `-EPERM`.
+        let failed = |action| {
+            Self::Failed(match (status, left_over) {
+                (-1, libc::EOPNOTSUPP) if event == sys::RDMA_CM_EVENT_MULTICAST_ERROR => {
+                    let remedy = "the device has no multicast; send to each receiver, or use the kernel's UDP";
+                    Error::explained(ErrorKind::Unsupported, action, left_over, remedy)
+                }
+                (-1, _) => {
+                    let text = format!(
+                        "cannot {action}: librdmacm gives no cause; see `dmesg` for the driver's"
+                    );
+                    Error::new(ErrorKind::Other, text)
+                }
+                _ => Error::os(action, errno),
+            })
+        };
         match event {
             sys::RDMA_CM_EVENT_ADDR_RESOLVED => Self::AddressResolved,
             sys::RDMA_CM_EVENT_ROUTE_RESOLVED => Self::RouteResolved,
@@ -142,4 +172,23 @@ fn rejection(status: i32) -> Error {
         ),
     };
     Error::new(ErrorKind::ConnectionRefused, format!("the connection was refused: {cause}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_status_of_minus_one_is_no_lack_of_permission() {
+        let kind = |event, status, left_over| match CmEvent::without_data(event, status, left_over)
+        {
+            CmEvent::Failed(error) => error.kind(),
+            other => panic!("{other:?}"),
+        };
+        let (connect, join) =
+            (sys::RDMA_CM_EVENT_CONNECT_ERROR, sys::RDMA_CM_EVENT_MULTICAST_ERROR);
+        assert_eq!([connect, join].map(|event| kind(event, -1, 0)), [ErrorKind::Other; 2]);
+        assert_eq!(kind(join, -1, libc::EOPNOTSUPP), ErrorKind::Unsupported);
+        assert_eq!(kind(connect, -libc::EACCES, 0), ErrorKind::PermissionDenied);
+    }
 }

@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_uint};
 use std::net::SocketAddr;
 use std::ptr;
 use std::sync::Arc;
@@ -48,7 +48,7 @@ impl CmId {
 
     /// The key that comes with this id's events.
     pub fn key(&self) -> CmIdKey {
-        CmIdKey(self.0.key)
+        CmIdKey(self.0.state.key)
     }
 
     /// Sends this id's events, those already waiting included, to `channel`.
@@ -114,14 +114,33 @@ impl CmId {
     /// The time is rounded up to 4.096 µs times a power of two, from 8 µs to 2.4 hours. iWARP leaves
     /// retransmission to TCP, and ignores it.
     pub fn set_ack_timeout(&self, timeout: Duration) -> Result<()> {
-        let mut exponent = ack_timeout_exponent(timeout);
-        let (level, option) = (sys::RDMA_OPTION_ID, sys::RDMA_OPTION_ID_ACK_TIMEOUT);
-        self.0
-            // SAFETY: the id is alive and locked, and this option is one byte.
-            .call(|library, id| unsafe {
-                (library.rdma_set_option)(id, level, option, (&raw mut exponent).cast(), 1)
-            })
+        let mut exponent = [ack_timeout_exponent(timeout)];
+        self.set_option(sys::RDMA_OPTION_ID, sys::RDMA_OPTION_ID_ACK_TIMEOUT, &mut exponent)
             .map_err(|errno| Error::os("set the ack timeout", errno))
+    }
+
+    pub(super) fn set_option(
+        &self,
+        level: c_uint,
+        option: c_uint,
+        value: &mut [u8],
+    ) -> Result<(), i32> {
+        // SAFETY: the id is alive and locked, and the value has that length.
+        self.0.call(|library, id| unsafe {
+            (library.rdma_set_option)(id, level, option, value.as_mut_ptr().cast(), value.len())
+        })
+    }
+
+    /// The most that [`ConnectParams::initiator_depth`] and then
+    /// [`responder_resources`](ConnectParams::responder_resources) can be, by the device and by the
+    /// request that brought this id.
+    pub fn max_read_depths(&self) -> Result<(u8, u8)> {
+        let (limits, (initiator, responder)) =
+            (self.device()?.limits()?, self.0.state.read_depths());
+        Ok((
+            initiator.min(limits.max_initiator_depth),
+            responder.min(limits.max_responder_resources),
+        ))
     }
 
     /// Asks the peer for a connection. The id must have a route and a queue pair.
@@ -131,6 +150,7 @@ impl CmId {
     pub fn connect(&self, params: &ConnectParams<'_>) -> Result<()> {
         let mut raw = params.to_raw(MAX_CONNECT_DATA)?;
         self.require_queue_pair("connect")?;
+        self.0.state.limit_read_depths(&raw);
         self.0
             // SAFETY: the id is alive and locked, and has a device. `params` outlives the call.
             .call(|library, id| unsafe { (library.rdma_connect)(id, &mut raw) })
@@ -142,6 +162,7 @@ impl CmId {
     pub fn accept(&self, params: &ConnectParams<'_>) -> Result<()> {
         let mut raw = params.to_raw(MAX_ACCEPT_DATA)?;
         self.require_queue_pair("accept")?;
+        self.0.state.limit_read_depths(&raw);
         self.0
             // SAFETY: the id is alive and locked, and has a device. `params` outlives the call.
             .call(|library, id| unsafe { (library.rdma_accept)(id, &mut raw) })

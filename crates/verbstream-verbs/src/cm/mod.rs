@@ -6,6 +6,7 @@ mod event;
 mod id;
 mod owned_id;
 mod params;
+mod path;
 mod removal;
 mod socket_address;
 
@@ -16,5 +17,9 @@ pub use id::{CmId, CmIdKey};
 pub(crate) use owned_id::OwnedId;
 pub use params::ConnectParams;
 pub(crate) use params::{MAX_RETRY_COUNT, MAX_RNR_RETRY_COUNT};
+pub(crate) use path::MAX_SERVICE_LEVEL;
+#[cfg(test)]
+pub(crate) use path::PATH_DATA_LEN;
+pub use path::Path;
 pub use removal::release_removed_devices;
 pub(crate) use socket_address::SocketAddress;

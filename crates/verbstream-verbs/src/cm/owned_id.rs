@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::{mem, ptr};
 
@@ -16,9 +17,32 @@ use crate::sys::{self, Handle, RdmaCm};
 #[derive(Debug)]
 pub(crate) struct OwnedId {
     handle: Handle<sys::rdma_cm_id>,
-    pub(super) key: Key,
+    /// The id's `context` points to it.
+    pub(crate) state: Arc<IdState>,
     /// Locked before the channel's own lock.
     channel: Mutex<Arc<OwnedChannel>>,
+}
+
+/// What an event can reach of its id.
+#[derive(Debug)]
+pub(crate) struct IdState {
+    pub(super) key: Key,
+    /// A listener's request brought the id.
+    pub(super) is_passive: bool,
+    /// The least initiator depth and responder resources that either end has named. Relaxed: each is
+    /// only a number.
+    read_depths: [AtomicU8; 2],
+}
+
+impl IdState {
+    pub(super) fn limit_read_depths(&self, named: &sys::rdma_conn_param) {
+        self.read_depths[0].fetch_min(named.initiator_depth, Relaxed);
+        self.read_depths[1].fetch_min(named.responder_resources, Relaxed);
+    }
+
+    pub(crate) fn read_depths(&self) -> (u8, u8) {
+        self.read_depths.each_ref().map(|depth| depth.load(Relaxed)).into()
+    }
 }
 
 impl OwnedId {
@@ -31,7 +55,7 @@ impl OwnedId {
         let handle =
             Handle::created(id).map_err(|errno| Error::os("create an rdma_cm id", errno))?;
         // SAFETY: the id is new, and we hold the lock.
-        Ok(unsafe { Self::adopt(handle, channel) })
+        Ok(unsafe { Self::adopt(handle, channel, false) })
     }
 
     /// # Safety
@@ -40,11 +64,13 @@ impl OwnedId {
     pub(super) unsafe fn adopt(
         handle: Handle<sys::rdma_cm_id>,
         channel: &Arc<OwnedChannel>,
+        is_passive: bool,
     ) -> Self {
-        let key = Key::unique();
+        let read_depths = [u8::MAX; 2].map(AtomicU8::new);
+        let state = Arc::new(IdState { key: Key::unique(), is_passive, read_depths });
         // SAFETY: the caller's promise.
-        unsafe { (*handle.as_ptr()).context = key.to_context() };
-        Self { handle, key, channel: Mutex::new(Arc::clone(channel)) }
+        unsafe { (*handle.as_ptr()).context = Arc::as_ptr(&state).cast_mut().cast() };
+        Self { handle, state, channel: Mutex::new(Arc::clone(channel)) }
     }
 
     /// Runs `use_id` on the live id, which nothing else reads or writes meanwhile.
@@ -95,9 +121,9 @@ impl Drop for OwnedId {
             (device, (library.rdma_destroy_id)(id) == 0)
         });
         if !destroyed {
-            // The id lives on, and points to its channel.
+            // The id lives on, and points to its channel and its state.
             let channel = self.channel.get_mut().unwrap_or_else(PoisonError::into_inner);
-            mem::forget(Arc::clone(channel));
+            mem::forget((Arc::clone(channel), Arc::clone(&self.state)));
         }
         if let Some(device) = device {
             removal::release_if_removed(device);

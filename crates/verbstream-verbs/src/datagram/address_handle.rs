@@ -4,6 +4,7 @@
 
 use std::fmt;
 
+use crate::cm::MAX_SERVICE_LEVEL;
 use crate::sys::{self, Handle};
 use crate::{Error, ProtectionDomain, Result};
 
@@ -14,6 +15,22 @@ pub struct Destination {
     pub(crate) path: sys::ibv_ah_attr,
     pub(crate) qp_num: u32,
     pub(crate) qkey: u32,
+}
+
+impl Destination {
+    /// Replaces the traffic class of its IP or global route header.
+    #[must_use]
+    pub fn traffic_class(mut self, traffic_class: u8) -> Self {
+        self.path.grh.traffic_class = traffic_class;
+        self
+    }
+
+    /// Replaces its InfiniBand service level with the low four bits of `service_level`.
+    #[must_use]
+    pub fn service_level(mut self, service_level: u8) -> Self {
+        self.path.sl = service_level & MAX_SERVICE_LEVEL;
+        self
+    }
 }
 
 impl fmt::Debug for Destination {

@@ -71,12 +71,19 @@ impl QueuePairControl {
         let (query, qp) = (self.0.domain.device().verbs().ibv_query_qp, self.0.handle.as_ptr());
         // SAFETY: the queue pair is alive, and both structures are valid for writes.
         let mut ask = || unsafe { query(qp, &mut attr, mask, &mut init) };
-        match self.0.exclusively(&mut ask) {
+        match (self.0.exclusively(&mut ask), &self.0.id) {
+            // Some iWARP cards say 0 whatever was agreed, and mana cannot be asked.
+            (0, Some(id)) if self.0.is_iwarp && attr.max_rd_atomic == 0 => self.agreed_depth(id),
+            (libc::EOPNOTSUPP | libc::ENOSYS, Some(id)) => self.agreed_depth(id),
             // siw swaps the two depths, so only the smaller is sure.
-            0 if self.0.is_iwarp => Ok(attr.max_rd_atomic.min(attr.max_dest_rd_atomic)),
-            0 => Ok(attr.max_rd_atomic),
-            errno => Err(Error::os("query a queue pair", errno)),
+            (0, _) if self.0.is_iwarp => Ok(attr.max_rd_atomic.min(attr.max_dest_rd_atomic)),
+            (0, _) => Ok(attr.max_rd_atomic),
+            (errno, _) => Err(Error::os("query a queue pair", errno)),
         }
+    }
+
+    fn agreed_depth(&self, id: &OwnedId) -> Result<u8> {
+        Ok(id.state.read_depths().0.min(self.0.domain.device().limits()?.max_initiator_depth))
     }
 
     /// Subscribes to the events about this queue pair, its completion queues and its device.
@@ -207,6 +214,19 @@ impl OwnedQueuePair {
         // SAFETY: the queues are alive, and all is on the id's context.
         let (handle, inline_size) = unsafe { create_with_most_inline(id.as_deref(), domain, attr) }
             .map_err(|errno| {
+                if errno == libc::EOPNOTSUPP {
+                    let kind = if datagrams { "datagrams" } else { "reliable connections" };
+                    let remedy = format!(
+                        "{} has no {kind}; use another device, or the kernel's TCP or UDP",
+                        device.name()
+                    );
+                    return Error::explained(
+                        ErrorKind::Unsupported,
+                        "create a queue pair",
+                        errno,
+                        &remedy,
+                    );
+                }
                 let action =
                     format!("create a queue pair for {sends} sends and {receives} receives");
                 Error::pinning(action, errno)

@@ -13,6 +13,7 @@ mod chain;
 pub(crate) mod control;
 mod datagram_pair;
 mod packet_pair;
+pub(crate) mod probe;
 mod queue_pair;
 mod receive_queue;
 mod rnr_timer;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::control::{OwnedQueuePair, QueuePairControl};
 use super::rnr_timer;
-use crate::cm::{MAX_RETRY_COUNT, MAX_RNR_RETRY_COUNT, ack_timeout_exponent};
+use crate::cm::{MAX_RETRY_COUNT, MAX_RNR_RETRY_COUNT, MAX_SERVICE_LEVEL, ack_timeout_exponent};
 use crate::{Error, Gid, GidKind, Port, Result, sys};
 
 /// Queue-pair numbers and sequence numbers have 24 bits.
@@ -27,6 +27,8 @@ pub struct Route {
     mtu: u32,
     ack_timeout: Duration,
     rnr_timer: Duration,
+    traffic_class: u8,
+    service_level: u8,
 }
 
 impl Route {
@@ -43,6 +45,8 @@ impl Route {
             mtu: port.mtu,
             ack_timeout,
             rnr_timer,
+            traffic_class: 0,
+            service_level: 0,
         }
     }
 
@@ -65,6 +69,18 @@ impl Route {
         Self { ack_timeout, rnr_timer, ..self }
     }
 
+    /// The traffic class of its IP or global route header: 0 by default.
+    #[must_use]
+    pub fn traffic_class(self, traffic_class: u8) -> Self {
+        Self { traffic_class, ..self }
+    }
+
+    /// Its InfiniBand service level, from 0 to 15: 0 by default.
+    #[must_use]
+    pub fn service_level(self, service_level: u8) -> Self {
+        Self { service_level, ..self }
+    }
+
     fn check(&self) -> Result<()> {
         let Self { source, qp_num, lid, gid, psn, mtu, .. } = *self;
         let is_roce = source.kind != GidKind::InfiniBand;
@@ -80,6 +96,10 @@ impl Route {
         } else if !is_roce && lid == 0 {
             "the peer has no LID, and this port is InfiniBand; check that the peer's is too"
                 .to_owned()
+        } else if self.service_level > MAX_SERVICE_LEVEL {
+            format!("there is no service level {}; choose from 0 to 15", self.service_level)
+        } else if self.port.needs_global_header && !is_roce && gid.is_unspecified() {
+            "the peer gave no GID, and this port needs one; have it choose a GID index".to_owned()
         } else if is_roce && gid.is_unspecified() {
             "the peer gave no GID, and RoCE needs one; have it choose a GID index".to_owned()
         } else if is_roce
@@ -96,7 +116,7 @@ impl Route {
     }
 
     fn path(&self) -> sys::ibv_ah_attr {
-        // Within one InfiniBand subnet a packet needs no global header.
+        // Within one InfiniBand subnet a packet usually needs no global header.
         let same_subnet = self.gid.is_unspecified()
             || self.gid.segments()[..4] == self.source.address.segments()[..4];
         sys::ibv_ah_attr {
@@ -104,10 +124,15 @@ impl Route {
                 dgid: sys::ibv_gid { raw: self.gid.octets() },
                 sgid_index: self.source.index,
                 hop_limit: HOP_LIMIT,
+                traffic_class: self.traffic_class,
                 ..Default::default()
             },
             dlid: self.lid,
-            is_global: (self.source.kind != GidKind::InfiniBand || !same_subnet).into(),
+            sl: self.service_level,
+            is_global: (self.source.kind != GidKind::InfiniBand
+                || !same_subnet
+                || self.port.needs_global_header)
+                .into(),
             port_num: self.port.number,
             ..Default::default()
         }
@@ -176,5 +201,34 @@ impl QueuePairControl {
             | sys::IBV_QP_SQ_PSN
             | sys::IBV_QP_MAX_QP_RD_ATOMIC;
         self.0.modify(sending, mask, "make a queue pair ready to send")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn within_a_subnet_only_a_port_that_demands_it_gets_a_global_header() {
+        let address = "fe80::1".parse().unwrap();
+        let source = Gid { index: 0, address, kind: GidKind::InfiniBand, interface: None };
+        for needs_global_header in [false, true] {
+            let (mtu, max_message_size) = (4096, 1 << 30);
+            let port = Port {
+                number: 1,
+                lid: 1,
+                is_active: true,
+                mtu,
+                max_message_size,
+                needs_global_header,
+            };
+            let to = |gid: &str| Route::new(&port, &source, 7, 2, gid.parse().unwrap());
+            let path = to("fe80::2").traffic_class(104).service_level(3).path();
+            assert_eq!(
+                (path.is_global == 1, path.grh.traffic_class, path.sl),
+                (needs_global_header, 104, 3)
+            );
+            assert_eq!(to("::").check().is_err(), needs_global_header);
+        }
     }
 }

@@ -6,8 +6,9 @@ use crate::{Error, MemoryRegion, MemoryWindow, RemoteAddress, Result, sys};
 /// From this length, the smallest page, siw lends TCP the pages of an unsignalled send or write. TCP
 /// may read them long after later requests have completed. siw copies a signalled one.
 const LENT_FROM: u32 = 4096;
-/// The key of an empty read. No device checks it, but some iWARP cards reserve 0.
+/// The key of an empty read or write. No device checks it, but some iWARP cards reserve 0.
 const ANY_KEY: u32 = 1;
+const ANYWHERE: RemoteAddress = RemoteAddress { address: 1, key: ANY_KEY };
 
 /// A request for [`SendQueue::post`](super::SendQueue::post). It is unsignalled unless
 /// [`signalled`](Self::signalled) says otherwise, or the queue needs its completion.
@@ -32,7 +33,7 @@ enum Action<'a> {
 
 #[derive(Clone, Copy, Debug)]
 enum Payload<'a> {
-    Registered { region: &'a MemoryRegion, offset: usize, len: usize },
+    Registered { region: &'a MemoryRegion, offset: usize, len: usize, may_inline: bool },
     Inline(&'a [u8]),
 }
 
@@ -44,13 +45,16 @@ impl<'a> SendRequest<'a> {
         Self {
             id,
             action: Action::Send { immediate: None },
-            payload: Payload::Registered { region, offset, len },
+            payload: Payload::Registered { region, offset, len, may_inline: false },
             signalled: false,
         }
     }
 
     /// Sends `bytes`, up to the queue pair's [inline size](crate::QueuePairControl::capacity). They
     /// are copied while posting, and need not be registered.
+    ///
+    /// Azure's mana grants an inline size and then ignores it, which fails such a request.
+    /// [`inline_if_small`](Self::inline_if_small) works everywhere.
     #[inline]
     pub fn inline(id: u64, bytes: &'a [u8]) -> Self {
         Self {
@@ -61,11 +65,22 @@ impl<'a> SendRequest<'a> {
         }
     }
 
+    /// Has a send or a write of registered bytes go inline, if they fit the queue pair's inline size.
+    /// They must still last until it completes.
+    #[inline]
+    #[must_use]
+    pub fn inline_if_small(mut self) -> Self {
+        if let Payload::Registered { may_inline, .. } = &mut self.payload {
+            *may_inline = matches!(self.action, Action::Send { .. } | Action::Write { .. });
+        }
+        self
+    }
+
     /// An RDMA write of no bytes. The peer's device answers it without a receive, a key or help from
     /// its program, which makes it a keepalive. On iWARP it completes with no answer, so use a read.
     #[inline]
     pub fn empty_write(id: u64) -> Self {
-        Self::inline(id, &[]).write_to(RemoteAddress { address: 0, key: 0 }, None)
+        Self::inline(id, &[]).write_to(ANYWHERE, None)
     }
 
     /// An RDMA read of no bytes, which needs no key. It completes once the peer's device has all
@@ -172,7 +187,10 @@ impl<'a> SendRequest<'a> {
             request.send_flags |= sys::IBV_SEND_SIGNALED;
         }
         let mut element = match self.payload {
-            Payload::Registered { region, offset, len } => {
+            Payload::Registered { region, offset, len, may_inline } => {
+                if may_inline && (1..=queue_pair.capacity.inline_size as usize).contains(&len) {
+                    request.send_flags |= sys::IBV_SEND_INLINE;
+                }
                 check_len(len, queue_pair.max_message_size, "the port's largest message")?;
                 region.element(&queue_pair.domain, offset, len)?
             }

@@ -6,6 +6,7 @@ use std::mem::offset_of;
 use std::process::{Command, Stdio};
 
 use super::bindings::*;
+use super::by_hand::{self, path_rec as ibv_sa_path_rec};
 
 /// Pairs C expressions with the values that Rust gives them.
 macro_rules! layouts {
@@ -30,7 +31,7 @@ fn layout_matches_the_c_headers() {
     let mut facts = layouts! {
         struct ibv_device { transport_type, name, ibdev_path }
         struct ibv_device_attr { max_qp_wr, device_cap_flags, max_cqe, max_srq, phys_port_cnt }
-        struct ibv_port_attr { state, active_mtu, max_msg_sz, lid, link_layer }
+        struct ibv_port_attr { state, active_mtu, max_msg_sz, lid, link_layer, flags }
         struct ibv_context { device, ops, async_fd, num_comp_vectors, mutex, abi_compat }
         struct ibv_context_ops {
             alloc_mw, dealloc_mw, poll_cq, req_notify_cq, post_srq_recv, post_send, post_recv
@@ -63,6 +64,10 @@ fn layout_matches_the_c_headers() {
         struct ibv_flow_spec_ipv4 { val, mask }
         struct ibv_flow_spec_ipv6 { val, mask }
         struct ibv_flow_spec_tcp_udp { val, mask }
+        struct ibv_sa_path_rec {
+            sgid, dlid, slid, flow_label, hop_limit, traffic_class, reversible, pkey, sl, mtu, rate,
+            packet_life_time, preference
+        }
         struct rdma_event_channel { fd }
         struct rdma_addr { addr }
         struct rdma_cm_id { verbs, channel, context, qp, route, port_num, pd, qp_type }
@@ -90,13 +95,22 @@ fn layout_matches_the_c_headers() {
         let distance = format!("{context} - offsetof(struct verbs_context, {member})");
         (distance, offset_of!(verbs_context, context) - at)
     }));
+    facts.extend([
+        ("IBV_QPF_GRH_REQUIRED".to_owned(), by_hand::IBV_QPF_GRH_REQUIRED.into()),
+        ("RDMA_OPTION_IB_PATH".to_owned(), by_hand::RDMA_OPTION_IB_PATH as usize),
+        ("sizeof(struct ibv_path_data)".to_owned(), crate::cm::PATH_DATA_LEN),
+        (
+            "(IBV_PATH_FLAG_GMP | IBV_PATH_FLAG_PRIMARY | IBV_PATH_FLAG_BIDIRECTIONAL)".to_owned(),
+            by_hand::PRIMARY_PATH_FLAGS as usize,
+        ),
+    ]);
 
     let mut source = String::from("#include <stddef.h>\n#include <rdma/rdma_cma.h>\n");
     for (fact, value) in facts {
         writeln!(source, "_Static_assert({fact} == {value}, \"{fact} is {value} in Rust\");")
             .unwrap();
     }
-    let mut compiler = Command::new("cc")
+    let mut compiler = Command::new(std::env::var_os("CC").unwrap_or_else(|| "cc".into()))
         .args(["-fsyntax-only", "-x", "c", "-"])
         .stdin(Stdio::piped())
         .spawn()

@@ -18,6 +18,7 @@ compile_error!(
 #[allow(dead_code, unreachable_pub, nonstandard_style, unsafe_op_in_unsafe_fn)]
 #[allow(clippy::all, clippy::undocumented_unsafe_blocks)]
 mod bindings;
+mod by_hand;
 mod descriptor;
 mod dispatch;
 mod handle;
@@ -26,6 +27,7 @@ mod layout;
 mod library;
 
 pub(crate) use bindings::*;
+pub(crate) use by_hand::*;
 pub(crate) use descriptor::{set_nonblocking, take_event};
 pub(crate) use dispatch::{ibv_alloc_mw, ibv_create_flow, ibv_dealloc_mw, ibv_destroy_flow};
 pub(crate) use dispatch::{

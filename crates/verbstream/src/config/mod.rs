@@ -2,6 +2,7 @@
 
 mod auto;
 mod check;
+mod network;
 mod plain;
 mod setters;
 mod settings;
@@ -9,6 +10,9 @@ mod udp;
 
 pub(crate) use auto::TokenUse;
 pub use auto::Transport;
+pub(crate) use network::NetworkSettings;
+#[cfg(test)]
+pub(crate) use network::SEND_WINDOW;
 pub use settings::Config;
 pub use udp::UdpPath;
 pub(crate) use udp::UdpSettings;

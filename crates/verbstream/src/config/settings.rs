@@ -9,6 +9,7 @@ use verbstream_proto::{Features, Hello, MAX_DEPTH, MAX_MESSAGE_SIZE, PACKET_LEN,
 
 use super::auto::{TokenUse, Transport};
 use super::check::check;
+use super::network::NetworkSettings;
 use super::plain::PlainSettings;
 use super::udp::UdpSettings;
 use crate::error::{Error, ErrorKind, Result};
@@ -50,6 +51,7 @@ pub struct Config {
     pub(crate) handshake_timeout: Duration,
     pub(crate) close_timeout: Duration,
     pub(crate) link_timeout: Duration,
+    pub(crate) network: NetworkSettings,
     pub(crate) plain: PlainSettings,
     pub(crate) udp: UdpSettings,
     pub(crate) port_filter: Option<Vec<u16>>,
@@ -75,6 +77,7 @@ impl Config {
             handshake_timeout: Duration::from_secs(10),
             close_timeout: Duration::from_secs(10),
             link_timeout: Duration::from_secs(10),
+            network: NetworkSettings::default(),
             plain: PlainSettings::default(),
             udp: UdpSettings::new(),
             port_filter: None,
@@ -89,7 +92,8 @@ impl Config {
 
     /// The receive window, in slots of 16 KiB: 64 by default, from 1 to 4,096. Many small messages
     /// share a slot. Over verbs each slot is locked memory; over shared memory the window is
-    /// rounded up to a power of two. Over `rdma-ud://` a slot is one datagram, and the default 512.
+    /// rounded up to a power of two. Over `rdma://` the default is 128 where locked memory is
+    /// unlimited. Over `rdma-ud://` a slot is one datagram, and the default 512.
     /// In [plain](Self::plain) mode it is one message. `udp://` has [`slots`](Self::slots) in its place.
     pub fn queue_depth(mut self, slots: usize) -> Self {
         self.queue_depth = slots;
@@ -204,6 +208,7 @@ impl Config {
         check("handshake_timeout", self.handshake_timeout, TIMEOUTS)?;
         check("close_timeout", self.close_timeout, TIMEOUTS)?;
         check("link_timeout", self.link_timeout, TIMEOUTS)?;
+        self.network.check()?;
         self.plain.check()?;
         self.udp.check()?;
         if self.transports.is_empty() {

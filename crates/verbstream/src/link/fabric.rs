@@ -138,6 +138,8 @@ impl SlotKeeper for Arc<Memory> {}
 pub(crate) struct Traits {
     /// The most requests in flight.
     pub(crate) send_depth: usize,
+    /// The bytes of the first send context.
+    pub(crate) send_window: usize,
     /// Receive slots have numbers below this.
     pub(crate) slots: usize,
     pub(crate) proof: Proof,

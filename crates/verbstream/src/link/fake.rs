@@ -12,6 +12,7 @@ use verbstream_proto::{Link, MAX_CONTEXTS, PACKET_LEN, Role};
 use verbstream_verbs::Memory;
 
 use super::*;
+use crate::config::SEND_WINDOW;
 use crate::connection::Watch;
 use crate::{Config, Connection, Error, PeerInfo, Result, Transport, lock};
 
@@ -191,6 +192,7 @@ unsafe impl Fabric for Fake {
     fn traits(&self) -> Traits {
         Traits {
             send_depth: SEND_DEPTH,
+            send_window: SEND_WINDOW,
             slots: self.with(|device| device.slots.as_ref().unwrap().len() / PACKET_LEN),
             proof: self.network.proof,
             signals_every_chain: false,
@@ -201,7 +203,7 @@ unsafe impl Fabric for Fake {
     }
 
     fn open_context(&mut self, index: usize) -> Result<Arc<Memory>> {
-        let memory = Arc::new(Memory::new(CONTEXT_LEN).unwrap());
+        let memory = Arc::new(Memory::new(SEND_WINDOW).unwrap());
         Ok(self.with(|device| device.contexts[index].insert(memory).clone()))
     }
 

@@ -26,5 +26,5 @@ pub(crate) use contexts::SendContexts;
 pub(crate) use driver::Monitor;
 pub(crate) use engine::SharedEngine;
 pub(crate) use fabric::{Body, Completion, Fabric, Proof, Request, SlotKeeper, Traits};
-pub(crate) use packetizer::{CONTEXT_LEN, Packet};
+pub(crate) use packetizer::Packet;
 pub(crate) use standby::Standby;

@@ -5,13 +5,9 @@ use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use verbstream_proto::{MAX_CONTEXTS, PacketHeader, write_record_header};
+use verbstream_proto::{PacketHeader, write_record_header};
 use verbstream_ring::{BLOCK, Context, Reader};
 use verbstream_verbs::Memory;
-
-/// The bytes of a send context: 15 full packets in flight. A guess, which leaves room for five
-/// connections in 8 MiB of locked memory.
-pub(crate) const CONTEXT_LEN: usize = verbstream_proto::MAX_SEND_MEMORY / MAX_CONTEXTS;
 
 /// Where a data packet lies in its send context.
 #[derive(Clone, Copy, Debug)]

@@ -72,7 +72,7 @@ impl Poster {
             room: traits.send_depth,
             data_room: traits.send_depth - CONTROL_ROOM,
             prober: (traits.proof != Proof::Completion)
-                .then(|| Box::new(Prober::new(traits.proof))),
+                .then(|| Box::new(Prober::new(traits.proof, traits.send_window))),
             next_id: 0,
             gates: VecDeque::with_capacity(traits.send_depth),
             next_context: 0,

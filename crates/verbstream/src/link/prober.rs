@@ -12,7 +12,7 @@ use super::fabric::Proof;
 use crate::send::FlushTicket;
 
 /// A probe follows each this many bytes, so that a slow link keeps answering however much is queued.
-/// A guess: two full packets.
+/// A guess: two full packets. A wider window spaces them further.
 const PROBE_EVERY: usize = 32 << 10;
 /// Reads in flight. They let a whole send context be on its way.
 const MAX_READS: usize = 8;
@@ -36,13 +36,14 @@ pub(super) struct Prober {
     probed: FlushTicket,
     arrived: FlushTicket,
     unprobed_bytes: usize,
+    probe_every: usize,
     requested: bool,
     peer_is_silent: bool,
     covers_last_word: bool,
 }
 
 impl Prober {
-    pub(super) fn new(proof: Proof) -> Self {
+    pub(super) fn new(proof: Proof, send_window: usize) -> Self {
         Self {
             proof,
             reads: VecDeque::with_capacity(MAX_READS),
@@ -50,6 +51,7 @@ impl Prober {
             probed: FlushTicket::default(),
             arrived: FlushTicket::default(),
             unprobed_bytes: 0,
+            probe_every: PROBE_EVERY.max(send_window / MAX_READS),
             requested: false,
             peer_is_silent: false,
             covers_last_word: false,
@@ -74,7 +76,7 @@ impl Prober {
 
     /// Whether no packet may go before the next probe has.
     pub(super) fn holds_data(&self) -> bool {
-        self.unprobed_bytes >= PROBE_EVERY
+        self.unprobed_bytes >= self.probe_every
     }
 
     /// The slots of the send queue that probes hold.

@@ -140,7 +140,7 @@ async fn a_receiver_that_does_not_read_stops_its_sender_within_the_window() {
     let mut sent = 0;
     while timeout(SOON, client.split().1.send(&[0; 16_384])).await.is_ok() {
         sent += 1;
-        assert!(sent <= 4 + super::CONTEXT_LEN / 16_384);
+        assert!(sent <= 4 + crate::config::SEND_WINDOW / 16_384);
     }
     assert!(sent > 4);
 }

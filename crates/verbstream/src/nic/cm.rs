@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
 use verbstream_cq::Notifier;
-use verbstream_verbs::{CmChannel, CmEvent, CmId, CmIdKey};
+use verbstream_verbs::{CmChannel, CmEvent, CmId, CmIdKey, Path};
 
 use super::completions::notifier;
 use super::errors::device_removed;
-use crate::{Error, Result};
+use crate::{Config, Error, Result, blocking};
 
 /// For a new neighbour, the kernel may report success only as this ends. A timeout is retried.
 const RESOLVE_TIMEOUT: Duration = Duration::from_millis(500);
@@ -22,6 +22,7 @@ pub(crate) struct Cm {
     channel: CmChannel,
     /// An edge was taken, and the channel has not been found empty since.
     readable: bool,
+    fetched: Option<(CmIdKey, CmEvent)>,
     pub(crate) id: CmId,
 }
 
@@ -35,14 +36,14 @@ impl Cm {
     pub(crate) fn with(create: fn(&CmChannel) -> verbstream_verbs::Result<CmId>) -> Result<Self> {
         let channel = CmChannel::new().map_err(Error::verbs)?;
         let id = create(&channel).map_err(Error::verbs)?;
-        Ok(Self { notifier: notifier(&channel)?, channel, readable: true, id })
+        Ok(Self { notifier: notifier(&channel)?, channel, readable: true, fetched: None, id })
     }
 
     /// Moves a request's id off its listener's channel.
     pub(crate) fn adopt(id: CmId) -> Result<Self> {
         let channel = CmChannel::new().map_err(Error::verbs)?;
         id.migrate(&channel).map_err(Error::verbs)?;
-        Ok(Self { notifier: notifier(&channel)?, channel, readable: true, id })
+        Ok(Self { notifier: notifier(&channel)?, channel, readable: true, fetched: None, id })
     }
 
     /// Makes no system call while the channel is quiet.
@@ -52,6 +53,9 @@ impl Cm {
 
     /// The same, and whose event it is: a listener's channel has those of its requests too.
     pub(crate) fn poll_keyed(&mut self, cx: &mut Context<'_>) -> Poll<Result<(CmIdKey, CmEvent)>> {
+        if let Some(event) = self.fetched.take() {
+            return Poll::Ready(Ok(event));
+        }
         loop {
             if self.readable {
                 match self.channel.next_event().map_err(Error::verbs)? {
@@ -85,8 +89,32 @@ impl Cm {
         self.step(|id| id.resolve_addr(source, peer, RESOLVE_TIMEOUT)).await
     }
 
-    pub(crate) async fn resolve_route(&mut self) -> Result<()> {
+    pub(crate) async fn resolve_route(&mut self, config: &Config) -> Result<()> {
+        self.set_traffic_class(config)?;
         self.step(|id| id.resolve_route(RESOLVE_TIMEOUT)).await
+    }
+
+    /// Takes the place of [`resolve_route`](Self::resolve_route).
+    pub(crate) async fn set_path(&mut self, path: &Path) -> Result<()> {
+        self.step(|id| id.set_path(path)).await
+    }
+
+    pub(crate) fn set_traffic_class(&self, config: &Config) -> Result<()> {
+        let class = config.network.traffic_class;
+        class.map_or(Ok(()), |class| self.id.set_traffic_class(class)).map_err(Error::verbs)
+    }
+
+    /// Waits for the answer to a connection request, and has a blocking thread read it, since that
+    /// connects the queue pair. It is then the next event.
+    pub(super) async fn fetch_answer(&mut self) -> Result<()> {
+        while self.fetched.is_none() {
+            let notified = poll_fn(|cx| self.notifier.poll_notified(cx, || Ok(())));
+            notified.await.map_err(|_| Error::runtime_gone())?;
+            let channel = self.channel.clone();
+            self.fetched = blocking(move || channel.next_event().map_err(Error::verbs)).await?;
+        }
+        self.readable = true;
+        Ok(())
     }
 
     /// Starts a step of resolving, again each time that it times out.

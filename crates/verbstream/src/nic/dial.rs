@@ -30,17 +30,19 @@ const TURN_WAIT: Duration = Duration::from_millis(200);
 /// id's next event.
 pub(crate) async fn dial<T: Send + 'static>(
     end: T,
-    events: Events,
+    mut events: Events,
     private_data: Vec<u8>,
-    params: fn(&[u8]) -> ConnectParams<'_>,
+    params: ConnectParams<'static>,
 ) -> Result<(T, Events)> {
-    let connect =
-        move |events: &Events| events.cm.id.connect(&params(&private_data)).map_err(Error::verbs);
+    let connect = move |events: &Events| {
+        events.cm.id.connect(&params.private_data(&private_data)).map_err(Error::verbs)
+    };
     let id = &events.cm.id;
     let (Transport::Iwarp, Some(local), Some(peer)) =
         (events.transport, id.local_addr(), id.peer_addr())
     else {
-        return connect(&events).map(|()| (end, events));
+        connect(&events)?;
+        return events.cm.fetch_answer().await.map(|()| (end, events));
     };
     let turn = take_turn(local, peer).await;
     let place = THREADS.acquire().await;

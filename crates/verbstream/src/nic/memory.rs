@@ -7,24 +7,28 @@ use std::sync::Arc;
 use rustix::process::{Resource, getrlimit};
 use verbstream_proto::MAX_CONTEXTS;
 use verbstream_verbs::raw::{ReceiveRequest, SendRequest};
-use verbstream_verbs::{Memory, MemoryRegion, ProtectionDomain};
+use verbstream_verbs::{Device, Memory, MemoryRegion, ProtectionDomain};
 
+use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::recv::SlotPool;
 
 /// The largest page of a supported machine. Memory is locked in whole pages.
 const MAX_PAGE_LEN: usize = 64 << 10;
-/// A limit of this much is far above the usual 8 MiB: it holds a fan-in queue and 300 wide connections.
-const AMPLE_LIMIT: u64 = 1 << 30;
 
-/// Whether the limit on locked memory is so high that the defaults may take more of it, for speed.
-pub(crate) fn is_locked_memory_ample() -> bool {
-    getrlimit(Resource::Memlock).current.is_none_or(|limit| limit >= AMPLE_LIMIT)
+/// The limit on locked memory. Where there is none, the defaults take more of it, for speed.
+pub(crate) fn locked_memory_limit() -> Option<usize> {
+    getrlimit(Resource::Memlock).current.map(|limit| limit as usize)
+}
+
+/// A protection domain whose buffers are placed as `config` asks.
+pub(crate) fn domain(device: &Device, config: &Config) -> Result<ProtectionDomain> {
+    ProtectionDomain::with_placement(device, config.network.placement).map_err(Error::verbs)
 }
 
 /// Locks `len` new bytes, so it blocks.
 pub(crate) fn register(domain: &ProtectionDomain, len: usize) -> Result<MemoryRegion> {
-    Memory::new(len).and_then(|memory| domain.register(Arc::new(memory))).map_err(Error::verbs)
+    domain.allocate(len).map_err(Error::verbs)
 }
 
 /// Adds to an error about locked memory the `setting` that decides how much is locked.
@@ -86,18 +90,13 @@ pub(crate) struct SendRegions {
     regions: [Option<MemoryRegion>; MAX_CONTEXTS],
     domain: ProtectionDomain,
     context_len: usize,
-    inline_size: usize,
 }
 
 impl SendRegions {
     /// Registers the first context, so that a lack of memory shows while connecting. This blocks.
-    pub(crate) fn new(
-        domain: &ProtectionDomain,
-        context_len: usize,
-        inline_size: usize,
-    ) -> Result<Self> {
+    pub(crate) fn new(domain: &ProtectionDomain, context_len: usize) -> Result<Self> {
         let (regions, domain) = (Default::default(), domain.clone());
-        let mut this = Self { regions, domain, context_len, inline_size };
+        let mut this = Self { regions, domain, context_len };
         this.open(0).map(|_| this)
     }
 
@@ -109,19 +108,10 @@ impl SendRegions {
         Ok(region.memory().clone())
     }
 
-    /// A request for `bytes`, which lie at `offset` in `context`.
+    /// A request for the `len` bytes at `offset` in `context`.
     #[inline]
-    pub(crate) fn request<'a>(
-        &'a self,
-        context: usize,
-        offset: usize,
-        bytes: &'a [u8],
-    ) -> SendRequest<'a> {
-        match &self.regions[context] {
-            Some(region) if bytes.len() > self.inline_size => {
-                SendRequest::new(0, region, offset, bytes.len())
-            }
-            _ => SendRequest::inline(0, bytes),
-        }
+    pub(crate) fn request(&self, context: usize, offset: usize, len: usize) -> SendRequest<'_> {
+        let region = self.regions[context].as_ref().expect("it was opened");
+        SendRequest::new(0, region, offset, len).inline_if_small()
     }
 }

@@ -13,5 +13,5 @@ pub(crate) use dial::dial;
 pub(crate) use errors::{device_removed, post_error};
 pub(crate) use events::Events;
 pub(crate) use memory::{
-    ReceiveSlots, SendRegions, is_locked_memory_ample, needing, or_lower, register,
+    ReceiveSlots, SendRegions, domain, locked_memory_limit, needing, or_lower, register,
 };

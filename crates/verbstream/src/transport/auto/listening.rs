@@ -40,10 +40,10 @@ pub(crate) async fn listen(
     config: &Config,
     endpoint: &HostPort,
 ) -> Result<(Box<dyn Acceptor>, Addr)> {
-    let (tcp, address) = TcpAcceptor::bind(endpoint, AddrKind::Auto).await?;
+    let (tcp, address) = TcpAcceptor::bind(config, endpoint, AddrKind::Auto).await?;
     let id = random()?;
     let shm = open(config, Transport::Shm, async { Ok((id, shm::listen(&shm_name(&id))?)) }).await;
-    let rdma = open(config, Transport::Rdma, listen_for_rdma(address)).await;
+    let rdma = open(config, Transport::Rdma, listen_for_rdma(config, address)).await;
     let (shm, rdma) = match (shm, rdma) {
         (Err(shm), Err(rdma)) if !config.transports.contains(&Transport::Tcp) => {
             let text = format!(
@@ -77,9 +77,12 @@ async fn open<T>(
 }
 
 /// On iWARP an RDMA port is a TCP port, so it cannot be the same one.
-async fn listen_for_rdma(mut address: SocketAddr) -> Result<(u16, Box<dyn Acceptor>)> {
+async fn listen_for_rdma(
+    config: &Config,
+    mut address: SocketAddr,
+) -> Result<(u16, Box<dyn Acceptor>)> {
     address.set_port(0);
-    let (acceptor, addr) = rdma::listen(&HostPort::Ip(address)).await?;
+    let (acceptor, addr) = rdma::listen(config, &HostPort::Ip(address)).await?;
     Ok((addr.port().unwrap_or_default(), acceptor))
 }
 

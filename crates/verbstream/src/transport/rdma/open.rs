@@ -10,14 +10,19 @@ use crate::listener::{Acceptor, BACKLOG};
 use crate::nic::Cm;
 use crate::{Addr, Config, Connection, Error, ErrorKind, Result, blocking};
 
-pub(crate) async fn listen(endpoint: &HostPort) -> Result<(Box<dyn Acceptor>, Addr)> {
+pub(crate) async fn listen(
+    config: &Config,
+    endpoint: &HostPort,
+) -> Result<(Box<dyn Acceptor>, Addr)> {
     endpoint
         .first_success(None, AddrKind::Rdma, async |address| {
             if is_loopback(address) {
-                route(None, address).await?;
+                resolve(None, address).await?;
             }
+            let config = config.clone();
             blocking(move || {
                 let cm = Cm::new()?;
+                cm.set_traffic_class(&config)?;
                 cm.id
                     .bind(address)
                     .and_then(|()| cm.id.listen(BACKLOG as u32))
@@ -41,8 +46,8 @@ fn is_loopback(address: SocketAddr) -> bool {
     address.ip().to_canonical().is_loopback()
 }
 
-/// A new id that has a route to `peer`.
-async fn route(source: Option<SocketAddr>, peer: SocketAddr) -> Result<Cm> {
+/// A new id on the device that reaches `peer`.
+async fn resolve(source: Option<SocketAddr>, peer: SocketAddr) -> Result<Cm> {
     let mut cm = blocking(Cm::new).await?;
     match cm.resolve_addr(source, peer).await {
         // The kernel gives the second where it has only iWARP devices.
@@ -56,12 +61,24 @@ async fn route(source: Option<SocketAddr>, peer: SocketAddr) -> Result<Cm> {
         }
         resolved => resolved?,
     }
-    cm.resolve_route().await?;
+    Ok(cm)
+}
+
+/// A new id that has a route to `peer`.
+async fn route(config: &Config, peer: SocketAddr) -> Result<Cm> {
+    let source = config.local_addr.map(|ip| SocketAddr::new(ip, 0));
+    let mut cm = resolve(source, peer).await?;
+    cm.resolve_route(config).await?;
+    // An id's path cannot change once it has one, so another service level takes a second id.
+    if let Some((path, level)) = cm.id.path().zip(config.network.service_level) {
+        cm = resolve(source, peer).await?;
+        cm.set_path(&path.with_service_level(level)).await?;
+    }
     Ok(cm)
 }
 
 async fn connect_to(config: &Config, peer: SocketAddr) -> Result<Connection> {
-    let cm = route(config.local_addr.map(|ip| SocketAddr::new(ip, 0)), peer).await?;
+    let cm = route(config, peer).await?;
     match config.plain.is_on {
         true => plain::connect(config, cm).await,
         false => rc::connect(config, cm).await,

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use verbstream_proto::SLOT_PAYLOAD;
 use verbstream_verbs::raw::ReceiveRequest;
 use verbstream_verbs::{
     Device, Memory, MemoryRegion, ProtectionDomain, RemoteAccess, Transport, WorkCompletion,
@@ -23,6 +24,15 @@ impl Depths {
     /// Guesses: each is several round trips of a fast link.
     pub(super) const OWN: Self = Self { messages: 64, remote: 32 };
     pub(super) const SHARED: Self = Self { messages: 24, remote: 8 };
+
+    /// [`OWN`](Self::OWN), or as many more as a context of `send_window` bytes has packets, if the
+    /// device allows.
+    pub(super) fn covering(send_window: usize, device: &Device) -> Result<Self> {
+        let limit = device.limits().map_err(Error::verbs)?.max_queue_depth as usize;
+        let wanted = send_window / SLOT_PAYLOAD + Self::SHARED.messages;
+        let messages = wanted.min(limit.saturating_sub(Self::OWN.remote)).max(Self::OWN.messages);
+        Ok(Self { messages, ..Self::OWN })
+    }
 
     /// The send queue that is made for [`SHARED`](Self::SHARED). Under loss, Soft-iWARP refuses
     /// posts to one of 32 that is nearly empty. The cause is not known, and it has not done so with

@@ -20,7 +20,7 @@ use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::link::{Completion, Fabric, Proof, Request, SlotKeeper, Traits};
 
-/// A writer that never yields makes one system call for a whole send context.
+/// A writer that never yields makes one system call for a whole send context of the default size.
 const PACKETS_PER_WRITE: usize = 16;
 
 pub(super) struct TcpFabric {
@@ -33,6 +33,7 @@ pub(super) struct TcpFabric {
     is_quiet: bool,
     liveness: Liveness,
     link_timeout: Duration,
+    context_len: usize,
 }
 
 impl TcpFabric {
@@ -48,6 +49,7 @@ impl TcpFabric {
             is_quiet: false,
             liveness: Liveness::default(),
             link_timeout: config.link_timeout,
+            context_len: config.network.context_len(0),
         })
     }
 
@@ -90,6 +92,7 @@ unsafe impl Fabric for TcpFabric {
     fn traits(&self) -> Traits {
         Traits {
             send_depth: SEND_DEPTH,
+            send_window: self.context_len,
             slots: self.inbound.slots(),
             proof: Proof::EchoOnDemand,
             signals_every_chain: false,
@@ -100,7 +103,7 @@ unsafe impl Fabric for TcpFabric {
     }
 
     fn open_context(&mut self, index: usize) -> Result<Arc<Memory>> {
-        self.outbound.open_context(index)
+        self.outbound.open_context(index, self.context_len)
     }
 
     unsafe fn post<'a>(&mut self, requests: impl Iterator<Item = &'a Request>) -> Result<()> {

@@ -36,7 +36,7 @@ pub(crate) async fn dial(
     kind: fn(HostPort) -> AddrKind,
 ) -> Result<TcpStream> {
     let attempt = async |peer: SocketAddr| {
-        let socket = new_socket(peer)?;
+        let socket = new_socket(config, peer)?;
         config.local_addr.map_or(Ok(()), |ip| socket.bind(SocketAddr::new(ip, 0)))?;
         let stream = socket.connect(peer).await?;
         // A free port of this host may be given to the very socket that connects to it.
@@ -51,8 +51,9 @@ pub(crate) async fn dial(
     endpoint.first_success(config.local_addr, kind, explained).await
 }
 
-pub(super) fn new_socket(address: SocketAddr) -> io::Result<TcpSocket> {
-    if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }
+pub(super) fn new_socket(config: &Config, address: SocketAddr) -> io::Result<TcpSocket> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    config.network.mark(&socket, address.is_ipv6()).map(|()| socket)
 }
 
 /// Answers a client that has sent `hello`.

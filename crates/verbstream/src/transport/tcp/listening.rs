@@ -49,21 +49,25 @@ struct Newcomer {
     filled: usize,
 }
 
-pub(crate) async fn listen(endpoint: &HostPort) -> Result<(Box<dyn Acceptor>, Addr)> {
-    let (acceptor, address) = TcpAcceptor::bind(endpoint, AddrKind::Tcp).await?;
+pub(crate) async fn listen(
+    config: &Config,
+    endpoint: &HostPort,
+) -> Result<(Box<dyn Acceptor>, Addr)> {
+    let (acceptor, address) = TcpAcceptor::bind(config, endpoint, AddrKind::Tcp).await?;
     Ok((Box::new(acceptor), Addr(AddrKind::Tcp(HostPort::Ip(address)))))
 }
 
 impl TcpAcceptor {
     /// `kind` says which scheme an error names.
     pub(crate) async fn bind(
+        config: &Config,
         endpoint: &HostPort,
         kind: fn(HostPort) -> AddrKind,
     ) -> Result<(Self, SocketAddr)> {
         let bind = |address| {
-            let socket = new_socket(address)?;
+            let socket = new_socket(config, address)?;
             socket.set_reuseaddr(true)?;
-            // Accepted sockets inherit it.
+            // Accepted sockets inherit it, and the traffic class.
             socket.set_nodelay(true)?;
             socket.bind(address)?;
             let socket = socket.listen(KERNEL_BACKLOG)?;

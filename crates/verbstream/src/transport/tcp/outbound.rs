@@ -12,7 +12,7 @@ use verbstream_proto::{CONTROL_LEN, MAX_CONTEXTS, PREFIX_LEN, length_prefix};
 use verbstream_verbs::Memory;
 
 use crate::error::{Error, Result};
-use crate::link::{Body, CONTEXT_LEN, Request};
+use crate::link::{Body, Request};
 
 /// Enough for half of the default window in one write, with the link's control messages.
 pub(super) const SEND_DEPTH: usize = 40;
@@ -44,8 +44,8 @@ pub(super) struct Outbound {
 }
 
 impl Outbound {
-    pub(super) fn open_context(&mut self, index: usize) -> Result<Arc<Memory>> {
-        let memory = Memory::new(CONTEXT_LEN).map_err(Error::verbs)?;
+    pub(super) fn open_context(&mut self, index: usize, len: usize) -> Result<Arc<Memory>> {
+        let memory = Memory::new(len).map_err(Error::verbs)?;
         Ok(self.contexts[index].insert(Arc::new(memory)).clone())
     }
 
@@ -151,11 +151,11 @@ impl Outbound {
                 // SAFETY: the promise of `push`.
                 [&unwritten.prefix, &[], unsafe { packet.bytes(context) }]
             }
-            Some(Body::Piece { head, data }) => {
+            Some(Body::Piece { head, data }) => match &unwritten.copy {
+                Some(copy) => [&unwritten.prefix, head, copy],
                 // SAFETY: as above.
-                let data = unwritten.copy.as_deref().unwrap_or_else(|| unsafe { data.0.as_ref() });
-                [&unwritten.prefix, head, data]
-            }
+                None => [&unwritten.prefix, head, unsafe { data.0.as_ref() }],
+            },
             Some(Body::Control { bytes, .. }) => [&unwritten.prefix, &[], bytes],
             Some(Body::Nothing | Body::Read { .. }) => [&[]; 3],
             None => [&unwritten.prefix, &[], &[]],

@@ -68,6 +68,7 @@ fn open(config: &Config, peer: SocketAddr) -> Result<SendSocket> {
         udp.buffer(),
         udp.multicast_hops,
     )
+    .and_then(|socket| config.network.mark(&socket, peer.is_ipv6()).map(|()| socket))
     .map_err(|error| socket_error("cannot connect", error))
 }
 

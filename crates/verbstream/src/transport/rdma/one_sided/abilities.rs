@@ -1,6 +1,6 @@
 //! What a connection's device can do, and the error for what it cannot.
 
-use verbstream_verbs::{Device, QueuePairControl, Transport};
+use verbstream_verbs::{MemoryWindow, ProtectionDomain, QueuePairControl, Transport};
 
 use crate::remote::{Access, Work};
 use crate::{Error, ErrorKind, Result};
@@ -11,7 +11,7 @@ pub(crate) struct Abilities {
     pub(crate) has_atomics: bool,
     /// The two ends agreed on at least one read or atomic at a time.
     pub(crate) has_reads: bool,
-    /// It has no immediate data, fills a read's buffer by a write from the peer, and completes a
+    /// It gets no immediate data, fills a read's buffer by a write from the peer, and completes a
     /// write before the peer has seen it.
     pub(crate) is_iwarp: bool,
     pub(crate) domain_is_shared: bool,
@@ -19,23 +19,28 @@ pub(crate) struct Abilities {
 
 impl Abilities {
     pub(crate) fn of(
-        device: &Device,
+        domain: &ProtectionDomain,
         queue_pair: &QueuePairControl,
         domain_is_shared: bool,
     ) -> Result<Self> {
+        let device = domain.device();
         let limits = device.limits().map_err(Error::verbs)?;
         let is_iwarp = device.transport() == Transport::Iwarp;
         Ok(Self {
-            has_windows: limits.has_windows,
+            has_windows: domain.has_windows().map_err(Error::verbs)?,
             has_atomics: limits.has_atomics,
-            // Every iWARP device has reads, though some report a depth of 0.
-            has_reads: is_iwarp || queue_pair.initiator_depth().map_err(Error::verbs)? > 0,
+            has_reads: queue_pair.initiator_depth().map_err(Error::verbs)? > 0,
             is_iwarp,
             domain_is_shared,
         })
     }
 
-    pub(crate) fn check_exposure(self, access: Access) -> Result<()> {
+    /// Whether `len` bytes are exposed through a window, and not as a region.
+    pub(crate) fn takes_window(self, len: usize) -> bool {
+        self.has_windows && len <= MemoryWindow::MAX_PORTABLE_LEN
+    }
+
+    pub(crate) fn check_exposure(self, access: Access, len: usize) -> Result<()> {
         if access.contains(Access::ATOMIC) && !self.has_atomics {
             return unsupported("the device has no atomics; expose without `Access::ATOMIC`");
         }
@@ -43,6 +48,12 @@ impl Abilities {
             return unsupported(
                 "the device has no type-2 memory windows, so other peers of this queue could reach \
                  the region; accept this peer as a connection of its own",
+            );
+        }
+        if !self.takes_window(len) && self.domain_is_shared {
+            return unsupported(
+                "a memory window holds at most 2 GiB, and without one other peers of this queue could \
+                 reach the region; expose it in parts, or accept this peer as a connection of its own",
             );
         }
         Ok(())
@@ -60,9 +71,9 @@ impl Abilities {
 
     pub(crate) fn check_work(self, work: &Work) -> Result<()> {
         match work {
-            Work::Write(_, Some(_)) if self.is_iwarp => {
-                unsupported("iWARP has no immediate data; `write`, and then `send` a message")
-            }
+            Work::Write(_, Some(_)) if self.is_iwarp => unsupported(
+                "immediate data is not used on iWARP, where only some cards have it; `write`, and then `send` a message",
+            ),
             Work::Write(..) => Ok(()),
             Work::CompareAndSwap { .. } | Work::FetchAdd(_) if !self.has_atomics => {
                 unsupported("the device has no atomics; ask the peer in a message instead")

@@ -41,7 +41,7 @@ impl Grant {
         access: Access,
     ) -> Result<(Self, RemoteAddress)> {
         let lent = (abilities.is_iwarp && access.contains(Access::READ)).then(|| memory.clone());
-        let (start, opening) = if abilities.has_windows {
+        let (start, opening) = if abilities.takes_window(memory.len()) {
             let window = domain.window(memory, access.to_verbs()).map_err(Error::verbs)?;
             (window.remote_address(), Opening::Window(window))
         } else {

@@ -18,7 +18,7 @@ use super::sender::{self, PlainSender};
 use super::shared::PlainShared;
 use crate::connection::{JoinState, PeerPermit, Watch};
 use crate::driver::{self, Driver};
-use crate::nic::{Completions, Events, device_removed, needing};
+use crate::nic::{Completions, Events, device_removed, domain, needing};
 use crate::recv::{AnySource, Membership, SlotSource};
 use crate::transport::rdma::cm::rdma_addr;
 use crate::{Config, Connection, Error, ErrorKind, PeerInfo, RecvQueue, Result, datagram};
@@ -48,14 +48,13 @@ impl Prepared {
     ) -> Result<Self> {
         let shared = Arc::new(PlainShared::new(device.transport() == Transport::Iwarp));
         let (max_len, slots) = config.plain.sizes(config.datagram_slots, shared.is_iwarp);
-        let domain = ProtectionDomain::new(device).map_err(Error::verbs)?;
+        let domain = domain(device, config)?;
         let (sent, received) =
             (Completions::new(device, sender::DEPTH)?, Completions::new(device, slots)?);
         let capacity =
             Capacity::new(sender::DEPTH as u32, slots as u32).inline_size(sender::INLINE_SIZE);
         let raw::QueuePair { sends, receives, control } =
             make(&domain, [sent.queue(), received.queue()], capacity).map_err(Error::verbs)?;
-        let inline_size = control.capacity().inline_size as usize;
         let lens = [slots.saturating_mul(slot_len(max_len)), sender::context_len(max_len)];
         let explain = |error| needing(error, "each connection", &lens);
         Ok(Self {
@@ -66,7 +65,7 @@ impl Prepared {
                 (max_len, slots),
             )
             .map_err(explain)?,
-            sender: PlainSender::new(&domain, (sends, sent), shared.clone(), inline_size, max_len)
+            sender: PlainSender::new(&domain, (sends, sent), shared.clone(), max_len)
                 .map_err(explain)?,
             control,
             shared,

@@ -9,7 +9,6 @@ use verbstream_verbs::{Device, Gid, GidKind, Port, Route, raw};
 use super::RNR_TIMER;
 use super::driver::Prepared;
 use crate::nic::{Cm, Events};
-use crate::transport::rdma::cm::ack_timeout;
 use crate::{Config, Connection, Error, ErrorKind, Result, blocking};
 
 /// What one queue pair must know of the other.
@@ -88,7 +87,9 @@ impl Endpoint {
         let route = Route::new(&local.port, &local.gid, peer.qp_num, peer.lid, peer.gid.into())
             .peer_psn(peer.psn)
             .mtu(peer.mtu.unwrap_or(u32::MAX).min(local.port.mtu))
-            .timeouts(ack_timeout(&config), RNR_TIMER);
+            .traffic_class(config.network.traffic_class.unwrap_or(0))
+            .service_level(config.network.service_level.unwrap_or(0))
+            .timeouts(config.device_ack_timeout(), RNR_TIMER);
         // The kernel looks the neighbour up meanwhile.
         let connected =
             blocking(move || end.control.connect(&route).map(|()| end).map_err(Error::verbs));

@@ -6,15 +6,20 @@ use super::RNR_TIMER;
 use super::driver::Prepared;
 use crate::connection::PeerPermit;
 use crate::nic::{Cm, Events, dial};
-use crate::transport::rdma::cm::{RETRY_FOR_EVER, ack_timeout, reject};
+use crate::transport::rdma::cm::{READ_DEPTH, RETRY_FOR_EVER, check_path, negotiate, reject};
 use crate::{Config, Connection, Error, Result, blocking};
 
 /// `cm` has a route to the peer.
 pub(crate) async fn connect(config: &Config, cm: Cm) -> Result<Connection> {
-    let (end, events) = prepare(config, cm, |_, error| error).await?;
+    let settings = config.clone();
+    let prepared = blocking(move || {
+        let (end, params) = prepare(&settings, &cm.id)?;
+        Events::new(&end.control, cm).map(|events| (end, events, params))
+    });
+    let (end, events, params) = prepared.await?;
     let (end, mut events) = dial(end, events, config.plain.private_data.to_vec(), params).await?;
     let private_data = events.established(|error, _| Error::verbs(error)).await?;
-    finish(config, end, events, private_data, None)
+    finish(config, end, events, private_data, None).await
 }
 
 pub(crate) async fn accept(
@@ -23,56 +28,48 @@ pub(crate) async fn accept(
     private_data: Vec<u8>,
     ticket: Option<PeerPermit>,
 ) -> Result<Connection> {
-    let (end, mut events) = prepare(config, cm, refuse).await?;
-    let id = &events.cm.id;
-    id.accept(&params(&config.plain.private_data))
-        .map_err(|error| refuse(id, Error::verbs(error)))?;
+    let settings = config.clone();
+    let accepted = blocking(move || {
+        check_path(&cm.id, &settings, &[])?;
+        let (end, params) = prepare(&settings, &cm.id).map_err(|error| refuse(&cm.id, error))?;
+        let events = Events::new(&end.control, cm)?;
+        // A peer may ask for reads although it is given nothing to read, and must not be refused for that.
+        let params = params.responder_resources(u8::MAX).private_data(&settings.plain.private_data);
+        let id = &events.cm.id;
+        id.accept(&params).map_err(|error| refuse(id, Error::verbs(error)))?;
+        Ok((end, events))
+    });
+    let (end, mut events) = accepted.await?;
     events.established(|error, _| Error::verbs(error)).await?;
-    finish(config, end, events, private_data, ticket)
+    finish(config, end, events, private_data, ticket).await
 }
 
-/// A peer may ask for reads although it is given nothing to read, and must not be refused for that.
-fn params(private_data: &[u8]) -> ConnectParams<'_> {
-    ConnectParams::new()
-        .initiator_depth(u8::MAX)
-        .responder_resources(u8::MAX)
-        .rnr_retry_count(RETRY_FOR_EVER)
-        .private_data(private_data)
-}
-
-/// `failed` has the last word on an error.
-async fn prepare(
-    config: &Config,
-    cm: Cm,
-    failed: fn(&CmId, Error) -> Error,
-) -> Result<(Prepared, Events)> {
-    let config = config.clone();
-    blocking(move || {
-        let build = || {
-            cm.id.set_ack_timeout(ack_timeout(&config)).map_err(Error::verbs)?;
-            let device = cm.id.device().map_err(Error::verbs)?;
-            Prepared::new(&config, &device, |domain, [sent, received], capacity| {
-                raw::QueuePair::new(&cm.id, domain, sent, received, capacity)
-            })
-        };
-        let end = build().map_err(|error| failed(&cm.id, error))?;
-        Events::new(&end.control, cm).map(|events| (end, events))
-    })
-    .await
+/// This blocks.
+fn prepare(config: &Config, id: &CmId) -> Result<(Prepared, ConnectParams<'static>)> {
+    let params = negotiate(id, config, READ_DEPTH)?.rnr_retry_count(RETRY_FOR_EVER);
+    let device = id.device().map_err(Error::verbs)?;
+    let end = Prepared::new(config, &device, |domain, [sent, received], capacity| {
+        raw::QueuePair::new(id, domain, sent, received, capacity)
+    });
+    Ok((end?, params))
 }
 
 fn refuse(id: &CmId, error: Error) -> Error {
     reject(id, &[], error)
 }
 
-fn finish(
+async fn finish(
     config: &Config,
     end: Prepared,
     events: Events,
     private_data: Vec<u8>,
     ticket: Option<PeerPermit>,
 ) -> Result<Connection> {
-    // iWARP has no such timer.
-    let _ = end.control.set_min_rnr_timer(RNR_TIMER);
+    let timed = blocking(move || {
+        // iWARP has no such timer.
+        let _ = end.control.set_min_rnr_timer(RNR_TIMER);
+        Ok((end, events))
+    });
+    let (end, events) = timed.await?;
     Ok(Connection { private_data, ..end.start(config, events, ticket)? })
 }

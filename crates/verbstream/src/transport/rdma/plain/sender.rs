@@ -59,13 +59,12 @@ impl PlainSender {
         domain: &ProtectionDomain,
         (queue, completions): (SendQueue, Completions),
         shared: Arc<PlainShared>,
-        inline_size: usize,
         max_len: usize,
     ) -> Result<Self> {
         Ok(Self {
             queue,
             completions,
-            regions: SendRegions::new(domain, context_len(max_len), inline_size)?,
+            regions: SendRegions::new(domain, context_len(max_len))?,
             carries_immediates: domain.device().transport() == Transport::InfiniBand,
             shared,
             max_len: max_len.min(MAX_SEND_LEN),
@@ -140,7 +139,7 @@ unsafe impl Transmitter for PlainSender {
         let mut messages = messages.peekable();
         let requests = std::iter::from_fn(|| {
             let Datagram { context, offset, bytes, immediate } = messages.next()?;
-            let send = self.regions.request(context, offset, bytes);
+            let send = self.regions.request(context, offset, bytes.len());
             // A chain that fills the queue is cut short, and its last request signalled for us.
             Some(send.with_immediate(immediate).signalled(messages.peek().is_none()))
         });

@@ -12,20 +12,19 @@ use verbstream_verbs::{
 };
 
 use super::queues::{OwnQueues, Queues};
+use crate::config::Config;
 use crate::connection::PeerPermit;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::{
     Body, Completion, Fabric, Packet, Proof, Request, SendContexts, SlotKeeper, Traits,
 };
-use crate::nic::post_error;
+use crate::nic::{domain, post_error};
 use crate::transport::rdma::one_sided::{OneSided, is_one_sided};
-use crate::transport::rdma::requests::{Depths, receive_request, slot_of};
+use crate::transport::rdma::requests::{receive_request, slot_of};
 use crate::transport::rdma::srq::{SharedReceives, SrqMember};
 
 /// Covers a lone message of 240 bytes. Larger requests make every slot of the send queue larger.
 const INLINE_SIZE: u32 = 256;
-/// Covers a control message. A card locks the send queue of each peer of a fan-in queue.
-const SHARED_INLINE_SIZE: u32 = CONTROL_LEN as u32;
 /// A few messages in a row do not wait for each other's round trips, and a stream still packs. A guess.
 const CHAINS_IN_FLIGHT: usize = 3;
 /// Polls of the completion queue between the drains of a spin: about 0.3 µs on a card. A guess.
@@ -40,20 +39,19 @@ pub(super) struct RcFabric {
     pub(super) domain: ProtectionDomain,
     slot_memory: Arc<Memory>,
     slot_len: usize,
-    inline_size: usize,
     proof: Proof,
     peer_beacon: Option<RemoteAddress>,
 }
 
 impl RcFabric {
     /// Registers memory and posts every receive, so it blocks.
-    pub(super) fn new(id: &CmId, depth: usize) -> Result<Self> {
+    pub(super) fn new(id: &CmId, config: &Config) -> Result<Self> {
         let device = id.device().map_err(Error::verbs)?;
-        let domain = ProtectionDomain::new(&device).map_err(Error::verbs)?;
-        let own = Box::new(OwnQueues::new(&domain, depth)?);
-        let (queue, slots) = (own.completions.queue(), Link::slots(depth));
+        let domain = domain(&device, config)?;
+        let own = Box::new(OwnQueues::new(&domain, config)?);
+        let (queue, slots) = (own.completions.queue(), Link::slots(config.queue_depth));
         let capacity =
-            Capacity::new(Depths::OWN.total() as u32, slots as u32).inline_size(INLINE_SIZE);
+            Capacity::new(own.depths.total() as u32, slots as u32).inline_size(INLINE_SIZE);
         let qp = raw::QueuePair::new(id, &domain, queue, queue, capacity).map_err(Error::verbs)?;
         let mut fabric = Self::assemble(qp, Queues::Own(own), domain);
         // SAFETY: the slots are new.
@@ -62,28 +60,15 @@ impl RcFabric {
     }
 
     pub(super) fn sharing(id: &CmId, srq: Arc<SharedReceives>, ticket: PeerPermit) -> Result<Self> {
-        let sends = Depths::queue_for_shared(&id.device().map_err(Error::verbs)?);
-        let capacity = Capacity::new(sends as u32, 0).inline_size(SHARED_INLINE_SIZE);
-        let (qp, member) = SrqMember::join(srq, ticket, id, capacity)?;
+        let (qp, member) = SrqMember::join(srq, ticket, id)?;
         let domain = member.domain().clone();
         Ok(Self::assemble(qp, Queues::Shared(Box::new(member)), domain))
     }
 
     fn assemble(qp: raw::QueuePair, queues: Queues, domain: ProtectionDomain) -> Self {
         let (slot_memory, slot_len) = queues.slots();
-        let inline_size = qp.control.capacity().inline_size as usize;
         let (one_sided, proof, peer_beacon) = (None, Proof::Completion, None);
-        Self {
-            one_sided,
-            qp,
-            queues,
-            domain,
-            slot_memory,
-            slot_len,
-            inline_size,
-            proof,
-            peer_beacon,
-        }
+        Self { one_sided, qp, queues, domain, slot_memory, slot_len, proof, peer_beacon }
     }
 
     /// Once the queue pair is connected, chooses how to learn what has reached an iWARP peer.
@@ -104,13 +89,14 @@ unsafe impl Fabric for RcFabric {
     fn traits(&self) -> Traits {
         Traits {
             send_depth: self.queues.depths().messages,
+            send_window: self.queues.send_window(),
             slots: self.slot_memory.len() / self.slot_len,
             proof: self.proof,
             // Only a completion returns a shared send buffer.
-            signals_every_chain: self.queues.member().is_some(),
+            signals_every_chain: self.queues.is_staged(),
             packets_per_post: 1,
             chains_in_flight: CHAINS_IN_FLIGHT,
-            has_locked_contexts: self.queues.member().is_none(),
+            has_locked_contexts: !self.queues.is_staged(),
         }
     }
 
@@ -128,26 +114,21 @@ unsafe impl Fabric for RcFabric {
 
     #[inline]
     unsafe fn post<'a>(&mut self, requests: impl Iterator<Item = &'a Request>) -> Result<()> {
-        let (queues, inline_size, peer_beacon) = (&self.queues, self.inline_size, self.peer_beacon);
+        let (queues, peer_beacon) = (&self.queues, self.peer_beacon);
         let chain = requests.map(|&Request { id, ref body, signalled }| {
-            let request = match (body, queues) {
+            let request = match body {
                 // SAFETY: the caller's promise.
-                (Body::Packet(packet), _) => unsafe {
-                    packet_request(queues, inline_size, id, packet)
-                },
-                (Body::Control { bytes, .. }, _) if CONTROL_LEN <= inline_size => {
-                    SendRequest::inline(id, bytes)
-                }
-                (Body::Control { bytes, .. }, _) => {
+                Body::Packet(packet) => unsafe { packet_request(queues, id, packet) },
+                Body::Control { bytes, .. } => {
                     let (region, offset) = queues.control_buffer(id);
                     let buffer = region.memory().as_ptr().wrapping_add(offset);
                     // SAFETY: it is inside the region, and the request that had it has completed.
                     unsafe { buffer.cast::<[u8; CONTROL_LEN]>().write(*bytes) };
-                    SendRequest::new(id, region, offset, CONTROL_LEN)
+                    SendRequest::new(id, region, offset, CONTROL_LEN).inline_if_small()
                 }
-                (Body::Piece { .. }, _) => unreachable!("a device reads only registered memory"),
-                (Body::Nothing, _) => SendRequest::empty_write(id),
-                (&Body::Read { of_beacon }, _) => {
+                Body::Piece { .. } => unreachable!("a device reads only registered memory"),
+                Body::Nothing => SendRequest::empty_write(id),
+                &Body::Read { of_beacon } => {
                     let read = match peer_beacon.filter(|_| of_beacon).zip(queues.beacon()) {
                         Some((from, into)) => SendRequest::read(id, into, 0, 1, from),
                         None => SendRequest::empty_read(id),
@@ -166,14 +147,14 @@ unsafe impl Fabric for RcFabric {
     unsafe fn post_packet(&mut self, id: u64, packet: Packet, signalled: bool) -> Result<()> {
         // SAFETY: as in `post`.
         let posted = unsafe {
-            let request = packet_request(&self.queues, self.inline_size, id, &packet);
+            let request = packet_request(&self.queues, id, &packet);
             self.qp.sends.post_one(request.signalled(signalled))
         };
         posted.map(drop).map_err(post_error)
     }
 
     unsafe fn post_receives(&mut self, slots: &[usize]) -> Result<()> {
-        match &self.queues {
+        match &mut self.queues {
             Queues::Own(own) => {
                 let requests =
                     slots.iter().map(|&slot| receive_request(&own.slots, slot, PACKET_LEN));
@@ -181,7 +162,7 @@ unsafe impl Fabric for RcFabric {
                 unsafe { self.qp.receives.post(requests) }.map(drop).map_err(post_error)
             }
             // SAFETY: the caller's promise.
-            Queues::Shared(member) => unsafe { member.post_receives(slots) },
+            Queues::Shared(member) => unsafe { member.post_receives(slots, &mut self.qp.receives) },
         }
     }
 
@@ -268,7 +249,7 @@ unsafe impl Fabric for RcFabric {
     #[inline]
     fn advance(&mut self, link: &mut Link, contexts: &SendContexts) -> Result<()> {
         if let Queues::Shared(member) = &mut self.queues {
-            member.balance(link);
+            member.balance(link, &mut self.qp.receives)?;
         }
         let Some(one_sided) = &mut self.one_sided else { return Ok(()) };
         one_sided.post(&mut self.qp.sends, link, contexts, self.peer_beacon)
@@ -313,23 +294,14 @@ impl Drop for RcFabric {
 ///
 /// `packet` is that of request `id`, which is not posted yet.
 #[inline(always)]
-unsafe fn packet_request<'a>(
-    queues: &'a Queues,
-    inline_size: usize,
-    id: u64,
-    packet: &Packet,
-) -> SendRequest<'a> {
+unsafe fn packet_request<'a>(queues: &'a Queues, id: u64, packet: &Packet) -> SendRequest<'a> {
     match queues {
         Queues::Own(own) => {
             let region = own.contexts[packet.context].as_ref().expect("it was opened");
-            match packet.len <= inline_size {
-                // SAFETY: the caller's promise.
-                true => SendRequest::inline(id, unsafe { packet.bytes(region.memory()) }),
-                false => SendRequest::new(id, region, packet.offset, packet.len),
-            }
+            SendRequest::new(id, region, packet.offset, packet.len).inline_if_small()
         }
         // SAFETY: the caller's promise.
-        Queues::Shared(member) => unsafe { member.stage(id, packet) },
+        Queues::Shared(member) => unsafe { member.request(id, packet) },
     }
 }
 

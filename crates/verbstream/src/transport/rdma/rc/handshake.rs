@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use verbstream_proto::{Beacon, HELLO_LEN, HandshakeError, Hello, Link, Role};
+use verbstream_proto::{Beacon, HELLO_LEN, HandshakeError, Hello, Link, Refusal, Role};
 use verbstream_verbs::{CmId, ConnectParams, RemoteAddress};
 
 use super::fabric::RcFabric;
@@ -12,8 +12,11 @@ use super::remote;
 use crate::connection::{PeerPermit, Watch};
 use crate::link::{self, Setup};
 use crate::listener::Admission;
-use crate::nic::{Cm, Events, dial};
-use crate::transport::rdma::cm::{RETRY_FOR_EVER, ack_timeout, rdma_addr, reject};
+use crate::nic::{Cm, Events, dial, locked_memory_limit};
+use crate::transport::rdma::cm::{
+    READ_DEPTH, RETRY_FOR_EVER, check_path, negotiate, rdma_addr, reject,
+};
+use crate::transport::rdma::requests::Depths;
 use crate::transport::rdma::srq::SrqRegistry;
 use crate::{Config, Connection, Error, PeerInfo, Result, Transport, Wait, blocking};
 
@@ -23,6 +26,9 @@ const SHARED_RNR_TIMER: Duration = Duration::from_millis(1);
 
 /// Where the token of `auto://` is in the private data, with or without a beacon.
 const TOKEN_OFFSET: usize = HELLO_LEN + Beacon::LEN;
+
+/// For a peer of a fan-in queue, the queue's shared receives and the peer's place.
+type Sharing = Option<(Arc<SrqRegistry>, PeerPermit)>;
 
 /// What one end says in the handshake.
 #[derive(Clone, Copy)]
@@ -43,19 +49,20 @@ fn beacon_of(fabric: &RcFabric) -> Option<Beacon> {
     Some(Beacon { address, key })
 }
 
-/// Credits make receiver-not-ready retries needless, so none is allowed. Reads and atomics go as
-/// deep as the two devices allow.
-fn params(hello: &[u8]) -> ConnectParams<'_> {
-    ConnectParams::new()
-        .initiator_depth(u8::MAX)
-        .responder_resources(u8::MAX)
-        .rnr_retry_count(0)
-        .private_data(hello)
+/// `config`, with the defaults of a connection that has queues of its own.
+fn for_own_queues(config: &Config) -> Config {
+    if locked_memory_limit().is_none() { config.clone().widened() } else { config.clone() }
 }
 
 /// `cm` has a route to the peer.
 pub(crate) async fn connect(config: &Config, cm: Cm) -> Result<Connection> {
-    let (fabric, events) = prepare(config, cm, Role::Active, None).await?;
+    let config = for_own_queues(config);
+    let settings = config.clone();
+    let prepared = blocking(move || {
+        let (fabric, params) = prepare(&settings, &cm.id, None)?;
+        Events::new(&fabric.qp.control, cm).map(|events| (fabric, events, params))
+    });
+    let (fabric, events, params) = prepared.await?;
     let mut hello = Beacon::offer(beacon_of(&fabric), config.hello());
     if let token @ [_, ..] = config.token.given() {
         hello.resize(TOKEN_OFFSET, 0);
@@ -63,11 +70,11 @@ pub(crate) async fn connect(config: &Config, cm: Cm) -> Result<Connection> {
     }
     let (fabric, mut events) = dial(fabric, events, hello, params).await?;
     let peer = Greeting::decode(&events.established(explain_rejection).await?)?;
-    start(config, fabric, events, Role::Active, peer, None)
+    start(&config, fabric, events, Role::Active, peer, None)
 }
 
 pub(crate) async fn accept(
-    mut config: Config,
+    config: Config,
     admission: &Admission,
     srqs: Arc<SrqRegistry>,
     cm: Cm,
@@ -75,56 +82,56 @@ pub(crate) async fn accept(
 ) -> Result<Connection> {
     let peer = Greeting::decode(private_data).map_err(|error| refuse(&cm.id, error))?;
     let ticket = admission.admit(&config).await.map_err(|error| refuse(&cm.id, error))?;
-    let sharing = ticket.clone().map(|ticket| (srqs, ticket));
-    let (fabric, mut events) = prepare(&config, cm, Role::Passive, sharing).await?;
-    let id = &events.cm.id;
-    let offer = |hello| Beacon::offer(peer.beacon.and(beacon_of(&fabric)), hello);
-    let failed = |error| refuse(id, Error::verbs(error));
-    if let Some(member) = fabric.queues.member() {
-        let ours =
-            Hello { depth: Link::POOLED_DEPTH, packet_len: member.packet_len(), ..config.hello() };
-        id.accept(&params(&offer(ours)).rnr_retry_count(RETRY_FOR_EVER)).map_err(failed)?;
-        // iWARP has no such timer.
-        let _ = fabric.qp.control.set_min_rnr_timer(SHARED_RNR_TIMER);
-        // The queue spins as its user asked. A task for each peer must not.
-        config.wait = Wait::Sleep;
-    } else {
-        id.accept(&params(&offer(config.hello()))).map_err(failed)?;
-    }
+    // A queue spins as its user asked. A task for each peer must not.
+    let config = if ticket.is_some() { config.wait(Wait::Sleep) } else { for_own_queues(&config) };
+    let (settings, sharing) = (config.clone(), ticket.clone().map(|ticket| (srqs, ticket)));
+    let (fabric, mut events) = blocking(move || answer(&settings, cm, peer, sharing)).await?;
     events.established(explain_rejection).await?;
     let token = private_data.iter().skip(TOKEN_OFFSET).take(config.token.expected_len());
     let connection = start(&config, fabric, events, Role::Passive, peer, ticket)?;
     Ok(Connection { private_data: token.copied().collect(), ..connection })
 }
 
+/// Accepts or refuses a request. This blocks.
+fn answer(config: &Config, cm: Cm, peer: Greeting, sharing: Sharing) -> Result<(RcFabric, Events)> {
+    check_path(&cm.id, config, &Refusal::Mtu.encode())?;
+    let (fabric, params) =
+        prepare(config, &cm.id, sharing).map_err(|error| refuse(&cm.id, error))?;
+    let events = Events::new(&fabric.qp.control, cm)?;
+    let (id, member) = (&events.cm.id, fabric.queues.member());
+    let hello = member.map_or(config.hello(), |member| Hello {
+        depth: Link::POOLED_DEPTH,
+        packet_len: member.packet_len(),
+        ..config.hello()
+    });
+    let hello = Beacon::offer(peer.beacon.and(beacon_of(&fabric)), hello);
+    id.accept(&params.private_data(&hello)).map_err(|error| refuse(id, Error::verbs(error)))?;
+    if member.is_some() {
+        // iWARP has no such timer.
+        let _ = fabric.qp.control.set_min_rnr_timer(SHARED_RNR_TIMER);
+    }
+    Ok((fabric, events))
+}
+
 pub(crate) fn refuse(id: &CmId, error: Error) -> Error {
     reject(id, &error.refusal().encode(), error)
 }
 
-/// Makes one end, with its receives posted, before the peer can send.
-async fn prepare(
+/// Makes one end, with its receives posted, before the peer can send. This blocks.
+fn prepare(
     config: &Config,
-    cm: Cm,
-    role: Role,
-    sharing: Option<(Arc<SrqRegistry>, PeerPermit)>,
-) -> Result<(RcFabric, Events)> {
-    let config = config.clone();
-    blocking(move || {
-        let build = || {
-            cm.id.set_ack_timeout(ack_timeout(&config)).map_err(Error::verbs)?;
-            let Some((srqs, ticket)) = sharing else {
-                return RcFabric::new(&cm.id, config.queue_depth);
-            };
-            let srq = srqs.on(&cm.id.device().map_err(Error::verbs)?, &config)?;
-            RcFabric::sharing(&cm.id, srq, ticket)
-        };
-        let fabric = build().map_err(|error| match role {
-            Role::Passive => refuse(&cm.id, error),
-            Role::Active => error,
-        })?;
-        Events::new(&fabric.qp.control, cm).map(|events| (fabric, events))
-    })
-    .await
+    id: &CmId,
+    sharing: Sharing,
+) -> Result<(RcFabric, ConnectParams<'static>)> {
+    let Some((srqs, ticket)) = sharing else {
+        // Credits make receiver-not-ready retries needless, so none is allowed.
+        let params = negotiate(id, config, READ_DEPTH)?.rnr_retry_count(0);
+        return Ok((RcFabric::new(id, config)?, params));
+    };
+    let params =
+        negotiate(id, config, Depths::SHARED.remote as u8)?.rnr_retry_count(RETRY_FOR_EVER);
+    let srq = srqs.on(&id.device().map_err(Error::verbs)?, config)?;
+    Ok((RcFabric::sharing(id, srq, ticket)?, params))
 }
 
 fn explain_rejection(error: verbstream_verbs::Error, private_data: &[u8]) -> Error {

@@ -13,6 +13,7 @@ use crate::driver::destroy;
 use crate::error::{Error, ErrorKind};
 use crate::link::{Monitor, SharedEngine};
 use crate::nic::{CompletionEvents, Events};
+use crate::transport::rdma::srq::SrqMember;
 
 /// A peer that was killed never answers, so this is how late its remote operations fail. A guess.
 const ANSWER_LIMIT: Duration = Duration::from_secs(1);
@@ -63,7 +64,7 @@ impl Monitor<RcFabric> for RcMonitor {
     async fn retire(self, fabric: RcFabric) {
         // In this order, even if the task is dropped here.
         let mut objects = (fabric, self);
-        if objects.0.queues.member().is_some() {
+        if objects.0.queues.member().is_some_and(SrqMember::has_srq) {
             objects.1.events.retire(&objects.0.qp.control).await;
         }
         destroy(objects);

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use verbstream_proto::{CONTROL_LEN, Link, MAX_CONTEXTS, PACKET_LEN};
 use verbstream_verbs::{Memory, MemoryRegion, ProtectionDomain};
 
-use crate::error::{Error, Result};
-use crate::link::CONTEXT_LEN;
+use crate::config::{Config, NetworkSettings};
+use crate::error::Result;
 use crate::nic::{Completions, needing, or_lower, register};
 use crate::transport::rdma::requests::{Depths, register_beacon};
 use crate::transport::rdma::srq::SrqMember;
@@ -23,22 +23,27 @@ pub(super) struct OwnQueues {
     control: MemoryRegion,
     beacon: Option<MemoryRegion>,
     pub(super) contexts: [Option<MemoryRegion>; MAX_CONTEXTS],
+    pub(super) depths: Depths,
+    settings: NetworkSettings,
 }
 
 impl OwnQueues {
     /// It blocks. The first send context is registered too, so that a lack of memory shows here.
-    pub(super) fn new(domain: &ProtectionDomain, depth: usize) -> Result<Self> {
-        let slots = Link::slots(depth);
-        let lens = [slots * PACKET_LEN, Depths::OWN.messages * CONTROL_LEN, CONTEXT_LEN];
+    pub(super) fn new(domain: &ProtectionDomain, config: &Config) -> Result<Self> {
+        let (slots, settings) = (Link::slots(config.queue_depth), config.network);
+        let depths = Depths::covering(settings.context_len(0), domain.device())?;
+        let lens = [slots * PACKET_LEN, depths.messages * CONTROL_LEN, settings.context_len(0)];
         let explain = |error| needing(error, "each connection", &lens);
         let region = |len| register(domain, len).map_err(explain);
         let mut own = Self {
             // A device may round each queue up to a power of two, and all of it must have room.
-            completions: Completions::new(domain.device(), 2 * (Depths::OWN.total() + slots))?,
+            completions: Completions::new(domain.device(), 2 * (depths.total() + slots))?,
             slots: region(lens[0])?,
             control: region(lens[1])?,
             beacon: register_beacon(domain).map_err(explain)?,
             contexts: Default::default(),
+            depths,
+            settings,
         };
         own.contexts[0] = Some(region(lens[2])?);
         Ok(own)
@@ -54,7 +59,23 @@ impl Queues {
     }
 
     pub(super) fn depths(&self) -> Depths {
-        self.member().map_or(Depths::OWN, |_| Depths::SHARED)
+        match self {
+            Self::Own(own) => own.depths,
+            Self::Shared(_) => Depths::SHARED,
+        }
+    }
+
+    pub(super) fn send_window(&self) -> usize {
+        match self {
+            Self::Own(own) => own.settings.context_len(0),
+            Self::Shared(member) => member.context_len(),
+        }
+    }
+
+    /// Whether packets are copied to send buffers, since the contexts are not registered.
+    #[inline]
+    pub(super) fn is_staged(&self) -> bool {
+        self.member().is_some_and(SrqMember::is_staged)
     }
 
     /// The memory of the receive slots, and the length of each.
@@ -72,11 +93,12 @@ impl Queues {
     ) -> Result<Arc<Memory>> {
         match self {
             Self::Own(own) => {
-                let open = || register(domain, CONTEXT_LEN).map_err(|e| or_lower(e, "queue_depth"));
+                let len = own.settings.context_len(index);
+                let open = || register(domain, len).map_err(|e| or_lower(e, "queue_depth"));
                 let region = own.contexts[index].take().map_or_else(open, Ok)?;
                 Ok(own.contexts[index].insert(region).memory().clone())
             }
-            Self::Shared(member) => member.open_context(index).map_err(Error::verbs),
+            Self::Shared(member) => member.open_context(index),
         }
     }
 

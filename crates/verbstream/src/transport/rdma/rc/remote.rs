@@ -39,7 +39,7 @@ pub(super) fn open(
     let abilities = match one_sided {
         Some(state) => state.abilities,
         None => {
-            let abilities = Abilities::of(domain.device(), &qp.control, queues.member().is_some())?;
+            let abilities = Abilities::of(domain, &qp.control, queues.member().is_some())?;
             let state = OneSided::new(domain, abilities, queues.depths(), runtime.clone())?;
             one_sided.insert(Box::new(state)).abilities
         }
@@ -111,7 +111,7 @@ impl RemoteDevice for RcRemote {
 
     fn expose(&self, memory: Arc<Memory>, access: Access) -> SlowCall<'_, Granted> {
         Box::pin(async move {
-            self.abilities.check_exposure(access)?;
+            self.abilities.check_exposure(access, memory.len())?;
             let (opened, is_open) = oneshot::channel();
             let granted = self.blocking(move |remote, domain| {
                 let (mut grant, start) = Grant::new(&domain, remote.abilities, memory, access)?;

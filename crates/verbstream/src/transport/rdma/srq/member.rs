@@ -7,14 +7,14 @@ use std::task::{Context, Poll};
 
 use verbstream_cq::Signal;
 use verbstream_proto::{Link, MAX_CONTEXTS};
-use verbstream_verbs::raw::SendRequest;
-use verbstream_verbs::{
-    Capacity, CmId, Memory, MemoryRegion, ProtectionDomain, WorkCompletion, raw,
-};
+use verbstream_verbs::raw::{ReceiveQueue, SendRequest};
+use verbstream_verbs::{CmId, Memory, MemoryRegion, ProtectionDomain, WorkCompletion, raw};
 
+use super::own_receives::OwnReceives;
 use super::shared::SharedReceives;
 use crate::connection::PeerPermit;
 use crate::link::{Packet, SlotKeeper};
+use crate::nic::register;
 use crate::transport::rdma::one_sided::is_one_sided;
 use crate::transport::rdma::requests::slot_of;
 use crate::{Error, ErrorKind, Result, lock};
@@ -52,8 +52,11 @@ pub(crate) struct SrqMember {
     srq: Arc<SharedReceives>,
     signal: Signal,
     squeeze: Option<usize>,
-    /// They are not registered, so each packet is copied to a send buffer.
+    /// If the contexts are not registered, each packet is copied to a send buffer.
     contexts: [Option<Arc<Memory>>; MAX_CONTEXTS],
+    regions: [Option<MemoryRegion>; MAX_CONTEXTS],
+    /// Only without a shared receive queue.
+    own_receives: Option<OwnReceives>,
     /// The request that has each send buffer, oldest first.
     staged: VecDeque<(u64, usize)>,
     /// Swapped with the pending completions, so that those are handled outside the pool's lock.
@@ -63,17 +66,21 @@ pub(crate) struct SrqMember {
 }
 
 impl SrqMember {
-    /// Makes the queue pair of `id`, as a member of `srq`.
+    /// Makes the queue pair of `id`, as a member of `srq`. This blocks.
     pub(crate) fn join(
         srq: Arc<SharedReceives>,
         ticket: PeerPermit,
         id: &CmId,
-        capacity: Capacity,
     ) -> Result<(raw::QueuePair, Self)> {
         // An empty poll frees the room that earlier queue pairs had in the completion queue.
         srq.refresh();
-        let qp =
-            raw::QueuePair::with_shared_receives(id, &srq.receives, &srq.completions, capacity);
+        let (completions, capacity) = (&srq.completions, srq.sizes.terms.capacity());
+        let qp = match &srq.receives {
+            Some(receives) => {
+                raw::QueuePair::with_shared_receives(id, receives, completions, capacity)
+            }
+            None => raw::QueuePair::new(id, &srq.domain, completions, completions, capacity),
+        };
         let qp = qp.map_err(Error::verbs)?;
         let mut pool = lock(&srq.pool);
         // There are as many members as tickets.
@@ -87,19 +94,39 @@ impl SrqMember {
         let share =
             Arc::new(SrqShare { srq: Arc::downgrade(&srq), index, slot_memory, _ticket: ticket });
         let staged = VecDeque::with_capacity(capacity.sends as usize);
-        Ok((
-            qp,
-            Self {
-                share,
-                srq,
-                signal,
-                squeeze: None,
-                contexts: Default::default(),
-                staged,
-                polled: Vec::new(),
-                packets_seen: 0,
-            },
-        ))
+        let member = Self {
+            share,
+            own_receives: srq.receives.is_none().then(OwnReceives::default),
+            srq,
+            signal,
+            squeeze: None,
+            contexts: Default::default(),
+            regions: Default::default(),
+            staged,
+            polled: Vec::new(),
+            packets_seen: 0,
+        };
+        // In this order, even if what follows fails.
+        let mut joined = (qp, member);
+        let (qp, member) = &mut joined;
+        if let Some(own) = &mut member.own_receives {
+            own.draw(Link::POOLED_SLOTS, &member.srq, &mut qp.receives)?;
+        }
+        member.open_context(0)?;
+        Ok(joined)
+    }
+
+    pub(crate) fn has_srq(&self) -> bool {
+        self.own_receives.is_none()
+    }
+
+    #[inline]
+    pub(crate) fn is_staged(&self) -> bool {
+        self.srq.sizes.is_staged()
+    }
+
+    pub(crate) fn context_len(&self) -> usize {
+        self.srq.sizes.context_len()
     }
 
     pub(crate) fn domain(&self) -> &ProtectionDomain {
@@ -110,8 +137,17 @@ impl SrqMember {
         self.srq.sizes.packet_len
     }
 
-    pub(crate) fn open_context(&mut self, index: usize) -> verbstream_verbs::Result<Arc<Memory>> {
-        let memory = Arc::new(Memory::new(self.srq.sizes.context_len())?);
+    pub(crate) fn open_context(&mut self, index: usize) -> Result<Arc<Memory>> {
+        let memory = match self.contexts[index].take() {
+            Some(memory) => memory,
+            None if self.is_staged() => {
+                Arc::new(Memory::new(self.context_len()).map_err(Error::verbs)?)
+            }
+            None => {
+                let region = register(self.domain(), self.context_len())?;
+                self.regions[index].insert(region).memory().clone()
+            }
+        };
         Ok(self.contexts[index].insert(memory).clone())
     }
 
@@ -122,7 +158,15 @@ impl SrqMember {
     /// # Safety
     ///
     /// These slots completed for this member, and nothing reads them any more.
-    pub(crate) unsafe fn post_receives(&self, slots: &[usize]) -> Result<()> {
+    pub(crate) unsafe fn post_receives(
+        &mut self,
+        slots: &[usize],
+        queue: &mut ReceiveQueue,
+    ) -> Result<()> {
+        if let Some(own) = &mut self.own_receives {
+            // SAFETY: the caller's promise.
+            return unsafe { own.repost(self.share.index, slots, &self.srq, queue) };
+        }
         // SAFETY: the caller's promise. A failure comes with the next drain.
         unsafe { lock(&self.srq.pool).post(slots.iter().copied()) };
         Ok(())
@@ -166,6 +210,9 @@ impl SrqMember {
             pool.spare_buffers.extend(buffers.filter(|&buffer| buffer != self.share.index));
         }
         drop(pool);
+        if let Some(own) = &mut self.own_receives {
+            self.polled.iter().filter_map(slot_of).for_each(|slot| own.complete(slot));
+        }
         self.polled.iter().try_for_each(take).and(outcome)
     }
 
@@ -177,17 +224,26 @@ impl SrqMember {
 
     /// Borrows slots for a peer that has run out of credit, and returns those that it can spare.
     #[inline]
-    pub(crate) fn balance(&mut self, link: &mut Link) {
+    pub(crate) fn balance(&mut self, link: &mut Link, queue: &mut ReceiveQueue) -> Result<()> {
         if let Some(share) = self.squeeze.take() {
             link.shrink_loan(share);
         }
-        let (spare, wanted) = (link.take_spare(), link.take_demand());
-        if spare > 0 {
+        let (spare, mut wanted) = (link.take_spare(), link.take_demand());
+        if let Some(own) = &mut self.own_receives {
+            let reused = wanted.min(own.surplus + spare);
+            (own.surplus, wanted) = (own.surplus + spare - reused, wanted - reused);
+            link.lend(reused);
+        } else if spare > 0 {
             lock(&self.srq.pool).loans.repay(self.share.index, spare);
         }
         if wanted > 0 {
-            link.lend(lock(&self.srq.pool).borrow(self.share.index, wanted));
+            let lent = lock(&self.srq.pool).borrow(self.share.index, wanted);
+            if let Some(own) = &mut self.own_receives {
+                own.draw(lent, &self.srq, queue)?;
+            }
+            link.lend(lent);
         }
+        Ok(())
     }
 
     /// Recalls the loan of a peer that has sent nothing since the last call.
@@ -200,18 +256,24 @@ impl SrqMember {
     /// Finds a send buffer for request `id`. If there is none, this member's own is in flight, and
     /// its completion will bring the poster back; so nobody waits for another peer.
     pub(crate) fn reserve_buffer(&mut self, id: u64) -> bool {
+        if !self.is_staged() {
+            return true;
+        }
         let own = Some(self.share.index).filter(|&own| self.staged.iter().all(|it| it.1 != own));
         let buffer = own.or_else(|| lock(&self.srq.pool).spare_buffers.pop());
         self.staged.extend(buffer.map(|buffer| (id, buffer)));
         buffer.is_some()
     }
 
-    /// Copies `packet` to the buffer of request `id`.
+    /// Request `id`, which sends `packet` from its context or from a copy.
     ///
     /// # Safety
     ///
     /// That request is not posted yet.
-    pub(crate) unsafe fn stage(&self, id: u64, packet: &Packet) -> SendRequest<'_> {
+    pub(crate) unsafe fn request(&self, id: u64, packet: &Packet) -> SendRequest<'_> {
+        if let Some(region) = &self.regions[packet.context] {
+            return SendRequest::new(id, region, packet.offset, packet.len);
+        }
         let &(_, buffer) = self.staged.iter().rfind(|it| it.0 == id).expect("it was reserved");
         let context = self.contexts[packet.context].as_ref().expect("it was opened");
         assert!(packet.len <= self.packet_len());
@@ -229,6 +291,7 @@ impl Drop for SrqMember {
     fn drop(&mut self) {
         let mut pool = lock(&self.srq.pool);
         pool.unroute(self.share.index);
+        pool.unposted.extend(self.own_receives.iter().flat_map(|own| &own.posted));
         let buffers = self.staged.iter().map(|&(_, buffer)| buffer);
         pool.spare_buffers.extend(buffers.filter(|&buffer| buffer != self.share.index));
     }

@@ -25,8 +25,10 @@ pub(super) struct PendingCompletions {
 
 pub(super) struct SrqPool {
     /// Before `slots`, so that it stops using them before they go.
-    receives: SharedReceiveQueue,
-    slots: MemoryRegion,
+    receives: Option<SharedReceiveQueue>,
+    slots: Arc<MemoryRegion>,
+    /// Without `receives`, the slots that no member has.
+    pub(super) unposted: Vec<usize>,
     packet_len: usize,
     completions: Completions,
     /// The next completion will notify.
@@ -46,22 +48,23 @@ impl SrqPool {
     /// Posts every slot. A free member's reserve stays posted, and nobody has credit for it.
     pub(super) fn new(
         sizes: SrqSizes,
-        receives: SharedReceiveQueue,
-        slots: MemoryRegion,
+        receives: Option<SharedReceiveQueue>,
+        slots: Arc<MemoryRegion>,
         completions: Completions,
     ) -> Self {
         let mut pool = Self {
             receives,
             slots,
+            unposted: Vec::new(),
             packet_len: sizes.packet_len,
             completions,
             is_armed: false,
             member_polls: 0,
-            pending: (0..sizes.members).map(|_| PendingCompletions::default()).collect(),
-            free_indices: (0..sizes.members).rev().collect(),
+            pending: (0..sizes.terms.members).map(|_| PendingCompletions::default()).collect(),
+            free_indices: (0..sizes.terms.members).rev().collect(),
             routes: BTreeMap::new(),
             spare_buffers: sizes.spare_buffers().collect(),
-            loans: Loans::new(sizes.members, sizes.lendable, sizes.max_loan()),
+            loans: Loans::new(sizes.terms.members, sizes.lendable, sizes.max_loan()),
             fault: None,
         };
         // SAFETY: they are new.
@@ -77,9 +80,10 @@ impl SrqPool {
     ///
     /// These slots are not posted, and nothing reads them until they complete again.
     pub(super) unsafe fn post(&mut self, slots: impl Iterator<Item = usize>) {
+        let Some(receives) = &mut self.receives else { return self.unposted.extend(slots) };
         let requests = slots.map(|slot| receive_request(&self.slots, slot, self.packet_len));
         // SAFETY: the caller's promise, and the region outlives the queue.
-        if let Err(error) = unsafe { self.receives.post(requests) } {
+        if let Err(error) = unsafe { receives.post(requests) } {
             self.fail(post_error(error));
         }
     }
@@ -101,7 +105,8 @@ impl SrqPool {
             }
             Ok(())
         });
-        if !unclaimed.is_empty() {
+        // A member with receives of its own has given all of them back.
+        if !unclaimed.is_empty() && self.receives.is_some() {
             // SAFETY: the slots have completed, and no member knows of them.
             unsafe { self.post(unclaimed.into_iter()) };
         }
@@ -120,8 +125,10 @@ impl SrqPool {
     pub(super) fn unroute(&mut self, member: usize) {
         self.routes.retain(|_, routed| *routed != member);
         let pending = std::mem::take(&mut self.pending[member]);
-        // SAFETY: they have completed, and the member never saw them.
-        unsafe { self.post(pending.completions.iter().filter_map(slot_of)) };
+        if self.receives.is_some() {
+            // SAFETY: they have completed, and the member never saw them.
+            unsafe { self.post(pending.completions.iter().filter_map(slot_of)) };
+        }
     }
 
     pub(super) fn borrow(&mut self, member: usize, wanted: usize) -> usize {

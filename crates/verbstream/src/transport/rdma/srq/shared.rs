@@ -8,10 +8,10 @@ use verbstream_verbs::raw::SharedReceiveQueue;
 use verbstream_verbs::{CompletionQueue, Device, DeviceEvents, MemoryRegion, ProtectionDomain};
 
 use super::pool::SrqPool;
-use super::sizes::SrqSizes;
+use super::sizes::{SrqSizes, Terms};
 use crate::link::Standby;
-use crate::nic::{CompletionEvents, Completions, is_locked_memory_ample, needing, register};
-use crate::transport::rdma::requests::register_beacon;
+use crate::nic::{CompletionEvents, Completions, domain, locked_memory_limit, needing, register};
+use crate::transport::rdma::requests::{Depths, register_beacon};
 use crate::{Config, Error, ErrorKind, Result, lock};
 
 /// The default of `Config::max_peers`: as many as fit in 8 MiB of locked memory, with a card's queues.
@@ -66,13 +66,14 @@ impl SrqRegistry {
 /// What the members on one device share.
 pub(crate) struct SharedReceives {
     pub(super) sizes: SrqSizes,
-    /// For making queue pairs without the lock of `pool`, which has the slots and so goes later.
-    pub(super) receives: SharedReceiveQueue,
+    /// For making queue pairs without the lock of `pool`. It goes before the slots.
+    pub(super) receives: Option<SharedReceiveQueue>,
     events: Mutex<DeviceEvents>,
     pub(super) pool: Arc<Mutex<SrqPool>>,
     /// Runs [`route_completions`].
     task: AbortHandle,
     pub(super) completions: Arc<CompletionQueue>,
+    pub(super) slots: Arc<MemoryRegion>,
     /// The send buffers, and then each member's buffers for control messages.
     pub(super) sends: MemoryRegion,
     pub(super) beacon: Option<MemoryRegion>,
@@ -82,23 +83,37 @@ pub(crate) struct SharedReceives {
 
 impl SharedReceives {
     fn new(device: &Device, config: &Config, _locked: mpsc::Sender<()>) -> Result<Self> {
-        let sizes = SrqSizes::new(
-            config.max_peers.unwrap_or(MAX_PEERS),
-            config.window_bytes(),
-            is_locked_memory_ample(),
-        );
-        let domain = ProtectionDomain::new(device).map_err(Error::verbs)?;
-        let polled = Completions::new(device, sizes.completions(device))?;
+        let domain = domain(device, config)?;
+        let mut terms = Terms {
+            members: config.max_peers.unwrap_or(MAX_PEERS),
+            window_len: config.window_bytes(),
+            has_srq: device.limits().map_err(Error::verbs)?.max_shared_queues > 0,
+            sends: Depths::queue_for_shared(device),
+            limit: locked_memory_limit(),
+            ring_len: 0,
+        };
+        if terms.limit.is_some() {
+            // What fails here fails again below, with a better explanation.
+            terms.ring_len = domain.ring_len(terms.capacity()).unwrap_or(0);
+        }
+        let sizes = SrqSizes::new(terms);
+        tracing::debug!(?sizes, "made the shared queues of a device");
+        let polled = Completions::new(device, sizes.completions())?;
         let (completions, notices) = (polled.queue().clone(), polled.events().clone());
-        let receives = SharedReceiveQueue::new(&domain, &completions, sizes.slots() as u32);
-        let receives = receives.map_err(Error::verbs)?;
-        let events = Mutex::new(receives.events().map_err(Error::verbs)?);
+        let receives = terms
+            .has_srq
+            .then(|| SharedReceiveQueue::new(&domain, &completions, sizes.slots() as u32));
+        let receives = receives.transpose().map_err(Error::verbs)?;
+        let events =
+            receives.as_ref().map_or_else(|| completions.events(), SharedReceiveQueue::events);
+        let events = Mutex::new(events.map_err(Error::verbs)?);
         let lens = [sizes.slots() * sizes.packet_len, sizes.send_memory()];
         let explain = |error| needing(error, "the queue", &lens);
         let region = |len| register(&domain, len).map_err(explain);
-        let (slots, sends) = (region(lens[0])?, region(lens[1])?);
+        let (slots, sends) = (Arc::new(region(lens[0])?), region(lens[1])?);
         let beacon = register_beacon(&domain).map_err(explain)?;
-        let pool = Arc::new(Mutex::new(SrqPool::new(sizes, receives.clone(), slots, polled)));
+        let pool =
+            Arc::new(Mutex::new(SrqPool::new(sizes, receives.clone(), slots.clone(), polled)));
         let task = tokio::spawn(route_completions(notices, Arc::downgrade(&pool))).abort_handle();
         Ok(Self {
             sizes,
@@ -107,6 +122,7 @@ impl SharedReceives {
             pool,
             task,
             completions,
+            slots,
             sends,
             beacon,
             domain,

@@ -10,8 +10,8 @@ use verbstream_verbs::{
 };
 
 use crate::nic::Completions;
-use crate::nic::{Cm, device_removed};
-use crate::{Error, ErrorKind, Result};
+use crate::nic::{Cm, device_removed, domain};
+use crate::{Config, Error, ErrorKind, Result};
 
 pub(super) struct UdQueuePair {
     membership: Option<Membership>,
@@ -24,9 +24,9 @@ pub(super) struct UdQueuePair {
 
 impl UdQueuePair {
     /// Makes the queue pair of `cm`, which has a device. This blocks.
-    pub(super) fn new(cm: Cm, capacity: Capacity) -> Result<Self> {
+    pub(super) fn new(cm: Cm, capacity: Capacity, config: &Config) -> Result<Self> {
         let device = cm.id.device().map_err(Error::verbs)?;
-        let domain = ProtectionDomain::new(&device).map_err(Error::verbs)?;
+        let domain = domain(&device, config)?;
         let completions = Completions::new(&device, (capacity.sends + capacity.receives) as usize)?;
         let cq = completions.queue();
         let qp = DatagramPair::new(&cm.id, &domain, cq, cq, capacity).map_err(Error::verbs)?;

@@ -36,8 +36,9 @@ async fn connect_to(config: &Config, peer: SocketAddr) -> Result<SendQueue> {
     let source = cm.id.local_addr().map_or(0, |local| local.port());
     let capacity = Capacity::new(DEPTH, 1).inline_size(INLINE_SIZE);
     let is_group = peer.ip().is_multicast();
+    let settings = config.clone();
     let mut pair = blocking(move || {
-        let mut pair = UdQueuePair::new(cm, capacity)?;
+        let mut pair = UdQueuePair::new(cm, capacity, &settings)?;
         if is_group {
             pair.join(peer.ip(), Participation::SendOnly)?;
         }
@@ -46,10 +47,13 @@ async fn connect_to(config: &Config, peer: SocketAddr) -> Result<SendQueue> {
     .await?;
     let (destination, peer_limit) =
         if is_group { (pair.joined().await?, None) } else { look_up(&mut pair).await? };
+    let destination =
+        config.network.traffic_class.into_iter().fold(destination, Destination::traffic_class);
+    let destination =
+        config.network.service_level.into_iter().fold(destination, Destination::service_level);
     let max_len = pair.qp.sends.mtu().min(peer_limit.unwrap_or(usize::MAX));
     let transmitter = blocking(move || {
-        let inline_size = pair.qp.control.capacity().inline_size as usize;
-        let contexts = SendRegions::new(&pair.domain, CONTEXT_LEN, inline_size)?;
+        let contexts = SendRegions::new(&pair.domain, CONTEXT_LEN)?;
         let handle = AddressHandle::new(&pair.domain, &destination).map_err(Error::verbs)?;
         let ports = Ports { source, destination: peer.port() }.encode();
         Ok(UdTransmitter { pair, handle, contexts, ports })
@@ -86,7 +90,7 @@ unsafe impl Transmitter for UdTransmitter {
         let mut datagrams = datagrams.peekable();
         let requests = std::iter::from_fn(|| {
             let Datagram { context, offset, bytes, .. } = datagrams.next()?;
-            let send = self.contexts.request(context, offset, bytes);
+            let send = self.contexts.request(context, offset, bytes.len());
             // A chain that fills the queue is cut short, and its last request signalled for us.
             let send = send.signalled(datagrams.peek().is_none());
             Some(DatagramRequest::new(send, &self.handle).immediate(self.ports))

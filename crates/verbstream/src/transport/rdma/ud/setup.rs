@@ -48,7 +48,7 @@ pub(super) async fn towards(config: &Config, peer: SocketAddr) -> Result<Cm> {
     let mut cm = blocking(|| Cm::with(CmId::for_datagrams)).await?;
     match cm.resolve_addr(source, peer).await {
         Ok(_) if is_group => Ok(cm),
-        Ok(_) => cm.resolve_route().await.map(|_| cm),
+        Ok(_) => cm.resolve_route(config).await.map(|_| cm),
         Err(error) if is_group => {
             let text = format!(
                 "no route leads to the group through an RDMA device ({error}); name the device's \

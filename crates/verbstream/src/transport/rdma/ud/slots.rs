@@ -47,7 +47,7 @@ impl UdReceiveSlots {
             Some(SocketAddr::V6(local)) => local.scope_id(),
             _ => 0,
         };
-        let pair = UdQueuePair::new(cm, Capacity::new(1, slots as u32))?;
+        let pair = UdQueuePair::new(cm, Capacity::new(1, slots as u32), config)?;
         let slots = ReceiveSlots::new(&pair.domain, slots, SLOT_LEN, HEADER_AT..SLOT_LEN);
         let slots = slots.map_err(|error| or_lower(error, "queue_depth"))?;
         let max_len = config.max_message_size.min(MAX_PAYLOAD);

@@ -1,0 +1,63 @@
+//! `verbstream check`.
+
+mod client;
+mod host;
+mod report;
+mod server;
+mod steps;
+
+use anyhow::{Result, ensure};
+use clap::Args;
+use verbstream::Addr;
+
+use crate::exit::{ChecksFailed, Usage};
+use crate::interrupt::Interrupt;
+use crate::link::{Route, is_connection};
+use crate::report::{Format, note};
+use host::Counters;
+
+/// It takes under a minute, and checks every byte. Both ends run here, unless one machine is given
+/// --listen and the other --connect. The status is 4 if a check fails, and 3 if this machine cannot
+/// connect at all.
+#[derive(Args, Debug)]
+pub(crate) struct Check {
+    /// An rdma://, tcp://, auto:// or shm:// address
+    addr: Addr,
+    /// Be only the end that listens
+    #[arg(long, conflicts_with = "connect")]
+    listen: bool,
+    /// Be only the end that connects
+    #[arg(long)]
+    connect: bool,
+    #[command(flatten)]
+    format: Format,
+    #[command(flatten)]
+    route: Route,
+}
+
+impl Check {
+    pub(crate) async fn run(self) -> Result<()> {
+        Interrupt::exit_at_once()?;
+        let addr = &self.addr;
+        let usage =
+            format!("{addr} has no connections to check; use rdma://, tcp://, auto:// or shm://");
+        ensure!(is_connection(addr), Usage(usage));
+        let (config, counters) = (self.route.config().abort_on_drop(true), Counters::read());
+        let (report, refusal) = if self.connect {
+            client::run(&config, addr, &counters).await
+        } else if self.listen {
+            let listener = config.listen(addr).await?;
+            note(format_args!("listening on {}", listener.local_addr()));
+            (server::run(listener, counters).await?, None)
+        } else {
+            let listener = config.listen(addr).await?;
+            let addr = listener.local_addr();
+            tokio::spawn(server::run(listener, counters.clone()));
+            client::run(&config, &addr, &counters).await
+        };
+        self.format.print(&report)?;
+        refusal.map_or(Ok(()), Err)?;
+        ensure!(report.failures() == 0, ChecksFailed(report.failures()));
+        Ok(())
+    }
+}
