@@ -25,8 +25,9 @@ fn tight() -> Config {
 }
 
 async fn large_messages_take_turns_within_one_budget(transport: Transport) {
-    // A peer that must wait still spends the credit it has, which here cannot finish a message.
-    let mut server = Server::start(transport, tight().queue_depth(4)).await;
+    // A peer that must wait still spends the credit it has. Here the whole budget and that together
+    // cannot finish a message, however unevenly the three advance.
+    let mut server = Server::start(transport, tight().queue_depth(4).spill_limit(400 * KIB)).await;
     let clients = [server.join().await, server.join().await, server.join().await];
     let message = patterned(9, LEN);
     let send = join_all(clients.iter().map(|(_, client)| client.tx.send(&message)));

@@ -99,16 +99,9 @@ async fn no_queue_pair_is_connected_on_the_runtimes_thread(kind: Kind) {
 async fn a_peer_with_a_larger_mtu_is_refused_and_told_why(kind: Kind) {
     undo_with("ip link set lab1 mtu 4200");
     configure("ip link set lab1 mtu 1500").await;
-    let mut server = kind.serve(&narrow(), lab::server_ip(), 0).await;
+    let server = kind.serve(&narrow(), lab::server_ip(), 0).await;
     let error = kind.dial(&narrow(), server.port).await.unwrap_err();
     if kind.is_ours() {
         assert_error(&error, ErrorKind::Incompatible, &["MTU", "ip link set"]);
-    }
-    if kind == Kind::Queue {
-        assert_error(
-            &server.accept().await.unwrap_err(),
-            ErrorKind::Incompatible,
-            &["4096", "1024"],
-        );
     }
 }

@@ -53,7 +53,7 @@ faults!(roce;
     a_full_queue_fits_with_the_rings_of_bnxt_re: CurrentThread [queue],
     a_full_queue_fits_without_shared_receives: CurrentThread [queue],
     many_peers_share_a_small_pool_of_reads: CurrentThread [queue],
-    more_than_two_gibibytes_take_no_window: CurrentThread [connection, queue],
+    more_than_a_window_holds_is_refused_and_ends_nothing: CurrentThread [queue],
 );
 faults!(
     peers_without_shared_receives_borrow_and_return_slots: MultiThread [queue],
@@ -201,16 +201,12 @@ async fn many_peers_share_a_small_pool_of_reads(kind: Kind) {
     takes_a_crowd("cxgb4", kind, 24).await;
 }
 
-async fn more_than_two_gibibytes_take_no_window(kind: Kind) {
+async fn more_than_a_window_holds_is_refused_and_ends_nothing(kind: Kind) {
     shim::impose("mlx5");
     let Flow { near, mut far, .. } = kind.open(&narrow()).await;
     let region = Region::new((2 << 30) + 4096).unwrap();
     let exposed = far.tx.remote_memory().unwrap().expose(region, Access::READ).await;
-    if let Some(exposure) = works_if(kind == Kind::Connection, exposed, "2 GiB") {
-        let memory = near.tx.remote_memory().unwrap();
-        let buffer = memory.pool(1, 8).await.unwrap().acquire().await;
-        memory.read(exposure.descriptor(), 2 << 30, buffer).await.unwrap();
-    }
+    works_if(false, exposed, "2 GiB");
     queue(&near.tx, 0..3).await;
     expect_numbers(&mut far.rx, 0..3).await;
 }

@@ -59,13 +59,13 @@ fn a_sound_device_passes_within_the_usual_locked_memory() {
 #[test]
 #[ignore = "needs a RoCE device"]
 fn a_network_that_drops_long_packets_is_told_by_the_sizes_and_the_counters() {
-    let tc = |arguments: &str| {
-        assert!(Command::new("tc").args(arguments.split(' ')).status().unwrap().success())
+    let ip = |arguments: &str| {
+        assert!(Command::new("ip").args(arguments.split(' ')).status().unwrap().success())
     };
-    // A bucket drops every packet that is longer than it.
-    tc("qdisc add dev lab0 root tbf rate 1gbit burst 3000 limit 1000000");
+    // The device goes by its interface's MTU, and never fragments.
+    ip("route add 192.0.2.2/32 dev lab0 mtu lock 3000");
     let finished = run("check rdma://192.0.2.2:0 --from 192.0.2.1 --json");
-    tc("qdisc del dev lab0 root");
+    ip("route del 192.0.2.2/32 dev lab0");
     let report = finished.assert(4, "checks failed").json();
     assert!(
         having(&report, "pass").contains(&"latency") && having(&report, "fail").contains(&"sizes"),

@@ -1,4 +1,6 @@
-//! The setters of `udp://` and of plain mode.
+//! The setters of `udp://`, of plain mode, and of the network.
+
+use std::time::Duration;
 
 use super::settings::Config;
 use super::udp::UdpPath;
@@ -105,6 +107,64 @@ impl Config {
     /// The index of an [`endpoint`](Self::endpoint)'s GID, for when the choice must be exact.
     pub fn gid_index(mut self, index: u8) -> Self {
         self.plain.gid_index = Some(index);
+        self
+    }
+}
+
+/// The settings of the network and the card.
+impl Config {
+    /// The IP traffic class byte (DSCP times 4) of `rdma://`, `rdma-ud://`, `tcp://` and `udp://`, by
+    /// which switches tell lossless traffic. By default it is the host's.
+    ///
+    /// On RoCE, the end that connects decides for both directions. On InfiniBand it is the QoS class,
+    /// from which the subnet manager picks the service level.
+    pub fn traffic_class(mut self, class: u8) -> Self {
+        self.network.traffic_class = Some(class);
+        self
+    }
+
+    /// The InfiniBand service level, from 0 to 15, in place of the subnet manager's choice. The end
+    /// that connects decides for both directions. iWARP has none.
+    pub fn service_level(mut self, level: u8) -> Self {
+        self.network.service_level = Some(level);
+        self
+    }
+
+    /// How long a RoCE or InfiniBand packet may go unacknowledged before it is sent again: from 8 µs
+    /// to an hour, rounded up to 4.096 µs times a power of two. By default it is a 24th of
+    /// [`link_timeout`](Self::link_timeout), which gives 537 ms.
+    ///
+    /// On a lossy network, a shorter one shortens the stall after a burst's last packet is lost. But
+    /// seven timeouts in a row end the connection.
+    pub fn ack_timeout(mut self, timeout: Duration) -> Self {
+        self.network.ack_timeout = Some(timeout);
+        self
+    }
+
+    /// The bytes that each send context of an `rdma://` or `tcp://` connection can have in flight:
+    /// from 64 KiB to 64 MiB, rounded up to a power of two. Over verbs they are locked memory. The
+    /// peer's [`queue_depth`](Self::queue_depth) must cover them too. Plain mode and the replies of a
+    /// fan-in queue over verbs have sizes of their own.
+    ///
+    /// The default is 256 KiB. Where locked memory is unlimited and `queue_depth` is not set, an
+    /// `rdma://` connection takes 2 MiB for its first context, and 128 slots.
+    pub fn send_window(mut self, bytes: usize) -> Self {
+        self.network.send_window = Some(bytes);
+        self
+    }
+
+    /// Lets a card write the bytes of a message in any order (PCIe relaxed ordering), which raises
+    /// the bandwidth on some hosts. Messages stay whole and in order. It is off by default, since it
+    /// needs rdma-core 28.
+    pub fn relaxed_ordering(mut self, is_relaxed: bool) -> Self {
+        self.network.placement.relaxed_ordering = is_relaxed;
+        self
+    }
+
+    /// Asks for transparent huge pages for registered buffers of 2 MiB or more, which spares the card
+    /// address translations. Off by default.
+    pub fn huge_pages(mut self, is_huge: bool) -> Self {
+        self.network.placement.huge_pages = is_huge;
         self
     }
 }

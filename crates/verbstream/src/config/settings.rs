@@ -9,7 +9,7 @@ use verbstream_proto::{Features, Hello, MAX_DEPTH, MAX_MESSAGE_SIZE, PACKET_LEN,
 
 use super::auto::{TokenUse, Transport};
 use super::check::check;
-use super::network::NetworkSettings;
+use super::network::{ACK_TIMEOUTS_PER_LINK_TIMEOUT, NetworkSettings, WIDE_QUEUE_DEPTH};
 use super::plain::PlainSettings;
 use super::udp::UdpSettings;
 use crate::error::{Error, ErrorKind, Result};
@@ -243,6 +243,18 @@ impl Config {
 
     pub(crate) fn queue_options(&self) -> Options {
         Options::new().wait(self.wait).prefetch(self.prefetch)
+    }
+
+    pub(crate) fn device_ack_timeout(&self) -> Duration {
+        self.network.ack_timeout.unwrap_or(self.link_timeout / ACK_TIMEOUTS_PER_LINK_TIMEOUT)
+    }
+
+    /// These settings with the defaults for a fast card, unless the user has chosen the depth.
+    pub(crate) fn widened(mut self) -> Self {
+        if self.datagram_slots.is_none() {
+            (self.queue_depth, self.network.is_wide) = (WIDE_QUEUE_DEPTH, true);
+        }
+        self
     }
 
     pub(crate) fn window_bytes(&self) -> usize {

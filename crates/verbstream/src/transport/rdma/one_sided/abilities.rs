@@ -89,3 +89,21 @@ impl Abilities {
 fn unsupported(text: &str) -> Result<()> {
     Err(Error::new(ErrorKind::Unsupported, text))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn above_two_gibibytes_a_connection_of_its_own_exposes_a_plain_region() {
+        let own = Abilities {
+            has_windows: true,
+            has_atomics: true,
+            has_reads: true,
+            is_iwarp: false,
+            domain_is_shared: false,
+        };
+        assert_eq!([2 << 30, (2 << 30) + 1].map(|len| own.takes_window(len)), [true, false]);
+        assert!(own.check_exposure(Access::READ, 3 << 30).is_ok());
+    }
+}
