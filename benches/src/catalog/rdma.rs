@@ -17,8 +17,8 @@ pub(super) fn rows() -> Vec<Row> {
             "rdma-fan-in",
             "rdma, 64 B, one busy peer of 200 in one queue",
             "Batches of 64. Each idle peer has exchanged one message, and keeps probing its link. \
-             Packets are of 2 KiB in the queue, and of 16 KiB on a connection of its own.",
-            Timed::fan_in(5, 200, 320_000, 0.8).target(AtLeast(0.9), "a connection of its own"),
+             Locked memory is unlimited, so the queue's packets are of 16 KiB.",
+            Timed::fan_in(5, 200, 1_280_000, 0.8).target(AtLeast(0.9), "a connection of its own"),
         ),
         Row {
             name: "rdma-costs",
