@@ -8,7 +8,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use verbstream::plain::Details;
 use verbstream::{Config, Connection};
-use verbstream_tests::lab::{CLIENT, SERVER};
+use verbstream_tests::lab::{client_ip, server_ip};
 use verbstream_tests::{expect_numbers, patterned};
 
 use crate::support::{
@@ -43,11 +43,12 @@ async fn write_details(socket: &mut TcpStream, details: &Details) {
 }
 
 async fn an_async_rdma_client_connects_through_tcp() {
-    let listener = TcpListener::bind((SERVER, 0)).await.unwrap();
+    let listener = TcpListener::bind((server_ip(), 0)).await.unwrap();
     let theirs = builder(CLIENT_DEVICE).set_raw(true).connect(listener.local_addr().unwrap());
     let ours = async {
         let (mut socket, _) = listener.accept().await.unwrap();
-        let endpoint = Config::new().plain().local_addr(SERVER.into()).endpoint().await.unwrap();
+        let endpoint =
+            Config::new().plain().local_addr(server_ip().into()).endpoint().await.unwrap();
         let own = endpoint.details();
         let connection = endpoint.connect(read_details(&mut socket).await).await.unwrap();
         write_details(&mut socket, &own).await;
@@ -58,10 +59,11 @@ async fn an_async_rdma_client_connects_through_tcp() {
 }
 
 async fn an_async_rdma_server_is_reached_through_tcp() {
-    let address = SocketAddr::from((SERVER, PORT));
+    let address = SocketAddr::from((server_ip(), PORT));
     let theirs = builder(SERVER_DEVICE).set_raw(true).listen(address);
     let ours = async {
-        let endpoint = Config::new().plain().local_addr(CLIENT.into()).endpoint().await.unwrap();
+        let endpoint =
+            Config::new().plain().local_addr(client_ip().into()).endpoint().await.unwrap();
         let mut socket = TcpStream::connect(address).await.unwrap();
         write_details(&mut socket, &endpoint.details()).await;
         endpoint.connect(read_details(&mut socket).await).await.unwrap()
@@ -72,12 +74,13 @@ async fn an_async_rdma_server_is_reached_through_tcp() {
 }
 
 async fn an_async_rdma_client_connects_through_rdma_cm() {
-    let listener = Config::new().plain().listen(format!("rdma://{SERVER}:{PORT}")).await.unwrap();
+    let listener =
+        Config::new().plain().listen(format!("rdma://{}:{PORT}", server_ip())).await.unwrap();
     // async-rdma names no source address, which puts it on the server's device. It blocks while it
     // connects, and passes these strings to C as they are.
     let theirs = tokio::task::spawn_blocking(|| {
         let builder = builder(SERVER_DEVICE).set_raw(true).set_conn_type(ConnectionType::RCCM);
-        let (node, service) = (format!("{SERVER}\0"), format!("{PORT}\0"));
+        let (node, service) = (format!("{}\0", server_ip()), format!("{PORT}\0"));
         tokio::runtime::Handle::current().block_on(builder.cm_connect(&node, &service)).unwrap()
     });
     let (theirs, ours) = tokio::join!(theirs, listener.accept());
