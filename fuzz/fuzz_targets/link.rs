@@ -69,7 +69,7 @@ impl End {
             6 => self.link.ask_for_credit([Urgency::Flush, Urgency::Close][usize::from(value & 1)]),
             7 => self.link.withhold_credit(value & 1 == 1),
             8 => self.link.session.end(),
-            9 if self.is_pooled => self.link.shrink_loan(usize::from(value % 8)),
+            9 if self.is_pooled => self.link.shrink_allotment(usize::from(value % 8)),
             _ => self.transmit(),
         }
         assert!(!self.link.is_over_window() || self.link.is_crowded());

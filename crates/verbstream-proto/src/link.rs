@@ -1,6 +1,6 @@
 //! Credits on a link: no packet is sent unless a receive is known to be posted for it.
 
-mod loan;
+mod allotment;
 
 use crate::packet::DATA;
 use crate::{Control, MAX_DEPTH, PacketHeader, Records, Session, Urgency, Violation};
@@ -62,7 +62,7 @@ pub struct Link {
     peer_urgency: Option<Urgency>,
     withhold: bool,
     reserve: usize,
-    loan: loan::Loan,
+    allotment: allotment::Allotment,
 }
 
 impl Link {
@@ -96,7 +96,7 @@ impl Link {
             peer_urgency: None,
             withhold: false,
             reserve: RESERVE_SLOTS,
-            loan: loan::Loan::default(),
+            allotment: allotment::Allotment::default(),
         }
     }
 
@@ -125,7 +125,7 @@ impl Link {
         self.peer_control_credits = self.peer_control_credits.checked_sub(1).ok_or(OVERSPENT)?;
         self.free_control += 1;
         let control = Control::decode(packet)?;
-        self.settle_loan(&control)?;
+        self.settle_allotment(&control)?;
         // With credit on its way, the request is stale: the peer asks again if it must.
         if self.peer_data_credits == 0 {
             self.peer_urgency = self.peer_urgency.max(control.urgency);
@@ -163,7 +163,7 @@ impl Link {
             || self.free_data > 0
                 && (self.free_data * 2 >= self.threshold()
                     || self.peer_urgency.is_some()
-                    || self.loan.is_shrinking()
+                    || self.allotment.is_shrinking()
                     || self.free_data + self.posted_data >= self.reserve + self.threshold())
     }
 
@@ -252,7 +252,7 @@ impl Link {
             || self.greeting_due
             || self.ask_due
             || self.is_echo_due()
-            || self.loan.has_news()
+            || self.allotment.has_news()
             || self.session.has_news()
     }
 
@@ -267,7 +267,7 @@ impl Link {
         self.greeting_due = false;
         let urgency = self.asked.filter(|_| std::mem::take(&mut self.ask_due));
         let (data_credits, control_credits) = self.grant();
-        let (recall, returned) = self.loan.take_news();
+        let (recall, returned) = self.allotment.take_news();
         Some(Control {
             urgency,
             control_credits,
@@ -322,7 +322,7 @@ impl Link {
         }
         self.peer_data_credits = self.peer_data_credits.checked_sub(1).ok_or(OVERSPENT)?;
         self.packets_received = self.packets_received.wrapping_add(1);
-        self.loan.ran_dry |= self.peer_data_credits == 0;
+        self.allotment.ran_dry |= self.peer_data_credits == 0;
         Ok(())
     }
 

@@ -234,7 +234,7 @@ fn a_busy_peer_borrows_the_pool_and_gives_it_back_when_idle() {
     pair.settle(false);
     assert_eq!((pair.0[1].received, pair.1), (32, Some(0)));
     pair.settle(true);
-    pair.0[1].link.shrink_loan(0);
+    pair.0[1].link.shrink_allotment(0);
     pair.settle(true);
     assert_eq!((pair.0[1].received, pair.1), (500, Some(31)));
     assert!(pair.0[0].link.can_send_data());
@@ -292,7 +292,7 @@ proptest! {
                 2 => pair.0[side].link.session.abort(0, 0),
                 3 => _ = pair.read(side),
                 4 | 5 => _ = pair.deliver(side),
-                6 if pooled => pair.0[1].link.shrink_loan(side * 3),
+                6 if pooled => pair.0[1].link.shrink_allotment(side * 3),
                 9 => _ = pair.0[side].link.ask_for_echo(),
                 _ => _ = pair.transmit(side),
             }

@@ -19,7 +19,7 @@ use crate::transport::rdma::one_sided::is_one_sided;
 use crate::transport::rdma::requests::slot_of;
 use crate::{Error, ErrorKind, Result, lock};
 
-/// A member's reserve and loan. They return once the queue pair is gone and no run reads a slot.
+/// A member's reserve and allotment. They return once the queue pair is gone and no run reads a slot.
 struct SrqShare {
     srq: Weak<SharedReceives>,
     index: usize,
@@ -40,7 +40,7 @@ impl Drop for SrqShare {
     fn drop(&mut self) {
         if let Some(srq) = self.srq.upgrade() {
             let mut pool = lock(&srq.pool);
-            pool.loans.repay(self.index, usize::MAX);
+            pool.allotments.repay(self.index, usize::MAX);
             pool.free_indices.push(self.index);
         }
     }
@@ -226,7 +226,7 @@ impl SrqMember {
     #[inline]
     pub(crate) fn balance(&mut self, link: &mut Link, queue: &mut ReceiveQueue) -> Result<()> {
         if let Some(share) = self.squeeze.take() {
-            link.shrink_loan(share);
+            link.shrink_allotment(share);
         }
         let (spare, mut wanted) = (link.take_spare(), link.take_demand());
         if let Some(own) = &mut self.own_receives {
@@ -234,7 +234,7 @@ impl SrqMember {
             (own.surplus, wanted) = (own.surplus + spare - reused, wanted - reused);
             link.lend(reused);
         } else if spare > 0 {
-            lock(&self.srq.pool).loans.repay(self.share.index, spare);
+            lock(&self.srq.pool).allotments.repay(self.share.index, spare);
         }
         if wanted > 0 {
             let lent = lock(&self.srq.pool).borrow(self.share.index, wanted);
@@ -246,10 +246,10 @@ impl SrqMember {
         Ok(())
     }
 
-    /// Recalls the loan of a peer that has sent nothing since the last call.
+    /// Recalls the allotment of a peer that has sent nothing since the last call.
     pub(crate) fn recall_if_idle(&mut self, link: &mut Link) {
         if std::mem::replace(&mut self.packets_seen, link.packets_received()) == self.packets_seen {
-            link.shrink_loan(0);
+            link.shrink_allotment(0);
         }
     }
 

@@ -4,7 +4,7 @@
 //!
 //! The first peer makes it and the last takes it away, so it never keeps a removed device open.
 
-mod loans;
+mod allotments;
 mod member;
 mod own_receives;
 mod pool;

@@ -22,7 +22,7 @@ pub(super) struct OwnReceives {
 }
 
 impl OwnReceives {
-    /// Posts `count` slots that the member's reserve or loan entitles it to.
+    /// Posts `count` slots that the member's reserve or allotment entitles it to.
     pub(super) fn draw(
         &mut self,
         count: usize,
@@ -30,7 +30,7 @@ impl OwnReceives {
         queue: &mut ReceiveQueue,
     ) -> Result<()> {
         let mut pool = lock(&srq.pool);
-        let left = pool.unposted.len().checked_sub(count).expect("the loans cover every slot");
+        let left = pool.unposted.len().checked_sub(count).expect("the allotments cover every slot");
         let slots = pool.unposted.split_off(left);
         drop(pool);
         // SAFETY: nobody else had them.
@@ -54,7 +54,7 @@ impl OwnReceives {
             self.surplus -= returned.len();
             let mut pool = lock(&srq.pool);
             pool.unposted.extend(returned);
-            pool.loans.repay(member, returned.len());
+            pool.allotments.repay(member, returned.len());
         }
         // SAFETY: the caller's promise.
         unsafe { self.post(kept, srq, queue) }

@@ -8,7 +8,7 @@ use verbstream_cq::Signal;
 use verbstream_verbs::raw::SharedReceiveQueue;
 use verbstream_verbs::{Memory, MemoryRegion, WorkCompletion};
 
-use super::loans::Loans;
+use super::allotments::Allotments;
 use super::sizes::SrqSizes;
 use crate::Error;
 use crate::nic::{Completions, post_error};
@@ -18,7 +18,7 @@ use crate::transport::rdma::requests::{receive_request, slot_of};
 #[derive(Default)]
 pub(super) struct PendingCompletions {
     pub(super) completions: Vec<WorkCompletion>,
-    /// Others need its loan cut to this.
+    /// Others need its allotment cut to this.
     pub(super) squeeze: Option<usize>,
     pub(super) signal: Signal,
 }
@@ -39,7 +39,7 @@ pub(super) struct SrqPool {
     /// From a queue pair's number to its member.
     pub(super) routes: BTreeMap<u32, usize>,
     pub(super) spare_buffers: Vec<usize>,
-    pub(super) loans: Loans,
+    pub(super) allotments: Allotments,
     /// It fails every member.
     pub(super) fault: Option<Error>,
 }
@@ -64,7 +64,7 @@ impl SrqPool {
             free_indices: (0..sizes.terms.members).rev().collect(),
             routes: BTreeMap::new(),
             spare_buffers: sizes.spare_buffers().collect(),
-            loans: Loans::new(sizes.terms.members, sizes.lendable, sizes.max_loan()),
+            allotments: Allotments::new(sizes.terms.members, sizes.lendable, sizes.max_allotment()),
             fault: None,
         };
         // SAFETY: they are new.
@@ -132,7 +132,7 @@ impl SrqPool {
     }
 
     pub(super) fn borrow(&mut self, member: usize, wanted: usize) -> usize {
-        self.loans.borrow(member, wanted, |other, share| {
+        self.allotments.borrow(member, wanted, |other, share| {
             self.pending[other].squeeze = Some(share);
             self.pending[other].signal.notify();
         })

@@ -24,10 +24,10 @@ const HEADROOM: usize = 512 << 10;
 const USUAL_RING_LEN: usize = 8 << 10;
 /// The most that cards lock for each entry of a completion queue or a shared receive queue.
 const ENTRY_LEN: usize = 64;
-/// Without a shared receive queue, a peer's own has room for this loan, or where locked memory is
+/// Without a shared receive queue, a peer's own has room for this allotment, or where locked memory is
 /// unlimited for the next. Each entry takes one of the completion queue too.
-const MAX_OWN_LOAN: usize = 24;
-const MAX_WIDE_OWN_LOAN: usize = 64;
+const MAX_OWN_ALLOTMENT: usize = 24;
+const MAX_WIDE_OWN_ALLOTMENT: usize = 64;
 
 /// What the user asks for, and what the device and the process allow.
 #[derive(Clone, Copy, Debug)]
@@ -46,15 +46,15 @@ pub(super) struct Terms {
 impl Terms {
     /// Of each peer's queue pair. Its inline size covers a control message, since a card locks it.
     pub(super) fn capacity(self) -> Capacity {
-        let receives = if self.has_srq { 1 } else { Link::POOLED_SLOTS + self.max_loan() };
+        let receives = if self.has_srq { 1 } else { Link::POOLED_SLOTS + self.max_allotment() };
         Capacity::new(self.sends as u32, receives as u32).inline_size(CONTROL_LEN as u32)
     }
 
-    fn max_loan(self) -> usize {
+    fn max_allotment(self) -> usize {
         match (self.has_srq, self.limit) {
             (true, _) => MAX_DEPTH - 1,
-            (false, Some(_)) => MAX_OWN_LOAN,
-            (false, None) => MAX_WIDE_OWN_LOAN,
+            (false, Some(_)) => MAX_OWN_ALLOTMENT,
+            (false, None) => MAX_WIDE_OWN_ALLOTMENT,
         }
     }
 }
@@ -80,7 +80,7 @@ impl SrqSizes {
         let fitting = reserves_len / (terms.members * Link::POOLED_SLOTS);
         let payload = 1 << fitting.clamp(MIN_PAYLOAD, SLOT_PAYLOAD).ilog2();
         let Some(limit) = terms.limit else {
-            // Without a shared queue, an idle peer keeps its loan until it sends again.
+            // Without a shared queue, an idle peer keeps its allotment until it sends again.
             return sized(payload, terms.window_len * if terms.has_srq { 2 } else { 16 });
         };
         let budget = limit.max(USUAL_LIMIT) - HEADROOM;
@@ -112,9 +112,9 @@ impl SrqSizes {
         self.terms.members * Link::POOLED_SLOTS + self.lendable
     }
 
-    /// Half the pool, so that a peer which stops with a loan leaves some.
-    pub(super) fn max_loan(self) -> usize {
-        self.lendable.div_ceil(2).min(self.terms.max_loan())
+    /// Half the pool, so that a peer which stops with an allotment leaves some.
+    pub(super) fn max_allotment(self) -> usize {
+        self.lendable.div_ceil(2).min(self.terms.max_allotment())
     }
 
     pub(super) fn completions(self) -> usize {

@@ -8,7 +8,7 @@ const OWN_DEPTH: usize = 1;
 const OWN_RESERVE: usize = 1;
 
 #[derive(Debug, Default)]
-pub(super) struct Loan {
+pub(super) struct Allotment {
     /// The peer has spent its last credit.
     pub(super) ran_dry: bool,
     /// The depth to shrink to.
@@ -18,7 +18,7 @@ pub(super) struct Loan {
     returned: u32,
 }
 
-impl Loan {
+impl Allotment {
     #[inline]
     pub(super) fn is_shrinking(&self) -> bool {
         self.target.is_some()
@@ -35,7 +35,7 @@ impl Loan {
 }
 
 impl Link {
-    /// The receives that a [pooled](Self::pooled) link has with no loan.
+    /// The receives that a [pooled](Self::pooled) link has with no allotment.
     pub const POOLED_SLOTS: usize = OWN_DEPTH + OWN_RESERVE + CONTROL_SLOTS as usize;
     /// The window that its hello states.
     pub const POOLED_DEPTH: usize = OWN_DEPTH;
@@ -49,8 +49,9 @@ impl Link {
     /// How many receives to borrow: enough to double the window, if the peer has run out of credit
     /// since the last call.
     pub fn take_demand(&mut self) -> usize {
-        let due =
-            std::mem::take(&mut self.loan.ran_dry) && !self.loan.is_shrinking() && !self.withhold;
+        let due = std::mem::take(&mut self.allotment.ran_dry)
+            && !self.allotment.is_shrinking()
+            && !self.withhold;
         if due { self.depth } else { 0 }
     }
 
@@ -60,27 +61,27 @@ impl Link {
         self.posted_data += slots;
     }
 
-    /// Starts to cut the loan down to `slots`, and asks the peer for the credit that it holds.
-    pub fn shrink_loan(&mut self, slots: usize) {
+    /// Starts to cut the allotment down to `slots`, and asks the peer for the credit that it holds.
+    pub fn shrink_allotment(&mut self, slots: usize) {
         let target = OWN_DEPTH + slots;
-        if target < self.loan.target.unwrap_or(self.depth) {
-            self.loan.target = Some(target);
-            self.loan.recall_due |= self.peer_data_credits > target;
+        if target < self.allotment.target.unwrap_or(self.depth) {
+            self.allotment.target = Some(target);
+            self.allotment.recall_due |= self.peer_data_credits > target;
         }
     }
 
     /// Narrows the window by the posted slots that can go back now, and says how many. Call it
     /// between reposting and sending.
     pub fn take_spare(&mut self) -> usize {
-        let Some(target) = self.loan.target else { return 0 };
+        let Some(target) = self.allotment.target else { return 0 };
         let spare = (self.depth - target).min(self.posted_data.saturating_sub(self.reserve));
         self.depth -= spare;
         self.posted_data -= spare;
-        self.loan.target.take_if(|target| *target == self.depth);
+        self.allotment.target.take_if(|target| *target == self.depth);
         spare
     }
 
-    pub(super) fn settle_loan(&mut self, control: &Control) -> Result<(), Violation> {
+    pub(super) fn settle_allotment(&mut self, control: &Control) -> Result<(), Violation> {
         let returned = control.returned as usize;
         let left = self.peer_data_credits.checked_sub(returned);
         self.peer_data_credits =
@@ -89,7 +90,7 @@ impl Link {
         if control.recall && self.data_credits > 1 {
             // One is kept, so that the next message need not wait.
             let unused = std::mem::replace(&mut self.data_credits, 1) - 1;
-            self.loan.returned = self.loan.returned.saturating_add(unused as u32);
+            self.allotment.returned = self.allotment.returned.saturating_add(unused as u32);
         }
         Ok(())
     }
