@@ -24,6 +24,18 @@ async fn echo_server_answers_each_client(addr: &str) {
     }
 }
 
+async fn frames_reach_the_viewer_in_order(addr: &str) {
+    let mut viewer = Server::start("frames", &["view", addr]).await;
+    let camera = example("frames").args(["film", &viewer.addr]).status().await.unwrap();
+    for row in 0..12 {
+        assert_eq!(
+            viewer.output.next_line().await.unwrap(),
+            Some(format!("the line is in row {row}"))
+        );
+    }
+    assert!(camera.success() && viewer.process.wait().await.unwrap().success());
+}
+
 async fn metrics_exports_each_counter(addr: &str) {
     let output = output("metrics", addr).await;
     let values = |name: &str| {
@@ -67,6 +79,7 @@ async fn give_way_pauses_for_requests(addr: &str) {
 on_each_transport!(
     demo_shows_batches_backlog_and_rate,
     echo_server_answers_each_client,
+    frames_reach_the_viewer_in_order,
     http2_greets_each_name,
     key_value_answers_all_but_the_stalled_client,
     metrics_exports_each_counter,

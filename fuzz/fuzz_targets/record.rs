@@ -1,7 +1,7 @@
 //! Any records and abort marks of one context, through the frame parser and the assembler.
 #![no_main]
 
-use verbstream_proto::{Assembler, Frame, Frames, Packer};
+use verbstream_proto::{Assembler, Frame, Frames, Granules, Packer};
 
 const LIMIT: usize = 1000;
 
@@ -14,7 +14,7 @@ fn repack(messages: &[&[u8]]) {
     let body = &body[..used];
     let again = Frames::new(tag, body).flat_map(|frame| match frame.unwrap() {
         Frame::Messages { offset, len, count } => split(body, offset, len, count),
-        Frame::Piece(..) => panic!("messages turned into a piece"),
+        other => panic!("messages turned into {other:?}"),
     });
     assert!(again.eq(messages.iter().copied()));
 }
@@ -26,6 +26,7 @@ fn split(body: &[u8], offset: usize, len: usize, count: usize) -> impl Iterator<
 /// A record is a byte with its length, a tag of 5 bytes, and its body. A length of 255 is a mark.
 fn read(mut rest: &[u8]) -> Option<()> {
     let mut assembler = Assembler::default();
+    let mut pool = Granules::new(1 << 20);
     assembler.allocate_at_first(16);
     loop {
         let &[len, a, b, c, d, e] = rest.split_off(..6)? else { return None };
@@ -39,6 +40,11 @@ fn read(mut rest: &[u8]) -> Option<()> {
                 Frame::Messages { offset, len, count } => {
                     assert!(count > 0 && offset + len * count <= body.len());
                     messages.extend(split(body, offset, len, count.min(64)));
+                }
+                Frame::Loan(loan) => {
+                    let span = pool.take_named(loan.first, loan.len).ok()?;
+                    assert!(pool.offset(span.start) + loan.len <= 1 << 20);
+                    assert!(pool.gaps().all(|gap| gap.end <= span.start || span.end <= gap.start));
                 }
                 Frame::Piece(piece, data) => {
                     let whole = assembler.push(piece, &body[data], LIMIT).ok()?;

@@ -34,9 +34,9 @@ impl From<Connection> for End {
     }
 }
 
-/// A window of 128 KiB, which a test can fill and lap cheaply.
+/// A window of 128 KiB, which a test can fill and lap cheaply. Large messages go through it too.
 pub fn narrow() -> Config {
-    Config::new().queue_depth(8)
+    Config::new().queue_depth(8).loan_pool(0)
 }
 
 impl Transport {

@@ -24,6 +24,7 @@ fn handles_batches_messages_and_permits_are_send_and_sync() {
     handle::<Message>();
     handle::<Permit<'_>>();
     handle::<PermitPart>();
+    handle::<Loan>();
     shared::<Addr>();
     shared::<Config>();
     shared::<Error>();

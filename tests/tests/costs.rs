@@ -320,3 +320,26 @@ fn plain_mode_polls_for_few_of_the_messages_that_wait() {
         assert!(rx.stats().polls - before <= 50, "{:?}", rx.stats());
     });
 }
+
+#[test]
+fn large_messages_allocate_nothing() {
+    let runtime = Builder::new_current_thread().enable_all().build().unwrap();
+    for transport in [Transport::Shm, Transport::Tcp] {
+        runtime.block_on(async {
+            let ((tx, mut rx), large) = (transport.one_way().await, vec![7; MIB]);
+            let mut allocations = [0; 2];
+            for count in &mut allocations {
+                let before = ALLOCATIONS.get();
+                for _ in 0..ROUNDS {
+                    tx.send(&large).await.unwrap();
+                    tx.send_loan(tx.loan(MIB).await.unwrap()).await.unwrap();
+                    rx.next_batch(1).await.unwrap().unwrap().release();
+                    rx.next_batch(1).await.unwrap().unwrap().release();
+                }
+                *count = ALLOCATIONS.get() - before;
+            }
+            // A socket's timing decides when a queue reaches its longest.
+            assert!(allocations[1] < 8, "{transport:?}: {allocations:?}");
+        });
+    }
+}

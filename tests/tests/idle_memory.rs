@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::fs;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use verbstream::Config;
@@ -22,8 +23,12 @@ fn mappings() -> Vec<(String, usize)> {
     found
 }
 
+/// Each test measures the whole process.
+static ALONE: Mutex<()> = Mutex::new(());
+
 #[test]
-fn an_idle_ring_is_freed_but_for_what_is_unread_and_works_again() {
+fn an_idle_ring_and_pool_are_freed_but_for_what_is_unread_or_kept() {
+    let _alone = ALONE.lock();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     runtime.block_on(async {
         let before = HashSet::<_>::from_iter(mappings().into_iter().map(|(name, _)| name));
@@ -49,6 +54,22 @@ fn an_idle_ring_is_freed_but_for_what_is_unread_and_works_again() {
             assert!(resident() < 128, "{} KiB", resident());
             expect_numbers(&mut rx, 0..3).await;
         }
+
+        let messages = [0, 1].map(|n| patterned(n, 2 * MIB));
+        tx.send_batch(&messages).await.unwrap();
+        let kept = rx.recv().await.unwrap().unwrap();
+        expect_numbers(&mut rx, 1..2).await;
+        rx.waiting().unwrap();
+        tokio::time::sleep(Duration::from_secs(3)).await;
+        // Both ends' mappings count it.
+        assert!(
+            *kept == *messages[0] && (4096..4096 + 128).contains(&resident()),
+            "{} KiB",
+            resident()
+        );
+        drop(kept);
+        tokio::time::sleep(Duration::from_secs(4)).await;
+        assert!(resident() < 128, "{} KiB", resident());
     });
 }
 
@@ -61,6 +82,7 @@ fn anonymous_kib() -> usize {
 #[test]
 fn tcp_ends_that_were_busy_keep_little_once_idle_and_work_again() {
     const CONNECTIONS: usize = 64;
+    let _alone = ALONE.lock();
     run(Flavor::CurrentThread, async {
         let (before, mut ends) = (anonymous_kib(), Vec::new());
         let for_each_end = || anonymous_kib().saturating_sub(before) / (2 * CONNECTIONS);

@@ -10,6 +10,7 @@ pub(super) fn rows() -> Vec<Row> {
         single(),
         plain(),
         bandwidth(),
+        loans(),
         round_trip(),
         remote("rdma-read", "rdma, 64 KiB reads", "remote-read", "ib_read_bw"),
         remote("rdma-write", "rdma, 64 KiB writes", "remote-write", "ib_write_bw"),
@@ -83,6 +84,20 @@ fn bandwidth() -> Row {
         "perftest sends from one registered buffer, with no copy, and does not read the payload.",
         Timed::new(Metric::BytesPerSecond { size: 64 << 10 }, RUNS, cases)
             .target(AtLeast(0.9), "ib_send_bw"),
+    )
+}
+
+fn loans() -> Row {
+    let cases = vec![
+        Case::worker(SUBJECT, 128, "hand-over --size 1048576"),
+        Case::new("ib_read_bw", 128, Program::Bandwidth("ib_read_bw", "-s 1048576")),
+    ];
+    row(
+        "rdma-loan",
+        "rdma, loans of 1 MiB",
+        "The device moves every byte, and neither program touches more than the first 64.",
+        Timed::new(Metric::BytesPerSecond { size: 1 << 20 }, 5, cases)
+            .target(AtLeast(0.9), "ib_read_bw"),
     )
 }
 

@@ -161,7 +161,7 @@ pub(crate) enum Program {
     Worker(String),
     /// A worker that loads libzmq.
     Zmq(&'static str),
-    Iceoryx2(&'static str),
+    Iceoryx2(String),
     AsyncRdma(&'static str),
     Ucx {
         arguments: String,

@@ -22,6 +22,13 @@ pub(super) fn rows() -> Vec<Row> {
         sleep_latency(),
         bandwidth("shm-4k", "shm, 4 KiB", 4 << 10, &[]),
         bandwidth("shm-64k", "shm, 64 KiB", 64 << 10, UCX_WHOLE_MESSAGES),
+        large("shm-1m", "shm, `send` of 1 MiB", 1 << 20),
+        large("shm-16m", "shm, `send` of 16 MiB", 16 << 20),
+        loans("shm-loan-64k", "shm, loans of 64 KiB", 64 << 10),
+        loans("shm-loan-1m", "shm, loans of 1 MiB", 1 << 20),
+        loans("shm-loan-16m", "shm, loans of 16 MiB", 16 << 20),
+        hand_over(),
+        size_sweep(),
         byte_streams(
             "shm-io-latency",
             "shm, `into_io()`, 64 B round trips",
@@ -164,7 +171,7 @@ fn single() -> Row {
         Case::worker(SUBJECT, 9_600_000, "rate"),
         ucx_rate(),
         ucx_rate_copying(),
-        Case::new("iceoryx2", 640_000, Program::Iceoryx2("rate")),
+        Case::new("iceoryx2", 640_000, Program::Iceoryx2("rate".into())),
         Case::worker("Framed<UnixStream>", 192_000, "rate --link framed"),
         Case::worker("bare ring", 12_800_000, "rate --link ring"),
     ];
@@ -182,7 +189,7 @@ fn busy_latency() -> Row {
         Case::worker(SUBJECT, 320_000, "ping-pong --wait busy"),
         ucx("UCX", 320_000, "-t ucp_am_lat -s 64"),
         ucx("UCX, copying out", 320_000, "-t ucp_am_lat -s 64 -y"),
-        Case::new("iceoryx2", 320_000, Program::Iceoryx2("ping-pong")),
+        Case::new("iceoryx2", 320_000, Program::Iceoryx2("ping-pong".into())),
         Case::worker("Framed<UnixStream>", 6_400, "ping-pong --link framed"),
         Case::worker("bare cache line", 320_000, "ping-pong --link cache-line"),
     ];
@@ -276,6 +283,82 @@ fn bandwidth(
         "UCX's receiver reads the payload only when copying out; all the others read every byte. \
          The target is judged against UCX's best figure.",
         Timed::new(Metric::BytesPerSecond { size }, RUNS, cases).target(AtLeast(1.0), "UCX"),
+    )
+}
+
+/// UCX's ways to move a large message: one copy by the kernel, and two through shared memory.
+fn ucx_large(size: u32, count: u64) -> [Case; 2] {
+    let case = |name, arguments, environment| {
+        Case::new(name, count, Program::Ucx { arguments, environment })
+    };
+    [
+        case("UCX, one copy", format!("-t tag_bw -s {size}"), &[("UCX_TLS", "posix,cma")][..]),
+        case("UCX, copying out", format!("-t ucp_am_bw -s {size} -y"), UCX_WHOLE_MESSAGES),
+    ]
+}
+
+fn large(name: &'static str, title: &'static str, size: u32) -> Row {
+    let count = (2 << 30) / u64::from(size);
+    let mut cases = vec![Case::worker(SUBJECT, count, format!("rate --size {size}"))];
+    cases.extend(ucx_large(size, count));
+    row(
+        name,
+        title,
+        "verbstream copies once, and its receiver then reads every byte. UCX copies to the receiver's \
+         buffer, and does not read that.",
+        Timed::new(Metric::BytesPerSecond { size }, RUNS, cases).target(AtLeast(1.0), "UCX"),
+    )
+}
+
+fn loans(name: &'static str, title: &'static str, size: u32) -> Row {
+    let (work, count) = (format!("loans --size {size}"), (2 << 30) / u64::from(size));
+    let mut cases = vec![
+        Case::worker(SUBJECT, count, &work),
+        Case::new("iceoryx2", count, Program::Iceoryx2(work)),
+    ];
+    cases.extend(ucx_large(size, count));
+    row(
+        name,
+        title,
+        "verbstream and iceoryx2 write and read every byte. UCX does less: it sends one buffer that it \
+         never writes, and does not read its copy.",
+        Timed::new(Metric::BytesPerSecond { size }, RUNS, cases)
+            .target(AtLeast(0.95), "iceoryx2")
+            .target(AtLeast(1.3), "UCX"),
+    )
+}
+
+fn hand_over() -> Row {
+    let work = |size: u32| format!("hand-over --size {size}");
+    let cases = vec![
+        Case::worker(SUBJECT, 640_000, work(4 << 20)),
+        Case::worker("256 KiB", 640_000, work(256 << 10)),
+        Case::new("iceoryx2", 320_000, Program::Iceoryx2(work(4 << 20) + " --buffer 16")),
+    ];
+    row(
+        "shm-hand-over",
+        "shm, loans of 4 MiB, payload untouched",
+        "Only the first 64 bytes are written and read.",
+        Timed::new(Metric::MessagesPerSecond, RUNS, cases)
+            .target(AtLeast(0.667), "256 KiB")
+            .target(AtLeast(1.0), "iceoryx2"),
+    )
+}
+
+fn size_sweep() -> Row {
+    let cases = (3..=11).map(|power| 1 << (2 * power)).flat_map(|size: u32| {
+        let count = ((1 << 30) / u64::from(size)).min(1_600_000);
+        [
+            Case::worker(SUBJECT, count, format!("rate --size {size}")).at(size),
+            ucx("UCX, copying out", count, &format!("-t ucp_am_bw -s {size} -y")).at(size),
+        ]
+    });
+    let timed = Timed::new(Metric::MessagesPerSecond, SWEEP_RUNS, cases.collect());
+    row(
+        "shm-sweep-size",
+        "shm, one `send().await` each, by message size",
+        "Both receivers read every byte.",
+        Timed { axis: Some("bytes"), ..timed },
     )
 }
 

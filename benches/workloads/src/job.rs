@@ -23,6 +23,10 @@ pub enum Workload {
     Rate,
     /// As rate, with lengths from 16 to 112 bytes and one writer
     Mixed,
+    /// As rate, but the client writes every byte into memory that the link lends it
+    Loans,
+    /// As loans, but only the first 64 bytes are written and read
+    HandOver,
     /// The server echoes each message; the client times the round trips
     PingPong,
     /// The client sends a time stamp at each interval; the server times its arrival

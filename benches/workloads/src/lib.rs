@@ -33,14 +33,20 @@ pub async fn run(
     rx: &mut impl Rx,
 ) -> anyhow::Result<Outcome> {
     match (job.workload, role) {
-        (Workload::Rate, Role::Server) => {
+        (Workload::HandOver, Role::Server) => {
+            rate::receive(job, tx, rx, payload::FirstLine(payload::Checker::new(payload::LINE)))
+                .await
+        }
+        (Workload::Rate | Workload::Loans, Role::Server) => {
             rate::receive(job, tx, rx, payload::Checker::new(job.size)).await
         }
         (Workload::Mixed, Role::Server) => {
             rate::receive(job, tx, rx, mixed::Checker::default()).await
         }
         (Workload::Mixed, Role::Client) => mixed::send(job, tx, rx).await,
-        (Workload::Rate, Role::Client) => rate::send(job, tx, rx).await,
+        (Workload::Rate | Workload::Loans | Workload::HandOver, Role::Client) => {
+            rate::send(job, tx, rx).await
+        }
         (Workload::PingPong, Role::Server) => latency::echo(job, tx, rx).await,
         (Workload::PingPong, Role::Client) => latency::ping(job, tx, rx).await,
         (Workload::Paced, Role::Server) => latency::receive_paced(job, tx, rx).await,

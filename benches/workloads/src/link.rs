@@ -33,6 +33,11 @@ pub trait Tx: Sized {
         Ok(())
     }
 
+    /// Sends a message of `len` bytes that `fill` writes where it lies.
+    async fn send_in_place(&mut self, _len: usize, _fill: impl FnOnce(&mut [u8])) -> Result<()> {
+        bail!("this link lends no memory")
+    }
+
     /// Has each of the job's writers send the messages with these numbers.
     async fn send_from_writers(&mut self, _: &Job, _numbers: Range<u64>) -> Result<()> {
         bail!("this link has one writer")

@@ -9,11 +9,12 @@ use anyhow::{Result, bail};
 pub(crate) const LINE: usize = 64;
 const WRITER_SHIFT: u32 = 56;
 const HEADER_WORDS: usize = 3;
+const PATTERN_STEP: u64 = 0x9e37_79b9_7f4a_7c15;
 
 fn pattern(size: usize) -> impl Iterator<Item = u64> {
     (0..size / 8).map(|word| match word {
         ..HEADER_WORDS => 0,
-        _ => (word as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15),
+        _ => (word as u64).wrapping_mul(PATTERN_STEP),
     })
 }
 
@@ -38,6 +39,30 @@ pub(crate) fn set_value(message: &mut [u8], value: u64) {
 #[inline]
 pub(crate) fn value(message: &[u8]) -> u64 {
     word(message, 1)
+}
+
+/// Writes all of message `number` of the first writer.
+pub(crate) fn write_whole(message: &mut [u8], number: u64) {
+    let mut value = 0u64;
+    for word in message.as_chunks_mut().0 {
+        (*word, value) = (value.to_le_bytes(), value.wrapping_add(PATTERN_STEP));
+    }
+    set_word(message, 0, number);
+    set_value(message, 0);
+}
+
+/// Checks only the first line of each message.
+pub(crate) struct FirstLine(pub(crate) Checker);
+
+impl Check for FirstLine {
+    #[inline]
+    fn check(&mut self, message: &[u8]) {
+        self.0.check(message.get(..LINE).unwrap_or_default());
+    }
+
+    fn seen(&self) -> Result<u64> {
+        self.0.seen()
+    }
 }
 
 /// One writer's messages, side by side and aligned to a cache line.

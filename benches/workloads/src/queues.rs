@@ -48,6 +48,13 @@ impl Tx for Sender {
         self.queue.send_batch(messages)
     }
 
+    #[inline]
+    async fn send_in_place(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> Result<()> {
+        let mut loan = self.queue.loan(len).await?;
+        fill(&mut loan);
+        Ok(self.queue.send_loan(loan).await?)
+    }
+
     async fn send_from_writers(&mut self, job: &Job, numbers: Range<u64>) -> Result<()> {
         let mut tasks = tokio::task::JoinSet::new();
         for (writer, queue) in (0..job.writers).zip(&self.writers) {

@@ -9,10 +9,10 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 
-use crate::job::Job;
+use crate::job::{Job, Workload};
 use crate::link::{Rx, Tx};
 use crate::outcome::{Outcome, Stopwatch};
-use crate::payload::{Check, Checker, Messages};
+use crate::payload::{Check, Checker, LINE, Messages, write_whole};
 
 /// Small messages are numbered this many bytes ahead of their sends. A copy straight after the
 /// store of its number would stall on that store, and the benchmark would measure the stall.
@@ -26,6 +26,10 @@ pub(crate) fn phases(job: &Job) -> [Range<u64>; 2] {
 
 fn of_all_writers(job: &Job, numbers: &Range<u64>) -> u64 {
     (numbers.end - numbers.start) * u64::from(job.writers)
+}
+
+fn is_in_place(job: &Job) -> bool {
+    matches!(job.workload, Workload::Loans | Workload::HandOver)
 }
 
 fn stamped_at_once(job: &Job) -> usize {
@@ -51,6 +55,14 @@ async fn send_phase(
     buffer: &mut Messages,
     numbers: Range<u64>,
 ) -> Result<()> {
+    if is_in_place(job) {
+        let written = if job.workload == Workload::Loans { job.size } else { LINE };
+        for number in numbers {
+            tx.send_in_place(job.size, |message| write_whole(&mut message[..written], number))
+                .await?;
+        }
+        return Ok(());
+    }
     match job.writers {
         1 => write(tx, job, buffer, numbers).await,
         _ => tx.send_from_writers(job, numbers).await,
@@ -96,7 +108,8 @@ pub(crate) async fn receive(
     mut checker: impl Check,
 ) -> Result<Outcome> {
     let [warm_up, timed] = phases(job).map(|numbers| of_all_writers(job, &numbers));
-    let signal = vec![0; job.size];
+    // A byte stream knows a message only by its length.
+    let signal = vec![0; if is_in_place(job) { LINE } else { job.size }];
     read_until(warm_up, job.receive_batch, rx, &mut checker).await?;
     let stopwatch = Stopwatch::start(tx, rx);
     tx.send(&signal).await?;

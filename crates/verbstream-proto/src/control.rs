@@ -1,7 +1,7 @@
 //! Control messages, which need no data credit.
 
 use crate::packet::{CONTROL, PACKET_HEADER_LEN};
-use crate::{PacketHeader, Violation, read_u32};
+use crate::{GRANULES, LoanStatus, PacketHeader, Violation, read_u32};
 
 /// The bytes in a control message.
 pub const CONTROL_LEN: usize = 24;
@@ -44,6 +44,8 @@ pub struct Control {
     pub gone: Option<Gone>,
     /// The abort mark of a large message: its context and id.
     pub abort: Option<(usize, u32)>,
+    /// News of loans that the peer has sent, each by its first granule.
+    pub loans: [Option<(usize, LoanStatus)>; 2],
     pub(crate) urgency: Option<Urgency>,
     pub(crate) control_credits: u8,
     pub(crate) data_credits: u32,
@@ -54,6 +56,13 @@ pub struct Control {
 }
 
 impl Control {
+    /// Whether `packet` is a control message, and if so, whether its meaning depends on the data
+    /// packets before it.
+    pub fn follows_data(packet: &[u8]) -> Option<bool> {
+        let header = PacketHeader::decode(packet).ok().filter(|header| header.kind == CONTROL)?;
+        Some(header.flags & (END | FLUSHING | CLOSING) != 0)
+    }
+
     /// The bytes to send.
     pub fn encode(&self) -> [u8; CONTROL_LEN] {
         let flag = |set: bool, bit: u8| if set { bit } else { 0 };
@@ -77,6 +86,10 @@ impl Control {
         bytes[8..12].copy_from_slice(&id.to_le_bytes());
         bytes[12..16].copy_from_slice(&self.gone.map_or(0, |gone| gone.packets).to_le_bytes());
         bytes[16..20].copy_from_slice(&self.returned.to_le_bytes());
+        for (field, loan) in bytes[20..].chunks_exact_mut(2).zip(self.loans) {
+            let bits = loan.map_or(0, |(first, status)| (first as u16) << 2 | status as u16);
+            field.copy_from_slice(&bits.to_le_bytes());
+        }
         bytes
     }
 
@@ -89,7 +102,13 @@ impl Control {
             return Err(Violation("a control message is malformed"));
         };
         let has = |bit: u8| header.flags & bit != 0;
+        let news = read_u32(bytes, 20).unwrap_or(0);
+        let loans = [news as u16, (news >> 16) as u16].map(|bits| {
+            (bits & 3 != 0)
+                .then(|| (usize::from(bits >> 2) % GRANULES, LoanStatus::from_bits(bits as u8)))
+        });
         Ok(Self {
+            loans,
             end: has(END),
             end_ack: has(END_ACK),
             gone: has(GONE).then_some(Gone { read_all: has(READ_ALL), packets }),

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use crate::{Violation, read_once, read_u32};
+use crate::{LOAN_FRAME_LEN, LoanFrame, Violation, read_once, read_u32};
 
 pub(crate) const HEADER_LEN: usize = 8;
 pub(crate) const MAX_COUNT: usize = (1 << 12) - 1;
@@ -15,6 +15,11 @@ const COUNT_SHIFT: u32 = 24;
 const MESSAGES: u64 = 0;
 const FIRST_PIECE: u64 = 1;
 const NEXT_PIECE: u64 = 2;
+/// Any later kind, which its first byte names.
+const ESCAPE: u64 = 3;
+
+/// The tag of a record that is one [`LoanFrame`].
+pub const LOAN_TAG: u64 = 1 << COUNT_SHIFT | ESCAPE << KIND_SHIFT | LOAN_FRAME_LEN as u64;
 
 /// The bytes before a piece's data: its message's id and total length.
 pub const PIECE_PREFIX: usize = 8;
@@ -53,6 +58,8 @@ pub enum Frame {
     },
     /// A piece, and where its data is.
     Piece(Piece, Range<usize>),
+    /// A message in a pool, against which it is not checked yet.
+    Loan(LoanFrame),
 }
 
 #[inline]
@@ -139,6 +146,7 @@ impl<'a> Frames<'a> {
     #[inline]
     fn frame(&mut self, header: u64) -> Result<Frame, Violation> {
         const OVERRUN: Violation = Violation("a frame runs past the end of its record");
+        const UNKNOWN: Violation = Violation("a frame has an unknown kind or an impossible count");
         let (offset, len) = (self.offset, header as usize & MAX_LEN);
         let count = (header >> COUNT_SHIFT) as usize & MAX_COUNT;
         let end = offset.saturating_add(len.saturating_mul(count));
@@ -155,7 +163,10 @@ impl<'a> Frames<'a> {
                     offset + PIECE_PREFIX..end,
                 )
             }
-            _ => return Err(Violation("a frame has an unknown kind or an impossible count")),
+            _ if header == LOAN_TAG => {
+                Frame::Loan(LoanFrame::decode(&self.body[offset..]).ok_or(UNKNOWN)?)
+            }
+            _ => return Err(UNKNOWN),
         };
         if header & MORE != 0 {
             self.header = Some(read_once(self.body, end).map(u64::from_le_bytes).ok_or(OVERRUN));

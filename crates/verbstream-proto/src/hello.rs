@@ -1,5 +1,6 @@
 //! The handshake: one message each way.
 
+use crate::loan::PAGE_LEN;
 use crate::{BLOCK, MAX_DEPTH, MAX_MESSAGE_SIZE, PACKET_LEN, read_once, read_u32};
 
 /// The newest wire version that this build speaks.
@@ -37,12 +38,29 @@ impl Features {
     pub const BEACON: Self = Self(1);
     /// Over TCP: an [`Offer`](crate::Offer) follows the listener's hello.
     pub const MOVE: Self = Self(1 << 1);
+    /// Large messages may be loans. The upper 32 bits are then the pool's size, in pages.
+    const LOANS: Self = Self(1 << 2);
     /// All that this build offers on every transport.
     pub const SUPPORTED: Self = Self::NONE;
 
     /// The set with these bits, known or not.
     pub const fn from_bits(bits: u64) -> Self {
         Self(bits)
+    }
+
+    /// The offer of loans, from a pool of up to `len` bytes. With 0 there is none.
+    pub const fn loans(len: usize) -> Self {
+        if len < PAGE_LEN {
+            Self::NONE
+        } else {
+            Self(((len / PAGE_LEN) as u64) << 32 | Self::LOANS.0)
+        }
+    }
+
+    /// The bytes of each direction's pool: the smaller of the two offers.
+    pub fn pool_shared_with(self, peer: Self) -> usize {
+        let pages = (self.0 >> 32).min(peer.0 >> 32) as usize;
+        if self.shared_with(peer).contains(Self::LOANS) { pages * PAGE_LEN } else { 0 }
     }
 
     /// These and `more`.

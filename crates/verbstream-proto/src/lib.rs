@@ -13,6 +13,7 @@ mod frame;
 mod hello;
 mod keepalive;
 mod link;
+mod loan;
 mod offer;
 mod packer;
 mod packet;
@@ -23,20 +24,23 @@ pub use assembler::Assembler;
 pub use beacon::Beacon;
 pub use control::{CONTROL_LEN, Control, Gone, Urgency};
 pub use frame::{
-    Frame, Frames, PIECE_PREFIX, Piece, Span, alike_messages_within, lone_message_tag,
+    Frame, Frames, LOAN_TAG, PIECE_PREFIX, Piece, Span, alike_messages_within, lone_message_tag,
     lone_message_within, write_piece,
 };
 pub use hello::{Features, HELLO_LEN, HandshakeError, Hello, Refusal, VERSION};
 pub use keepalive::{Keepalive, Tick};
 pub use link::{Arrival, Link, Role};
+pub use loan::{GRANULES, Granules, LOAN_FRAME_LEN, LoanFrame, LoanStatus, MAX_POOL_LEN};
 pub use offer::{Choice, OFFER_LEN, Offer, TOKEN_LEN, Token};
 pub use packer::{Packer, copy_message};
 pub use packet::{
-    HEADROOM, PIECE_HEAD_LEN, PacketHeader, Records, lone_message_of, piece_head,
+    HEADROOM, PIECE_HEAD_LEN, PacketHeader, Records, loans_of, lone_message_of, piece_head,
     write_record_header,
 };
 pub use session::Session;
-pub use stream::{PREFIX_LEN, first_packet, length_prefix, may_start_hello};
+pub use stream::{
+    PREFIX_LEN, first_loan, first_packet, length_prefix, loan_prefix, may_start_hello,
+};
 
 /// The most send contexts in one direction of a connection.
 pub const MAX_CONTEXTS: usize = 16;

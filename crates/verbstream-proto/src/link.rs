@@ -2,7 +2,7 @@
 
 mod allotment;
 
-use crate::packet::DATA;
+use crate::packet::{DATA, MAY_NAME_LOANS};
 use crate::{Control, MAX_DEPTH, PacketHeader, Records, Session, Urgency, Violation};
 
 /// Receives for control messages. The last credit is kept for returning two or more, so the two
@@ -39,6 +39,7 @@ pub struct Link {
     may_send: bool,
     greeting_due: bool,
     data_held: bool,
+    data_flags: u8,
 
     data_credits: usize,
     control_credits: u8,
@@ -78,6 +79,7 @@ impl Link {
             may_send: role == Role::Active,
             greeting_due: role == Role::Active,
             data_held: false,
+            data_flags: 0,
             data_credits: peer_depth,
             control_credits: CONTROL_SLOTS,
             packets_sent: 0,
@@ -193,6 +195,11 @@ impl Link {
         self.data_held = hold;
     }
 
+    /// Says whether data packets may now name loans that the peer must fetch.
+    pub fn set_names_loans(&mut self, names_loans: bool) {
+        self.data_flags = if names_loans { MAY_NAME_LOANS } else { 0 };
+    }
+
     /// Whether a data packet may be sent.
     #[inline]
     pub fn can_send_data(&self) -> bool {
@@ -206,7 +213,7 @@ impl Link {
             let (data_credits, control_credits) = self.grant();
             PacketHeader {
                 kind: DATA,
-                flags: 0,
+                flags: self.data_flags,
                 context: context as u8,
                 control_credits,
                 data_credits,

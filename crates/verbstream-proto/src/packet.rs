@@ -2,7 +2,10 @@
 //! with room for the packet header, which only the first uses, and then its own header.
 
 use crate::frame::write_piece_prefix;
-use crate::{BLOCK, MAX_CONTEXTS, PIECE_PREFIX, Piece, Violation, lone_message_within, read_once};
+use crate::{
+    BLOCK, Frame, Frames, LOAN_TAG, LoanFrame, MAX_CONTEXTS, PIECE_PREFIX, Piece, Violation,
+    lone_message_within, read_once,
+};
 
 pub(crate) const PACKET_HEADER_LEN: usize = 8;
 /// The bytes that a writer leaves free before a record's body.
@@ -13,6 +16,8 @@ const BLOCKS_SHIFT: u32 = 48;
 
 pub(crate) const DATA: u8 = 1;
 pub(crate) const CONTROL: u8 = 2;
+/// A flag of data packets. The others need no search for loans.
+pub(crate) const MAY_NAME_LOANS: u8 = 1;
 
 /// The start of every packet and control message.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -79,6 +84,15 @@ pub fn lone_message_of(packet: &[u8]) -> Option<&[u8]> {
     let is_whole = (header >> BLOCKS_SHIFT) as usize * BLOCK == packet.len();
     let len = lone_message_within(header & ((1 << BLOCKS_SHIFT) - 1), body.len())?;
     (headers[0] == DATA && is_whole).then(|| &body[..len])
+}
+
+/// The loans that the receiver of `packet` must fetch before it reads the packet.
+pub fn loans_of(packet: &[u8]) -> impl Iterator<Item = LoanFrame> {
+    let records = Records(if packet.starts_with(&[DATA, MAY_NAME_LOANS]) { packet } else { &[] });
+    records.flatten().filter(|&(tag, _)| tag == LOAN_TAG).filter_map(|(tag, body)| {
+        let Some(Ok(Frame::Loan(loan))) = Frames::new(tag, body).next() else { return None };
+        Some(loan)
+    })
 }
 
 /// The tag and body of each record in a data packet. It ends after the first violation.

@@ -1,13 +1,17 @@
 //! Marks and close, the same on every transport.
 
-use crate::{Control, Gone, MAX_CONTEXTS, Violation};
+use std::collections::VecDeque;
 
-/// What each end has told the other about stopping. What is still to be said has a fixed size.
+use crate::{Control, Gone, LoanStatus, MAX_CONTEXTS, Violation};
+
+/// What each end has told the other about stopping. What is still to be said has a bounded size.
 #[derive(Debug, Default)]
 pub struct Session {
     unsaid: Control,
     aborts: [Option<u32>; MAX_CONTEXTS],
-    /// Whether those two hold anything, since a link asks for each message.
+    /// At most one for each granule.
+    loans: VecDeque<(usize, LoanStatus)>,
+    /// Whether those three hold anything, since a link asks for each message.
     has_news: bool,
     ended: bool,
     end_acked: bool,
@@ -32,6 +36,19 @@ impl Session {
     /// Queues the abort mark of a large message, in place of any older one of that context.
     pub fn abort(&mut self, context: usize, id: u32) {
         (self.aborts[context], self.has_news) = (Some(id), true);
+    }
+
+    /// Queues news of the peer's loan at granule `first`, in place of any older.
+    pub fn report_loan(&mut self, first: usize, status: LoanStatus) {
+        // It can send no more, and may hang up at any time.
+        if self.peer_ended || self.gone {
+            return;
+        }
+        match self.loans.iter_mut().rfind(|loan| loan.0 == first) {
+            Some(loan) => loan.1 = status,
+            None => self.loans.push_back((first, status)),
+        }
+        self.has_news = true;
     }
 
     /// Takes the peer's message, and queues the acknowledgement of an end mark.
@@ -60,8 +77,9 @@ impl Session {
             .iter_mut()
             .enumerate()
             .find_map(|(context, id)| Some((context, id.take()?)));
-        self.has_news = self.aborts.iter().any(Option::is_some);
-        Control { abort, ..std::mem::take(&mut self.unsaid) }
+        let loans = [self.loans.pop_front(), self.loans.pop_front()];
+        self.has_news = !self.loans.is_empty() || self.aborts.iter().any(Option::is_some);
+        Control { abort, loans, ..std::mem::take(&mut self.unsaid) }
     }
 
     /// Whether the peer's end mark has come.

@@ -12,6 +12,19 @@ pub fn length_prefix(len: usize) -> [u8; PREFIX_LEN] {
     (len as u64).to_le_bytes()
 }
 
+/// The prefix of the bytes of a loan, which starts at granule `first`. They are padded to a multiple
+/// of [`PREFIX_LEN`], and need no credit, since the receiver's pool has room for them.
+pub fn loan_prefix(first: usize, len: usize) -> [u8; PREFIX_LEN] {
+    (1 << 63 | (first as u64) << 32 | len as u64).to_le_bytes()
+}
+
+/// The first granule and the length of a loan, if `stream` starts with the prefix of one.
+#[inline]
+pub fn first_loan(stream: &[u8]) -> Option<(usize, usize)> {
+    let prefix = u64::from_le_bytes(*stream.first_chunk()?).checked_sub(1 << 63)?;
+    Some(((prefix >> 32) as usize, prefix as u32 as usize))
+}
+
 /// The first packet of `stream`, without its prefix, or `None` if not all of it has come.
 #[inline]
 pub fn first_packet(stream: &[u8]) -> Result<Option<&[u8]>, Violation> {

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::sys::{self, Handle};
@@ -13,13 +14,15 @@ use crate::{Error, Memory, MemoryRegion, ProtectionDomain, RemoteAccess, RemoteA
 /// the queue pair that bound it. [Invalidating](crate::raw::SendRequest::invalidate) or dropping it
 /// ends that. Do either before that queue pair is dropped, which a device may otherwise refuse.
 ///
-/// Each window has a registration of its own, of exactly its bytes. Its bounds therefore hold even
+/// Unless it is [moved](Self::move_to), a window has a registration of exactly its bytes. Its bounds therefore hold even
 /// on Soft-RoCE, which checks only those of the region beneath.
 #[derive(Debug)]
 pub struct MemoryWindow {
     // Declared first, since a region cannot go while a window is bound to it.
     window: OwnedWindow,
-    region: MemoryRegion,
+    region: Arc<MemoryRegion>,
+    /// The bytes of the region that the next bind opens.
+    range: Range<usize>,
     key: u32,
     access: RemoteAccess,
 }
@@ -27,7 +30,7 @@ pub struct MemoryWindow {
 #[derive(Debug)]
 pub(crate) struct OwnedWindow {
     handle: Handle<sys::ibv_mw>,
-    _domain: ProtectionDomain,
+    domain: ProtectionDomain,
 }
 
 impl OwnedWindow {
@@ -35,7 +38,7 @@ impl OwnedWindow {
         // SAFETY: the domain is alive.
         let handle = unsafe { sys::ibv_alloc_mw(domain.as_ptr(), sys::IBV_MW_TYPE_2) }
             .map_err(|errno| Error::os("allocate a memory window", errno))?;
-        Ok(Self { handle, _domain: domain.clone() })
+        Ok(Self { handle, domain: domain.clone() })
     }
 }
 
@@ -50,26 +53,57 @@ impl MemoryWindow {
         access: RemoteAccess,
     ) -> Result<Self> {
         let window = OwnedWindow::new(domain)?;
+        let region = MemoryRegion::new(domain, memory, sys::IBV_ACCESS_MW_BIND)?;
+        Ok(Self::over(window, Arc::new(region), access))
+    }
+
+    fn over(window: OwnedWindow, region: Arc<MemoryRegion>, access: RemoteAccess) -> Self {
         // SAFETY: the window was just created.
         let unbound = unsafe { (*window.handle.as_ptr()).rkey };
-        let region = MemoryRegion::new(domain, memory, sys::IBV_ACCESS_MW_BIND)?;
+        let range = 0..region.memory().len();
+        Self { window, region, range, key: Self::next_key(unbound), access }
+    }
+
+    /// Another window over the same registration, which lasts until both are gone.
+    pub fn sibling(&self) -> Result<Self> {
+        Ok(Self::over(OwnedWindow::new(&self.window.domain)?, self.region.clone(), self.access))
+    }
+
+    /// The key that follows `key`, when a window is moved.
+    pub fn next_key(key: u32) -> u32 {
         // The low byte is the binder's to choose, and must change.
-        let key = unbound & !0xff | unbound.wrapping_add(1) & 0xff;
-        Ok(Self { window, region, key, access })
+        key & !0xff | key.wrapping_add(1) & 0xff
+    }
+
+    /// Has the next bind open only `range` of the memory, under the [next key](Self::next_key). Any
+    /// earlier bind must have been invalidated.
+    ///
+    /// # Errors
+    ///
+    /// If `range` is empty, or not inside the memory.
+    pub fn move_to(&mut self, range: Range<usize>) -> Result<()> {
+        if range.is_empty() || range.end > self.region.memory().len() {
+            return Err(Error::invalid(format!(
+                "cannot open bytes {range:?}; stay inside the memory"
+            )));
+        }
+        (self.range, self.key) = (range, Self::next_key(self.key));
+        Ok(())
     }
 
     /// How the peer names the first byte, once the window is bound.
     pub fn remote_address(&self) -> RemoteAddress {
-        RemoteAddress { key: self.key, ..self.region.remote_address() }
+        let address = self.region.remote_address().address + self.range.start as u64;
+        RemoteAddress { address, key: self.key }
     }
 
     /// Does what dropping does, but tells whether it worked. On success the device has finished with
-    /// the memory.
+    /// the memory, unless a [sibling](Self::sibling) is left.
     pub fn destroy(self) -> Result<()> {
         let Self { window, region, .. } = self;
         // If the window stays bound, the next step fails.
         drop(window);
-        region.deregister()
+        Arc::into_inner(region).map_or(Ok(()), MemoryRegion::deregister)
     }
 
     pub(crate) fn binding(
@@ -83,7 +117,7 @@ impl MemoryWindow {
             bind_info: sys::ibv_mw_bind_info {
                 mr: self.region.as_ptr(),
                 addr: self.remote_address().address,
-                length: self.region.memory().len() as u64,
+                length: self.range.len() as u64,
                 mw_access_flags: self.access.0,
             },
         })

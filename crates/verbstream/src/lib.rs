@@ -62,7 +62,7 @@ pub use recv::{
     Batch, BatchStream, BatchesWithin, Message, MessageRef, MessageStream, Messages, PeerId,
     RecvQueue, SharedRecvQueue, Watcher,
 };
-pub use send::{MessageSink, Permit, PermitPart, SendQueue, SendStats};
+pub use send::{Loan, MessageSink, Permit, PermitPart, SendQueue, SendStats};
 pub use transport::rdma::plain;
 pub use transport::udp::UdpBinding;
 pub use verbstream_cq::{Discarded, Drops, Stats, Wait};

@@ -12,6 +12,7 @@ mod faults;
 mod flow_control;
 mod large_messages;
 mod late_writers;
+mod loans;
 mod looking;
 mod mixed_lengths;
 mod ordering;

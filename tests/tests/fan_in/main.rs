@@ -2,6 +2,7 @@
 
 mod hub;
 mod large_messages;
+mod loans;
 mod membership;
 mod model;
 mod receiving;

@@ -12,6 +12,7 @@ use crate::child::{Child, Role};
 use crate::ends::*;
 
 faults!(
+    loans_are_copied_where_locked_memory_is_scarce: CurrentThread [connection],
     both_ends_fit_in_eight_mebibytes: CurrentThread [connection, queue, plain, datagrams],
     a_listener_short_of_locked_memory_names_what_is_enough: CurrentThread [connection, queue, plain],
     datagrams_short_of_locked_memory_name_what_is_enough: CurrentThread [datagrams],
@@ -41,6 +42,21 @@ fn amount(error: &Error, word: &str) -> usize {
 async fn both_ends_fit_in_eight_mebibytes(kind: Kind) {
     become_nobody_with(8 * MIB);
     kind.serve(&Config::new(), lab::server_ip(), 0).await.assert_serves().await;
+}
+
+async fn loans_are_copied_where_locked_memory_is_scarce(_: Kind) {
+    become_nobody_with(8 * MIB);
+    // By default no pool is tried. Of the two sizes, the first never fits, and the second not three times.
+    for pool in [None, Some(64 * MIB), Some(2 * MIB)] {
+        let config = pool.into_iter().fold(Config::new(), Config::loan_pool);
+        let (client, mut server) = Transport::Rdma.pair_with(config).await;
+        let mut loan = client.tx.loan(MIB).await.unwrap();
+        loan.copy_from_slice(&patterned(1, MIB));
+        tokio::join!(client.tx.send_loan(loan), expect_numbers(&mut server.rx, 1..2)).0.unwrap();
+        assert_eq!(client.tx.stats().copied_loans, 1, "{pool:?}");
+        drop((client, server));
+        unlocked().await;
+    }
 }
 
 async fn a_listener_short_of_locked_memory_names_what_is_enough(kind: Kind) {

@@ -30,4 +30,5 @@ mod handshakes;
 mod host;
 mod lies;
 mod limits;
+mod loans;
 mod rogue;

@@ -70,10 +70,18 @@ pub(crate) fn committed(blocks: u64, tag: u64) -> u64 {
 impl Rogue {
     /// Makes a sound handshake with a [`narrow`] listener.
     pub(crate) async fn connect(addr: &Addr) -> Self {
+        Self::offering(addr, Features::NONE).await
+    }
+
+    pub(crate) async fn offering(addr: &Addr, features: Features) -> Self {
         let socket = dial(addr);
         let handshake = spawn_blocking(move || {
-            let (inbound, wake_self) =
-                greet(&socket, &HELLO.encode(), MEMORY_LEN, SealFlags::SHRINK);
+            let (inbound, wake_self) = greet(
+                &socket,
+                &Hello { features, ..HELLO }.encode(),
+                MEMORY_LEN,
+                SealFlags::SHRINK,
+            );
             let (_, outbound, wake_host) = shm_socket::receive_hello::<HELLO_LEN>(&socket);
             put(&outbound, OPEN_CONTEXTS, 1);
             Self { socket, outbound, inbound, wake_host: wake_host.into(), wake_self, position: 0 }

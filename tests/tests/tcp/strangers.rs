@@ -5,7 +5,10 @@ use std::time::Duration;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use verbstream::{Config, Connection, ErrorKind, Listener};
-use verbstream_proto::{Features, HELLO_LEN, Hello, PACKET_LEN, Refusal, length_prefix};
+use verbstream_proto::{
+    Features, HELLO_LEN, Hello, LOAN_TAG, LoanFrame, PACKET_LEN, Refusal, length_prefix,
+    loan_prefix,
+};
 use verbstream_tests::*;
 
 const HELLO: Hello =
@@ -101,6 +104,34 @@ fn a_peer_that_breaks_the_rules_fails_only_its_own_connection() {
             assert_eq!(rx.recv().await.unwrap_err().kind(), ErrorKind::Protocol);
         }
         expect_an_honest_peer_gets_in(&listener).await;
+    });
+}
+
+#[test]
+fn a_peer_that_lies_about_a_loan_fails_its_connection() {
+    run(Flavor::CurrentThread, async {
+        let listener = Transport::Tcp.listen().await;
+        let hello = Hello { features: Features::loans(MIB), ..HELLO }.encode();
+        let bytes_of = |first| [loan_prefix(first, 8), numbered(7)].concat();
+        let naming = |len| {
+            let mut packet = [&length_prefix(64)[..], &[1, 0, 0, 0, 0, 0, 0, 0]].concat();
+            packet.extend((1 << 48 | LOAN_TAG).to_le_bytes());
+            packet.extend(LoanFrame { len, ..LoanFrame::default() }.encode());
+            packet.resize(72, 0);
+            packet
+        };
+        for (lie, cause) in [
+            (bytes_of(256), "outside its pool"),
+            (bytes_of(0), "still being read"),
+            (naming(8), "had not sent"),
+            (naming(4096), "had not sent"),
+        ] {
+            let _stream =
+                stranger(&listener, &[&hello[..], &bytes_of(0), &naming(8), &lie].concat()).await;
+            let End { mut rx, tx } = listener.accept().await.unwrap().into();
+            assert_error(&tx.closed().await, ErrorKind::Protocol, &[cause]);
+            assert_eq!(numbers(&rx.next_batch(9).await.unwrap().unwrap()), [7]);
+        }
     });
 }
 

@@ -1,5 +1,7 @@
 //! The benchmark's workloads over iceoryx2: one publish-subscribe service each way, polled in a loop.
 
+mod slices;
+
 use anyhow::{Result, ensure};
 use clap::Parser;
 use iceoryx2::port::SendError;
@@ -24,6 +26,9 @@ struct Arguments {
     /// A name that both ends share
     #[arg(long)]
     address: String,
+    /// The samples that a subscriber holds, for loans
+    #[arg(long, default_value_t = 2)]
+    buffer: usize,
 }
 
 struct Publishing(Publisher<ipc::Service, Payload, ()>);
@@ -51,10 +56,13 @@ impl Rx for Subscribing {
 }
 
 fn main() -> Result<()> {
-    let Arguments { job, role, address } = Arguments::parse();
+    let Arguments { job, role, address, buffer } = Arguments::parse();
     job.begin()?;
-    ensure!(job.size == size_of::<Payload>(), "this peer sends only 64-byte messages");
     set_log_level(LogLevel::Error);
+    if matches!(job.workload, Workload::Loans | Workload::HandOver) {
+        return slices::run(&job, role, &address, buffer);
+    }
+    ensure!(job.size == size_of::<Payload>(), "this peer copies only 64-byte messages");
 
     let node = NodeBuilder::new().create::<ipc::Service>()?;
     let open = |direction: &str| -> Result<_> {

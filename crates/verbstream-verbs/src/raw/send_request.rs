@@ -151,7 +151,8 @@ impl<'a> SendRequest<'a> {
         Self { action, ..Self::new(id, region, offset, size_of::<u64>()) }
     }
 
-    /// Opens `window` to this queue pair's peer. A window is bound once.
+    /// Opens `window` to this queue pair's peer. A window is bound once, and once more after each
+    /// [move](MemoryWindow::move_to).
     #[inline]
     pub fn bind(id: u64, window: &'a MemoryWindow) -> Self {
         Self { action: Action::Bind(window), ..Self::inline(id, &[]) }

@@ -5,7 +5,9 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use verbstream_cq::{Options, Wait};
-use verbstream_proto::{Features, Hello, MAX_DEPTH, MAX_MESSAGE_SIZE, PACKET_LEN, SLOT_PAYLOAD};
+use verbstream_proto::{
+    Features, Hello, MAX_DEPTH, MAX_MESSAGE_SIZE, MAX_POOL_LEN, PACKET_LEN, SLOT_PAYLOAD,
+};
 
 use super::auto::{TokenUse, Transport};
 use super::check::check;
@@ -16,6 +18,7 @@ use crate::error::{Error, ErrorKind, Result};
 
 const TIMEOUTS: RangeInclusive<Duration> =
     Duration::from_millis(1)..=Duration::from_secs(24 * 3600);
+const LOAN_POOL: usize = 64 << 20;
 const MAX_PEERS: usize = 1 << 16;
 const MAX_SPILL_LIMIT: usize = isize::MAX as usize / 2;
 
@@ -41,6 +44,9 @@ pub struct Config {
     pub(crate) prefetch: usize,
     pub(crate) max_message_size: usize,
     pub(crate) spill_limit: usize,
+    /// `None` unless it was set, since a default must not lock memory, or take it for many peers.
+    pub(crate) loan_pool: Option<usize>,
+    pub(crate) offers_loans: bool,
     pub(crate) max_peers: Option<usize>,
     pub(crate) copy_payloads: bool,
     pub(crate) abort_on_drop: bool,
@@ -67,6 +73,8 @@ impl Config {
             prefetch: Options::DEFAULT_PREFETCH,
             max_message_size: 16 << 20,
             spill_limit: 64 << 20,
+            loan_pool: None,
+            offers_loans: true,
             max_peers: None,
             copy_payloads: false,
             abort_on_drop: false,
@@ -133,6 +141,19 @@ impl Config {
         self
     }
 
+    /// The bound on the pool that a connection's [loans](crate::SendQueue::loan) and other large
+    /// messages pass through: 64 MiB by default, at most 64 GiB, and 0 for none. Each direction has
+    /// one, of the smaller of the two ends' sizes. It takes memory only as it is used.
+    ///
+    /// Over `rdma://` a pool is locked whole, at both ends, at its first use. So unless this is set,
+    /// large messages are copied where locked memory is limited. Over `rdma://` and `tcp://` they are
+    /// also copied in a queue of many peers, whose [`spill_limit`](Self::spill_limit) does not count
+    /// the pools that this setting gives each peer.
+    pub fn loan_pool(mut self, bytes: usize) -> Self {
+        self.loan_pool = Some(bytes);
+        self
+    }
+
     /// How many peers a [queue of many](crate::Listener::into_recv_queue) takes at once: by default 4,096
     /// over `shm://` and `tcp://`, and 256 over `rdma://`; from 1 to 65,536. Over verbs each has a
     /// reserve of locked memory, and fewer peers get larger packets.
@@ -142,7 +163,8 @@ impl Config {
     }
 
     /// Copies each message to the heap on arrival, so that a `shm://` peer cannot change it while
-    /// it is read. Off by default, since it costs a copy and an allocation for each record.
+    /// it is read. Off by default, since it costs a copy and an allocation for each record. Large
+    /// messages then come in pieces, so that no peer can write to a pool that is being read.
     pub fn copy_payloads(mut self, copy: bool) -> Self {
         self.copy_payloads = copy;
         self
@@ -204,6 +226,7 @@ impl Config {
         check("prefetch", self.prefetch, 0..=Options::MAX_PREFETCH)?;
         check("max_message_size", self.max_message_size, 0..=MAX_MESSAGE_SIZE)?;
         check("spill_limit", self.spill_limit, 0..=MAX_SPILL_LIMIT)?;
+        check("loan_pool", self.pool_len(), 0..=MAX_POOL_LEN)?;
         check("max_peers", self.max_peers.unwrap_or(1), 1..=MAX_PEERS)?;
         check("handshake_timeout", self.handshake_timeout, TIMEOUTS)?;
         check("close_timeout", self.close_timeout, TIMEOUTS)?;
@@ -233,12 +256,32 @@ impl Config {
     }
 
     pub(crate) fn hello(&self) -> Hello {
+        let offers = self.offers_loans && !self.copy_payloads;
         Hello {
             depth: self.queue_depth,
             max_message_size: self.max_message_size,
             packet_len: PACKET_LEN,
-            features: Features::SUPPORTED,
+            features: Features::SUPPORTED.with(Features::loans(if offers {
+                self.pool_len()
+            } else {
+                0
+            })),
         }
+    }
+
+    pub(crate) fn pool_len(&self) -> usize {
+        self.loan_pool.unwrap_or(LOAN_POOL)
+    }
+
+    /// The bytes of a pool that is shared with the end that sent `hello`, or 0.
+    pub(crate) fn pool_shared_with(&self, hello: &Hello) -> usize {
+        self.hello().features.pool_shared_with(hello.features)
+    }
+
+    /// These settings, for where a pool costs too much to have by default.
+    pub(crate) fn without_default_pool(mut self) -> Self {
+        self.offers_loans &= self.loan_pool.is_some();
+        self
     }
 
     pub(crate) fn queue_options(&self) -> Options {

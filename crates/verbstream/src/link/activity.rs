@@ -3,7 +3,7 @@
 #[derive(Default)]
 pub(super) struct Activity {
     packets: u32,
-    was_busy: bool,
+    pub(super) was_busy: bool,
 }
 
 impl Activity {

@@ -14,7 +14,7 @@ use crate::config::Config;
 use crate::connection::{Connection, JoinState, PeerInfo, PeerPermit, Watch};
 use crate::error::Result;
 use crate::recv::RecvQueue;
-use crate::send::{Geometry, SendQueue};
+use crate::send::{Geometry, LoanRoute, SendQueue};
 
 /// What a handshake has settled.
 pub(crate) struct Setup<F> {
@@ -47,7 +47,9 @@ pub(crate) fn start<F: Fabric>(
         immediates: false,
         reap_mask: !(post_blocks.next_power_of_two() as u64 - 1),
     };
-    let engine = Engine::new(fabric, link, config);
+    let pool_len =
+        if F::LOAN_ROUTE == LoanRoute::Copied { 0 } else { config.pool_shared_with(&hello) };
+    let engine = Engine::new(fabric, link, config, pool_len);
     let protocol = &engine.protocol;
     let (outbox, bell) = (protocol.outbox.clone(), protocol.poster.bell.clone());
     let join_state = JoinState { membership: protocol.inbox.membership.clone(), watch, ticket };
@@ -56,8 +58,13 @@ pub(crate) fn start<F: Fabric>(
 
     let source = LinkSource { engine: engine.clone(), lifecycle, depth: config.queue_depth };
     let rx = RecvQueue::new(source, config);
-    let wire =
-        LinkWire { engine: engine.clone(), queue: rx.stream.watcher(), packet_len, open_remote };
+    let wire = LinkWire {
+        engine: engine.clone(),
+        queue: rx.stream.watcher(),
+        packet_len,
+        pool_len,
+        open_remote,
+    };
     let tx = SendQueue::new(outbox, Arc::new(wire), bell, geometry).inspect_err(|error| {
         // Or dropping `rx` would tell the peer of an orderly end.
         engine.lock().protocol.fail(error.clone());

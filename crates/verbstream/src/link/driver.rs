@@ -61,6 +61,9 @@ impl<F: Fabric> FabricWatch<F> {
     /// Ready only if the fabric can no longer be waited on.
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
         let mut engine = self.engine.lock();
+        if engine.protocol.loans.as_ref().is_some_and(|loans| loans.news.is_due()) {
+            engine.advance();
+        }
         let polls = engine.reader_polls;
         let has_polled = std::mem::replace(&mut self.polls_at_last_turn, polls) != polls;
         let stands_by = self.wait != Wait::Busy && self.standby.holds(cx, polls);

@@ -12,6 +12,7 @@ use super::activity::Activity;
 use super::contexts::SendContexts;
 use super::fabric::{Completion, Fabric, Proof};
 use super::packetizer::Packetizer;
+use super::peer_loans::PeerLoans;
 use super::poster::Poster;
 use super::slots::LeasedSlots;
 use crate::config::Config;
@@ -61,6 +62,8 @@ pub(super) struct Protocol {
     pub(super) outbox: Arc<Outbox>,
     /// Nothing is posted once it has an outcome.
     pub(super) lifecycle: Arc<Lifecycle>,
+    /// Unless either end offers no pool.
+    pub(super) loans: Option<PeerLoans>,
     keepalive: Keepalive,
     proof: Proof,
     has_locked_contexts: bool,
@@ -69,15 +72,22 @@ pub(super) struct Protocol {
 }
 
 impl<F: Fabric> Engine<F> {
-    pub(super) fn new(fabric: F, link: Link, config: &Config) -> Self {
+    pub(super) fn new(mut fabric: F, link: Link, config: &Config, pool_len: usize) -> Self {
+        let (lifecycle, mut inbox) = (Lifecycle::new(), Inbox::reusing_buffers(config));
+        let loans = (pool_len > 0).then(|| PeerLoans::new(pool_len, lifecycle.clone()));
+        if let Some(loans) = &loans {
+            inbox.pool = Some(loans.pool.clone());
+            fabric.start_loans(loans.clone());
+        }
         let traits = fabric.traits();
         let protocol = Protocol {
             link,
             poster: Poster::new(traits),
             slots: LeasedSlots::new(traits.slots, Link::slots(config.queue_depth)),
-            inbox: Inbox::reusing_buffers(config),
+            inbox,
             outbox: Outbox::new(config),
-            lifecycle: Lifecycle::new(),
+            lifecycle,
+            loans,
             keepalive: Keepalive::default(),
             proof: traits.proof,
             has_locked_contexts: traits.has_locked_contexts,
@@ -276,6 +286,9 @@ impl<F: Fabric> Engine<F> {
         if self.sending.has_just_stopped(protocol.link.packets_sent()) {
             protocol.outbox.rings().for_each(|ring| protocol.free_pages(ring));
         }
+        if !self.sending.was_busy {
+            protocol.outbox.loans.free_pages();
+        }
         if self.receiving.is_idle(protocol.link.packets_received()) {
             protocol.inbox.free_spare_buffers();
             self.fabric.as_mut().map_or(Ok(()), F::shrink)?;
@@ -355,6 +368,10 @@ impl Protocol {
         if let Some((context, id)) = control.abort {
             self.inbox.abort(context, id);
         }
+        for &(first, status) in control.loans.iter().flatten() {
+            self.outbox.loans.report(first, status);
+            self.outbox.notify();
+        }
         if control.end_ack {
             self.outbox.delivered();
         }
@@ -372,6 +389,9 @@ impl Protocol {
         let Self { link, poster, .. } = self;
         if link.take_repost() {
             self.slots.post_free(fabric)?;
+        }
+        if let Some(loans) = self.loans.as_ref().filter(|loans| loans.news.is_due()) {
+            loans.news.pass_to(&mut link.session);
         }
         link.withhold_credit(self.inbox.is_full(link.peer_urgency()));
         loop {

@@ -5,12 +5,17 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use verbstream_proto::{CONTROL_LEN, Link, PIECE_HEAD_LEN};
+use verbstream_proto::{CONTROL_LEN, Link, LoanFrame, PIECE_HEAD_LEN};
 use verbstream_verbs::Memory;
 
 use super::contexts::SendContexts;
 use super::packetizer::Packet;
+use super::peer_loans::PeerLoans;
 use crate::error::{Error, Result};
+use crate::send::{LoanRoute, PoolMemory};
+
+/// Makes the memory of a pool of loans. It runs with no lock held, and may block.
+pub(crate) type OpenPool = Box<dyn FnOnce(usize) -> Result<Arc<Memory>>>;
 
 /// Carries packets reliably and in order, each into a receive slot of the peer. No method waits, and
 /// every error but that of `open_context` is fatal.
@@ -27,7 +32,28 @@ pub(crate) unsafe trait Fabric: Send + Sized + 'static {
     /// Whether it takes [`Body::Piece`].
     const CAN_BORROW: bool = false;
 
+    /// Unless it is `Copied`, the three methods on loans are needed.
+    const LOAN_ROUTE: LoanRoute = LoanRoute::Copied;
+
     fn traits(&self) -> Traits;
+
+    /// Both ends have offered pools. A loan must have landed before the packet that names it is
+    /// reported. Called before any other method.
+    fn start_loans(&mut self, _loans: PeerLoans) {}
+
+    fn pool_opener(&mut self) -> OpenPool {
+        Box::new(|len| Memory::new(len).map(Arc::new).map_err(Error::verbs))
+    }
+
+    /// See `Wire::expose_loan`.
+    fn expose_loan(
+        &mut self,
+        _pool: &PoolMemory,
+        _frame: &mut LoanFrame,
+        _offset: usize,
+    ) -> Result<bool> {
+        Ok(false)
+    }
 
     /// New, zeroed memory for send context `index`, whose length is a power of two.
     fn open_context(&mut self, index: usize) -> Result<Arc<Memory>>;

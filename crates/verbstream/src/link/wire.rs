@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::runtime::Handle;
 use verbstream_cq::Watcher;
-use verbstream_proto::{PIECE_HEAD_LEN, Piece};
+use verbstream_proto::{LoanFrame, PIECE_HEAD_LEN, Piece};
 use verbstream_ring::Context;
 
 use super::engine::{Protocol, SharedEngine};
@@ -13,7 +13,7 @@ use super::packetizer::Packetizer;
 use crate::error::{Error, Result};
 use crate::recv::AnySource;
 use crate::remote::RemoteDevice;
-use crate::send::{FlushTicket, Wire};
+use crate::send::{FlushTicket, LoanRoute, LoanStatuses, PoolMemory, Wire};
 
 /// Opens the way to the peer's memory. Slow work goes to the runtime.
 pub(super) type OpenRemote<F> = fn(&SharedEngine<F>, &Handle) -> Result<Arc<dyn RemoteDevice>>;
@@ -23,6 +23,7 @@ pub(super) struct LinkWire<F> {
     /// Completions are taken only through the receive queue, which owns the pre-fetch buffer.
     pub(super) queue: Watcher<AnySource>,
     pub(super) packet_len: usize,
+    pub(super) pool_len: usize,
     pub(super) open_remote: Option<OpenRemote<F>>,
 }
 
@@ -78,6 +79,28 @@ impl<F: Fabric> Wire for LinkWire<F> {
         let sent = posted.map_err(|error| engine.protocol.fail(error));
         engine.post();
         sent.unwrap_or(0)
+    }
+
+    fn loan_route(&self) -> (LoanRoute, usize) {
+        (if self.pool_len > 0 { F::LOAN_ROUTE } else { LoanRoute::Copied }, self.pool_len)
+    }
+
+    fn open_pool(&self, len: usize) -> Result<PoolMemory> {
+        let open = self.engine.lock().fabric()?.pool_opener();
+        Ok(PoolMemory {
+            memory: open(len)?,
+            statuses: LoanStatuses::on_heap(),
+            route: F::LOAN_ROUTE,
+        })
+    }
+
+    fn expose_loan(&self, pool: &PoolMemory, frame: &mut LoanFrame, offset: usize) -> Result<bool> {
+        let mut engine = self.engine.lock();
+        let exposed = engine.change(|fabric, _| fabric.expose_loan(pool, frame, offset))?;
+        exposed.map_err(|error| {
+            engine.protocol.fail(error);
+            engine.fault()
+        })
     }
 
     fn abort_message(&self, context: usize, id: u32) {

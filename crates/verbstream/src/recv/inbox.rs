@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use verbstream_cq::{Prefetch, Room};
 use verbstream_proto::{
-    Assembler, MAX_CONTEXTS, MAX_SEND_MEMORY, Piece, SLOT_PAYLOAD, Urgency, Violation,
+    Assembler, LoanFrame, MAX_CONTEXTS, MAX_SEND_MEMORY, Piece, SLOT_PAYLOAD, Urgency, Violation,
 };
 
 use super::membership::{LargeBytes, Membership};
+use super::peer_pool::PeerPool;
 use super::quota::{HeapQuota, Spilled};
 use super::run::{Lease, Run};
 use super::span_tables::SpanTables;
@@ -37,6 +38,10 @@ pub(crate) struct Inbox {
     /// The bytes of the pieces that have come while it waits for that queue's budget.
     overshoot: usize,
     ended: bool,
+    /// Unless the peer sends no loans.
+    pub(crate) pool: Option<Arc<PeerPool>>,
+    /// The bytes of those that are unread.
+    loaned: usize,
 }
 
 impl Inbox {
@@ -53,6 +58,8 @@ impl Inbox {
             membership: Arc::default(),
             assembled: 0,
             ended: false,
+            pool: None,
+            loaned: 0,
             overshoot: 0,
         }
     }
@@ -92,6 +99,21 @@ impl Inbox {
             self.push_heap(buffer, Run::lone(message));
         }
         Ok(PIECE_OVERHEAD + wasted / BYTES_PER_OVERHEAD)
+    }
+
+    /// Takes a message that lies in the pool.
+    pub(super) fn take_loan(
+        &mut self,
+        buffer: &mut Prefetch<Run>,
+        loan: LoanFrame,
+    ) -> Result<(), Violation> {
+        if loan.len > self.max_message_size {
+            return Err(Violation::TOO_LARGE);
+        }
+        let pool = self.pool.as_ref().ok_or(PeerPool::MISSING)?;
+        buffer.push(Run::in_pool(pool.take(loan.first, loan.len)?));
+        self.loaned += loan.len;
+        Ok(())
     }
 
     /// Tells the fan-in queue, if there is one, what the large messages take.
@@ -179,6 +201,10 @@ impl Inbox {
 
     #[inline(never)]
     fn release_heap(&mut self, run: &mut Run) {
+        if let Some(loan) = run.take_loan() {
+            self.loaned -= loan.as_ref().len();
+            return;
+        }
         self.heap.refund(run);
         if run.assembled_len() > 0 {
             self.assembled -= run.assembled_len();
@@ -224,6 +250,14 @@ impl Inbox {
         self.heap_limit = self.heap.limit().min(step).max(self.window_bytes);
         if self.heap.used() >= self.heap_limit {
             return Room::Full;
+        }
+        if let Some(pool) = self.pool.as_ref().filter(|_| self.loaned > 0) {
+            // A queue of many peers has counted them already.
+            if self.membership.peer().is_none() && self.heap.used() + self.loaned >= self.heap_limit
+            {
+                return Room::Full;
+            }
+            pool.keep_all();
         }
         // In a queue of many peers, the buffer has the runs of others too.
         let peer = self.membership.peer();

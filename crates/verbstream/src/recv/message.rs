@@ -39,8 +39,8 @@ impl<'a> MessageRef<'a> {
         self.run.peer().map(|peer| &peer.reply_to)
     }
 
-    /// An owned message: a copy, unless the message is on the heap already, or is a datagram whose
-    /// slot can be spared.
+    /// An owned message: a copy, unless the message is on the heap already, or is a datagram or a
+    /// large message whose place can be spared.
     #[inline(always)]
     pub fn to_message(&self) -> Message {
         let payload = match &self.run.backing {
@@ -52,10 +52,13 @@ impl<'a> MessageRef<'a> {
 
     fn own_payload(&self) -> Payload {
         match (self.run.lend(self.payload), &self.run.backing) {
-            (Some(loan), _) => Payload::Lent(loan),
+            (Some(slot), _) => Payload::Lent(slot),
             (None, Backing::Heap(bytes) | Backing::Detached(bytes)) if self.run.count() == 1 => {
                 Payload::Heap(bytes.clone())
             }
+            (None, Backing::Loan(loan)) => Payload::Heap(
+                loan.to_owned().unwrap_or_else(|| Bytes::copy_from_slice(self.payload)),
+            ),
             _ => Payload::Heap(Bytes::copy_from_slice(self.payload)),
         }
     }
@@ -86,7 +89,7 @@ impl Message {
     pub fn payload(&self) -> &[u8] {
         match &self.0 {
             Payload::Heap(bytes) => bytes,
-            Payload::Lent(loan) => loan.as_ref(),
+            Payload::Lent(slot) => slot.as_ref(),
             Payload::Shared(part) => part.as_ref(),
         }
     }
@@ -101,7 +104,7 @@ impl Message {
     pub fn into_bytes(self) -> Bytes {
         match self.0 {
             Payload::Heap(bytes) => bytes,
-            Payload::Lent(loan) => Bytes::from_owner(loan),
+            Payload::Lent(slot) => Bytes::from_owner(slot),
             Payload::Shared(part) => Bytes::from_owner(part),
         }
     }

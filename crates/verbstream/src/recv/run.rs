@@ -11,6 +11,7 @@ use verbstream_proto::Span;
 use super::lender::{LentSlot, SlotLender};
 use super::metadata::Metadata;
 use super::metadata::Peer;
+use super::peer_pool::PeerLoan;
 
 /// The most bytes that owned messages share, and so the most that one which is kept holds.
 const CHUNK_LEN: usize = 4096;
@@ -34,6 +35,8 @@ pub(super) enum Backing {
     Detached(Bytes),
     /// A copy for owned messages to share.
     Chunk(Arc<[u8]>),
+    /// One message in the pool of its sender's loans.
+    Loan(PeerLoan),
 }
 
 /// Messages of one length at even distances.
@@ -128,6 +131,12 @@ impl Run {
         Self { start, shape, spans: None, backing: Backing::Heap(message), metadata: None }
     }
 
+    pub(super) fn in_pool(loan: PeerLoan) -> Self {
+        let shape = Shape { len: loan.as_ref().len(), stride: 0, count: 1 };
+        let start = NonNull::from(loan.as_ref()).cast();
+        Self { start, shape, spans: None, backing: Backing::Loan(loan), metadata: None }
+    }
+
     #[inline]
     pub(crate) fn with_details(mut self, metadata: Arc<Metadata>) -> Self {
         self.metadata = Some(metadata);
@@ -161,7 +170,7 @@ impl Run {
     pub(crate) fn lease(&self) -> Option<Lease> {
         match self.backing {
             Backing::Window(lease) | Backing::Slot(lease, _) => Some(lease),
-            Backing::Heap(_) | Backing::Detached(_) | Backing::Chunk(_) => None,
+            _ => None,
         }
     }
 
@@ -194,6 +203,16 @@ impl Run {
         let Backing::Heap(bytes) = &mut self.backing else { return None };
         self.shape.count = 0;
         Some(std::mem::take(bytes))
+    }
+
+    /// Takes the loan of a run that was read.
+    pub(super) fn take_loan(&mut self) -> Option<PeerLoan> {
+        let Backing::Loan(_) = self.backing else { return None };
+        self.shape.count = 0;
+        match std::mem::replace(&mut self.backing, Backing::Detached(Bytes::new())) {
+            Backing::Loan(loan) => Some(loan),
+            _ => None,
+        }
     }
 
     /// Where message `index` lies, from `start`. It is below the count.

@@ -167,6 +167,10 @@ impl Unpacker<'_> {
                     };
                     self.push_alike(base + offset, len, count, mark)?;
                 }
+                Frame::Loan(loan) => {
+                    self.flush(self.origin.start_mark)?;
+                    self.inbox.take_loan(self.buffer, loan)?;
+                }
                 Frame::Piece(piece, data) => {
                     self.flush(self.origin.start_mark)?;
                     let (context, data) = (self.origin.context, &body[data]);

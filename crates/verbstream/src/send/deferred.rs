@@ -68,6 +68,9 @@ impl Drop for Deferred {
 impl Writer {
     pub(super) fn try_send_large(&self, message: &[u8]) -> Result<(), TrySendError> {
         self.check_size(message.len())?;
+        if self.suits_pool(message.len()) && self.try_send_pooled(message)? {
+            return Ok(());
+        }
         let blocks = self.piece_blocks(message.len());
         let pieces = message.len().div_ceil(self.geometry.max_body - PIECE_PREFIX);
         // A permit's blocks never return if a shutdown voids it, so behind one, all must fit now.

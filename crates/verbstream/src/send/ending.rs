@@ -9,8 +9,8 @@ impl Writer {
     pub(super) async fn flush(&self) -> Result<()> {
         let Self { outbox, wire, .. } = self;
         outbox.wait_until(|| !outbox.has_deferred()).await?;
-        let ticket = wire.start_flush();
-        outbox.wait_until(|| wire.is_flushed(&ticket)).await
+        let (loans, ticket) = (outbox.loans.next_serial(), wire.start_flush());
+        outbox.wait_until(|| wire.is_flushed(&ticket) && outbox.loans.unfetched(loans) == 0).await
     }
 
     /// Starts an orderly end.

@@ -1,4 +1,4 @@
-//! A message above one record, which goes in pieces.
+//! A message above one record, which goes through the pool or else in pieces.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -7,6 +7,7 @@ use std::task::{Context, Poll, ready};
 use verbstream_proto::{PIECE_PREFIX, Piece, write_piece};
 use verbstream_ring::Claim;
 
+use super::pooled::PooledSend;
 use super::room::poll_budget;
 use super::wait_list::{LargeTicket, RoomTicket, Turn};
 use super::wire::Wire;
@@ -20,7 +21,8 @@ const LEAST_IN_PLACE: usize = 8;
 #[derive(Default)]
 pub(super) struct Progress {
     pub(super) ticket: Option<RoomTicket>,
-    pub(super) large: Option<Box<LargeSend>>,
+    pooled: Option<PooledSend>,
+    large: Option<LargeSend>,
 }
 
 /// How much of a large message was sent. Dropping it part way sends the abort mark.
@@ -50,8 +52,8 @@ impl Drop for Pieces {
     }
 }
 
-/// What a large `send` keeps between polls.
-pub(super) struct LargeSend {
+/// What a `send` in pieces keeps between polls.
+struct LargeSend {
     /// Before `ticket`, so that the abort mark precedes the next message.
     pieces: Pieces,
     ticket: LargeTicket,
@@ -112,23 +114,38 @@ impl Writer {
         message: &[u8],
     ) -> Poll<Result<()>> {
         let sent = match self.check_size(message.len()) {
-            Ok(()) => ready!(self.poll_pieces(cx, progress, message)),
+            Ok(()) => ready!(self.poll_either_way(cx, progress, message)),
             refused => ready!(poll_budget(cx, refused)),
         };
         *progress = Progress::default();
         Poll::Ready(sent)
     }
 
+    fn poll_either_way(
+        &self,
+        cx: &mut Context<'_>,
+        progress: &mut Progress,
+        message: &[u8],
+    ) -> Poll<Result<()>> {
+        if progress.large.is_none() && self.suits_pool(message.len()) {
+            let pooled = progress.pooled.get_or_insert_default();
+            if ready!(self.poll_send_pooled(cx, &mut progress.ticket, pooled, message))? {
+                return Poll::Ready(Ok(()));
+            }
+        }
+        self.poll_pieces(cx, progress, message)
+    }
+
     /// Each piece waits for room like any other record, so other writers may send in between.
     fn poll_pieces(
         &self,
         cx: &mut Context<'_>,
-        Progress { ticket: room, large }: &mut Progress,
+        Progress { ticket: room, large, .. }: &mut Progress,
         message: &[u8],
     ) -> Poll<Result<()>> {
-        let LargeSend { pieces, ticket } = &mut **large.get_or_insert_with(|| {
+        let LargeSend { pieces, ticket } = large.get_or_insert_with(|| {
             let (pieces, ticket) = (self.start_pieces(message.len()), self.waiters.join_large());
-            Box::new(LargeSend { pieces, ticket })
+            LargeSend { pieces, ticket }
         });
         let mut has_turn = pieces.sent > 0 && ticket.renew(None);
         while pieces.left() > 0 {

@@ -13,6 +13,7 @@ use verbstream_ring::Context;
 
 use super::Wire;
 use super::counter::SendCounter;
+use super::loan_pool::LoanPool;
 use super::wait_list::WaitList;
 use crate::{Config, Error, ErrorKind, Result, Wait, lock};
 
@@ -58,8 +59,10 @@ pub(crate) struct Outbox {
     /// Relaxed: dropping the last handle comes after every use of any.
     pub(super) abort_on_drop: AtomicBool,
     pub(super) close_timeout: Duration,
-    /// A statistic, so relaxed.
+    pub(crate) loans: Arc<LoanPool>,
+    /// Statistics, so relaxed.
     pub(super) waits: AtomicU64,
+    pub(super) copied_loans: AtomicU64,
 }
 
 impl Outbox {
@@ -71,7 +74,9 @@ impl Outbox {
             wait: config.wait,
             abort_on_drop: config.abort_on_drop.into(),
             close_timeout: config.close_timeout,
+            loans: LoanPool::new(config),
             waits: AtomicU64::new(0),
+            copied_loans: AtomicU64::new(0),
         })
     }
 
@@ -140,6 +145,7 @@ impl Outbox {
         self.contexts().filter(|state| !may_finish(state)).for_each(|state| state.context.close());
         drop(status);
         self.contexts().for_each(|state| state.waiters.close());
+        self.loans.wake();
         self.notify();
     }
 
@@ -204,6 +210,7 @@ impl Outbox {
             state.context.close();
         }
         drop(status);
+        self.loans.wake();
         self.notify();
         closing
     }

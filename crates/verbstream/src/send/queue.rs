@@ -77,8 +77,10 @@ pub struct SendStats {
     /// Their payload bytes.
     pub bytes: u64,
     /// The bytes of send memory in use now, in whole blocks of 64: what has not left, and over shared
-    /// memory what the peer has not read.
+    /// memory what the peer has not read. Large messages in the pool count until they are read.
     pub queued: u64,
+    /// [Loans](SendQueue::send_loan) that were copied, and not sent where they lay.
+    pub copied_loans: u64,
 }
 
 impl SendQueue {
@@ -133,8 +135,8 @@ impl SendQueue {
 
     /// Waits for room, and queues `message`. It leaves with no further call while the runtime runs.
     ///
-    /// A message above [`max_reserve`](Self::max_reserve) goes in pieces, between which other
-    /// writers may send.
+    /// A message above [`max_reserve`](Self::max_reserve) and 64 KiB is copied once, into a
+    /// [loan](Self::loan). Without a pool it goes in pieces. Other writers may send meanwhile.
     ///
     /// # Cancel safety
     ///
@@ -325,8 +327,10 @@ impl SendQueue {
     pub fn stats(&self) -> SendStats {
         let Writer { outbox, wire, .. } = &**self.0;
         let (doorbells, waits) = (wire.doorbells(), outbox.waits.load(Relaxed));
+        let (queued, copied_loans) =
+            (outbox.loans.in_flight() as u64, outbox.copied_loans.load(Relaxed));
         outbox.contexts().fold(
-            SendStats { doorbells, waits, ..SendStats::default() },
+            SendStats { doorbells, waits, queued, copied_loans, ..SendStats::default() },
             |sum, state| {
                 let (messages, bytes) = state.counter.count(0, 0);
                 let queued = sum.queued + (state.context.in_use() * BLOCK) as u64;

@@ -108,7 +108,7 @@ impl Writer {
     }
 
     /// Looks once, and then for as long as `Wait` allows unless another writer is spinning.
-    fn spin<T>(&self, cx: &mut Context<'_>, look: impl Fn() -> Option<T>) -> Spun<T> {
+    pub(super) fn spin<T>(&self, cx: &mut Context<'_>, look: impl Fn() -> Option<T>) -> Spun<T> {
         let mut spinner = self.state.spinner.try_lock().ok();
         if let Some(outcome) = look() {
             spinner.iter_mut().for_each(|spinner| spinner.found_at_once());

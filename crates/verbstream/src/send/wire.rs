@@ -7,9 +7,10 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use tokio::runtime::Handle;
-use verbstream_proto::Piece;
+use verbstream_proto::{LoanFrame, Piece};
 use verbstream_ring::{Context, Doorbell};
 
+use super::loan_pool::{LoanRoute, PoolMemory};
 use crate::remote::RemoteDevice;
 use crate::{Error, Result};
 
@@ -32,7 +33,7 @@ pub(crate) struct Geometry {
 /// The position that each context must reach.
 pub(crate) type FlushTicket = [u64; verbstream_proto::MAX_CONTEXTS];
 
-/// The transport under a [`SendQueue`](super::SendQueue). No method blocks.
+/// The transport under a [`SendQueue`](super::SendQueue). No method blocks, unless it says so.
 pub(crate) trait Wire: Send + Sync {
     /// Makes context `index`. It succeeds at most once for each.
     fn open_context(&self, index: usize) -> Result<Arc<Context>>;
@@ -43,7 +44,7 @@ pub(crate) trait Wire: Send + Sync {
     /// Looks for completions and credit now, for a writer that may never yield to the driver.
     fn reap(&self) {}
 
-    /// A commit has crossed [`Geometry::reap_mask`].
+    /// A commit has crossed [`Geometry::reap_mask`], or names a loan.
     fn note_use(&self) {}
 
     /// A writer is about to sleep, so [`Outbox::wake_writers`](super::Outbox::wake_writers) must
@@ -54,6 +55,27 @@ pub(crate) trait Wire: Send + Sync {
     /// open claim at `position`. Says how many bytes could go at once.
     fn send_in_place(&self, _context: usize, _position: u64, _piece: Piece, _data: &[u8]) -> usize {
         0
+    }
+
+    /// How loans reach the peer, and the bytes of the pool that the two ends have agreed on.
+    fn loan_route(&self) -> (LoanRoute, usize) {
+        (LoanRoute::Copied, 0)
+    }
+
+    /// Makes that pool. It is called at most once, and blocks if loans are fetched.
+    fn open_pool(&self, _len: usize) -> Result<PoolMemory> {
+        Err(Error::closed())
+    }
+
+    /// Readies the loan at `offset` for the peer, and completes its `frame`, which the caller then
+    /// commits. Gives `false` if too many are unfetched.
+    fn expose_loan(
+        &self,
+        _pool: &PoolMemory,
+        _frame: &mut LoanFrame,
+        _offset: usize,
+    ) -> Result<bool> {
+        Ok(true)
     }
 
     /// Sends the abort mark of a large message.

@@ -19,7 +19,7 @@ pub(crate) async fn connect(config: &Config, endpoint: &HostPort) -> Result<Conn
     let mut stream = tcp::dial(config, endpoint, AddrKind::Auto).await?;
     let peer = stream.peer_addr().map_err(Error::peer_lost)?;
     tcp::send(&mut stream, &hello(config).encode()).await?;
-    let theirs = tcp::receive_hello(&mut stream).await?;
+    let mut theirs = tcp::receive_hello(&mut stream).await?;
     let negotiates = theirs.features.contains(Features::MOVE);
     let offer = match negotiates {
         true => Offer::decode(&tcp::receive(&mut stream).await?),
@@ -28,8 +28,8 @@ pub(crate) async fn connect(config: &Config, endpoint: &HostPort) -> Result<Conn
     let (choice, moved) = choose(config, offer, peer).await?;
     if negotiates {
         tcp::send(&mut stream, &[choice as u8]).await?;
-        // It says whether the listener has taken the connection.
-        tcp::receive_hello(&mut stream).await?;
+        // It says whether the listener has taken the connection, and on what terms.
+        theirs = tcp::receive_hello(&mut stream).await?;
     }
     let connection =
         moved.map_or_else(|| tcp::start(config, stream, Role::Active, theirs, None), Ok)?;

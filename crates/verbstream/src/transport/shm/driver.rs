@@ -7,7 +7,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tokio::io::Interest;
-use verbstream_proto::{CONTROL_LEN, Violation};
 
 use super::control::ControlSocket;
 use super::idle::IdleTimer;
@@ -26,9 +25,6 @@ struct ShmDriver {
     lost: Pin<Box<dyn Future<Output = Error> + Send>>,
     deadline: CloseDeadline,
     idle: IdleTimer,
-    /// The control message that is being read, and how much of it has come.
-    message: [u8; CONTROL_LEN],
-    filled: usize,
     reads: u32,
     _ticket: Option<PeerPermit>,
 }
@@ -46,8 +42,6 @@ pub(super) fn spawn(
         lost: Box::pin(async move { peer.lost(&watched).await }),
         deadline: CloseDeadline::new(close_timeout),
         idle,
-        message: [0; CONTROL_LEN],
-        filled: 0,
         reads: 0,
         _ticket: ticket,
     };
@@ -56,22 +50,18 @@ pub(super) fn spawn(
 
 impl Driver for ShmDriver {
     async fn step(&mut self) -> Result<()> {
-        let Self { control_socket, lost, deadline, idle, message, filled, reads, .. } = self;
+        let Self { control_socket, lost, deadline, idle, reads, .. } = self;
         if control_socket.is_finished() {
             return control_socket.lifecycle.finish(Ok(())).clone();
         }
         let socket = &control_socket.socket;
-        let read = || socket.receive(&mut message[*filled..]);
         tokio::select! {
             biased;
-            read = socket.async_io(Interest::READABLE, read), if *reads < READS_PER_TURN => match read {
-                Ok(read) if read.len == 0 => return Err(Error::peer_lost("its process closed the connection or died")),
-                Ok(read) if read.truncated || !read.descriptors.0.is_empty() => {
-                    return Err(Error::violation(Violation("it passed descriptors after its hello")));
-                }
-                Ok(read) => (*filled, *reads) = (*filled + read.len, *reads + 1),
-                Err(error) => return Err(Error::peer_lost(&error).caused_by(error)),
-            },
+            read = socket.async_io(Interest::READABLE, || control_socket.read()), if *reads < READS_PER_TURN => {
+                read.map_err(|error| Error::peer_lost(&error).caused_by(error))??;
+                *reads += 1;
+                control_socket.has_pages.fetch_or(std::mem::take(&mut idle.awaits_credit), Relaxed);
+            }
             _ = socket.async_io(Interest::WRITABLE, || control_socket.write_unsent()), if control_socket.has_unsent() => {}
             error = deadline.expired(&control_socket.outbox) => return Err(error),
             () = idle.tick(&control_socket.has_pages, &control_socket.outbox) => {}
@@ -79,11 +69,6 @@ impl Driver for ShmDriver {
             () = std::future::ready(()), if *reads == READS_PER_TURN => *reads = 0,
             // A commit tells nobody on this side, but a send in progress never waits.
             () = tokio::task::yield_now(), if control_socket.is_end_due() => control_socket.end(),
-        }
-        if *filled == CONTROL_LEN {
-            *filled = 0;
-            control_socket.receive(message)?;
-            control_socket.has_pages.fetch_or(std::mem::take(&mut idle.awaits_credit), Relaxed);
         }
         Ok(())
     }

@@ -1,14 +1,12 @@
 //! Finding the peer, and exchanging hellos. With its hello each end sends the memory and the
 //! eventfd that it receives through.
 
-use std::io::{self, IoSlice};
-use std::mem::MaybeUninit;
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use rustix::io::Errno;
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use tokio::io::Interest;
 use tokio::net::{UnixListener, UnixStream};
 use verbstream_proto::{HELLO_LEN, Hello, Violation};
@@ -19,7 +17,7 @@ use super::foreign::{Foreign, Kind};
 use super::idle::IdleTimer;
 use super::process::PeerProcess;
 use super::segment::Segment;
-use super::socket::{Socket, identify_senders};
+use super::socket::{Socket, identify_senders, send_with_descriptors};
 use super::socket_file::SocketFile;
 use super::source::ShmSource;
 use super::{driver, user, wire};
@@ -227,10 +225,10 @@ fn assemble(
     outbound: Outbound,
     ticket: Option<PeerPermit>,
 ) -> Result<Connection> {
-    let (inbox, eventfd) = (Inbox::new(config), inbound.wakeups.descriptor().clone());
+    let (mut inbox, eventfd) = (Inbox::new(config), inbound.wakeups.descriptor().clone());
     let membership = inbox.membership.clone();
-    let control_socket =
-        Arc::new(ControlSocket::new(socket, Outbox::new(config), membership.clone()));
+    let pool = (&inbound.segment, config.pool_shared_with(&outbound.hello));
+    let control_socket = ControlSocket::new(socket, Outbox::new(config), &mut inbox, pool);
     let idle = IdleTimer::new(outbound.segment.credit_bell());
     let cred = control_socket.socket.peer_cred().ok().map(PeerCred);
     let max_message = config.max_message_size.min(outbound.hello.max_message_size);
@@ -256,19 +254,8 @@ async fn send_hello(
     descriptors: &[BorrowedFd<'_>],
 ) -> Result<()> {
     // A new socket has room for so few bytes, so they go whole.
-    let sent = socket.async_io(Interest::WRITABLE, || {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
-        let mut ancillary = SendAncillaryBuffer::new(&mut space);
-        if !descriptors.is_empty() {
-            ancillary.push(SendAncillaryMessage::ScmRights(descriptors));
-        }
-        Ok(rustix::net::sendmsg(
-            socket,
-            &[IoSlice::new(hello)],
-            &mut ancillary,
-            SendFlags::NOSIGNAL,
-        )?)
-    });
+    let sent =
+        socket.async_io(Interest::WRITABLE, || send_with_descriptors(socket, hello, descriptors));
     sent.await.map(drop).map_err(socket_error)
 }
 

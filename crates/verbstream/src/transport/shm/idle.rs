@@ -1,4 +1,4 @@
-//! Gives the pages of an idle sender's rings back to the system.
+//! Gives the pages of an idle sender's rings and pool back to the system.
 //!
 //! Only the sender may: a receiver that freed pages would race with commits, and zero messages.
 
@@ -45,10 +45,10 @@ impl IdleTimer {
         if position() == before {
             has_pages.store(false, Relaxed);
             let is_unread = |ring: &Context| ring.in_use() as u64 >= BLOCKS_PER_REPORT / 8;
-            if outbox.rings().any(is_unread) {
+            if outbox.rings().any(is_unread) | outbox.loans.free_pages() {
                 self.credit_bell.arm();
             }
-            self.awaits_credit = outbox.rings().any(is_unread);
+            self.awaits_credit = outbox.rings().any(is_unread) | outbox.loans.free_pages();
             outbox.rings().for_each(|ring| free_pages(ring, Advice::LinuxRemove));
         }
     }

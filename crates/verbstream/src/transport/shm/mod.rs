@@ -10,6 +10,7 @@ mod eventfd;
 mod foreign;
 mod handshake;
 mod idle;
+mod mapping;
 mod poll_pacer;
 mod process;
 mod segment;

@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use verbstream_cq::{CompletionSource, Drained, Prefetch, Room};
 use verbstream_proto::{
-    Gone, MAX_CONTEXTS, Span, Violation, alike_messages_within, lone_message_within,
+    Gone, LOAN_TAG, MAX_CONTEXTS, Span, Violation, alike_messages_within, lone_message_within,
 };
 use verbstream_ring::{BLOCK, Reader, Record, Rung};
 
@@ -17,7 +17,7 @@ use super::control::ControlSocket;
 use super::eventfd::Wakeups;
 use super::poll_pacer::PollPacer;
 use super::segment::Segment;
-use crate::recv::{FEW_ALIKE, Inbox, Lease, Origin, Run, Shape, lookahead};
+use crate::recv::{FEW_ALIKE, Inbox, Lease, Origin, PeerPool, Run, Shape, lookahead};
 use crate::send::SharedDoorbell;
 use crate::{Config, Error};
 
@@ -261,6 +261,9 @@ impl ShmSource {
         tag: u64,
         buffer: &mut Prefetch<Run>,
     ) -> Result<Option<usize>, Violation> {
+        if tag == LOAN_TAG && self.inbox.pool.as_ref().is_some_and(|pool| !pool.is_open()) {
+            self.control_socket.read_until_pool();
+        }
         let lease = Lease { index, mark: record.end };
         let origin = Origin { context: index, lease, start_mark: record.start, copy: false };
         // SAFETY: the record is inside the ring. No credit returns for it while it is leased, and we
@@ -373,7 +376,11 @@ impl CompletionSource for ShmSource {
             Ok(Some(drained)) => Ok(drained),
             Ok(None) => Ok(self.give_way()),
             Err(violation) => {
-                let error = Error::violation(violation);
+                let error = match self.control_socket.lifecycle.outcome() {
+                    // The pool was passed, and could not be taken.
+                    Some(Err(cause)) if violation == PeerPool::MISSING => cause.clone(),
+                    _ => Error::violation(violation),
+                };
                 self.inbox.end();
                 self.control_socket.fail(error.clone());
                 Err(error.into())

@@ -10,8 +10,9 @@ use verbstream_ring::{BLOCK, Context};
 use super::control::ControlSocket;
 use super::eventfd::PeerWaker;
 use super::idle::BLOCKS_PER_REPORT;
+use super::mapping::{Mapping, sealed_file};
 use super::segment::Segment;
-use crate::send::{Geometry, SharedDoorbell, Wire};
+use crate::send::{Geometry, LoanRoute, LoanStatuses, PoolMemory, SharedDoorbell, Wire};
 use crate::{Error, Result, SendQueue};
 
 struct ShmWire {
@@ -71,6 +72,24 @@ impl Wire for ShmWire {
 
     fn await_credit(&self) {
         self.credit_bell.arm();
+    }
+
+    fn loan_route(&self) -> (LoanRoute, usize) {
+        let len = self.control_socket.pool_len;
+        (if len > 0 { LoanRoute::Mapped } else { LoanRoute::Copied }, len)
+    }
+
+    fn open_pool(&self, len: usize) -> Result<PoolMemory> {
+        let file = sealed_file(len, "loan_pool")?;
+        // SAFETY: it is writable.
+        let memory = Arc::new(unsafe { Mapping::new(&file, len, true)?.into_memory() }?);
+        let passed = self.control_socket.pass_pool(file.as_fd());
+        passed.map_err(|error| Error::io("cannot pass a pool to the peer", error))?;
+        Ok(PoolMemory {
+            memory,
+            statuses: LoanStatuses(self.segment.clone()),
+            route: LoanRoute::Mapped,
+        })
     }
 
     fn abort_message(&self, context: usize, id: u32) {

@@ -10,15 +10,17 @@ use rustix::net::{Shutdown, shutdown};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use verbstream_cq::Signal;
-use verbstream_proto::{Link, Tick};
+use verbstream_proto::{Link, LoanFrame, Tick};
 use verbstream_verbs::Memory;
 
 use super::inbound::Inbound;
+use super::landing::Landing;
 use super::liveness::Liveness;
 use super::outbound::{Outbound, SEND_DEPTH};
 use crate::config::Config;
 use crate::error::{Error, Result};
-use crate::link::{Completion, Fabric, Proof, Request, SlotKeeper, Traits};
+use crate::link::{Completion, Fabric, PeerLoans, Proof, Request, SlotKeeper, Traits};
+use crate::send::{LoanRoute, PoolMemory};
 
 /// A writer that never yields makes one system call for a whole send context of the default size.
 const PACKETS_PER_WRITE: usize = 16;
@@ -64,15 +66,10 @@ impl TcpFabric {
         is_ready
     }
 
-    /// Queues `requests`, and writes them unless earlier ones are waiting for room.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Fabric::post`].
-    unsafe fn send(&mut self, requests: impl Iterator<Item = Option<Request>>) -> Result<()> {
+    /// Runs `queue`, and writes what that adds unless earlier requests are waiting for room.
+    fn send(&mut self, queue: impl FnOnce(&mut Outbound)) -> Result<()> {
         let was_blocked = self.outbound.is_blocked();
-        // SAFETY: the caller's promise.
-        requests.for_each(|request| unsafe { self.outbound.push(request) });
+        queue(&mut self.outbound);
         let written = if was_blocked { Ok(()) } else { self.outbound.write(self.socket.as_fd()) };
         self.outbound.copy_borrowed();
         if !was_blocked && (self.outbound.is_blocked() || self.outbound.is_completion_awaited()) {
@@ -88,6 +85,7 @@ unsafe impl Fabric for TcpFabric {
     const CAN_BE_QUIET: bool = true;
     const CAN_PEEK: bool = true;
     const CAN_BORROW: bool = true;
+    const LOAN_ROUTE: LoanRoute = LoanRoute::Streamed;
 
     fn traits(&self) -> Traits {
         Traits {
@@ -108,7 +106,24 @@ unsafe impl Fabric for TcpFabric {
 
     unsafe fn post<'a>(&mut self, requests: impl Iterator<Item = &'a Request>) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.send(requests.copied().map(Some)) }
+        self.send(|outbound| requests.for_each(|&request| unsafe { outbound.push(Some(request)) }))
+    }
+
+    fn start_loans(&mut self, loans: PeerLoans) {
+        self.inbound.landing = Some(Box::new(Landing::new(loans)));
+    }
+
+    /// The bytes go first, so they have landed when the record that names them arrives.
+    fn expose_loan(
+        &mut self,
+        pool: &PoolMemory,
+        frame: &mut LoanFrame,
+        offset: usize,
+    ) -> Result<bool> {
+        let bytes = offset..offset + frame.len;
+        // SAFETY: the pool keeps a loan that was sent until the peer returns it.
+        self.send(|outbound| unsafe { outbound.push_loan(&pool.memory, frame.first, bytes) })?;
+        Ok(true)
     }
 
     unsafe fn post_receives(&mut self, slots: &[usize]) -> Result<()> {
@@ -173,7 +188,7 @@ unsafe impl Fabric for TcpFabric {
             }
             Tick::Probe if !self.outbound.is_blocked() => {
                 // SAFETY: there is no packet.
-                unsafe { self.send(std::iter::once(None)) }
+                self.send(|outbound| unsafe { outbound.push(None) })
             }
             _ => Ok(()),
         }

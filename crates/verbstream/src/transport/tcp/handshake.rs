@@ -64,6 +64,8 @@ pub(crate) async fn accept(
     hello: Hello,
 ) -> Result<Connection> {
     let ticket = admission.admit(config).await.map_err(|error| refuse(&stream, error))?;
+    let config =
+        &if ticket.is_some() { config.clone().without_default_pool() } else { config.clone() };
     send(&mut stream, &config.hello().encode()).await?;
     start(config, stream, Role::Passive, hello, ticket)
 }

@@ -1,16 +1,19 @@
 //! Reads the stream into chunks of memory, in which packets stay until their slots are free.
 #![allow(unsafe_code)]
 
+use std::io::IoSliceMut;
 use std::os::fd::BorrowedFd;
 
 use rustix::io::Errno;
-use rustix::net::{RecvFlags, recv};
-use verbstream_proto::{PACKET_LEN, PREFIX_LEN, Violation, first_packet};
+use rustix::net::{RecvAncillaryBuffer, RecvFlags, recv, recvmsg};
+use verbstream_proto::{PACKET_LEN, PREFIX_LEN, Violation, first_loan, first_packet};
 use verbstream_verbs::Memory;
 
+use super::landing::Landing;
 use super::outbound::broken;
 use crate::error::{Error, Result};
 use crate::link::{Completion, SlotKeeper};
+use crate::recv::PeerPool;
 
 /// The most that one system call reads. A guess: seven full packets.
 const CHUNK_LEN: usize = 128 << 10;
@@ -18,6 +21,11 @@ const CHUNK_LEN: usize = 128 << 10;
 const EXTRA_READS: usize = 16;
 /// An idle link keeps this much of a chunk, so that keepalives do not map it again and again.
 const KEPT_LEN: usize = 4096;
+
+/// After a loan, a read takes only this much, since more could be the start of the next loan.
+const WARY_LEN: usize = 512;
+/// A poll ends once it has read this much of loans, so that the messages are handed over.
+const LOAN_BYTES_PER_POLL: usize = 1 << 20;
 
 struct Chunk {
     memory: Memory,
@@ -38,6 +46,9 @@ pub(super) struct Inbound {
     /// For each slot in use, its chunk.
     chunk_of: Vec<usize>,
     free_slots: Vec<usize>,
+    pub(super) landing: Option<Box<Landing>>,
+    is_wary: bool,
+    loan_bytes: usize,
 }
 
 impl SlotKeeper for Inbound {}
@@ -64,11 +75,12 @@ impl Inbound {
         take: &mut impl FnMut(Completion<'_>),
     ) -> Result<bool> {
         self.split(take).map_err(Error::violation)?;
+        self.loan_bytes = 0;
         for _ in 0..self.slots() + EXTRA_READS {
             let is_empty = self.fill(socket)?;
             self.split(take).map_err(Error::violation)?;
-            if is_empty {
-                return Ok(true);
+            if is_empty || self.loan_bytes >= LOAN_BYTES_PER_POLL {
+                return Ok(is_empty);
             }
         }
         Ok(false)
@@ -82,7 +94,7 @@ impl Inbound {
         socket: BorrowedFd<'_>,
         take: impl FnOnce(usize, &[u8]) -> bool,
     ) -> bool {
-        if self.start != self.end || !matches!(self.fill(socket), Ok(true)) {
+        if self.start != self.end || self.is_wary || !matches!(self.fill(socket), Ok(true)) {
             return false;
         }
         let (unsplit, Some(&slot)) = (self.unsplit(), self.free_slots.last()) else { return false };
@@ -99,15 +111,30 @@ impl Inbound {
     #[inline]
     fn fill(&mut self, socket: BorrowedFd<'_>) -> Result<bool> {
         self.make_room()?;
-        let (base, room) = (self.chunks[self.current].memory.as_ptr(), CHUNK_LEN - self.end);
+        let base = self.chunks[self.current].memory.as_ptr();
+        let room = (CHUNK_LEN - self.end).min(if self.is_wary { WARY_LEN } else { CHUNK_LEN });
         // SAFETY: the range is inside the chunk, and after every packet in it.
         let space = unsafe { std::slice::from_raw_parts_mut(base.add(self.end), room) };
-        let len = match recv(socket, space, RecvFlags::DONTWAIT) {
-            Ok((0, _)) => return Err(Error::peer_lost("it disconnected, or its process died")),
-            Ok((len, _)) => len,
+        let mut landing = self.landing.as_mut().filter(|landing| landing.is_arriving());
+        let received = match &mut landing {
+            None => recv(socket, space, RecvFlags::DONTWAIT).map(|(len, _)| len),
+            Some(landing) => {
+                let spaces = &mut [landing.space(), space].map(IoSliceMut::new);
+                recvmsg(socket, spaces, &mut RecvAncillaryBuffer::default(), RecvFlags::DONTWAIT)
+                    .map(|received| received.bytes)
+            }
+        };
+        let mut len = match received {
+            Ok(0) => return Err(Error::peer_lost("it disconnected, or its process died")),
+            Ok(len) => len,
             Err(Errno::AGAIN) => 0,
             Err(error) => return Err(broken(error)),
         };
+        if let Some(landing) = landing {
+            let landed = landing.advance(len);
+            (len, self.loan_bytes) = (len - landed, self.loan_bytes + landed);
+        }
+        self.is_wary &= len < room;
         self.end += len;
         self.most_filled = self.most_filled.max(self.end);
         Ok(len < room)
@@ -131,13 +158,29 @@ impl Inbound {
     }
 
     fn split(&mut self, take: &mut impl FnMut(Completion<'_>)) -> Result<(), Violation> {
-        while let Some(bytes) = first_packet(self.unsplit())? {
+        loop {
+            if let Some((first, len)) = first_loan(self.unsplit()) {
+                self.begin_loan(first, len)?;
+                continue;
+            }
+            let Some(bytes) = first_packet(self.unsplit())? else { return Ok(()) };
             if !bytes.is_empty() {
                 let slot = self.take_slot().ok_or(Violation("it sent without credit"))?;
                 take(Completion::Packet { slot, bytes });
             }
             self.start += PREFIX_LEN + bytes.len();
         }
+    }
+
+    /// Moves what has come of a loan to its place. The rest is read there.
+    fn begin_loan(&mut self, first: usize, len: usize) -> Result<(), Violation> {
+        let early = &self.unsplit()[PREFIX_LEN..];
+        let landing = self.landing.as_mut().ok_or(PeerPool::MISSING)?;
+        landing.begin(first, len)?;
+        let space = landing.space();
+        let len = early.len().min(space.len());
+        space[..len].copy_from_slice(&early[..len]);
+        (self.start, self.is_wary) = (self.start + PREFIX_LEN + landing.advance(len), true);
         Ok(())
     }
 
@@ -162,6 +205,7 @@ impl Inbound {
 
     /// Gives the memory of chunks that are not in use back to the system.
     pub(super) fn shrink(&mut self) -> Result<()> {
+        self.landing.iter().for_each(|landing| landing.shrink());
         let last_used = self.chunks.iter().rposition(|chunk| chunk.packets > 0);
         self.chunks.truncate(last_used.unwrap_or(0).max(self.current) + 1);
         if std::mem::take(&mut self.most_filled) > KEPT_LEN {

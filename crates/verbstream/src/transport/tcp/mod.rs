@@ -5,6 +5,7 @@
 mod fabric;
 mod handshake;
 mod inbound;
+mod landing;
 mod listening;
 mod liveness;
 mod outbound;

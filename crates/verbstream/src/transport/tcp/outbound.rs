@@ -3,12 +3,13 @@
 
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendFlags, send, sendmsg};
-use verbstream_proto::{CONTROL_LEN, MAX_CONTEXTS, PREFIX_LEN, length_prefix};
+use verbstream_proto::{CONTROL_LEN, MAX_CONTEXTS, PREFIX_LEN, length_prefix, loan_prefix};
 use verbstream_verbs::Memory;
 
 use crate::error::{Error, Result};
@@ -23,8 +24,9 @@ const FLAGS: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
 
 struct Unwritten {
     prefix: [u8; PREFIX_LEN],
-    /// `None` for a keepalive.
+    /// `None` for a keepalive, or for the bytes of the pool that are `loan`.
     request: Option<Request>,
+    loan: Range<usize>,
     /// The data of a piece that is no longer borrowed.
     copy: Option<Box<[u8]>>,
 }
@@ -32,6 +34,7 @@ struct Unwritten {
 #[derive(Default)]
 pub(super) struct Outbound {
     contexts: [Option<Arc<Memory>>; MAX_CONTEXTS],
+    pool: Option<Arc<Memory>>,
     queue: VecDeque<Unwritten>,
     /// The bytes of the first in `queue` that the kernel has.
     written: usize,
@@ -62,7 +65,28 @@ impl Outbound {
             Some(Body::Control { .. }) => CONTROL_LEN,
             _ => 0,
         };
-        self.queue.push_back(Unwritten { prefix: length_prefix(len), request, copy: None });
+        self.queue.push_back(Unwritten {
+            prefix: length_prefix(len),
+            request,
+            loan: 0..0,
+            copy: None,
+        });
+    }
+
+    /// Queues the bytes of a loan, which starts at granule `first`.
+    ///
+    /// # Safety
+    ///
+    /// They are inside `pool`, which is the same each time, and are not written until the peer has them.
+    pub(super) unsafe fn push_loan(
+        &mut self,
+        pool: &Arc<Memory>,
+        first: usize,
+        loan: Range<usize>,
+    ) {
+        self.pool.get_or_insert_with(|| pool.clone());
+        let prefix = loan_prefix(first, loan.len());
+        self.queue.push_back(Unwritten { prefix, request: None, loan, copy: None });
     }
 
     /// Copies the borrowed bytes that the socket has not taken.
@@ -90,9 +114,21 @@ impl Outbound {
         self.completed.take()
     }
 
-    /// Writes as much as the socket takes, in one system call.
+    /// Writes as much as the socket takes.
     #[inline]
     pub(super) fn write(&mut self, socket: BorrowedFd<'_>) -> Result<()> {
+        loop {
+            let queued = self.queue.len();
+            self.write_once(socket)?;
+            // Only loans can make the queue longer than one system call takes.
+            if self.queue.is_empty() || queued - self.queue.len() < SEND_DEPTH {
+                return Ok(());
+            }
+        }
+    }
+
+    #[inline]
+    fn write_once(&mut self, socket: BorrowedFd<'_>) -> Result<()> {
         let small = self.queue.front().filter(|_| self.queue.len() == 1 && self.written == 0);
         let written = match small.map(|unwritten| self.parts(unwritten)) {
             Some([prefix, [], body]) if (1..=SMALL_LEN).contains(&body.len()) => {
@@ -158,7 +194,18 @@ impl Outbound {
             },
             Some(Body::Control { bytes, .. }) => [&unwritten.prefix, &[], bytes],
             Some(Body::Nothing | Body::Read { .. }) => [&[]; 3],
-            None => [&unwritten.prefix, &[], &[]],
+            None => {
+                let (start, len) = (unwritten.loan.start, unwritten.loan.len());
+                let loan = self.pool.as_ref().map_or(&[][..], |pool| {
+                    // SAFETY: the promise of `push_loan`.
+                    unsafe { std::slice::from_raw_parts(pool.as_ptr().add(start), len) }
+                });
+                [
+                    &unwritten.prefix,
+                    loan,
+                    &[0; PREFIX_LEN][..len.next_multiple_of(PREFIX_LEN) - len],
+                ]
+            }
         }
     }
 }

@@ -4,21 +4,25 @@
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use verbstream_proto::{CONTROL_LEN, Link, PACKET_LEN, Violation};
+use verbstream_proto::{CONTROL_LEN, Link, LoanFrame, PACKET_LEN, Violation};
 use verbstream_verbs::raw::{self, SendRequest};
 use verbstream_verbs::{
-    Capacity, CmId, Memory, Opcode, ProtectionDomain, RemoteAddress, Status, Transport,
-    WorkCompletion,
+    Capacity, CmId, Memory, MemoryRegion, Opcode, ProtectionDomain, RemoteAddress, Status,
+    Transport, WorkCompletion,
 };
 
+use super::loans::{self, Loans, register_landing};
 use super::queues::{OwnQueues, Queues};
 use crate::config::Config;
 use crate::connection::PeerPermit;
+use crate::driver::destroy;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::{
-    Body, Completion, Fabric, Packet, Proof, Request, SendContexts, SlotKeeper, Traits,
+    Body, Completion, Fabric, OpenPool, Packet, PeerLoans, Proof, Request, SendContexts,
+    SlotKeeper, Traits,
 };
-use crate::nic::{domain, post_error};
+use crate::nic::{domain, locked_memory_limit, post_error};
+use crate::send::{LoanRoute, PoolMemory};
 use crate::transport::rdma::one_sided::{OneSided, is_one_sided};
 use crate::transport::rdma::requests::{receive_request, slot_of};
 use crate::transport::rdma::srq::{SharedReceives, SrqMember};
@@ -35,6 +39,10 @@ pub(super) struct RcFabric {
     /// Made on first use. Its windows must go before the queue pair.
     pub(super) one_sided: Option<Box<OneSided>>,
     pub(super) qp: raw::QueuePair,
+    /// Its windows go before the queue pair too; see `drop`.
+    loans: Option<Box<Loans>>,
+    /// The pool for the peer's loans, if it was registered when connecting.
+    landing: Option<MemoryRegion>,
     pub(super) queues: Queues,
     pub(super) domain: ProtectionDomain,
     slot_memory: Arc<Memory>,
@@ -68,7 +76,52 @@ impl RcFabric {
     fn assemble(qp: raw::QueuePair, queues: Queues, domain: ProtectionDomain) -> Self {
         let (slot_memory, slot_len) = queues.slots();
         let (one_sided, proof, peer_beacon) = (None, Proof::Completion, None);
-        Self { one_sided, qp, queues, domain, slot_memory, slot_len, proof, peer_beacon }
+        let (loans, landing) = (None, None);
+        Self {
+            one_sided,
+            qp,
+            loans,
+            landing,
+            queues,
+            domain,
+            slot_memory,
+            slot_len,
+            proof,
+            peer_beacon,
+        }
+    }
+
+    /// `config`, which offers a pool only if this end can fetch and lend. It may block.
+    pub(super) fn prepare_loans(&mut self, id: &CmId, config: &Config) -> Result<Config> {
+        let (mut config, is_limited) = (config.clone(), locked_memory_limit().is_some());
+        let is_shared = self.queues.member().is_some();
+        if is_limited || is_shared {
+            config = config.without_default_pool();
+        }
+        let len = config.pool_shared_with(&config.hello());
+        if len == 0 {
+            return Ok(config);
+        }
+        let (initiator, responder) = id.max_read_depths().map_err(Error::verbs)?;
+        // Other peers of a shared domain could reach a region that is open to this one.
+        let is_private = !is_shared
+            || self.domain.device().transport() != Transport::Iwarp
+                && self.domain.has_windows().map_err(Error::verbs)?;
+        config.offers_loans = initiator.min(responder) > 0 && is_private;
+        // Once it is offered there is no way back, so under a limit it is locked now.
+        if config.offers_loans && is_limited {
+            let landing = register_landing(&self.domain, len);
+            self.landing = landing
+                .inspect_err(|error| tracing::warn!("large messages will be copied: {error}"))
+                .ok();
+            config.offers_loans = self.landing.is_some();
+        }
+        Ok(config)
+    }
+
+    /// Frees a pool that the peer has not taken up.
+    pub(super) fn drop_landing(&mut self) {
+        self.landing.take().into_iter().for_each(destroy);
     }
 
     /// Once the queue pair is connected, chooses how to learn what has reached an iWARP peer.
@@ -85,10 +138,12 @@ impl RcFabric {
 // SAFETY: the device writes a slot only while it is posted, and the keeper holds its memory.
 unsafe impl Fabric for RcFabric {
     const CAN_PEEK: bool = true;
+    const LOAN_ROUTE: LoanRoute = LoanRoute::Fetched;
 
     fn traits(&self) -> Traits {
         Traits {
-            send_depth: self.queues.depths().messages,
+            send_depth: self.queues.depths().messages
+                - self.loans.as_ref().map_or(0, |_| loans::SLOTS),
             send_window: self.queues.send_window(),
             slots: self.slot_memory.len() / self.slot_len,
             proof: self.proof,
@@ -98,6 +153,24 @@ unsafe impl Fabric for RcFabric {
             chains_in_flight: CHAINS_IN_FLIGHT,
             has_locked_contexts: !self.queues.is_staged(),
         }
+    }
+
+    fn start_loans(&mut self, peer: PeerLoans) {
+        self.loans = Some(Box::new(Loans::new(&self.domain, peer, self.landing.take())));
+    }
+
+    fn pool_opener(&mut self) -> OpenPool {
+        let loans = self.loans.as_ref().expect("a link opens a pool only after `start_loans`");
+        loans.lender.pool_opener(&self.domain, self.queues.member().is_some())
+    }
+
+    fn expose_loan(
+        &mut self,
+        pool: &PoolMemory,
+        frame: &mut LoanFrame,
+        offset: usize,
+    ) -> Result<bool> {
+        Ok(self.loans.as_mut().is_some_and(|loans| loans.lender.expose(pool, frame, offset)))
     }
 
     fn open_context(&mut self, index: usize) -> Result<Arc<Memory>> {
@@ -168,11 +241,11 @@ unsafe impl Fabric for RcFabric {
 
     #[inline]
     fn poll(&mut self, mut take: impl FnMut(Completion<'_>)) -> Result<()> {
-        let Self { one_sided, qp, queues, slot_memory, slot_len, proof, .. } = self;
+        let Self { one_sided, qp, loans, queues, slot_memory, slot_len, proof, .. } = self;
         let is_iwarp = *proof != Proof::Completion;
         let mut take_one = |completion: &WorkCompletion| {
             let answered = || !is_iwarp || completion.opcode() == Some(Opcode::Read);
-            take(match (slot_of(completion), one_sided.as_deref_mut()) {
+            let completion = match (slot_of(completion), one_sided.as_deref_mut()) {
                 (slot, one_sided) if !completion.status().is_success() => {
                     let refusal = one_sided.and_then(|one_sided| one_sided.explain(completion));
                     let error = refusal.unwrap_or_else(|| failure(completion.status(), is_iwarp));
@@ -191,6 +264,11 @@ unsafe impl Fabric for RcFabric {
                     let bytes = unsafe { std::slice::from_raw_parts(start, completion.byte_len()) };
                     Completion::Packet { slot, bytes }
                 }
+                (None, _) if Loans::owns(completion) => {
+                    qp.sends.complete(completion);
+                    loans.iter_mut().for_each(|loans| loans.complete(completion));
+                    Completion::Other { answered: completion.opcode() == Some(Opcode::Read) }
+                }
                 (None, Some(one_sided)) if is_one_sided(completion) => {
                     one_sided.complete(completion, &mut qp.sends);
                     Completion::Other { answered: answered() }
@@ -199,7 +277,11 @@ unsafe impl Fabric for RcFabric {
                     qp.sends.complete(completion);
                     Completion::Sent { id: completion.id(), answered: answered() }
                 }
-            });
+            };
+            match loans {
+                Some(loans) => loans.fetcher.pass(completion, &mut take),
+                None => take(completion),
+            }
             Ok(())
         };
         match queues {
@@ -217,6 +299,9 @@ unsafe impl Fabric for RcFabric {
     #[inline(always)]
     fn poll_lone(&mut self, take: impl FnOnce(usize, &[u8]) -> bool) -> bool {
         let Queues::Own(own) = &mut self.queues else { return false };
+        if self.loans.as_ref().is_some_and(|loans| loans.fetcher.is_busy()) {
+            return false;
+        }
         let [completion] = own.completions.peek() else { return false };
         // Any other kind of completion has no bytes.
         let (Some(slot), len @ 1..=PACKET_LEN) = (slot_of(completion), completion.byte_len())
@@ -251,13 +336,19 @@ unsafe impl Fabric for RcFabric {
         if let Queues::Shared(member) = &mut self.queues {
             member.balance(link, &mut self.qp.receives)?;
         }
-        let Some(one_sided) = &mut self.one_sided else { return Ok(()) };
-        one_sided.post(&mut self.qp.sends, link, contexts, self.peer_beacon)
+        match &mut self.one_sided {
+            Some(one_sided) => {
+                one_sided.post(&mut self.qp.sends, link, contexts, self.peer_beacon)?
+            }
+            None => link.hold_data(false),
+        }
+        self.loans.as_mut().map_or(Ok(()), |loans| loans.post(&mut self.qp.sends, link))
     }
 
     #[inline]
     fn is_busy(&self) -> bool {
         self.one_sided.as_deref().is_some_and(OneSided::is_busy)
+            || self.loans.as_deref().is_some_and(Loans::is_busy)
     }
 
     fn tick(&mut self, link: &mut Link) -> Result<()> {
@@ -272,10 +363,15 @@ unsafe impl Fabric for RcFabric {
     }
 
     fn slot_keeper(&mut self) -> Box<dyn SlotKeeper> {
-        match &self.queues {
+        let mut keeper: Box<dyn SlotKeeper> = match &self.queues {
             Queues::Own(_) => Box::new(self.slot_memory.clone()),
             Queues::Shared(member) => member.slot_keeper(),
+        };
+        if let Some(loans) = &mut self.loans {
+            // SAFETY: they have completed, and the link never saw them.
+            unsafe { keeper.give_back(&loans.fetcher.abandon()) };
         }
+        keeper
     }
 }
 
@@ -286,6 +382,12 @@ impl Drop for RcFabric {
             // If this fails, the device is gone and the shared queue with it.
             let _ = self.qp.control.fail();
             member.refresh();
+        }
+        if let Some(loans) = &mut self.loans {
+            if loans.lender.is_busy() {
+                let _ = self.qp.control.fail();
+            }
+            loans.lender = Default::default();
         }
     }
 }

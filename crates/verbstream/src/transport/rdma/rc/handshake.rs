@@ -56,13 +56,13 @@ fn for_own_queues(config: &Config) -> Config {
 
 /// `cm` has a route to the peer.
 pub(crate) async fn connect(config: &Config, cm: Cm) -> Result<Connection> {
-    let config = for_own_queues(config);
-    let settings = config.clone();
+    let settings = for_own_queues(config);
     let prepared = blocking(move || {
-        let (fabric, params) = prepare(&settings, &cm.id, None)?;
-        Events::new(&fabric.qp.control, cm).map(|events| (fabric, events, params))
+        let (mut fabric, params) = prepare(&settings, &cm.id, None)?;
+        let config = fabric.prepare_loans(&cm.id, &settings)?;
+        Events::new(&fabric.qp.control, cm).map(|events| (config, fabric, events, params))
     });
-    let (fabric, events, params) = prepared.await?;
+    let (config, fabric, events, params) = prepared.await?;
     let mut hello = Beacon::offer(beacon_of(&fabric), config.hello());
     if let token @ [_, ..] = config.token.given() {
         hello.resize(TOKEN_OFFSET, 0);
@@ -84,19 +84,25 @@ pub(crate) async fn accept(
     let ticket = admission.admit(&config).await.map_err(|error| refuse(&cm.id, error))?;
     // A queue spins as its user asked. A task for each peer must not.
     let config = if ticket.is_some() { config.wait(Wait::Sleep) } else { for_own_queues(&config) };
-    let (settings, sharing) = (config.clone(), ticket.clone().map(|ticket| (srqs, ticket)));
-    let (fabric, mut events) = blocking(move || answer(&settings, cm, peer, sharing)).await?;
+    let sharing = ticket.clone().map(|ticket| (srqs, ticket));
+    let (config, fabric, mut events) = blocking(move || answer(&config, cm, peer, sharing)).await?;
     events.established(explain_rejection).await?;
     let token = private_data.iter().skip(TOKEN_OFFSET).take(config.token.expected_len());
     let connection = start(&config, fabric, events, Role::Passive, peer, ticket)?;
     Ok(Connection { private_data: token.copied().collect(), ..connection })
 }
 
-/// Accepts or refuses a request. This blocks.
-fn answer(config: &Config, cm: Cm, peer: Greeting, sharing: Sharing) -> Result<(RcFabric, Events)> {
+/// Accepts or refuses a request, and gives the settings that it offered. This blocks.
+fn answer(
+    config: &Config,
+    cm: Cm,
+    peer: Greeting,
+    sharing: Sharing,
+) -> Result<(Config, RcFabric, Events)> {
     check_path(&cm.id, config, &Refusal::Mtu.encode())?;
-    let (fabric, params) =
+    let (mut fabric, params) =
         prepare(config, &cm.id, sharing).map_err(|error| refuse(&cm.id, error))?;
+    let config = fabric.prepare_loans(&cm.id, config).map_err(|error| refuse(&cm.id, error))?;
     let events = Events::new(&fabric.qp.control, cm)?;
     let (id, member) = (&events.cm.id, fabric.queues.member());
     let hello = member.map_or(config.hello(), |member| Hello {
@@ -110,7 +116,7 @@ fn answer(config: &Config, cm: Cm, peer: Greeting, sharing: Sharing) -> Result<(
         // iWARP has no such timer.
         let _ = fabric.qp.control.set_min_rnr_timer(SHARED_RNR_TIMER);
     }
-    Ok((fabric, events))
+    Ok((config, fabric, events))
 }
 
 pub(crate) fn refuse(id: &CmId, error: Error) -> Error {
@@ -150,6 +156,9 @@ fn start(
     ticket: Option<PeerPermit>,
 ) -> Result<Connection> {
     fabric.choose_proof(beacon.map(|Beacon { address, key }| RemoteAddress { address, key }))?;
+    if config.pool_shared_with(&hello) == 0 {
+        fabric.drop_landing();
+    }
     let (link, watch) = match fabric.queues.member() {
         Some(member) => {
             // Our packets leave from buffers of that length.

@@ -2,6 +2,7 @@
 
 mod fabric;
 mod handshake;
+mod loans;
 mod monitor;
 mod queues;
 mod remote;

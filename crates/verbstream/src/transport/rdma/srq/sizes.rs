@@ -101,10 +101,13 @@ impl SrqSizes {
     /// An upper estimate, with every peer connected.
     fn locked(self) -> usize {
         let ring = |entries: usize| (entries + 1).next_power_of_two() * ENTRY_LEN;
+        // The deeper send queue of iWARP costs nothing on a device that locks no rings.
+        let sends = if self.terms.ring_len > 0 { self.terms.sends } else { Depths::SHARED.total() };
+        let completions = Self { terms: Terms { sends, ..self.terms }, ..self }.completions();
         self.slots() * self.packet_len
             + self.send_memory()
             + self.terms.members * self.terms.ring_len.max(USUAL_RING_LEN)
-            + ring(self.completions())
+            + ring(completions)
             + if self.terms.has_srq { ring(self.slots()) } else { 0 }
     }
 

@@ -1,0 +1,183 @@
+//! Reads the loans that the peer names, and holds back what must not be seen before them.
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::sync::{Arc, OnceLock};
+
+use tokio::runtime::Handle;
+use verbstream_proto::{Control, LoanFrame, LoanStatus, loans_of};
+use verbstream_verbs::raw::{SendQueue, SendRequest};
+use verbstream_verbs::{
+    Memory, MemoryRegion, ProtectionDomain, RemoteAccess, RemoteAddress, Transport,
+};
+
+use crate::error::{Error, Result};
+use crate::link::{Completion, PeerLoans};
+use crate::nic::{or_lower, post_error, register};
+
+pub(super) const READ_ID: u64 = 1 << 60;
+/// Reads in flight, and the length of each. Together they cover 400 Gb/s at 20 µs, and a slow link
+/// still completes one often enough for the keepalive.
+pub(super) const MAX_READS: usize = 4;
+const READ_LEN: usize = 256 << 10;
+
+/// Registers the pool that loans land in, so it blocks. On iWARP the answer to a read is a write.
+pub(crate) fn register_landing(domain: &ProtectionDomain, len: usize) -> Result<MemoryRegion> {
+    let writable = || domain.register_remote(Arc::new(Memory::new(len)?), RemoteAccess::WRITE);
+    let landing = match domain.device().transport() {
+        Transport::Iwarp => writable().map_err(Error::verbs),
+        _ => register(domain, len),
+    };
+    landing.map_err(|error| or_lower(error, "loan_pool"))
+}
+
+struct Fetch {
+    loan: LoanFrame,
+    offset: usize,
+    /// The bytes whose reads are posted, and those that have come.
+    posted: usize,
+    landed: usize,
+}
+
+pub(crate) struct Fetcher {
+    peer: PeerLoans,
+    /// Made on a blocking thread, for the first loan, unless it was when connecting.
+    landing: Arc<OnceLock<Result<MemoryRegion>>>,
+    unregistered: Option<(ProtectionDomain, Handle)>,
+    /// Oldest first. Their reads complete in this order.
+    fetches: VecDeque<Fetch>,
+    reads: usize,
+    /// Running totals of loans.
+    named: u64,
+    landed: u64,
+    /// Receives, each with the count of loans that must land first.
+    held: VecDeque<(u64, Completion<'static>)>,
+    /// The count for the latest control message that was held, which later ones must not pass.
+    controls_wait_for: u64,
+}
+
+impl Fetcher {
+    pub(super) fn new(
+        domain: ProtectionDomain,
+        peer: PeerLoans,
+        landing: Option<MemoryRegion>,
+    ) -> Self {
+        Self {
+            peer,
+            unregistered: landing.is_none().then(|| (domain, Handle::current())),
+            landing: Arc::new(landing.map_or_else(OnceLock::new, |region| Ok(region).into())),
+            fetches: VecDeque::new(),
+            reads: 0,
+            named: 0,
+            landed: 0,
+            held: VecDeque::new(),
+            controls_wait_for: 0,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_busy(&self) -> bool {
+        !self.held.is_empty()
+    }
+
+    /// Gives `take` this completion, unless it must wait for a loan, and then those that need not.
+    #[inline]
+    pub(crate) fn pass(
+        &mut self,
+        completion: Completion<'static>,
+        take: &mut impl FnMut(Completion<'_>),
+    ) {
+        let must_wait = match completion {
+            Completion::Packet { bytes, .. } => self.note_packet(bytes),
+            Completion::Immediate { .. } => self.is_busy(),
+            _ => false,
+        };
+        if must_wait {
+            return self.held.push_back((self.named, completion));
+        }
+        take(completion);
+        while self.held.front().is_some_and(|&(loans, _)| loans <= self.landed) {
+            self.held.pop_front().into_iter().for_each(|(_, completion)| take(completion));
+        }
+    }
+
+    /// Queues the loans that `packet` names. Returns whether it must wait.
+    #[inline]
+    fn note_packet(&mut self, packet: &[u8]) -> bool {
+        for loan in loans_of(packet) {
+            self.fetches.push_back(Fetch { loan, offset: 0, posted: 0, landed: 0 });
+            self.named += 1;
+        }
+        if self.named == self.landed {
+            return false;
+        }
+        // Credit for the other direction need not wait for this one's data.
+        let Some(follows_data) = Control::follows_data(packet) else { return true };
+        let must_wait = follows_data || self.controls_wait_for > self.landed;
+        if must_wait {
+            self.controls_wait_for = self.named;
+        }
+        must_wait
+    }
+
+    #[inline]
+    pub(super) fn post(&mut self, sends: &mut SendQueue) -> Result<()> {
+        if self.fetches.is_empty() {
+            return Ok(());
+        }
+        let PeerLoans { pool, pool_len, news } = &self.peer;
+        if let Some((domain, runtime)) = self.unregistered.take() {
+            let (landing, len, news) = (self.landing.clone(), *pool_len, news.clone());
+            runtime.spawn_blocking(move || {
+                landing.get_or_init(|| register_landing(&domain, len));
+                news.alert();
+            });
+        }
+        let Some(landing) = self.landing.get() else { return Ok(()) };
+        let landing = landing.as_ref().map_err(Error::clone)?;
+        // SAFETY: only the reads below write to it. On iWARP a peer could too, as the docs say.
+        unsafe { pool.open(landing.memory().clone(), *pool_len, false) };
+        for Fetch { loan, offset, posted, .. } in &mut self.fetches {
+            if self.reads == MAX_READS {
+                break;
+            }
+            if *posted == 0 {
+                *offset = pool.reserve(loan.first, loan.len).map_err(Error::violation)?;
+            }
+            while *posted < loan.len && self.reads < MAX_READS {
+                let len = READ_LEN.min(loan.len - *posted);
+                let from = RemoteAddress {
+                    address: loan.address.wrapping_add(*posted as u64),
+                    key: loan.key,
+                };
+                let read = SendRequest::read(READ_ID, landing, *offset + *posted, len, from);
+                // SAFETY: nothing uses a reserved range until it has landed, and the region outlives
+                // the queue pair.
+                unsafe { sends.post_one(read.signalled(true)) }.map_err(post_error)?;
+                (*posted, self.reads) = (*posted + len, self.reads + 1);
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn complete_read(&mut self) {
+        self.reads -= 1;
+        let Some(fetch) = self.fetches.front_mut() else { return };
+        fetch.landed += READ_LEN;
+        if fetch.landed >= fetch.loan.len {
+            self.peer.pool.mark_landed(fetch.loan.first);
+            self.peer.news.report(fetch.loan.first, LoanStatus::InFlight);
+            self.fetches.pop_front();
+            self.landed += 1;
+        }
+    }
+
+    /// Gives up the slots of the receives that are held, since their loans will never land.
+    pub(crate) fn abandon(&mut self) -> Vec<usize> {
+        let slot = |(_, completion)| match completion {
+            Completion::Packet { slot, .. } | Completion::Immediate { slot, .. } => Some(slot),
+            _ => None,
+        };
+        self.held.drain(..).filter_map(slot).collect()
+    }
+}

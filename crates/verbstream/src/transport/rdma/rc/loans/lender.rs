@@ -1,0 +1,155 @@
+//! Opens each loan to the peer, from when it is sent until the peer has read it.
+//!
+//! A device with no memory windows can only open the whole pool, which is this connection's alone.
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use verbstream_proto::{Link, LoanFrame, LoanStatus};
+use verbstream_verbs::raw::{SendQueue, SendRequest};
+use verbstream_verbs::{Memory, MemoryRegion, MemoryWindow, ProtectionDomain, RemoteAccess};
+
+use crate::driver::lock;
+use crate::error::{Error, Result};
+use crate::link::OpenPool;
+use crate::nic::{or_lower, post_error};
+use crate::send::{LoanStatuses, MAX_UNFETCHED, PoolMemory};
+
+pub(super) const STEP_ID: u64 = 1 << 61;
+/// Binds and invalidations in flight.
+pub(super) const MAX_STEPS: usize = 2;
+
+/// How the peer gets in.
+#[derive(Default)]
+struct Opening {
+    windows: Vec<MemoryWindow>,
+    region: Option<MemoryRegion>,
+}
+
+/// What a window shows, once the queued steps are posted.
+#[derive(Clone, Copy)]
+struct View {
+    key: u32,
+    /// The first granule of its loan.
+    loan: Option<usize>,
+}
+
+enum Step {
+    Bind(usize, Range<usize>),
+    Invalidate(usize),
+}
+
+/// It must be dropped before its queue pair, which a bound window keeps busy.
+#[derive(Default)]
+pub(crate) struct Lender {
+    /// Filled by the thread that registers the pool, and taken for the first loan.
+    registered: Arc<Mutex<Opening>>,
+    opening: Opening,
+    statuses: Option<LoanStatuses>,
+    /// One for each loan that may be unfetched, whether or not there are windows.
+    views: Vec<View>,
+    unfetched: usize,
+    steps: VecDeque<Step>,
+    steps_in_flight: usize,
+}
+
+impl Lender {
+    pub(crate) fn pool_opener(&self, domain: &ProtectionDomain, is_shared: bool) -> OpenPool {
+        let (registered, domain) = (self.registered.clone(), domain.clone());
+        let open = move |len| -> verbstream_verbs::Result<_> {
+            let (memory, mut opening) = (Arc::new(Memory::new(len)?), Opening::default());
+            if is_shared || domain.has_windows()? {
+                opening.windows.push(domain.window(memory.clone(), RemoteAccess::READ)?);
+                for _ in 1..MAX_UNFETCHED {
+                    opening.windows.push(opening.windows[0].sibling()?);
+                }
+            } else {
+                opening.region = Some(domain.register_remote(memory.clone(), RemoteAccess::READ)?);
+            }
+            *lock(&registered) = opening;
+            Ok(memory)
+        };
+        Box::new(move |len| open(len).map_err(|error| or_lower(Error::verbs(error), "loan_pool")))
+    }
+
+    /// Gives `false` if too many loans are unfetched.
+    pub(crate) fn expose(
+        &mut self,
+        pool: &PoolMemory,
+        frame: &mut LoanFrame,
+        offset: usize,
+    ) -> bool {
+        if self.statuses.is_none() {
+            self.opening = std::mem::take(&mut lock(&self.registered));
+            let Opening { windows, region } = &self.opening;
+            let keys = windows.iter().map(|window| window.remote_address().key);
+            let keys = keys.chain(region.iter().map(|region| region.remote_address().key).cycle());
+            self.views = keys.take(MAX_UNFETCHED).map(|key| View { key, loan: None }).collect();
+            self.statuses = Some(pool.statuses.clone());
+        }
+        self.close_fetched();
+        let Some(index) = self.views.iter().position(|view| view.loan.is_none()) else {
+            return false;
+        };
+        let view = &mut self.views[index];
+        if self.opening.region.is_none() {
+            view.key = MemoryWindow::next_key(view.key);
+            self.steps.push_back(Step::Bind(index, offset..offset + frame.len));
+        }
+        pool.statuses.set(frame.first, LoanStatus::Unfetched);
+        (view.loan, self.unfetched) = (Some(frame.first), self.unfetched + 1);
+        (frame.address, frame.key) = ((pool.memory.as_ptr().addr() + offset) as u64, view.key);
+        true
+    }
+
+    fn close_fetched(&mut self) {
+        let Some(statuses) = &self.statuses else { return };
+        for (index, view) in self.views.iter_mut().enumerate() {
+            if view.loan.take_if(|first| statuses.get(*first) != LoanStatus::Unfetched).is_some() {
+                self.unfetched -= 1;
+                self.steps.extend(self.opening.region.is_none().then_some(Step::Invalidate(index)));
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn post(&mut self, sends: &mut SendQueue, link: &mut Link) -> Result<()> {
+        if self.unfetched == 0 && self.steps.is_empty() {
+            return Ok(());
+        }
+        self.close_fetched();
+        link.set_names_loans(self.unfetched > 0);
+        while link.may_send()
+            && self.steps_in_flight < MAX_STEPS
+            && let Some(step) = self.steps.pop_front()
+        {
+            let request = match step {
+                Step::Bind(index, range) => {
+                    self.opening.windows[index].move_to(range).map_err(Error::verbs)?;
+                    SendRequest::bind(STEP_ID, &self.opening.windows[index])
+                }
+                Step::Invalidate(index) => {
+                    SendRequest::invalidate(STEP_ID, &self.opening.windows[index])
+                }
+            };
+            // SAFETY: the windows stay until their requests have completed, or the queue pair has failed.
+            unsafe { sends.post_one(request.signalled(true)) }.map_err(post_error)?;
+            self.steps_in_flight += 1;
+        }
+        if self.steps.iter().any(|step| matches!(step, Step::Bind(..))) {
+            link.hold_data(true);
+        }
+        Ok(())
+    }
+
+    pub(super) fn complete_step(&mut self) {
+        self.steps_in_flight -= 1;
+    }
+
+    #[inline]
+    pub(crate) fn is_busy(&self) -> bool {
+        self.unfetched + self.steps_in_flight > 0 || !self.steps.is_empty()
+    }
+}
