@@ -4,6 +4,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crate::sys::{self, Handle};
 use crate::{Error, Memory, MemoryRegion, ProtectionDomain, RemoteAccess, RemoteAddress, Result};
@@ -25,6 +26,8 @@ pub struct MemoryWindow {
     range: Range<usize>,
     key: u32,
     access: RemoteAccess,
+    /// The device knows it by `key`. Relaxed: it is read only with exclusive access.
+    was_bound: AtomicBool,
 }
 
 #[derive(Debug)]
@@ -61,7 +64,14 @@ impl MemoryWindow {
         // SAFETY: the window was just created.
         let unbound = unsafe { (*window.handle.as_ptr()).rkey };
         let range = 0..region.memory().len();
-        Self { window, region, range, key: Self::next_key(unbound), access }
+        Self {
+            window,
+            region,
+            range,
+            key: Self::next_key(unbound),
+            access,
+            was_bound: false.into(),
+        }
     }
 
     /// Another window over the same registration, which lasts until both are gone.
@@ -87,6 +97,10 @@ impl MemoryWindow {
                 "cannot open bytes {range:?}; stay inside the memory"
             )));
         }
+        if std::mem::take(self.was_bound.get_mut()) {
+            // SAFETY: the window is ours. A bind names it by this field, which the library leaves to us.
+            unsafe { (*self.window.handle.as_ptr()).rkey = self.key };
+        }
         (self.range, self.key) = (range, Self::next_key(self.key));
         Ok(())
     }
@@ -111,6 +125,7 @@ impl MemoryWindow {
         domain: &ProtectionDomain,
     ) -> Result<sys::ibv_send_wr__bindgen_ty_4__bindgen_ty_1> {
         self.region.check_domain(domain)?;
+        self.was_bound.store(true, Relaxed);
         Ok(sys::ibv_send_wr__bindgen_ty_4__bindgen_ty_1 {
             mw: self.window.handle.as_ptr(),
             rkey: self.key,
