@@ -293,7 +293,11 @@ fn ucx_large(size: u32, count: u64) -> [Case; 2] {
     };
     [
         case("UCX, one copy", format!("-t tag_bw -s {size}"), &[("UCX_TLS", "posix,cma")][..]),
-        case("UCX, copying out", format!("-t ucp_am_bw -s {size} -y"), UCX_WHOLE_MESSAGES),
+        case(
+            "UCX, copying out",
+            format!("-t ucp_am_bw -s {size} -y"),
+            if size <= 64 << 10 { UCX_WHOLE_MESSAGES } else { &[] },
+        ),
     ]
 }
 
@@ -314,13 +318,14 @@ fn loans(name: &'static str, title: &'static str, size: u32) -> Row {
     let (work, count) = (format!("loans --size {size}"), (2 << 30) / u64::from(size));
     let mut cases = vec![
         Case::worker(SUBJECT, count, &work),
+        Case::worker("with a pool of four", count, format!("{work} --loan-pool {}", 4 * size)),
         Case::new("iceoryx2", count, Program::Iceoryx2(work)),
     ];
     cases.extend(ucx_large(size, count));
     row(
         name,
         title,
-        "verbstream and iceoryx2 write and read every byte. UCX does less: it sends one buffer that it \
+        "verbstream and iceoryx2 write and read every byte, and iceoryx2 buffers two. UCX does less: it sends one buffer that it \
          never writes, and does not read its copy.",
         Timed::new(Metric::BytesPerSecond { size }, RUNS, cases)
             .target(AtLeast(0.95), "iceoryx2")

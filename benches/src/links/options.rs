@@ -21,6 +21,9 @@ pub(crate) struct LinkOptions {
     /// Messages to pre-fetch; 0 turns it off
     #[arg(long)]
     pub(crate) prefetch: Option<usize>,
+    /// The bytes of the pool for large messages
+    #[arg(long)]
+    pub(crate) loan_pool: Option<usize>,
     /// Plain mode, with receives of this size
     #[arg(long)]
     pub(crate) plain: Option<usize>,

@@ -71,6 +71,9 @@ pub(super) fn config(role: Role, options: LinkOptions) -> Config {
     if let Some(size) = options.plain {
         config = config.plain().max_message_size(size);
     }
+    if let Some(bytes) = options.loan_pool {
+        config = config.loan_pool(bytes);
+    }
     if let Some(messages) = options.prefetch {
         config = config.prefetch(messages);
     }

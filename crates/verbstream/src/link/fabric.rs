@@ -5,14 +5,14 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use verbstream_proto::{CONTROL_LEN, Link, LoanFrame, PIECE_HEAD_LEN};
+use verbstream_proto::{CONTROL_LEN, Link, PIECE_HEAD_LEN};
 use verbstream_verbs::Memory;
 
 use super::contexts::SendContexts;
 use super::packetizer::Packet;
 use super::peer_loans::PeerLoans;
 use crate::error::{Error, Result};
-use crate::send::{LoanRoute, PoolMemory};
+use crate::send::{LoanRoute, Outgoing};
 
 /// Makes the memory of a pool of loans. It runs with no lock held, and may block.
 pub(crate) type OpenPool = Box<dyn FnOnce(usize) -> Result<Arc<Memory>>>;
@@ -46,12 +46,7 @@ pub(crate) unsafe trait Fabric: Send + Sized + 'static {
     }
 
     /// See `Wire::expose_loan`.
-    fn expose_loan(
-        &mut self,
-        _pool: &PoolMemory,
-        _frame: &mut LoanFrame,
-        _offset: usize,
-    ) -> Result<bool> {
+    fn expose_loan(&mut self, _loan: &mut Outgoing<'_>) -> Result<bool> {
         Ok(false)
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::runtime::Handle;
 use verbstream_cq::Watcher;
-use verbstream_proto::{LoanFrame, PIECE_HEAD_LEN, Piece};
+use verbstream_proto::{PIECE_HEAD_LEN, Piece};
 use verbstream_ring::Context;
 
 use super::engine::{Protocol, SharedEngine};
@@ -13,7 +13,7 @@ use super::packetizer::Packetizer;
 use crate::error::{Error, Result};
 use crate::recv::AnySource;
 use crate::remote::RemoteDevice;
-use crate::send::{FlushTicket, LoanRoute, LoanStatuses, PoolMemory, Wire};
+use crate::send::{FlushTicket, LoanRoute, LoanStatuses, Outgoing, PoolMemory, Wire};
 
 /// Opens the way to the peer's memory. Slow work goes to the runtime.
 pub(super) type OpenRemote<F> = fn(&SharedEngine<F>, &Handle) -> Result<Arc<dyn RemoteDevice>>;
@@ -94,9 +94,9 @@ impl<F: Fabric> Wire for LinkWire<F> {
         })
     }
 
-    fn expose_loan(&self, pool: &PoolMemory, frame: &mut LoanFrame, offset: usize) -> Result<bool> {
+    fn expose_loan(&self, loan: &mut Outgoing<'_>) -> Result<bool> {
         let mut engine = self.engine.lock();
-        let exposed = engine.change(|fabric, _| fabric.expose_loan(pool, frame, offset))?;
+        let exposed = engine.change(|fabric, _| fabric.expose_loan(loan))?;
         exposed.map_err(|error| {
             engine.protocol.fail(error);
             engine.fault()

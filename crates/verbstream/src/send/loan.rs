@@ -149,8 +149,10 @@ impl SendQueue {
                     if !loan.is_foreign && len > LONGEST_COPIED && pool.is_shared() =>
                 {
                     let (mut room, mut wait) = (None, None);
-                    poll_fn(|cx| writer.poll_send_range(cx, (&mut room, &mut wait), range, len))
-                        .await
+                    poll_fn(|cx| {
+                        writer.poll_send_range(cx, (&mut room, &mut wait), range, (len, None))
+                    })
+                    .await
                 }
                 _ => {
                     self.send(&loan).await?;

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::task::Waker;
 
 use slab::Slab;
-use verbstream_proto::{GRANULES, Granules, LoanStatus};
+use verbstream_proto::{GRANULES, Granules, LoanFrame, LoanStatus};
 use verbstream_verbs::Memory;
 
 use super::pages::free_gaps;
@@ -59,6 +59,17 @@ pub(crate) struct PoolMemory {
     pub(crate) memory: Arc<Memory>,
     pub(crate) statuses: LoanStatuses,
     pub(crate) route: LoanRoute,
+}
+
+/// A loan that is about to be named in a record.
+pub(crate) struct Outgoing<'a> {
+    pub(crate) pool: &'a PoolMemory,
+    pub(crate) offset: usize,
+    /// The transport completes it.
+    pub(crate) frame: LoanFrame,
+    /// Only if it is streamed: its bytes, if they are not in the pool. The transport puts there
+    /// those that it cannot write at once.
+    pub(crate) uncopied: Option<&'a [u8]>,
 }
 
 #[derive(Debug)]

@@ -9,7 +9,8 @@ use verbstream_ring::Claim;
 use verbstream_verbs::Memory;
 
 use super::loan_pool::{
-    LoanPool, LoanRoute, LoanStatuses, MAX_UNFETCHED, PoolMemory, PoolRange, PoolTicket, Taken,
+    LoanPool, LoanRoute, LoanStatuses, MAX_UNFETCHED, Outgoing, PoolMemory, PoolRange, PoolTicket,
+    Taken,
 };
 use super::room::poll_budget;
 use super::wait_list::RoomTicket;
@@ -121,7 +122,7 @@ impl Writer {
         cx: &mut Context<'_>,
         (room, wait): (&mut Option<RoomTicket>, &mut Option<PoolTicket>),
         range: &mut PoolRange,
-        len: usize,
+        (len, uncopied): (usize, Option<&[u8]>),
     ) -> Poll<Result<()>> {
         let (blocks, loans) = (self.blocks_for(LOAN_FRAME_LEN), &self.outbox.loans);
         loop {
@@ -131,7 +132,7 @@ impl Writer {
             }
             let claim =
                 ready!(self.poll_room(cx, room, blocks, |keep| self.context.claim(blocks, keep)))?;
-            if self.commit_range(claim, range, len)? {
+            if self.commit_range(claim, range, (len, uncopied))? {
                 return Poll::Ready(Ok(()));
             }
         }
@@ -142,14 +143,15 @@ impl Writer {
         &self,
         mut claim: Claim<'_>,
         range: &mut PoolRange,
-        len: usize,
+        (len, uncopied): (usize, Option<&[u8]>),
     ) -> Result<bool> {
         let pool = self.outbox.loans.memory().ok_or_else(Error::closed)?;
-        let mut frame = LoanFrame { first: range.first(), len, ..LoanFrame::default() };
+        let frame = LoanFrame { first: range.first(), len, ..LoanFrame::default() };
         if pool.route != LoanRoute::Fetched {
             pool.statuses.set(frame.first, LoanStatus::InFlight);
         }
-        let exposed = self.wire.expose_loan(pool, &mut frame, range.offset);
+        let mut loan = Outgoing { pool, offset: range.offset, frame, uncopied };
+        let exposed = self.wire.expose_loan(&mut loan);
         if !matches!(exposed, Ok(false)) {
             // After a failure too, since a device or a socket may have it.
             range.hand_over(len);
@@ -160,7 +162,7 @@ impl Writer {
             return exposed;
         }
         let headroom = self.geometry.headroom;
-        claim.bytes()[headroom..][..LOAN_FRAME_LEN].copy_from_slice(&frame.encode());
+        claim.bytes()[headroom..][..LOAN_FRAME_LEN].copy_from_slice(&loan.frame.encode());
         self.wire.note_use();
         self.committed(claim.commit(headroom + LOAN_FRAME_LEN, LOAN_TAG), 1, len).map(|()| true)
     }
@@ -185,12 +187,18 @@ impl Writer {
         while end < message.len() && poll_budget(cx, ()).is_ready() {
             end = message.len().min(end + SLOT_PAYLOAD);
         }
-        range.bytes_mut()[*copied..end].copy_from_slice(&message[*copied..end]);
-        *copied = end;
+        // A socket may take much of it from where it lies.
+        let is_streamed =
+            self.outbox.loans.memory().is_some_and(|it| it.route == LoanRoute::Streamed);
+        let uncopied = (is_streamed && (*copied, end) == (0, message.len())).then_some(message);
+        if uncopied.is_none() {
+            range.bytes_mut()[*copied..end].copy_from_slice(&message[*copied..end]);
+            *copied = end;
+        }
         if end < message.len() {
             return Poll::Pending;
         }
-        self.poll_send_range(cx, (room, wait), range, message.len()).map_ok(|()| true)
+        self.poll_send_range(cx, (room, wait), range, (message.len(), uncopied)).map_ok(|()| true)
     }
 
     /// Gives `false` if the pool cannot take `message` now.
@@ -202,6 +210,6 @@ impl Writer {
         range.bytes_mut().copy_from_slice(message);
         let blocks = self.blocks_for(LOAN_FRAME_LEN);
         let claim = self.try_room(|keep| self.context.claim(blocks, keep))?;
-        Ok(self.commit_range(claim, &mut range, message.len())?)
+        Ok(self.commit_range(claim, &mut range, (message.len(), None))?)
     }
 }

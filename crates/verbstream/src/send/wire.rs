@@ -7,10 +7,10 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use tokio::runtime::Handle;
-use verbstream_proto::{LoanFrame, Piece};
+use verbstream_proto::Piece;
 use verbstream_ring::{Context, Doorbell};
 
-use super::loan_pool::{LoanRoute, PoolMemory};
+use super::loan_pool::{LoanRoute, Outgoing, PoolMemory};
 use crate::remote::RemoteDevice;
 use crate::{Error, Result};
 
@@ -67,14 +67,9 @@ pub(crate) trait Wire: Send + Sync {
         Err(Error::closed())
     }
 
-    /// Readies the loan at `offset` for the peer, and completes its `frame`, which the caller then
-    /// commits. Gives `false` if too many are unfetched.
-    fn expose_loan(
-        &self,
-        _pool: &PoolMemory,
-        _frame: &mut LoanFrame,
-        _offset: usize,
-    ) -> Result<bool> {
+    /// Readies a loan for the peer, whose frame the caller then commits.
+    /// Gives `false` if too many are unfetched.
+    fn expose_loan(&self, _loan: &mut Outgoing<'_>) -> Result<bool> {
         Ok(true)
     }
 

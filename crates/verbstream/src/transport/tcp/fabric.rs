@@ -10,7 +10,7 @@ use rustix::net::{Shutdown, shutdown};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use verbstream_cq::Signal;
-use verbstream_proto::{Link, LoanFrame, Tick};
+use verbstream_proto::{Link, Tick};
 use verbstream_verbs::Memory;
 
 use super::inbound::Inbound;
@@ -20,7 +20,7 @@ use super::outbound::{Outbound, SEND_DEPTH};
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::link::{Completion, Fabric, PeerLoans, Proof, Request, SlotKeeper, Traits};
-use crate::send::{LoanRoute, PoolMemory};
+use crate::send::{LoanRoute, Outgoing};
 
 /// A writer that never yields makes one system call for a whole send context of the default size.
 const PACKETS_PER_WRITE: usize = 16;
@@ -114,15 +114,10 @@ unsafe impl Fabric for TcpFabric {
     }
 
     /// The bytes go first, so they have landed when the record that names them arrives.
-    fn expose_loan(
-        &mut self,
-        pool: &PoolMemory,
-        frame: &mut LoanFrame,
-        offset: usize,
-    ) -> Result<bool> {
-        let bytes = offset..offset + frame.len;
-        // SAFETY: the pool keeps a loan that was sent until the peer returns it.
-        self.send(|outbound| unsafe { outbound.push_loan(&pool.memory, frame.first, bytes) })?;
+    fn expose_loan(&mut self, loan: &mut Outgoing<'_>) -> Result<bool> {
+        let socket = self.socket.get_ref().clone();
+        // SAFETY: the loan is ours from now on, and the pool keeps it until the peer returns it.
+        self.send(|outbound| unsafe { outbound.push_loan(socket.as_fd(), loan) })?;
         Ok(true)
     }
 

@@ -14,6 +14,7 @@ use verbstream_verbs::Memory;
 
 use crate::error::{Error, Result};
 use crate::link::{Body, Request};
+use crate::send::Outgoing;
 
 /// Enough for half of the default window in one write, with the link's control messages.
 pub(super) const SEND_DEPTH: usize = 40;
@@ -73,20 +74,39 @@ impl Outbound {
         });
     }
 
-    /// Queues the bytes of a loan, which starts at granule `first`.
+    /// Queues the bytes of a loan. If they are not in the pool yet, it writes what the socket takes
+    /// from where they lie, and copies only the rest.
     ///
     /// # Safety
     ///
-    /// They are inside `pool`, which is the same each time, and are not written until the peer has them.
-    pub(super) unsafe fn push_loan(
-        &mut self,
-        pool: &Arc<Memory>,
-        first: usize,
-        loan: Range<usize>,
-    ) {
-        self.pool.get_or_insert_with(|| pool.clone());
-        let prefix = loan_prefix(first, loan.len());
-        self.queue.push_back(Unwritten { prefix, request: None, loan, copy: None });
+    /// The pool is the same each time. Nothing else uses the loan's range until the peer has it.
+    pub(super) unsafe fn push_loan(&mut self, socket: BorrowedFd<'_>, loan: &Outgoing<'_>) {
+        let &Outgoing { pool, offset, frame, uncopied } = loan;
+        let (pool, prefix) = (
+            self.pool.get_or_insert_with(|| pool.memory.clone()),
+            loan_prefix(frame.first, frame.len),
+        );
+        if let Some(mut rest) = uncopied.map(|bytes| &bytes[..frame.len]) {
+            if self.queue.is_empty() {
+                let slices = [&prefix, rest].map(IoSlice::new);
+                // A failure shows again in the write that follows.
+                self.written = sendmsg(socket, &slices, &mut SendAncillaryBuffer::default(), FLAGS)
+                    .unwrap_or(0);
+                rest = &rest[self.written.saturating_sub(PREFIX_LEN)..];
+            }
+            // SAFETY: the caller's promise, and this is the end of that range.
+            unsafe {
+                pool.as_ptr()
+                    .add(offset + frame.len - rest.len())
+                    .copy_from(rest.as_ptr(), rest.len())
+            };
+        }
+        self.queue.push_back(Unwritten {
+            prefix,
+            request: None,
+            loan: offset..offset + frame.len,
+            copy: None,
+        });
     }
 
     /// Copies the borrowed bytes that the socket has not taken.

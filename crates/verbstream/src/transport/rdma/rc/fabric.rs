@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use verbstream_proto::{CONTROL_LEN, Link, LoanFrame, PACKET_LEN, Violation};
+use verbstream_proto::{CONTROL_LEN, Link, PACKET_LEN, Violation};
 use verbstream_verbs::raw::{self, SendRequest};
 use verbstream_verbs::{
     Capacity, CmId, Memory, MemoryRegion, Opcode, ProtectionDomain, RemoteAddress, Status,
@@ -22,7 +22,7 @@ use crate::link::{
     SlotKeeper, Traits,
 };
 use crate::nic::{domain, locked_memory_limit, post_error};
-use crate::send::{LoanRoute, PoolMemory};
+use crate::send::{LoanRoute, Outgoing};
 use crate::transport::rdma::one_sided::{OneSided, is_one_sided};
 use crate::transport::rdma::requests::{receive_request, slot_of};
 use crate::transport::rdma::srq::{SharedReceives, SrqMember};
@@ -164,13 +164,8 @@ unsafe impl Fabric for RcFabric {
         loans.lender.pool_opener(&self.domain, self.queues.member().is_some())
     }
 
-    fn expose_loan(
-        &mut self,
-        pool: &PoolMemory,
-        frame: &mut LoanFrame,
-        offset: usize,
-    ) -> Result<bool> {
-        Ok(self.loans.as_mut().is_some_and(|loans| loans.lender.expose(pool, frame, offset)))
+    fn expose_loan(&mut self, loan: &mut Outgoing<'_>) -> Result<bool> {
+        Ok(self.loans.as_mut().is_some_and(|loans| loans.lender.expose(loan)))
     }
 
     fn open_context(&mut self, index: usize) -> Result<Arc<Memory>> {

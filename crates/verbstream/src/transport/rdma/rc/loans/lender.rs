@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use verbstream_proto::{Link, LoanFrame, LoanStatus};
+use verbstream_proto::{Link, LoanStatus};
 use verbstream_verbs::raw::{SendQueue, SendRequest};
 use verbstream_verbs::{Memory, MemoryRegion, MemoryWindow, ProtectionDomain, RemoteAccess};
 
@@ -15,7 +15,7 @@ use crate::driver::lock;
 use crate::error::{Error, Result};
 use crate::link::OpenPool;
 use crate::nic::{or_lower, post_error};
-use crate::send::{LoanStatuses, MAX_UNFETCHED, PoolMemory};
+use crate::send::{LoanStatuses, MAX_UNFETCHED, Outgoing};
 
 pub(super) const STEP_ID: u64 = 1 << 61;
 /// Binds and invalidations in flight.
@@ -75,12 +75,8 @@ impl Lender {
     }
 
     /// Gives `false` if too many loans are unfetched.
-    pub(crate) fn expose(
-        &mut self,
-        pool: &PoolMemory,
-        frame: &mut LoanFrame,
-        offset: usize,
-    ) -> bool {
+    pub(crate) fn expose(&mut self, loan: &mut Outgoing<'_>) -> bool {
+        let &mut Outgoing { pool, offset, ref mut frame, .. } = loan;
         if self.statuses.is_none() {
             self.opening = std::mem::take(&mut lock(&self.registered));
             let Opening { windows, region } = &self.opening;
