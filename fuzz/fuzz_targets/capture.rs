@@ -26,7 +26,8 @@ fn read(file: &[u8]) -> Result<(), Error> {
 /// byte picks the link type, and each frame follows a byte with its length.
 fn framed(bytes: &[u8]) -> Option<Vec<u8>> {
     let (&link, mut rest) = bytes.split_first()?;
-    let link = [0, 1, 101, 113, 276][usize::from(link) % 5];
+    let links = [0, 1, 9, 51, 101, 104, 113, 117, 192, 239, 242, 258, 276];
+    let link = links[usize::from(link) % links.len()];
     let mut file = [0xa1b2_c3d4, 0x4_0002, 0, 0, 0, link].map(u32::to_le_bytes).concat();
     while let Some((&len, after)) = rest.split_first() {
         let frame;
@@ -40,6 +41,7 @@ fn framed(bytes: &[u8]) -> Option<Vec<u8>> {
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let _ = read(bytes);
     if let Some(file) = framed(bytes) {
-        read(&file).unwrap();
+        // PPI and PKTAP name a link type of their own in each frame.
+        assert!(matches!(read(&file), Ok(()) | Err(Error::LinkType(_))));
     }
 });

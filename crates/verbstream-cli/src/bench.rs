@@ -23,18 +23,18 @@ const MAX_ROUND_TRIPS: u64 = 50_000_000;
 /// With the default count, a run moves about this much.
 const DEFAULT_BYTES: usize = 2 << 30;
 
-/// The receiver reads and checks every byte. Both ends run here, each on a thread, unless one
-/// machine is given --listen and the other --connect; the one that connects chooses the work.
+/// The receiver reads and checks every byte. By default both ends run here, each on a thread. Between
+/// two machines, give one --listen and the other --connect; the connecting end chooses the workload.
 #[derive(Args, Debug)]
 pub(crate) struct Bench {
     /// What to measure
     measure: Measure,
     /// A shm://, rdma://, tcp:// or auto:// address
     addr: Addr,
-    /// Be only the end that listens
+    /// Run only the listening end
     #[arg(long, conflicts_with = "connect")]
     listen: bool,
-    /// Be only the end that connects
+    /// Run only the connecting end
     #[arg(long)]
     connect: bool,
     /// Bytes in a message: a multiple of 64
@@ -43,10 +43,10 @@ pub(crate) struct Bench {
     /// Messages in each send and receive call, for the rate
     #[arg(long, default_value_t = 64)]
     batch: usize,
-    /// Timed messages, after a tenth as many to warm up [default: by the size and transport]
+    /// Messages to time; a tenth as many warm up first [default: by size and transport]
     #[arg(short, long)]
     count: Option<u64>,
-    /// How this end waits
+    /// How this end waits for messages
     #[arg(long, default_value = "adaptive")]
     wait: Wait,
     #[command(flatten)]
@@ -58,9 +58,9 @@ pub(crate) struct Bench {
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize, ValueEnum)]
 #[serde(rename_all = "snake_case")]
 enum Measure {
-    /// Messages one way, as fast as they go
+    /// One-way throughput
     Rate,
-    /// Half of each round trip
+    /// Half of the round-trip time
     Latency,
 }
 
@@ -68,9 +68,9 @@ enum Measure {
 enum Wait {
     /// Sleep at once
     Sleep,
-    /// Poll briefly while that pays, and then sleep
+    /// Spin briefly when that helps, then sleep
     Adaptive,
-    /// Never sleep
+    /// Busy-poll, and never sleep
     Busy,
 }
 
@@ -198,7 +198,7 @@ impl End {
     }
 
     async fn hear<T: for<'a> Deserialize<'a>>(&mut self) -> Result<T> {
-        const STRANGER: &str = "the other end is not `verbstream bench`; start that there";
+        const STRANGER: &str = "the other end is not `verbstream bench`; run it at both ends";
         serde_json::from_slice(&self.1.0.recv().await?.context(STRANGER)?).context(STRANGER)
     }
 

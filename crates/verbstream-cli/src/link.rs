@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use anyhow::{Result, bail};
 use clap::{Args, ValueEnum};
-use verbstream::{Addr, Config, Connection, RecvQueue, SendQueue, UdpPath};
+use verbstream::{Addr, Config, Connection, RecvQueue, SendQueue, SendStats, UdpPath};
 
 use crate::exit::Usage;
 use crate::report::note;
@@ -13,9 +13,9 @@ pub(crate) fn is_connection(addr: &Addr) -> bool {
     matches!(addr.scheme(), "shm" | "shm+unix" | "rdma" | "tcp" | "auto")
 }
 
-/// Which way packets leave or come.
+/// The local end of the traffic.
 #[derive(Args, Clone, Debug)]
-#[command(next_help_heading = "Route")]
+#[command(next_help_heading = "Network")]
 pub(crate) struct Route {
     /// The local address to connect or send from, or to join a group on
     #[arg(long, value_name = "IP")]
@@ -23,7 +23,7 @@ pub(crate) struct Route {
     /// The network interface, for udp://
     #[arg(long, value_name = "NAME")]
     interface: Option<String>,
-    /// A further user that shared memory admits; each end must admit the other
+    /// Another user who may share memory with us; each end must allow the other
     #[arg(long, value_name = "UID", value_delimiter = ',')]
     allow_uid: Vec<u32>,
     /// The IP traffic class byte, which is the DSCP times 4; set it at both ends
@@ -54,7 +54,7 @@ enum Path {
 pub(crate) struct Receiving {
     #[command(flatten)]
     route: Route,
-    /// Insist on one way for udp:// packets to come [default: verbs if it can be had]
+    /// Require this receive path for udp:// [default: verbs if available, else kernel]
     #[arg(long)]
     path: Option<Path>,
     /// The longest udp:// payload; longer ones are dropped [default: 9000]
@@ -67,8 +67,9 @@ pub(crate) struct Receiving {
 
 impl Receiving {
     /// Over a connection, it waits for the first peer.
-    pub(crate) async fn open(&self, addr: &Addr) -> Result<RecvQueue> {
-        let mut config = self.slot_size.into_iter().fold(self.route.config(), Config::slot_size);
+    pub(crate) async fn open(&self, addr: &Addr, offload: bool) -> Result<RecvQueue> {
+        let config = self.route.config().udp_offload(offload);
+        let mut config = self.slot_size.into_iter().fold(config, Config::slot_size);
         if let Some(path) = self.path {
             config = config.udp_path(match path {
                 Path::Verbs => UdpPath::Verbs,
@@ -77,7 +78,7 @@ impl Receiving {
         }
         if !self.port.is_empty() {
             if addr.scheme() != "pcap" {
-                bail!(Usage(format!("--port filters a capture, and {addr} is none; leave it out")));
+                bail!(Usage(format!("--port applies only to pcap://, not to {addr}; remove it")));
             }
             config = config.port_filter(self.port.clone());
         }
@@ -117,10 +118,21 @@ pub(crate) async fn open_sender(config: &Config, addr: &Addr) -> Result<SendQueu
 /// Delivers what was sent, and then the end mark if `outcome` is a success, or else aborts.
 pub(crate) async fn finish(tx: &SendQueue, outcome: Result<()>) -> Result<()> {
     if outcome.is_ok() {
-        return Ok(tx.shutdown().await?);
+        tx.shutdown().await?;
+    } else {
+        // The first failure is the one to report.
+        let _ = tx.flush().await;
+        tx.abort();
     }
-    // The first failure is the one to report.
-    let _ = tx.flush().await;
-    tx.abort();
+    let SendStats { dropped, rejected, .. } = tx.stats();
+    if dropped > 0 {
+        note(format_args!("packets dropped by this machine: {dropped}; check its firewall"));
+    }
+    if rejected > 0 {
+        note(format_args!(
+            "packets rejected with ICMP errors: at least {rejected} (no receiver, a firewall, or a \
+             smaller path MTU)"
+        ));
+    }
     outcome
 }

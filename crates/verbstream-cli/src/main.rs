@@ -3,6 +3,7 @@
 //! Each subcommand runs on the main thread, where it may block on a file or a pipe. The drivers of
 //! its connections have a thread of their own.
 
+mod backlog;
 mod bench;
 mod capture;
 mod check;
@@ -15,32 +16,37 @@ mod recv;
 mod replay;
 mod report;
 mod send;
+mod stdio;
 
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
+use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
+
+use crate::stdio::Blocking;
 
 const AFTER_HELP: &str = "\
 Addresses:
   shm://NAME            shared memory, on any Linux
   rdma://HOST:PORT      a reliable RDMA connection
-  tcp://HOST:PORT       the same over TCP, neither encrypted nor authenticated
-  auto://HOST:PORT      the best of shared memory, RDMA and TCP; it says which, and why
-  rdma-ud://HOST:PORT   RDMA datagrams, multicast too
-  udp://HOST:PORT       UDP packets, multicast too
-  pcap://PATH           the UDP packets of a capture, to receive; pcap://- is the standard input
+  tcp://HOST:PORT       a TCP connection, neither encrypted nor authenticated
+  auto://HOST:PORT      the first of shared memory, RDMA and TCP that works
+  rdma-ud://HOST:PORT   RDMA datagrams, unicast or multicast
+  udp://HOST:PORT       UDP packets: unicast, multicast or broadcast
+  pcap://PATH           the UDP packets of a capture file (read only); pcap://- is stdin
 
 Exit status:
   0 done, or the output pipe closed   1 any other failure   2 bad arguments
-  3 this machine lacks something      4 the peer or link failed
-  5 a bad or cut-off capture          130 interrupted before the end
+  3 missing device, library or right  4 the peer or link failed
+  5 damaged or truncated capture      130 interrupted before the end
 
-Set RUST_LOG=debug to see connections come and go.";
+Set RUST_LOG=debug for the library's log.";
 
-/// Messages over RDMA, shared memory and UDP
+/// Send, receive and measure messages over RDMA, shared memory, TCP and UDP
 #[derive(Debug, Parser)]
 #[command(name = "verbstream", version, after_help = AFTER_HELP)]
 struct Arguments {
@@ -50,24 +56,33 @@ struct Arguments {
 
 #[derive(Debug, Subcommand)]
 enum Command {
-    /// List the RDMA devices, and what stands in the way of using them
+    /// List RDMA devices, and diagnose setup problems
     Devices(devices::Devices),
-    /// Try all that a connection does, and say what works
+    /// Test every feature of a connection, and report the results
     Check(check::Check),
-    /// Listen, and copy what arrives to the standard output
+    /// Listen, and write the messages received to stdout
     Recv(recv::Recv),
-    /// Connect, and send the standard input
+    /// Connect, and send stdin as messages
     Send(send::Send),
-    /// Measure the rate or the latency of a connection
+    /// Measure the throughput or latency of a connection
     Bench(bench::Bench),
-    /// Count packets, and write them to a pcapng file
+    /// Receive and count packets, and optionally write them to a pcapng file
     Capture(capture::Capture),
     /// Send the UDP payloads of a capture file
     Replay(replay::Replay),
+    /// Print a shell completion script
+    ///
+    /// For bash, add this to ~/.bashrc: source <(verbstream completions bash)
+    Completions {
+        /// The shell to print it for
+        shell: Shell,
+    },
 }
 
 impl Command {
     async fn run(self) -> Result<()> {
+        // With a handler, a write past `ulimit -f` fails as on a full disk, and does not kill us.
+        let _too_large = signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?;
         match self {
             Self::Devices(command) => command.run(),
             Self::Check(command) => command.run().await,
@@ -76,18 +91,30 @@ impl Command {
             Self::Bench(command) => command.run().await,
             Self::Capture(command) => command.run().await,
             Self::Replay(command) => command.run().await,
+            Self::Completions { shell } => {
+                // The generator panics if a write fails.
+                let mut script = Vec::new();
+                clap_complete::generate(
+                    shell,
+                    &mut Arguments::command(),
+                    "verbstream",
+                    &mut script,
+                );
+                Ok(Blocking(io::stdout()).write_all(&script)?)
+            }
         }
     }
 }
 
 fn main() -> ExitCode {
     let command = Arguments::parse().command;
-    // Faults are printed as errors anyway, so by default only the choice of auto:// is logged.
-    let filter =
-        EnvFilter::try_from_default_env().unwrap_or_else(|_| "verbstream::auto=info".into());
+    // Faults are printed as errors anyway, so by default only the choice of auto:// and the
+    // warnings of udp:// are logged.
+    let filter = EnvFilter::try_from_default_env()
+        .unwrap_or_else(|_| "verbstream::auto=info,verbstream::udp=warn".into());
     tracing_subscriber::fmt()
         .with_env_filter(filter)
-        .with_writer(io::stderr)
+        .with_writer(|| Blocking(io::stderr()))
         .with_ansi(io::stderr().is_terminal())
         .init();
     let runtime =

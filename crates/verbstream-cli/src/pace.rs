@@ -1,22 +1,16 @@
-//! Keeping to a schedule.
+//! Waiting between messages.
 
 use std::time::{Duration, Instant};
 
-/// Counts from its first use, and blocks the calling thread.
-#[derive(Debug, Default)]
-pub(crate) struct Schedule(Option<Instant>);
+use verbstream_udp::pace::Schedule;
 
-impl Schedule {
-    /// Returns no earlier than `offset` after the start. After a delay, what is overdue goes at once.
-    pub(crate) fn wait_until(&mut self, offset: Duration) {
-        let elapsed = self.0.get_or_insert_with(Instant::now).elapsed();
-        std::thread::sleep(offset.saturating_sub(elapsed));
-    }
+/// Blocks until the message that is due `gap` after the last one may go.
+pub(crate) fn wait(schedule: &mut Schedule, gap: Duration) {
+    std::thread::sleep(schedule.wait(gap, Instant::now()));
 }
 
-/// When message `number` is due, at `rate` a second.
-pub(crate) fn due(number: u64, rate: f64) -> Duration {
-    Duration::try_from_secs_f64(number as f64 / rate).unwrap_or(Duration::MAX)
+pub(crate) fn seconds(seconds: f64) -> Duration {
+    Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)
 }
 
 pub(crate) fn parse_positive(text: &str) -> Result<f64, &'static str> {

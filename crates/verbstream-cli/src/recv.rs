@@ -4,16 +4,17 @@ use std::io::{self, BufWriter, Write};
 
 use anyhow::{Context, Result};
 use clap::Args;
-use verbstream::{Addr, Batch};
+use futures::future::OptionFuture;
+use verbstream::{Addr, Batch, RecvQueue};
 
+use crate::backlog::{self, BATCH};
 use crate::interrupt::Interrupt;
 use crate::link::{Receiving, is_connection};
-use crate::report::{Drops, note};
+use crate::report::{Drops, Skipped, note};
+use crate::stdio::Blocking;
 
-const BATCH: usize = 256;
-
-/// Over a connection it takes one sender, and ends when that one does. Datagrams have no end, so
-/// stop it with Ctrl-C or --count.
+/// Over a connection, it accepts one sender and exits at its EOF. Datagrams have no EOF, so stop it
+/// with Ctrl-C or --count.
 #[derive(Args, Debug)]
 pub(crate) struct Recv {
     /// Where to listen, such as shm://demo or rdma://0.0.0.0:7471
@@ -31,29 +32,43 @@ pub(crate) struct Recv {
 impl Recv {
     pub(crate) async fn run(self) -> Result<()> {
         let has_end = is_connection(&self.addr) || self.addr.scheme() == "pcap";
-        let mut interrupt = if has_end {
+        let interrupt = if has_end {
             Interrupt::exit_at_once().map(|()| None)
         } else {
             Interrupt::catch().map(Some)
         }?;
-        let mut rx = self.receiving.open(&self.addr).await?;
-        let mut output = BufWriter::with_capacity(64 << 10, io::stdout().lock());
+        let mut rx = self.receiving.open(&self.addr, true).await?;
+        let has_ended = self.copy(&mut rx, interrupt).await?;
+        let (stats, skipped) = (rx.stats(), Skipped::sum(rx.skipped()));
+        let drops = Drops::sum([stats.drops]);
+        if drops.total() > 0 {
+            note(drops);
+        }
+        if !skipped.is_empty() {
+            note(skipped);
+        } else if has_ended && self.addr.scheme() == "pcap" && stats.messages + drops.total() == 0 {
+            note("the capture has no frames");
+        }
+        Ok(())
+    }
+
+    /// Returns whether the input has ended.
+    async fn copy(&self, rx: &mut RecvQueue, mut interrupt: Option<Interrupt>) -> Result<bool> {
+        let mut output = BufWriter::with_capacity(64 << 10, Blocking(io::stdout()));
+        let mut write =
+            |batch: &Batch<'_>| self.write(batch, &mut output).context("cannot write the output");
         let mut left = self.count.unwrap_or(u64::MAX);
         while left > 0 {
             let batch = tokio::select! {
                 biased;
-                Some(()) = futures::future::OptionFuture::from(interrupt.as_mut().map(Interrupt::wait)) => break,
+                Some(()) = OptionFuture::from(interrupt.as_mut().map(Interrupt::wait)) => break,
                 batch = rx.next_batch(left.min(BATCH as u64) as usize) => batch?,
             };
-            let Some(batch) = batch else { break };
+            let Some(batch) = batch else { return Ok(true) };
             left -= batch.len() as u64;
-            self.write(&batch, &mut output).context("cannot write the output")?;
+            write(&batch)?;
         }
-        let drops = Drops::sum([rx.stats().drops]);
-        if drops.total() > 0 {
-            note(drops);
-        }
-        Ok(())
+        backlog::drain(rx, left, write).map(|()| false)
     }
 
     fn write(&self, batch: &Batch<'_>, output: &mut impl Write) -> io::Result<()> {

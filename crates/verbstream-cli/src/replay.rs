@@ -1,6 +1,7 @@
 //! `verbstream replay`.
 
 use std::fs::File;
+use std::io;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -9,28 +10,34 @@ use clap::Args;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use verbstream::Addr;
 use verbstream_udp::capture::Reader;
+use verbstream_udp::pace::{RecordedGaps, Schedule};
 
 use crate::interrupt::Interrupt;
 use crate::link::{Route, finish, open_sender};
-use crate::pace::{self, Schedule};
-use crate::report::{Drops, Format, Summary};
+use crate::pace;
+use crate::report::{Drops, Format, Skipped, Summary};
+use crate::stdio::{self, Blocking};
 
-/// Each payload is one message. They all go to ADDR, wherever they went at first.
+/// Each payload is one message. All are sent to ADDR, whatever their recorded destination.
 #[derive(Args, Debug)]
 pub(crate) struct Replay {
-    /// A pcap or pcapng file, perhaps gzipped; - is the standard input
+    /// A pcap or pcapng file, plain or in gzip, lz4, xz or zstd; - is stdin
     file: PathBuf,
     /// The receiver, such as udp://127.0.0.1:7148 or shm://demo
     addr: Addr,
-    /// Packets a second, in place of the recorded pace
+    /// Packets per second, instead of the recorded pace
     #[arg(long, value_parser = pace::parse_positive, group = "pace")]
     rate: Option<f64>,
-    /// This many times the recorded pace
+    /// Multiply the recorded pace by this
     #[arg(long, value_parser = pace::parse_positive, group = "pace", default_value_t = 1.0)]
     speed: f64,
-    /// As fast as they go
+    /// Send as fast as possible
     #[arg(long, group = "pace")]
     fast: bool,
+    /// Wait at most this long between two packets [default: as recorded]
+    #[arg(long, value_name = "SECONDS", value_parser = pace::parse_positive)]
+    #[arg(conflicts_with_all = ["rate", "fast"])]
+    max_gap: Option<f64>,
     /// Send only the packets that went to these ports
     #[arg(long, value_name = "PORT", value_delimiter = ',')]
     port: Vec<u16>,
@@ -43,28 +50,28 @@ pub(crate) struct Replay {
 impl Replay {
     pub(crate) async fn run(self) -> Result<()> {
         Interrupt::exit_at_once()?;
-        let path =
-            if self.file.as_os_str() == "-" { "/dev/stdin".into() } else { self.file.clone() };
         let name = || self.file.display().to_string();
-        let file = File::open(path).with_context(name)?;
+        let file = match stdio::is_stdin(&self.file) {
+            true => stdio::duplicate(io::stdin()),
+            false => File::open(&self.file),
+        };
+        let file = file.with_context(name)?;
         let bar = progress_bar(&file)?;
-        let mut reader = Reader::new(bar.wrap_read(file)).with_context(name)?;
+        let mut reader = Reader::new(bar.wrap_read(Blocking(file))).with_context(name)?;
         if !self.port.is_empty() {
             reader = reader.port_filter(self.port.clone());
         }
         let tx = open_sender(&self.route.config(), &self.addr).await?;
 
-        let (mut summary, mut schedule, mut first, start) =
-            (Summary::default(), Schedule::default(), None, Instant::now());
+        let (mut summary, mut schedule, mut gaps, start) =
+            (Summary::default(), Schedule::default(), RecordedGaps::default(), Instant::now());
         let outcome = loop {
             let packet = match reader.next_packet() {
                 Ok(Some(packet)) => packet,
                 end => break end.map(drop).with_context(name),
             };
-            let recorded = packet
-                .timestamp
-                .and_then(|time| time.duration_since(*first.get_or_insert(time)).ok());
-            schedule.wait_until(self.due(summary.packets, recorded.unwrap_or_default()));
+            let recorded = packet.timestamp.map(|time| gaps.before(time));
+            pace::wait(&mut schedule, self.gap(recorded.unwrap_or_default()));
             if let Err(error) = tx.send(packet.payload).await {
                 break Err(error).with_context(|| format!("packet {}", summary.packets + 1));
             }
@@ -78,20 +85,25 @@ impl Replay {
             malformed: drops.malformed,
             fragment: drops.fragment,
             truncated: drops.truncated,
+            undecoded: drops.undecoded,
             ..Drops::default()
         };
+        summary.skipped = Skipped::sum(
+            reader.skipped().iter().map(|(protocol, frames)| (protocol.to_string(), *frames)),
+        );
+        let sent = tx.stats();
+        (summary.send_dropped, summary.send_rejected) = (Some(sent.dropped), Some(sent.rejected));
         summary.seconds = start.elapsed().as_secs_f64();
         let printed = self.format.print(&summary);
         outcome.and(printed)
     }
 
-    fn due(&self, number: u64, recorded: Duration) -> Duration {
-        match self.rate {
-            _ if self.fast => Duration::ZERO,
-            Some(rate) => pace::due(number, rate),
-            None => Duration::try_from_secs_f64(recorded.as_secs_f64() / self.speed)
-                .unwrap_or(Duration::MAX),
-        }
+    fn gap(&self, recorded: Duration) -> Duration {
+        pace::seconds(match self.rate {
+            _ if self.fast => 0.0,
+            Some(rate) => 1.0 / rate,
+            None => (recorded.as_secs_f64() / self.speed).min(self.max_gap.unwrap_or(f64::MAX)),
+        })
     }
 }
 

@@ -1,5 +1,6 @@
 //! Printing.
 
+use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::io::{self, Write};
 use std::time::Duration;
@@ -7,6 +8,9 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::Args;
 use serde::Serialize;
+use verbstream::RecvQueue;
+
+use crate::stdio::Blocking;
 
 #[derive(Args, Clone, Copy, Debug)]
 pub(crate) struct Format {
@@ -17,7 +21,7 @@ pub(crate) struct Format {
 
 impl Format {
     pub(crate) fn print(self, report: &(impl Display + Serialize)) -> Result<()> {
-        self.write(io::stdout(), report)
+        self.write(Blocking(io::stdout()), report)
     }
 
     pub(crate) fn write(
@@ -26,13 +30,13 @@ impl Format {
         report: &(impl Display + Serialize),
     ) -> Result<()> {
         let text = if self.json { serde_json::to_string(report)? } else { report.to_string() };
-        Ok(writeln!(to, "{}", text.trim_end())?)
+        Ok(to.write_all(format!("{}\n", text.trim_end()).as_bytes())?)
     }
 }
 
 /// A line on the standard error. Unlike `eprintln!`, it survives a closed pipe.
 pub(crate) fn note(line: impl Display) {
-    let _ = writeln!(io::stderr(), "{line}");
+    let _ = Blocking(io::stderr()).write_all(format!("{line}\n").as_bytes());
 }
 
 /// Three digits, a prefix and the unit, such as `1.25 MB/s` or `1.25 M packets/s`.
@@ -56,6 +60,10 @@ pub(crate) struct Drops {
     pub(crate) malformed: u64,
     pub(crate) fragment: u64,
     pub(crate) truncated: u64,
+    pub(crate) undecoded: u64,
+    /// The JSON has it beside the counts, so that those can be summed.
+    #[serde(skip)]
+    pub(crate) is_lower_bound: bool,
 }
 
 impl Drops {
@@ -66,6 +74,8 @@ impl Drops {
             malformed: sum.malformed + drops.malformed,
             fragment: sum.fragment + drops.fragment,
             truncated: sum.truncated + drops.truncated,
+            undecoded: sum.undecoded + drops.undecoded,
+            is_lower_bound: sum.is_lower_bound || drops.is_lower_bound,
         })
     }
 
@@ -73,50 +83,93 @@ impl Drops {
         self.causes().iter().map(|(count, _)| count).sum()
     }
 
-    fn causes(&self) -> [(u64, &'static str); 5] {
+    fn causes(&self) -> [(u64, &'static str); 6] {
         [
-            (self.no_room, "found no room"),
+            (self.no_room, "for a full receive buffer"),
             (self.too_long, "too long (see --slot-size)"),
             (self.malformed, "malformed"),
             (self.fragment, "stray fragments"),
             (self.truncated, "cut short by the capture"),
+            (self.undecoded, "encrypted or of an unknown protocol"),
         ]
     }
 }
 
 impl Display for Drops {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} dropped", self.total())?;
+        write!(
+            f,
+            "{}{} dropped",
+            if self.is_lower_bound { "at least " } else { "" },
+            self.total()
+        )?;
         let mut causes = self.causes().into_iter().filter(|&(count, _)| count > 0);
         causes.try_for_each(|(count, cause)| write!(f, ", {count} {cause}"))
     }
 }
 
+/// The frames of captures that held no wanted UDP, by protocol.
+#[derive(Clone, Debug, Default, Serialize)]
+pub(crate) struct Skipped(BTreeMap<String, u64>);
+
+impl Skipped {
+    pub(crate) fn sum(all: impl IntoIterator<Item = (String, u64)>) -> Self {
+        let mut sum = Self::default();
+        all.into_iter().for_each(|(name, frames)| *sum.0.entry(name).or_default() += frames);
+        sum
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+impl Display for Skipped {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let each = Vec::from_iter(self.0.iter().map(|(name, frames)| format!("{frames} {name}")));
+        write!(f, "frames skipped: {}", each.join(", "))
+    }
+}
+
 /// What `capture` took, or `replay` sent.
-#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub(crate) struct Summary {
     pub(crate) packets: u64,
     /// Of UDP payload.
     pub(crate) bytes: u64,
     pub(crate) seconds: f64,
     pub(crate) drops: Drops,
+    pub(crate) drops_are_lower_bound: bool,
+    pub(crate) skipped: Skipped,
+    /// Only of `replay`: see `SendStats`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) send_dropped: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) send_rejected: Option<u64>,
 }
 
 impl Summary {
-    pub(crate) fn rates_since(&self, before: &Self, time: Duration, drops: Drops) -> String {
+    pub(crate) fn count_losses(&mut self, queues: &[RecvQueue]) {
+        self.drops = Drops::sum(queues.iter().map(|rx| rx.stats().drops));
+        self.drops_are_lower_bound = self.drops.is_lower_bound;
+        self.skipped = Skipped::sum(queues.iter().flat_map(RecvQueue::skipped));
+    }
+
+    pub(crate) fn rates_since(&self, before: &Self, time: Duration) -> String {
         let rate = |amount: u64, unit| scaled(amount as f64 / time.as_secs_f64().max(1e-3), unit);
         let (packets, bytes) = (
             rate(self.packets - before.packets, "packets/s"),
             rate(self.bytes - before.bytes, "B/s"),
         );
-        format!("{} packets, {packets}, {bytes}; {drops}", self.packets)
+        format!("{} packets, {packets}, {bytes}; {}", self.packets, self.drops)
     }
 }
 
 impl Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { packets, bytes, seconds, drops } = self;
-        write!(f, "{packets} packets, {bytes} bytes of payload, in {seconds:.3} s; {drops}")
+        let Self { packets, bytes, seconds, drops, skipped, .. } = self;
+        write!(f, "{packets} packets, {bytes} bytes of payload, in {seconds:.3} s; {drops}")?;
+        if skipped.is_empty() { Ok(()) } else { write!(f, "; {skipped}") }
     }
 }
 

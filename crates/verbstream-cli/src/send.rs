@@ -1,22 +1,25 @@
 //! `verbstream send`.
 
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read, Stdin};
 use std::num::NonZeroUsize;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use verbstream::{Addr, SendQueue};
+use verbstream_udp::pace::Schedule;
 
 use crate::exit::Usage;
 use crate::interrupt::Interrupt;
 use crate::link::{Route, finish, open_sender};
-use crate::pace::{self, Schedule};
+use crate::pace;
+use crate::report::note;
+use crate::stdio::Blocking;
 
 /// It crosses any IPv6 path unfragmented, and so nearly any path.
 const UDP_CHUNK: usize = 1232;
 
-/// Over a connection it succeeds only once the receiver has everything. Datagrams are lost if they
-/// come faster than the receiver takes them, so give those a --rate.
+/// Over a connection, it succeeds only once the receiver has everything. Datagrams have no
+/// backpressure, so limit them with --rate.
 #[derive(Args, Debug)]
 pub(crate) struct Send {
     /// The receiver, such as shm://demo or rdma://192.0.2.2:7471
@@ -24,10 +27,13 @@ pub(crate) struct Send {
     /// Make each line a message, without its newline
     #[arg(long)]
     lines: bool,
-    /// The most bytes in a message [default: what the transport sends in one piece]
+    /// The largest message; each is filled from the input that is ready [default: by transport]
     #[arg(long, value_name = "BYTES", conflicts_with = "lines")]
     size: Option<NonZeroUsize>,
-    /// Messages a second [default: as fast as they go]
+    /// Wait for this many bytes, and send them as one message
+    #[arg(long, value_name = "BYTES", conflicts_with_all = ["lines", "size"])]
+    record_size: Option<NonZeroUsize>,
+    /// Messages per second [default: no limit]
     #[arg(long, value_parser = pace::parse_positive)]
     rate: Option<f64>,
     #[command(flatten)]
@@ -44,32 +50,37 @@ impl Send {
     async fn send_input(&self, tx: &SendQueue) -> Result<()> {
         let limit = tx.max_message_size();
         let usual = if self.addr.scheme() == "udp" { UDP_CHUNK } else { tx.max_reserve() };
-        let size = self.size.map_or(usual.min(limit), NonZeroUsize::get);
+        let size = self.record_size.or(self.size).map_or(usual.min(limit), NonZeroUsize::get);
+        let option = if self.record_size.is_some() { "--record-size" } else { "--size" };
         ensure!(
             size <= limit,
-            Usage(format!("{} takes messages of up to {limit} bytes; lower --size", self.addr))
+            Usage(format!("{} takes messages of up to {limit} bytes; lower {option}", self.addr))
         );
 
-        let mut input = BufReader::with_capacity(size.max(64 << 10), io::stdin().lock());
+        let mut input =
+            Input { bytes: BufReader::with_capacity(64 << 10, Blocking(io::stdin())), end: None };
         let (mut message, mut schedule) = (Vec::new(), Schedule::default());
-        for number in 0.. {
+        for number in 0_u64.. {
             message.clear();
             let read = if self.lines {
-                read_line(&mut input, limit, &mut message)
+                read_line(&mut input.bytes, limit, &mut message)
             } else {
-                read_some(&mut input, size, &mut message)
+                input.fill(&mut message, size, self.record_size.is_some())
             };
             if !read.context("cannot read the input")? {
                 break;
             }
             if message.len() > limit {
                 let text = format!(
-                    "line {} has more than the {limit} bytes of a message; leave out --lines",
+                    "line {} is longer than the largest message, {limit} bytes; send without --lines",
                     number + 1
                 );
                 return Err(Usage(text).into());
             }
-            self.rate.inspect(|&rate| schedule.wait_until(pace::due(number, rate)));
+            if self.record_size.is_some() && message.len() < size {
+                note(format_args!("the last record has only {} of {size} bytes", message.len()));
+            }
+            self.rate.inspect(|&rate| pace::wait(&mut schedule, pace::seconds(1.0 / rate)));
             tx.send(&message).await?;
         }
         Ok(())
@@ -83,10 +94,30 @@ fn read_line(input: &mut impl BufRead, limit: usize, line: &mut Vec<u8>) -> io::
     Ok(len > 0)
 }
 
-/// Takes what is at hand, so that typed input leaves at once.
-fn read_some(input: &mut impl BufRead, most: usize, into: &mut Vec<u8>) -> io::Result<bool> {
-    let ready = input.fill_buf()?;
-    into.extend_from_slice(&ready[..ready.len().min(most)]);
-    input.consume(into.len());
-    Ok(!into.is_empty())
+struct Input {
+    bytes: BufReader<Blocking<Stdin>>,
+    /// How it ended, which is reported after the bytes before that. A terminal says so only once.
+    end: Option<io::Result<()>>,
+}
+
+impl Input {
+    /// Reads up to `size` bytes, and gives whether there were any. Unless it `waits` for all, it stops
+    /// when no more are ready, so that typed input leaves at once.
+    fn fill(&mut self, message: &mut Vec<u8>, size: usize, waits: bool) -> io::Result<bool> {
+        while message.len() < size && self.end.is_none() {
+            let must_read = self.bytes.buffer().is_empty();
+            if must_read && !waits && !message.is_empty() && !self.bytes.get_ref().is_readable() {
+                break;
+            }
+            match self.bytes.fill_buf() {
+                Ok(ready @ [_, ..]) => {
+                    let len = ready.len().min(size - message.len());
+                    message.extend_from_slice(&ready[..len]);
+                    self.bytes.consume(len);
+                }
+                end => self.end = Some(end.map(drop)),
+            }
+        }
+        self.end.take_if(|_| message.is_empty()).unwrap_or(Ok(())).map(|()| !message.is_empty())
+    }
 }

@@ -40,12 +40,22 @@ pub struct Drops {
     pub fragment: u64,
     /// A capture kept only its first bytes.
     pub truncated: u64,
+    /// A capture has it encrypted, or in an unknown protocol that may carry UDP.
+    pub undecoded: u64,
+    /// More may be lost than `no_room` says: receive offload (GRO) was on, and the kernel counts the
+    /// packets that it had joined as one drop.
+    pub is_lower_bound: bool,
 }
 
 impl Drops {
     /// The sum of every cause.
     pub fn total(&self) -> u64 {
-        self.no_room + self.too_long + self.malformed + self.fragment + self.truncated
+        self.no_room
+            + self.too_long
+            + self.malformed
+            + self.fragment
+            + self.truncated
+            + self.undecoded
     }
 }
 

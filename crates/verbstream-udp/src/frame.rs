@@ -5,10 +5,10 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-const ETHER_TYPE_IPV4: u16 = 0x0800;
-const ETHER_TYPE_IPV6: u16 = 0x86dd;
+pub(crate) const ETHER_TYPE_IPV4: u16 = 0x0800;
+pub(crate) const ETHER_TYPE_IPV6: u16 = 0x86dd;
 /// 802.1Q, 802.1ad, and the outer tag that switches used before 802.1ad.
-const ETHER_TYPES_VLAN: [u16; 3] = [0x8100, 0x88a8, 0x9100];
+pub(crate) const ETHER_TYPES_VLAN: [u16; 3] = [0x8100, 0x88a8, 0x9100];
 
 pub(crate) const UDP: u8 = 17;
 const HOP_BY_HOP: u8 = 0;
@@ -72,17 +72,44 @@ pub struct Fragment<'a> {
     pub data: &'a [u8],
 }
 
-const MALFORMED: Frame<'static> = Frame::Malformed { port: None };
+/// What an IP packet holds, of any protocol.
+#[cfg_attr(not(feature = "pcap"), expect(dead_code, reason = "only captures look into tunnels"))]
+pub(crate) enum Contents<'a> {
+    Frame(Frame<'a>),
+    /// Another protocol's number, and as many of its bytes as there are.
+    Other(u8, &'a [u8]),
+    /// Another protocol's number, and the fragment if it is sound.
+    OtherFragment(u8, Option<Fragment<'a>>),
+}
+
+pub(crate) const MALFORMED: Contents<'static> = Contents::Frame(Frame::Malformed { port: None });
 
 impl<'a> Frame<'a> {
     /// Parses an Ethernet frame, with any number of VLAN tags.
     #[inline]
     pub fn from_ethernet(frame: &'a [u8]) -> Self {
-        Self::from_link(frame, 12, 14)
+        let mut at = 14;
+        let parsed = loop {
+            match be16(frame, at - 2) {
+                Some(ETHER_TYPE_IPV4) => break ipv4(frame, at),
+                Some(ETHER_TYPE_IPV6) => break ipv6(frame, at),
+                Some(tag) if ETHER_TYPES_VLAN.contains(&tag) => at += 4,
+                Some(_) => return Self::NotUdp,
+                None => break None,
+            }
+        };
+        parsed.unwrap_or(MALFORMED).into_frame()
     }
 
     /// Parses an IPv4 or IPv6 packet that has no link header.
     pub fn from_ip(packet: &'a [u8]) -> Self {
+        Contents::of_ip(packet).into_frame()
+    }
+}
+
+impl<'a> Contents<'a> {
+    #[inline]
+    pub(crate) fn of_ip(packet: &'a [u8]) -> Self {
         let parsed = match packet.first().map(|first| first >> 4) {
             Some(4) => ipv4(packet, 0),
             Some(6) => ipv6(packet, 0),
@@ -91,32 +118,19 @@ impl<'a> Frame<'a> {
         parsed.unwrap_or(MALFORMED)
     }
 
-    /// Parses a frame whose link header is `header` bytes long and has an EtherType at `type_at`.
-    pub(crate) fn from_link(frame: &'a [u8], mut type_at: usize, mut header: usize) -> Self {
-        let parsed = loop {
-            match be16(frame, type_at) {
-                Some(ETHER_TYPE_IPV4) => break ipv4(frame, header),
-                Some(ETHER_TYPE_IPV6) => break ipv6(frame, header),
-                Some(tag) if ETHER_TYPES_VLAN.contains(&tag) => {
-                    (type_at, header) = (header + 2, header + 4);
-                }
-                Some(_) => return Self::NotUdp,
-                None => break None,
-            }
-        };
-        parsed.unwrap_or(MALFORMED)
-    }
-
     /// Parses what the fragments of one packet make up, which starts with a header of `protocol`.
     #[cfg(feature = "pcap")]
-    pub(crate) fn from_reassembled(
-        source: IpAddr,
-        destination: IpAddr,
-        protocol: u8,
-        frame: &'a [u8],
-    ) -> Self {
-        let body = Body { source, destination, frame, at: 0, end: frame.len() };
+    pub(crate) fn of_reassembled(ends: (IpAddr, IpAddr), protocol: u8, frame: &'a [u8]) -> Self {
+        let body = Body { source: ends.0, destination: ends.1, frame, at: 0, end: frame.len() };
         body.after_extensions(protocol).unwrap_or(MALFORMED)
+    }
+
+    #[inline]
+    fn into_frame(self) -> Frame<'a> {
+        match self {
+            Self::Frame(frame) => frame,
+            Self::Other(..) | Self::OtherFragment(..) => Frame::NotUdp,
+        }
     }
 }
 
@@ -124,7 +138,7 @@ fn array<const N: usize>(bytes: &[u8], at: usize) -> Option<&[u8; N]> {
     bytes.get(at..)?.first_chunk()
 }
 
-fn be16(bytes: &[u8], at: usize) -> Option<u16> {
+pub(crate) fn be16(bytes: &[u8], at: usize) -> Option<u16> {
     array(bytes, at).copied().map(u16::from_be_bytes)
 }
 
@@ -138,14 +152,12 @@ struct Body<'a> {
     end: usize,
 }
 
-fn ipv4(frame: &[u8], at: usize) -> Option<Frame<'_>> {
+#[inline]
+pub(crate) fn ipv4(frame: &[u8], at: usize) -> Option<Contents<'_>> {
     let header = array::<IPV4_HEADER>(frame, at)?;
     let header_len = usize::from(header[0] & 0xf) * 4;
     if header[0] >> 4 != 4 || header_len < IPV4_HEADER {
         return None;
-    }
-    if header[9] != UDP {
-        return Some(Frame::NotUdp);
     }
     let body = Body {
         source: IpAddr::from(*array::<4>(header, 12)?),
@@ -156,12 +168,20 @@ fn ipv4(frame: &[u8], at: usize) -> Option<Frame<'_>> {
     };
     let fragmentation = be16(header, 6)?;
     match (usize::from(fragmentation & 0x1fff) * 8, fragmentation & 0x2000 == 0) {
-        (0, true) => body.udp(),
-        (position, last) => body.fragment(be16(header, 4)?.into(), UDP, position, last),
+        (0, true) if header[9] == UDP => body.udp(),
+        (0, true) if header[9] == AUTHENTICATION => body.after_extensions(AUTHENTICATION),
+        (0, true) => Some(body.other(header[9])),
+        (position, last) => {
+            let fragment = body.fragment(be16(header, 4)?.into(), header[9], position, last);
+            match header[9] {
+                UDP => Some(Contents::Frame(Frame::Fragment(fragment?))),
+                other => Some(Contents::OtherFragment(other, fragment)),
+            }
+        }
     }
 }
 
-fn ipv6(frame: &[u8], at: usize) -> Option<Frame<'_>> {
+pub(crate) fn ipv6(frame: &[u8], at: usize) -> Option<Contents<'_>> {
     let header = array::<IPV6_HEADER>(frame, at)?;
     if header[0] >> 4 != 6 {
         return None;
@@ -178,7 +198,7 @@ fn ipv6(frame: &[u8], at: usize) -> Option<Frame<'_>> {
 
 impl<'a> Body<'a> {
     /// Each turn moves on by at least 8 bytes, so the frame's length bounds the walk.
-    fn after_extensions(mut self, mut protocol: u8) -> Option<Frame<'a>> {
+    fn after_extensions(mut self, mut protocol: u8) -> Option<Contents<'a>> {
         loop {
             let header = array::<8>(self.frame, self.at);
             self.at += match protocol {
@@ -186,7 +206,7 @@ impl<'a> Body<'a> {
                 HOP_BY_HOP | ROUTING | DESTINATION_OPTIONS => (usize::from(header?[1]) + 1) * 8,
                 AUTHENTICATION => (usize::from(header?[1]) + 2) * 4,
                 FRAGMENT => 8,
-                _ => return Some(Frame::NotUdp),
+                _ => return Some(self.other(protocol)),
             };
             let header = header?;
             if protocol == FRAGMENT {
@@ -195,11 +215,12 @@ impl<'a> Body<'a> {
                 // A packet in one piece needs no reassembly (RFC 6946).
                 if position != 0 || !last {
                     let id = u32::from_be_bytes(*array(header, 4)?);
+                    let fragment = self.fragment(id, header[0], position, last);
                     return match header[0] {
                         UDP | ROUTING | AUTHENTICATION | DESTINATION_OPTIONS => {
-                            self.fragment(id, header[0], position, last)
+                            Some(Contents::Frame(Frame::Fragment(fragment?)))
                         }
-                        _ => Some(Frame::NotUdp),
+                        other => Some(Contents::OtherFragment(other, fragment)),
                     };
                 }
             }
@@ -207,19 +228,25 @@ impl<'a> Body<'a> {
         }
     }
 
-    fn fragment(self, id: u32, protocol: u8, position: usize, last: bool) -> Option<Frame<'a>> {
+    fn fragment(self, id: u32, protocol: u8, position: usize, last: bool) -> Option<Fragment<'a>> {
         let Self { source, destination, frame, at, end } = self;
         let data = frame.get(at..end)?;
         let aligned = last || data.len() % 8 == 0;
         let sound = aligned && !data.is_empty() && position + data.len() <= usize::from(u16::MAX);
         let fragment = Fragment { source, destination, id, protocol, position, last, data };
-        sound.then_some(Frame::Fragment(fragment))
+        sound.then_some(fragment)
+    }
+
+    fn other(self, protocol: u8) -> Contents<'a> {
+        let bytes = self.frame.get(self.at..self.end.min(self.frame.len()));
+        Contents::Other(protocol, bytes.unwrap_or_default())
     }
 
     #[inline]
-    fn udp(self) -> Option<Frame<'a>> {
+    fn udp(self) -> Option<Contents<'a>> {
         let port = be16(self.frame, self.at + 2)?;
-        Some(self.packet(port).map_or(Frame::Malformed { port: Some(port) }, Frame::Udp))
+        let frame = self.packet(port).map_or(Frame::Malformed { port: Some(port) }, Frame::Udp);
+        Some(Contents::Frame(frame))
     }
 
     fn packet(self, port: u16) -> Option<Packet<'a>> {

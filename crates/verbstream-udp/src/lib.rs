@@ -4,4 +4,5 @@
 #[cfg(feature = "pcap")]
 pub mod capture;
 pub mod frame;
+pub mod pace;
 pub mod socket;

@@ -22,7 +22,8 @@ const FORMS: &str = "shm://NAME, shm+unix://PATH, rdma://HOST:PORT, tcp://HOST:P
 /// `auto://HOST:PORT`, `rdma-ud://HOST:PORT`, `udp://HOST:PORT` or `pcap://PATH`.
 ///
 /// A name has 1 to 96 bytes and no control characters. A host is a name, an IPv4 address, or an
-/// IPv6 address in brackets. White space around the address and the case of the scheme are ignored.
+/// IPv6 address in brackets, with any scope as an interface's name or number: `[fe80::1%eth0]`.
+/// White space around the address and the case of the scheme are ignored.
 /// So is a slash after a port, but one after a name is part of that name.
 ///
 /// A path is taken as written, with no escapes: `pcap://run.pcap` is relative,
@@ -75,18 +76,12 @@ impl Addr {
 
     /// The port, if the transport has ports. Of several, the first.
     pub fn port(&self) -> Option<u16> {
-        match self.endpoint()? {
-            HostPort::Ip(socket) => Some(socket.port()),
-            HostPort::Host(_, port) => Some(*port),
-        }
+        self.endpoint().map(HostPort::port)
     }
 
     /// The IP address, if the host is given as one. Of several, the first.
     pub fn ip(&self) -> Option<IpAddr> {
-        match self.endpoint()? {
-            HostPort::Ip(socket) => Some(socket.ip()),
-            HostPort::Host(..) => None,
-        }
+        self.endpoint()?.ip()
     }
 
     fn endpoint(&self) -> Option<&HostPort> {
@@ -125,21 +120,31 @@ impl HostPort {
         kind: fn(Self) -> AddrKind,
         attempt: impl Fn(SocketAddr) -> F,
     ) -> Result<T> {
-        let mut first_error = None;
-        for address in self.resolve().await? {
-            if local.is_some_and(|local| local.is_ipv4() != address.is_ipv4()) {
-                continue;
-            }
-            match attempt(address).await {
-                Ok(done) => return Ok(done),
-                Err(error) => {
-                    first_error.get_or_insert_with(|| error.at(Addr(kind(Self::Ip(address)))))
-                }
-            };
-        }
-        let text = "the host has no address of the same IP version as `Config::local_addr`; change one of them";
-        Err(first_error.unwrap_or_else(|| Error::new(ErrorKind::InvalidAddress, text)))
+        first_success(&self.resolve().await?, local, kind, attempt).await
     }
+}
+
+/// [`HostPort::first_success`], for a host that has these `addresses`.
+pub(crate) async fn first_success<T, F: Future<Output = Result<T>>>(
+    addresses: &[SocketAddr],
+    local: Option<IpAddr>,
+    kind: fn(HostPort) -> AddrKind,
+    attempt: impl Fn(SocketAddr) -> F,
+) -> Result<T> {
+    let mut first_error = None;
+    for &address in addresses {
+        if local.is_some_and(|local| local.is_ipv4() != address.is_ipv4()) {
+            continue;
+        }
+        match attempt(address).await {
+            Ok(done) => return Ok(done),
+            Err(error) => {
+                first_error.get_or_insert_with(|| error.at(Addr(kind(HostPort::Ip(address)))))
+            }
+        };
+    }
+    let text = "the host has no address of the same IP version as `Config::local_addr`; change one of them";
+    Err(first_error.unwrap_or_else(|| Error::new(ErrorKind::InvalidAddress, text)))
 }
 
 fn parse_name(name: &str) -> Result<AddrKind, &'static str> {

@@ -21,6 +21,7 @@ macro_rules! on_each_runtime {
 
 mod binding;
 mod interfaces;
+mod mishaps;
 mod namespace;
 mod receiving;
 mod sending;

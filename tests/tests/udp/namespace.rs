@@ -36,7 +36,7 @@ pub(crate) fn in_namespace(name: &str, test: impl Future<Output = ()> + Send + '
         return run(Flavor::CurrentThread, test);
     }
     let output = Command::new("unshare")
-        .args(["--map-root-user", "--net"])
+        .args(["--map-root-user", "--net", "--mount"])
         .arg(std::env::current_exe().unwrap())
         .args(["--exact", name.strip_prefix("udp::").unwrap()])
         .env(INSIDE, "1")

@@ -13,30 +13,30 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Context as _, Result, ensure};
 use clap::Args;
 use indicatif::{ProgressBar, ProgressFinish};
-use tokio::signal::unix::{SignalKind, signal};
 use verbstream::{Addr, Batch, RecvQueue};
 use verbstream_udp::capture::Writer;
 
+use crate::backlog::{self, BATCH};
 use crate::exit::Usage;
 use crate::interrupt::Interrupt;
 use crate::link::{Receiving, is_connection};
 use crate::pace;
-use crate::report::{Drops, Format, Summary};
-use output::{Output, is_stdout};
+use crate::report::{Format, Summary};
+use crate::stdio::{Blocking, is_stdout};
+use output::Output;
 
-const BATCH: usize = 256;
 /// How often the live line is drawn, and the file brought up to date.
 const TICK: Duration = Duration::from_millis(250);
 const NO_ADDRESS: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0);
 
-/// It runs until Ctrl-C, a limit, or the end of every capture that it reads. The file has each
-/// payload with its addresses and time, under made-up IP and UDP headers.
+/// It runs until Ctrl-C, --count, --duration, or the end of its pcap:// inputs. The file has each
+/// payload with its addresses and arrival time, in synthesized IP and UDP headers.
 #[derive(Args, Debug)]
 pub(crate) struct Capture {
     /// udp://, rdma-ud:// or pcap:// addresses
     #[arg(required = true, value_name = "ADDR")]
     addrs: Vec<Addr>,
-    /// The pcapng file to write; - is the standard output
+    /// The pcapng file to write; - is stdout
     #[arg(short, long, value_name = "FILE")]
     write: Option<PathBuf>,
     /// Stop after this many packets
@@ -45,6 +45,9 @@ pub(crate) struct Capture {
     /// Stop after this many seconds
     #[arg(long, value_name = "SECONDS", value_parser = pace::parse_positive)]
     duration: Option<f64>,
+    /// Use receive offload (GRO): faster, but joined packets share one timestamp and count as one drop
+    #[arg(long)]
+    offload: bool,
     #[command(flatten)]
     format: Format,
     #[command(flatten)]
@@ -60,13 +63,13 @@ struct Recorder {
 impl Capture {
     pub(crate) async fn run(self) -> Result<()> {
         let interrupt = Interrupt::catch()?;
-        // Past a limit on the file's size, a write must fail as on a full disk, and not kill us.
-        let _too_large = signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?;
         let mut queues = Vec::new();
         for addr in &self.addrs {
-            let text = format!("{addr} carries a connection, not packets; use `verbstream recv`");
+            let text = format!(
+                "capture needs a packet address, and {addr} is a connection; use `verbstream recv`"
+            );
             ensure!(!is_connection(addr), Usage(text));
-            queues.push(self.receiving.open(addr).await?);
+            queues.push(self.receiving.open(addr, self.offload).await?);
         }
         let output = self.write.as_deref().map(|path| Output::create(path, &self.addrs));
         let writer = output.transpose()?.map(Writer::new).transpose()?;
@@ -76,13 +79,10 @@ impl Capture {
         let start = Instant::now();
         let outcome = self.record(&mut queues, &mut recorder, interrupt).await;
         let flushed = recorder.flush();
-        let summary = Summary {
-            seconds: start.elapsed().as_secs_f64(),
-            drops: drops(&queues),
-            ..recorder.summary
-        };
+        let mut summary = Summary { seconds: start.elapsed().as_secs_f64(), ..recorder.summary };
+        summary.count_losses(&queues);
         let printed = match self.write.as_deref().is_some_and(is_stdout) {
-            true => self.format.write(io::stderr(), &summary),
+            true => self.format.write(Blocking(io::stderr()), &summary),
             false => self.format.print(&summary),
         };
         outcome.and(flushed).and(printed)
@@ -100,7 +100,7 @@ impl Capture {
             tokio::time::interval(TICK),
             ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear),
         );
-        let mut last = (Instant::now(), recorder.summary);
+        let mut last = (Instant::now(), recorder.summary.clone());
         while recorder.room() > 0 {
             tokio::select! {
                 biased;
@@ -108,8 +108,9 @@ impl Capture {
                 () = &mut deadline => break,
                 _ = ticks.tick() => {
                     recorder.flush()?;
-                    let (then, before) = std::mem::replace(&mut last, (Instant::now(), recorder.summary));
-                    line.set_message(recorder.summary.rates_since(&before, then.elapsed(), drops(queues)));
+                    recorder.summary.count_losses(queues);
+                    line.set_message(recorder.summary.rates_since(&last.1, last.0.elapsed()));
+                    last = (Instant::now(), recorder.summary.clone());
                 }
                 more = poll_fn(|cx| recorder.poll_take(cx, queues)) => if !more? {
                     return Ok(());
@@ -120,16 +121,10 @@ impl Capture {
         for (rx, _) in
             queues.iter_mut().zip(&self.addrs).filter(|(_, addr)| addr.scheme() != "pcap")
         {
-            if let waiting @ 1.. = rx.waiting()?.min(recorder.room()) {
-                recorder.take(&rx.try_next_batch(waiting)?)?;
-            }
+            backlog::drain(rx, recorder.room() as u64, |batch| recorder.take(batch))?;
         }
         Ok(())
     }
-}
-
-fn drops(queues: &[RecvQueue]) -> Drops {
-    Drops::sum(queues.iter().map(|rx| rx.stats().drops))
 }
 
 impl Recorder {

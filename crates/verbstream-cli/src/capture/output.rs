@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io::{self, Seek, Write};
-use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
@@ -10,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use verbstream::Addr;
 
 use crate::exit::Usage;
+use crate::stdio::{self, Blocking, is_stdout};
 
 /// Bytes gathered for one write. A guess.
 const BUFFER: usize = 256 << 10;
@@ -27,7 +27,7 @@ impl Output {
     /// `-` is the standard output. A file that one of `inputs` reads is refused.
     pub(super) fn create(path: &Path, inputs: &[Addr]) -> Result<Self> {
         let file = if is_stdout(path) {
-            io::stdout().as_fd().try_clone_to_owned()?.into()
+            stdio::duplicate(io::stdout())?
         } else {
             let identity = |path: &Path| {
                 path.metadata()
@@ -58,7 +58,7 @@ impl Output {
     fn write_pending(&mut self) -> io::Result<()> {
         let mut done = 0;
         while done < self.pending.len() {
-            let error = match self.file.write(&self.pending[done..]) {
+            let error = match Blocking(&self.file).write(&self.pending[done..]) {
                 Ok(len @ 1..) => {
                     done += len;
                     continue;
@@ -78,10 +78,6 @@ impl Output {
         }
         Ok(())
     }
-}
-
-pub(super) fn is_stdout(path: &Path) -> bool {
-    path.as_os_str() == "-"
 }
 
 impl Write for Output {

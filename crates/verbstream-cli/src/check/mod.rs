@@ -16,17 +16,17 @@ use crate::link::{Route, is_connection};
 use crate::report::{Format, note};
 use host::Counters;
 
-/// It takes under a minute, and checks every byte. Both ends run here, unless one machine is given
-/// --listen and the other --connect. The status is 4 if a check fails, and 3 if this machine cannot
-/// connect at all.
+/// It takes under a minute, and checks every byte. By default both ends run here. Between two
+/// machines, give one --listen and the other --connect. The exit status is 4 if a check fails, and 3
+/// if this machine cannot connect at all.
 #[derive(Args, Debug)]
 pub(crate) struct Check {
     /// An rdma://, tcp://, auto:// or shm:// address
     addr: Addr,
-    /// Be only the end that listens
+    /// Run only the listening end
     #[arg(long, conflicts_with = "connect")]
     listen: bool,
-    /// Be only the end that connects
+    /// Run only the connecting end
     #[arg(long)]
     connect: bool,
     #[command(flatten)]

@@ -15,7 +15,7 @@ use crate::report::Format;
 pub(crate) use abilities::Abilities;
 use obstacles::Obstacle;
 
-/// It succeeds whatever it finds. shm://, udp:// and pcap:// need no device.
+/// The exit status is 0 even if it finds problems. shm://, tcp://, udp:// and pcap:// need no device.
 #[derive(Args, Debug)]
 pub(crate) struct Devices {
     #[command(flatten)]

@@ -6,3 +6,4 @@ mod devices;
 mod netcat;
 mod packets;
 mod run;
+mod surroundings;

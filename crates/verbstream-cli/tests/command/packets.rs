@@ -5,12 +5,13 @@ use std::net::UdpSocket;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
+use rustix::process::Signal;
 use verbstream_udp::capture::{Reader, Writer};
 
 use crate::run::{run, shm, start, under};
 
 /// Packet `n` has `100 + n` bytes of that value, and comes `n` milliseconds after the first.
-fn write_capture(path: &Path, packets: u8) -> Vec<Vec<u8>> {
+pub(crate) fn write_capture(path: &Path, packets: u8) -> Vec<Vec<u8>> {
     let mut writer = Writer::new(File::create(path).unwrap()).unwrap();
     let (from, to) = ("192.0.2.1:1".parse().unwrap(), "192.0.2.2:2".parse().unwrap());
     let write = |n: u8| {
@@ -107,4 +108,48 @@ fn a_cut_off_capture_gives_its_whole_packets_and_a_status_of_its_own() {
     let mut receiver = start(&format!("recv {}", shm()));
     run(&format!("replay --fast {} {}", path.display(), receiver.address())).assert(5, "");
     assert_eq!(receiver.finish().assert(4, "").stdout, sent[..2].concat());
+}
+
+#[test]
+fn a_capture_that_is_held_up_and_stopped_accounts_for_every_packet() {
+    for signal in [Signal::INT, Signal::TERM, Signal::HUP] {
+        // Nothing reads its output yet, so its socket fills.
+        let mut capture = start("capture udp://127.0.0.1:0 --json -w -");
+        let sender = start(&format!("send {} --size 16", capture.address()));
+        sender.feed(vec![0; 16 * 40_000]).finish().assert(0, "");
+        capture.signal(signal);
+        let finished = capture.finish();
+        let report = finished.assert(0, "").stderr.lines().last().unwrap();
+        let report: serde_json::Value = serde_json::from_str(report).unwrap();
+        let count = |value: &serde_json::Value| value.as_u64().unwrap();
+        let drops: u64 = report["drops"].as_object().unwrap().values().map(count).sum();
+        assert_eq!(count(&report["packets"]) + drops, 40_000);
+    }
+}
+
+#[test]
+fn no_packets_always_has_a_reason() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let addr = format!("pcap://{}", file.path().display());
+    write_capture(file.path(), 0);
+    run(&format!("recv {addr}")).assert(0, "no frames");
+    write_capture(file.path(), 3);
+    run(&format!("recv {addr} --port 9")).assert(0, "3 UDP to other ports");
+    let replay = format!("replay {} udp://127.0.0.1:9", file.path().display());
+    for command in [format!("capture {addr}"), replay] {
+        let report = run(&format!("{command} --port 9 --json")).json();
+        assert_eq!(report["skipped"]["UDP to other ports"], 3);
+    }
+}
+
+#[test]
+fn a_long_gap_may_be_capped() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    write_capture(file.path(), 3);
+    let mut receiver = start(&format!("recv {}", shm()));
+    // Each gap would outlast the test's deadline.
+    let options = "--speed 0.000001 --max-gap 0.001";
+    run(&format!("replay {} {} {options}", file.path().display(), receiver.address()))
+        .assert(0, "");
+    assert_eq!(receiver.finish().stdout.len(), 303);
 }

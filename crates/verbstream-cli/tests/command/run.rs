@@ -69,9 +69,13 @@ impl Running {
         self
     }
 
-    /// Ctrl-C, which `timeout` passes on.
     pub(crate) fn interrupt(&self) {
-        kill_process(Pid::from_child(&self.child), Signal::INT).unwrap();
+        self.signal(Signal::INT);
+    }
+
+    /// One that `timeout` passes on.
+    pub(crate) fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
     pub(crate) fn finish(mut self) -> Finished {

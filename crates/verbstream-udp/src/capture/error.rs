@@ -2,7 +2,7 @@
 
 use std::io;
 
-/// Why a capture cannot be read any further. In a gzip file, offsets count decompressed bytes.
+/// Why a capture cannot be read any further. In a compressed file, offsets count decompressed bytes.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -11,15 +11,15 @@ pub enum Error {
     Empty,
     /// The first bytes are not those of a capture.
     #[error(
-        "this is not a pcap or pcapng capture, plain or in gzip: it starts with \"{}\"; \
-         decompress it, or convert it with `editcap -F pcapng`",
+        "this is not a pcap or pcapng capture, plain or in gzip, lz4, xz or zstd: it starts with \
+         \"{}\"; decompress it, or convert it with `editcap -F pcapng`",
         .0.escape_ascii()
     )]
     NotACapture([u8; 4]),
     /// Every frame has a link header of a type that cannot be parsed.
     #[error(
-        "the capture has link type {0}, which is not Ethernet, raw IP, loopback or Linux cooked; \
-         capture on another interface, or on `any`"
+        "the capture has link type {0}, which cannot be decoded; capture on an Ethernet interface, \
+         or on `any`"
     )]
     LinkType(u16),
     /// The file ends in the middle of something.

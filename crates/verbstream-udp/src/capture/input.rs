@@ -1,36 +1,17 @@
 //! The bytes of a capture, decompressed if need be, with their offsets.
 
-use std::io::{self, BufRead, BufReader, Chain, Cursor, Read};
-
-use flate2::read::MultiGzDecoder;
+use std::io::{BufRead, BufReader, Read};
 
 use super::Error;
+use super::compression::{Decompressed, Fault};
 
-const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 /// What a pipe holds by default.
 const READ_SIZE: usize = 64 << 10;
 /// The most that is kept of one record: tcpdump's snapshot length, and four times any UDP packet.
 const MAX_KEPT: usize = 256 << 10;
 
-/// The bytes that were looked at, and then the rest.
-type Whole<R> = Chain<Cursor<Vec<u8>>, R>;
-
-enum Stream<R> {
-    Plain(Whole<R>),
-    Gzip(Box<MultiGzDecoder<Whole<R>>>),
-}
-
-impl<R: Read> Read for Stream<R> {
-    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        match self {
-            Self::Plain(plain) => plain.read(into),
-            Self::Gzip(gzip) => gzip.read(into),
-        }
-    }
-}
-
 pub(super) struct Input<R> {
-    stream: BufReader<Stream<R>>,
+    stream: BufReader<Decompressed<R>>,
     pub(super) offset: u64,
     /// Where the current record starts.
     record: u64,
@@ -40,16 +21,8 @@ pub(super) struct Input<R> {
 }
 
 impl<R: Read> Input<R> {
-    pub(super) fn new(mut source: R) -> Result<Self, Error> {
-        let mut start = Vec::new();
-        let looked = source.by_ref().take(GZIP_MAGIC.len() as u64).read_to_end(&mut start);
-        looked.map_err(|error| Error::Io { offset: 0, error })?;
-        let is_gzip = start == GZIP_MAGIC;
-        let whole = Cursor::new(start).chain(source);
-        let stream = match is_gzip {
-            true => Stream::Gzip(Box::new(MultiGzDecoder::new(whole))),
-            false => Stream::Plain(whole),
-        };
+    pub(super) fn new(source: R) -> Result<Self, Error> {
+        let stream = Decompressed::new(source).map_err(|error| Error::Io { offset: 0, error })?;
         let stream = BufReader::with_capacity(READ_SIZE, stream);
         Ok(Self { stream, offset: 0, record: 0, big_endian: false, kept: Vec::new() })
     }
@@ -62,21 +35,15 @@ impl<R: Read> Input<R> {
 
     #[inline]
     fn has_more(&mut self) -> Result<bool, Error> {
-        use io::ErrorKind::{Interrupted, InvalidData, InvalidInput, UnexpectedEof};
-        loop {
-            let error = match self.stream.fill_buf() {
-                Ok(ready) => return Ok(!ready.is_empty()),
-                Err(error) => error,
-            };
-            return Err(match (error.kind(), self.stream.get_ref()) {
-                (Interrupted, _) => continue,
-                (UnexpectedEof, _) => self.cut_off(),
-                (InvalidData | InvalidInput, Stream::Gzip(_)) => {
-                    self.damaged("its gzip data is corrupt")
-                }
-                _ => Error::Io { offset: self.offset, error },
-            });
-        }
+        let error = match self.stream.fill_buf() {
+            Ok(ready) => return Ok(!ready.is_empty()),
+            Err(error) => error,
+        };
+        Err(match self.stream.get_mut().explain(&error) {
+            Fault::Source(error) => Error::Io { offset: self.offset, error },
+            Fault::CutOff => self.cut_off(),
+            Fault::Corrupt(why) => self.damaged(why),
+        })
     }
 
     /// Shows the next `len` bytes to `visit`, in pieces.

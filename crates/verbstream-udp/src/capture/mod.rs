@@ -16,23 +16,31 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod checksum;
+mod compression;
 mod error;
+mod held;
 mod input;
 mod link;
+mod partial;
 mod pcap;
 mod pcapng;
 mod reader;
 mod reassembly;
+mod tally;
+mod tunnel;
 mod writer;
 
 pub use error::Error;
-pub use reader::{Drops, Packet, Reader};
+pub use reader::{Packet, Reader};
+pub use tally::{Drops, Protocol};
 pub use writer::Writer;
 
 use std::time::SystemTime;
 
 /// What a file says about one frame, whose bytes are in the input's `kept`.
 struct Record {
+    interface: u32,
     link_type: u16,
     timestamp: Option<SystemTime>,
     /// The capture kept fewer bytes than were on the wire.

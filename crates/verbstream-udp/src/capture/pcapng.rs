@@ -123,7 +123,7 @@ impl Pcapng {
         let (captured, original) = (input.u32()? as usize, input.u32()? as usize);
         block.next(captured)?.keep(captured)?;
         let (link_type, timestamp) = (interface.link_type, interface.time(ticks));
-        Ok(Record { link_type, timestamp, snapped: captured < original })
+        Ok(Record { interface: index, link_type, timestamp, snapped: captured < original })
     }
 
     fn simple_packet(&self, block: &mut Block<'_, impl Read>) -> Result<Record, Error> {
@@ -134,7 +134,8 @@ impl Pcapng {
             limit => original.min(limit as usize),
         };
         block.next(captured)?.keep(captured)?;
-        Ok(Record { link_type: interface.link_type, timestamp: None, snapped: captured < original })
+        let (link_type, snapped) = (interface.link_type, captured < original);
+        Ok(Record { interface: 0, link_type, timestamp: None, snapped })
     }
 }
 

@@ -6,12 +6,15 @@ use std::net::SocketAddr;
 use std::ops::Range;
 use std::time::SystemTime;
 
+use super::held::{Doubt, Held};
 use super::input::Input;
 use super::pcap::Pcap;
 use super::pcapng::{self, Pcapng};
 use super::reassembly::Reassembly;
-use super::{Error, Record, link};
-use crate::frame::Frame;
+use super::tally::{Drops, Kind, Protocol, Tally};
+use super::tunnel::{self, Network};
+use super::{Error, Record};
+use crate::frame::{Contents, Frame};
 
 /// A UDP packet of a capture.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,65 +30,42 @@ pub struct Packet<'a> {
     pub payload: &'a [u8],
 }
 
-/// Frames that may have been UDP and gave no packet, by cause.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Drops {
-    /// The capture's snapshot length cut it short.
-    pub truncated: u64,
-    /// Its headers made no sense, or its interface has an unknown link type.
-    pub malformed: u64,
-    /// It was a fragment of a packet that could not be put together.
-    pub fragment: u64,
-}
-
 enum Format {
     Pcap(Pcap),
     Pcapng(Pcapng),
 }
 
-/// Streams the UDP packets of a pcap or pcapng capture, plain or in gzip, in bounded memory.
+/// Streams the UDP packets of a pcap or pcapng capture, in bounded memory. The file may be in gzip,
+/// lz4, xz or zstd, the last two with a window of up to 128 MiB.
 ///
 /// It buffers its source, never seeks, and reads no further than the next packet needs, so the
 /// source may be a pipe.
 ///
-/// Up to 256 fragmented packets are put together at once, in up to 20 MiB. One is given up after
-/// 30 s of the capture's time or 32,768 further fragments, or when its pieces disagree.
+/// Up to 256 fragmented packets are put together at once, in up to 24 MiB. One is given up after
+/// 30 s of the capture's time or 32,768 further fragments, or when its pieces disagree or seem to be
+/// of two packets. If they came out of order and no checksum vouches for them, the packet waits for
+/// up to 64 more frames, which may show that.
 pub struct Reader<R> {
     input: Input<R>,
     /// `None` after the end or an error.
     format: Option<Format>,
+    /// What follows the held packets, once `format` is gone.
+    error: Option<Error>,
+    frames: u64,
     reassembly: Reassembly,
+    held: Held,
+    /// The bytes of the last packet that was reassembled or held.
+    copy: Vec<u8>,
     tally: Tally,
     /// The link type of a frame that had no parser, and whether any frame had one.
     unknown_link: Option<u16>,
     parsed_any: bool,
 }
 
-#[derive(Debug, Default)]
-struct Tally {
-    /// Sorted.
-    ports: Option<Vec<u16>>,
-    drops: Drops,
-}
-
-impl Tally {
-    /// What has no known port may have been for one of ours.
-    fn wants(&self, port: Option<u16>) -> bool {
-        self.ports.as_ref().zip(port).is_none_or(|(ports, port)| ports.binary_search(&port).is_ok())
-    }
-
-    fn lose_fragments(&mut self, port: Option<u16>, pieces: u64) {
-        if self.wants(port) {
-            self.drops.fragment += pieces;
-        }
-    }
-}
-
 /// A packet without its borrow, which could not leave the loop that looks for it.
 struct Found {
     packet: Packet<'static>,
-    reassembled: bool,
+    is_copy: bool,
     payload: Range<usize>,
 }
 
@@ -109,7 +89,11 @@ impl<R: Read> Reader<R> {
         Ok(Self {
             input,
             format: Some(format),
+            error: None,
+            frames: 0,
             reassembly: Reassembly::default(),
+            held: Held::default(),
+            copy: Vec::new(),
             tally: Tally::default(),
             unknown_link: None,
             parsed_any: false,
@@ -128,6 +112,12 @@ impl<R: Read> Reader<R> {
         self.tally.drops
     }
 
+    /// The frames so far that held no wanted UDP, counted by what they held. After 32 protocols, the
+    /// rest are counted together.
+    pub fn skipped(&self) -> &[(Protocol, u64)] {
+        &self.tally.skipped
+    }
+
     /// The next packet, or `None` at the end. Frames of other protocols are skipped.
     ///
     /// # Errors
@@ -135,61 +125,80 @@ impl<R: Read> Reader<R> {
     /// The source fails, or the capture is cut off or damaged; or it has ended, and all its frames
     /// were of unknown link types. Every whole packet comes first, and `None` follows.
     pub fn next_packet(&mut self) -> Result<Option<Packet<'_>>, Error> {
-        let outcome = loop {
+        let Found { packet, is_copy, payload } = loop {
+            let frame = if self.format.is_some() { self.frames } else { u64::MAX };
+            if let Some((packet, payload)) = self.held.pop(frame) {
+                self.copy = payload;
+                break Found { packet, is_copy: true, payload: 0..self.copy.len() };
+            }
             let record = match &mut self.format {
                 Some(Format::Pcap(file)) => file.next(&mut self.input),
                 Some(Format::Pcapng(file)) => file.next(&mut self.input),
-                None => return Ok(None),
+                None => return self.error.take().map_or(Ok(None), Err),
             };
-            let found = match record {
-                Ok(Some(record)) => self.examine(&record),
+            match record {
+                Ok(Some(record)) => match self.examine(&record) {
+                    Some(found) => break found,
+                    None => continue,
+                },
                 Ok(None) => {
-                    break self.unknown_link.filter(|_| !self.parsed_any).map(Error::LinkType);
+                    self.error =
+                        self.unknown_link.filter(|_| !self.parsed_any).map(Error::LinkType);
                 }
-                Err(error) => break Some(error),
-            };
-            if let Some(Found { packet, reassembled, payload }) = found {
-                let bytes = if reassembled { self.reassembly.whole() } else { &self.input.kept };
-                return Ok(Some(Packet { payload: &bytes[payload], ..packet }));
+                Err(error) => self.error = Some(error),
             }
+            self.format = None;
+            self.reassembly.give_up_all(&mut self.tally);
         };
-        self.format = None;
-        self.reassembly.give_up_all(|port, pieces| self.tally.lose_fragments(port, pieces));
-        outcome.map_or(Ok(None), Err)
+        let bytes = if is_copy { &self.copy } else { &self.input.kept };
+        Ok(Some(Packet { payload: &bytes[payload], ..packet }))
     }
 
     fn examine(&mut self, record: &Record) -> Option<Found> {
+        self.frames += 1;
         let (tally, timestamp) = (&mut self.tally, record.timestamp);
-        let Some(parse) = link::parser(record.link_type) else {
-            self.unknown_link = Some(record.link_type);
-            tally.drops.malformed += 1;
-            return None;
-        };
-        self.parsed_any = true;
-        let (mut bytes, mut reassembled) = (&self.input.kept[..], false);
-        let mut frame = parse(bytes);
-        if let Frame::Fragment(piece) = frame {
-            let lost = |port, pieces| tally.lose_fragments(port, pieces);
-            let protocol = self.reassembly.add(&piece, timestamp, lost)?;
-            (bytes, reassembled) = (self.reassembly.whole(), true);
-            frame = Frame::from_reassembled(piece.source, piece.destination, protocol, bytes);
+        let (mut network, mut is_copy, mut doubt) = (Network::default(), false, None);
+        network.enter(record.interface);
+        let mut frame = tunnel::open_frame(record.link_type, &self.input.kept, &mut network);
+        match frame {
+            Err(Kind::Link(number)) => self.unknown_link = Some(number),
+            _ => self.parsed_any = true,
+        }
+        // A tunnel's packet may hold a fragment itself. Each turn uses up a packet in pieces.
+        while let Ok(Frame::Fragment(piece)) = frame {
+            let ends = (piece.source, piece.destination);
+            let progress = self.reassembly.add(&piece, network, timestamp, tally);
+            progress.withdrawn.inspect(|&ticket| self.held.withdraw(ticket));
+            let whole = progress.whole?;
+            self.held.confirm(ends);
+            doubt = whole.ticket.map(|ticket| Doubt { ticket, ends, frame: self.frames }).or(doubt);
+            whole.bytes.clone_into(&mut self.copy);
+            is_copy = true;
+            let contents = Contents::of_reassembled(ends, whole.protocol, &self.copy);
+            frame = tunnel::open_ip(contents, &mut network);
         }
         match frame {
-            Frame::Udp(udp) if tally.wants(Some(udp.destination.port())) => {
-                // A loopback header is cut off before the parser, whose offset leaves it out.
-                let start = udp.payload.as_ptr().addr() - bytes.as_ptr().addr();
+            Ok(Frame::Udp(udp)) if tally.admits(Some(udp.destination.port())) => {
                 let (source, destination) = (udp.source, udp.destination);
                 let packet = Packet { source, destination, timestamp, payload: &[] };
-                return Some(Found {
-                    packet,
-                    reassembled,
-                    payload: start..start + udp.payload.len(),
-                });
+                if doubt.is_none() && self.held.is_empty() {
+                    let bytes = if is_copy { &self.copy } else { &self.input.kept };
+                    let start = udp.payload.as_ptr().addr() - bytes.as_ptr().addr();
+                    return Some(Found {
+                        packet,
+                        is_copy,
+                        payload: start..start + udp.payload.len(),
+                    });
+                }
+                self.held.push(packet, udp.payload, doubt);
             }
-            Frame::Udp(_) | Frame::NotUdp => {}
-            Frame::Malformed { port } if !tally.wants(port) => {}
-            Frame::Malformed { .. } if record.snapped && !reassembled => tally.drops.truncated += 1,
-            Frame::Malformed { .. } | Frame::Fragment(_) => tally.drops.malformed += 1,
+            Ok(Frame::Malformed { port }) if tally.admits(port) => match record.snapped && !is_copy
+            {
+                true => tally.drops.truncated += 1,
+                false => tally.drops.malformed += 1,
+            },
+            Ok(_) => {}
+            Err(kind) => tally.skip(kind),
         }
         None
     }

@@ -4,6 +4,7 @@ use std::io::{self, Write};
 use std::net::{IpAddr, SocketAddr};
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use super::checksum::checksum;
 use super::link::RAW_IP;
 use super::pcapng::{BYTE_ORDER_MAGIC, ENHANCED_PACKET, INTERFACE, SECTION, TIME_RESOLUTION};
 use crate::frame::{IPV4_HEADER, IPV6_HEADER, UDP, UDP_HEADER};
@@ -145,16 +146,4 @@ fn headers<'a>(
     let udp = [source.port(), destination.port(), udp_len, sum].map(u16::to_be_bytes);
     space[addresses.end..][..UDP_HEADER].copy_from_slice(udp.as_flattened());
     Some(&space[..addresses.end + UDP_HEADER])
-}
-
-/// The Internet checksum (RFC 1071) of under 128 KiB. Only the last part may have an odd length.
-fn checksum(parts: &[&[u8]]) -> u16 {
-    let mut sum = 0;
-    for part in parts {
-        let (words, odd) = part.as_chunks();
-        sum += words.iter().map(|&word| u32::from(u16::from_be_bytes(word))).sum::<u32>();
-        sum += odd.first().map_or(0, |&byte| u32::from(byte) << 8);
-    }
-    let folded = (sum >> 16) + (sum & 0xffff);
-    !((folded + (folded >> 16)) as u16)
 }

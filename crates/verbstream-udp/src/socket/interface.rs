@@ -14,6 +14,62 @@ pub struct Interface {
     index: u32,
 }
 
+/// Whether an interface can carry packets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LinkState {
+    /// It can.
+    Up,
+    /// It is switched on, but has no link.
+    NoCarrier,
+    /// It is switched off.
+    Down,
+    /// It was deleted, or moved to another network namespace.
+    Removed,
+}
+
+impl LinkState {
+    /// The state that the kernel's `IFF_` flags describe.
+    pub fn from_flags(flags: u32) -> Self {
+        match [libc::IFF_UP, libc::IFF_LOWER_UP].map(|flag| flags & flag as u32 != 0) {
+            [true, true] => Self::Up,
+            [true, false] => Self::NoCarrier,
+            [false, _] => Self::Down,
+        }
+    }
+}
+
+/// An interface, or one of its addresses.
+struct Entry {
+    name: String,
+    address: Option<IpAddr>,
+    flags: u32,
+}
+
+fn entries() -> io::Result<Vec<Entry>> {
+    let mut list = std::ptr::null_mut();
+    // SAFETY: `list` is valid for a write.
+    if unsafe { libc::getifaddrs(&mut list) } != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    // SAFETY: the entries, with their names and addresses, live until the list is freed.
+    unsafe {
+        let all = std::iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref());
+        let all = Vec::from_iter(all.map(|entry| {
+            let label = CStr::from_ptr(entry.ifa_name).to_string_lossy();
+            let address = (!entry.ifa_addr.is_null()).then(|| address::read(entry.ifa_addr));
+            Entry {
+                // A second IPv4 address may be labelled `eth0:1`.
+                name: label.split_once(':').map_or(&*label, |(name, _)| name).to_owned(),
+                address: address.flatten().map(|address| address.ip()),
+                flags: entry.ifa_flags,
+            }
+        }));
+        libc::freeifaddrs(list);
+        Ok(all)
+    }
+}
+
 impl Interface {
     /// The interface called `name`.
     ///
@@ -35,23 +91,32 @@ impl Interface {
     ///
     /// `EADDRNOTAVAIL` if there is none.
     pub fn with_address(ip: IpAddr) -> io::Result<Self> {
-        let mut list = std::ptr::null_mut();
-        // SAFETY: `list` is valid for a write.
-        if unsafe { libc::getifaddrs(&mut list) } != 0 {
-            return Err(io::Error::last_os_error());
-        }
-        // SAFETY: the entries, with their names and addresses, live until the list is freed.
-        let label = unsafe {
-            let label = std::iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref())
-                .filter(|entry| !entry.ifa_addr.is_null())
-                .find(|entry| address::read(entry.ifa_addr).is_some_and(|own| own.ip() == ip))
-                .map(|entry| CStr::from_ptr(entry.ifa_name).to_string_lossy().into_owned());
-            libc::freeifaddrs(list);
-            label
-        };
-        let label = label.ok_or(io::Error::from_raw_os_error(libc::EADDRNOTAVAIL))?;
-        // A second IPv4 address may be labelled `eth0:1`.
-        Self::named(label.split_once(':').map_or(&label, |(name, _)| name))
+        let found = entries()?.into_iter().find(|entry| entry.address == Some(ip));
+        Self::named(&found.ok_or(io::Error::from_raw_os_error(libc::EADDRNOTAVAIL))?.name)
+    }
+
+    /// The interface that has the number `index`, as in the scope of an IPv6 address.
+    pub fn with_index(index: u32) -> Option<Self> {
+        Self::all().find(|each| each.index == index)
+    }
+
+    /// None, if they cannot be listed.
+    pub(super) fn all() -> impl Iterator<Item = Self> {
+        let links =
+            entries().unwrap_or_default().into_iter().filter(|entry| entry.address.is_none());
+        links.filter_map(|link| Self::named(&link.name).ok())
+    }
+
+    /// Whether it can carry packets now.
+    ///
+    /// # Errors
+    ///
+    /// If the interfaces cannot be listed.
+    pub fn state(&self) -> io::Result<LinkState> {
+        let is_this = |name| Self::named(name).is_ok_and(|named| named.index == self.index);
+        let entries = entries()?;
+        let link = entries.iter().find(|entry| is_this(&entry.name));
+        Ok(link.map_or(LinkState::Removed, |link| LinkState::from_flags(link.flags)))
     }
 
     /// Its name, such as `eth0`.

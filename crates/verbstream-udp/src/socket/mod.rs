@@ -8,8 +8,8 @@ mod receiver;
 mod sender;
 mod writer;
 
-pub use interface::Interface;
+pub use interface::{Interface, LinkState};
 pub use reader::{Arrival, MAX_ARRIVAL_LEN, Reader};
 pub use receiver::RecvSocket;
 pub use sender::SendSocket;
-pub use writer::Writer;
+pub use writer::{Losses, Writer};

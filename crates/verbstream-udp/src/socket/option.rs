@@ -39,3 +39,22 @@ pub(super) fn set_buffer(
     set(socket, libc::SOL_SOCKET, forced, bytes)
         .or_else(|_| set(socket, libc::SOL_SOCKET, plain, bytes))
 }
+
+/// Whether `socket` has joined `group` on `interface`. Only then does it have a source filter there.
+pub(super) fn is_member(
+    socket: &Socket,
+    level: c_int,
+    group: libc::sockaddr_storage,
+    interface: u32,
+) -> bool {
+    /// The kernel's `group_filter`, with room for no source.
+    #[repr(C)]
+    struct Filter(libc::group_req, [u32; 2]);
+
+    let mut filter = Filter(libc::group_req { gr_interface: interface, gr_group: group }, [0; 2]);
+    let (start, mut len) = ((&raw mut filter).cast(), size_of::<Filter>() as libc::socklen_t);
+    // SAFETY: the kernel writes at most `len` bytes of `filter`, since it asks for no sources.
+    unsafe {
+        libc::getsockopt(socket.as_raw_fd(), level, libc::MCAST_MSFILTER, start, &mut len) == 0
+    }
+}

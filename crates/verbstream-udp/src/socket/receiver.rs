@@ -19,6 +19,7 @@ pub struct RecvSocket {
 impl RecvSocket {
     /// Binds to `address`, for packets that come in on `interface` or on any. A group is joined,
     /// for packets from `source` or from any, and other sockets may join it on the same port.
+    /// They may share a broadcast address too.
     ///
     /// `[::]` takes IPv6 alone, and neither wildcard takes a group's packets. `buffer` is the size
     /// to ask the kernel for.
@@ -60,10 +61,11 @@ impl RecvSocket {
             bound.or_else(|error| if is_group { Ok(()) } else { Err(error) })?;
         }
         // With the option set, port 0 could pick a port that another group has.
-        socket.set_reuse_address(is_group && address.port() != 0)?;
+        let is_shared = is_group || is_broadcast(address);
+        socket.set_reuse_address(is_shared && address.port() != 0)?;
         socket.bind(&address.into())?;
+        socket.set_reuse_address(is_shared)?;
         if is_group {
-            socket.set_reuse_address(true)?;
             join(&socket, level, address, source, index)?;
         }
         let local = socket.local_addr()?.as_socket().unwrap_or(address);
@@ -73,6 +75,18 @@ impl RecvSocket {
     /// The address or group, with the port that was picked.
     pub fn local_addr(&self) -> SocketAddr {
         self.local
+    }
+
+    /// The interface that it is tied to: by its membership of a group, by a link-local address, or
+    /// by choice. It hears nothing more once that is removed, even from a new one of the same name.
+    pub fn interface(&self) -> Option<Interface> {
+        let bound = self.socket.device().ok().flatten();
+        if let Some(name) = bound.and_then(|name| String::from_utf8(name).ok()) {
+            return Interface::named(&name).ok();
+        }
+        let level = if self.local.is_ipv4() { libc::IPPROTO_IP } else { libc::IPPROTO_IPV6 };
+        let group = self.local.ip().is_multicast().then(|| address::storage(self.local))?;
+        Interface::all().find(|each| option::is_member(&self.socket, level, group, each.index()))
     }
 
     /// Lets the kernel join packets of one flow and length into one arrival (GRO).
@@ -104,6 +118,13 @@ impl AsFd for RecvSocket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }
+}
+
+/// The kernel refuses to connect to one without `SO_BROADCAST`. Connecting sends nothing.
+fn is_broadcast(address: SocketAddr) -> bool {
+    let connect = || Socket::new(Domain::IPV4, Type::DGRAM, None)?.connect(&address.into());
+    let is_refused = || connect().is_err_and(|error| error.raw_os_error() == Some(libc::EACCES));
+    matches!(address.ip(), IpAddr::V4(ip) if ip.is_broadcast() || is_refused())
 }
 
 fn join(

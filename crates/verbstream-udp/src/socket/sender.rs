@@ -8,7 +8,7 @@ use socket2::{Domain, Socket, Type};
 
 use super::{Interface, option};
 
-/// A socket that is connected to one address or group. Write to it with a
+/// A socket that is connected to one address, group or broadcast address. Write to it with a
 /// [`Writer`](super::Writer).
 #[derive(Debug)]
 pub struct SendSocket {
@@ -32,7 +32,11 @@ impl SendSocket {
     ) -> io::Result<Self> {
         let socket = Socket::new(Domain::for_address(peer), Type::DGRAM.nonblocking(), None)?;
         option::set_buffer(&socket, [libc::SO_SNDBUFFORCE, libc::SO_SNDBUF], buffer)?;
-        let index = interface.map_or(0, Interface::index);
+        let index = match peer {
+            SocketAddr::V4(_) => socket.set_broadcast(true).map(|()| 0)?,
+            SocketAddr::V6(peer) => peer.scope_id(),
+        };
+        let index = interface.map_or(index, Interface::index);
         match peer.ip() {
             IpAddr::V4(group) if group.is_multicast() => {
                 socket.set_multicast_ttl_v4(multicast_hops.into())?;
@@ -67,6 +71,21 @@ impl SendSocket {
     /// The longest payload of a packet: what the IP length field leaves.
     pub fn max_payload(&self) -> usize {
         if self.peer.is_ipv4() { 65_507 } else { 65_527 }
+    }
+
+    /// Where it sends to.
+    pub fn peer_addr(&self) -> SocketAddr {
+        self.peer
+    }
+
+    /// Takes the report of an ICMP error, and says whether there was one.
+    pub(super) fn take_error(&self) -> bool {
+        matches!(self.socket.take_error(), Ok(Some(_)))
+    }
+
+    /// Fails if this machine has no way to the peer any more. Connecting again looks it up.
+    pub(super) fn check_route(&self) -> io::Result<()> {
+        self.socket.connect(&self.peer.into())
     }
 
     /// Whether the kernel can cut one write into packets (GSO). One that cannot, before Linux 4.18,

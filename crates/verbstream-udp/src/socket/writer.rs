@@ -11,6 +11,20 @@ const MAX_SEGMENTS: usize = 64;
 /// The writes of one system call, which bounds how long it takes. A guess.
 const MAX_TRAINS: usize = 64;
 
+/// A write fails once for each ICMP error that has come since the last. One that fails so many times
+/// in a row is at fault itself. A guess.
+const MAX_ATTEMPTS: u8 = 8;
+
+/// The packets that a [`Writer`] knows to be lost.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Losses {
+    /// Packets that this machine refused to send, as its firewall may.
+    pub dropped: u64,
+    /// ICMP errors about earlier packets. Hosts limit those, and the kernel merges them.
+    pub rejected: u64,
+}
+
 /// Payloads of one length, which are one write.
 #[derive(Clone, Copy)]
 struct Train {
@@ -32,8 +46,13 @@ pub struct Writer {
     socket: SendSocket,
     /// Longer payloads are not joined. It falls when the kernel refuses some.
     max_segment_len: usize,
-    /// The last write met `EMSGSIZE`.
-    is_retrying: bool,
+    /// The longest payload that has left joined.
+    proven_segment_len: usize,
+    /// So many more payloads leave one by one, for a firewall to judge each.
+    unjoined: usize,
+    /// The writes that have failed in a row, with errors that ICMP may have caused.
+    failures: u8,
+    losses: Losses,
     trains: Vec<Train>,
     pieces: Vec<libc::iovec>,
     headers: Vec<libc::mmsghdr>,
@@ -49,7 +68,10 @@ impl Writer {
         Self {
             max_segment_len: if segment && socket.can_segment() { usize::MAX } else { 0 },
             socket,
-            is_retrying: false,
+            proven_segment_len: 0,
+            unjoined: 0,
+            failures: 0,
+            losses: Losses::default(),
             trains: Vec::with_capacity(MAX_TRAINS),
             pieces: Vec::with_capacity(MAX_TRAINS * MAX_SEGMENTS),
             headers: Vec::with_capacity(MAX_TRAINS),
@@ -62,14 +84,28 @@ impl Writer {
         &self.socket
     }
 
-    /// Sends each of the first `payloads` as a packet, and says how many.
+    /// The running totals.
+    pub fn losses(&self) -> Losses {
+        self.losses
+    }
+
+    /// Whether an ICMP error has come since the last write. It is counted.
+    pub fn take_rejection(&mut self) -> bool {
+        let is_rejected = self.socket.take_error();
+        self.losses.rejected += u64::from(is_rejected);
+        is_rejected
+    }
+
+    /// Sends each of the first `payloads` as a packet, and says how many it is done with. One that
+    /// this machine refuses is among those, and is counted in the [losses](Self::losses).
     ///
-    /// It sends none, and should be called again, after the kernel has refused GSO or has reported
-    /// that an earlier packet found no receiver, or was too long for a router.
+    /// It sends none, and should be called again, after the kernel has refused GSO or has passed on
+    /// an ICMP error about an earlier packet.
     ///
     /// # Errors
     ///
-    /// `WouldBlock` if the socket's buffer is full, and those of `sendmmsg`.
+    /// `WouldBlock` if the socket's buffer is full, and those of `sendmmsg` that no later packet
+    /// would escape, such as a lost route.
     pub fn write<'a>(&mut self, payloads: impl Iterator<Item = &'a [u8]>) -> io::Result<usize> {
         self.gather(payloads);
         self.describe();
@@ -77,37 +113,78 @@ impl Writer {
         // SAFETY: the headers point to pieces and controls that have not moved since, and the pieces
         // to payloads that outlive this call, which only reads them.
         let sent = unsafe { libc::sendmmsg(fd, self.headers.as_mut_ptr(), count, 0) };
-        let was_retrying = mem::take(&mut self.is_retrying);
-        if let Ok(sent) = usize::try_from(sent) {
-            return Ok(self.trains[..sent].iter().map(|train| train.count).sum());
+        let Ok(sent) = usize::try_from(sent) else {
+            return self.recover(io::Error::last_os_error());
+        };
+        self.losses.rejected += u64::from(mem::take(&mut self.failures));
+        let mut packets = 0;
+        for train in &self.trains[..sent] {
+            packets += train.count;
+            if train.count > 1 {
+                self.proven_segment_len = self.proven_segment_len.max(train.len);
+            }
         }
-        let error = io::Error::last_os_error();
-        let joined = self.trains.first().filter(|train| train.count > 1);
-        match (error.raw_os_error(), joined) {
-            (Some(libc::ECONNREFUSED | libc::EINTR), _) => {}
-            // A router's report of a smaller MTU fails one write, whatever that holds.
-            (Some(libc::EMSGSIZE), _) if !was_retrying => self.is_retrying = true,
-            // Segments cannot be fragmented, so they must fit the MTU.
-            (Some(libc::EINVAL | libc::EMSGSIZE), Some(train)) => {
+        self.unjoined = self.unjoined.saturating_sub(packets);
+        Ok(packets)
+    }
+
+    /// The first train was not sent. Says how many payloads are given up.
+    #[cold]
+    fn recover(&mut self, error: io::Error) -> io::Result<usize> {
+        use libc::{EACCES, ECONNREFUSED, EHOSTDOWN, EHOSTUNREACH, ENETUNREACH, ENONET};
+        use libc::{EINTR, EINVAL, EIO, EMSGSIZE, ENOBUFS, ENOMEM, ENOPROTOOPT, EPERM, EPROTO};
+
+        let joined = self.trains.first().copied().filter(|train| train.count > 1);
+        match (error.raw_os_error().unwrap_or(0), joined) {
+            (EINTR, _) => {}
+            (ECONNREFUSED, _) => self.losses.rejected += 1,
+            // Segments cannot be fragmented, so they must fit the MTU. The error may also be a
+            // router's report of a smaller one, which fails one write whatever that holds.
+            (code @ (EINVAL | EMSGSIZE), Some(train)) if code == EINVAL || self.failures > 0 => {
+                // If such trains have left before, the first failure was that report.
+                self.failures -= u8::from(code == EMSGSIZE && train.len > self.proven_segment_len);
                 self.max_segment_len = train.len - 1;
             }
             // The route cannot make their checksums.
-            (Some(libc::EIO), Some(_)) => self.max_segment_len = 0,
+            (EIO, Some(_)) => self.max_segment_len = 0,
+            (EPERM | ENOBUFS | ENOMEM, Some(train)) => self.unjoined = train.count,
+            (EPERM | ENOBUFS | ENOMEM, None) => {
+                self.losses.rejected += u64::from(mem::take(&mut self.failures));
+                return Ok(self.drop_one());
+            }
+            (
+                EMSGSIZE | EHOSTUNREACH | ENETUNREACH | EHOSTDOWN | ENONET | EACCES | EPROTO
+                | ENOPROTOOPT,
+                _,
+            ) => {
+                self.failures += 1;
+                if self.failures == MAX_ATTEMPTS {
+                    self.failures = 0;
+                    return self.socket.check_route().map(|()| self.drop_one());
+                }
+            }
             _ => return Err(error),
         }
         Ok(0)
+    }
+
+    fn drop_one(&mut self) -> usize {
+        self.losses.dropped += 1;
+        self.unjoined = self.unjoined.saturating_sub(1);
+        1
     }
 
     fn gather<'a>(&mut self, payloads: impl Iterator<Item = &'a [u8]>) {
         self.trains.clear();
         self.pieces.clear();
         let max_payload = self.socket.max_payload();
+        let max_segment_len = if self.unjoined > 0 { 0 } else { self.max_segment_len };
         for payload in payloads {
             let len = payload.len();
             let piece = libc::iovec { iov_base: payload.as_ptr().cast_mut().cast(), iov_len: len };
             let takes_it = |train: &&mut Train| {
                 train.len == len
-                    && (1..=self.max_segment_len).contains(&len)
+                    && (1..=max_segment_len).contains(&len)
                     && train.count < MAX_SEGMENTS
                     && (train.count + 1) * len <= max_payload
             };

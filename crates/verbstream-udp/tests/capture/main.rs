@@ -1,8 +1,11 @@
 //! Reading and writing captures.
 
 mod bad_files;
+mod compression;
 mod formats;
 mod fragments;
+mod layers;
+mod mixing;
 mod properties;
 mod support;
 mod writing;

@@ -101,6 +101,8 @@ pub(crate) struct Outcome {
     pub(crate) times: Vec<Option<SystemTime>>,
     /// Truncated, malformed, fragment.
     pub(crate) drops: [u64; 3],
+    pub(crate) undecoded: u64,
+    pub(crate) skipped: Vec<String>,
     pub(crate) error: Option<Error>,
 }
 
@@ -124,6 +126,9 @@ pub(crate) fn drain(reader: Result<Reader<impl Read>, Error>) -> Outcome {
         assert!(matches!(reader.next_packet(), Ok(None)));
         let drops = reader.drops();
         outcome.drops = [drops.truncated, drops.malformed, drops.fragment];
+        outcome.undecoded = drops.undecoded;
+        outcome.skipped =
+            Vec::from_iter(reader.skipped().iter().map(|(name, n)| format!("{n} {name}")));
         result
     });
     Outcome { error: result.err(), ..outcome }

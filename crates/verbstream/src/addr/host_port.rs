@@ -1,7 +1,9 @@
 //! The `HOST:PORT` of an address.
 
 use std::fmt;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
+
+use verbstream_udp::socket::Interface;
 
 use crate::error::{Error, ErrorKind, Result};
 
@@ -11,6 +13,8 @@ const MAX_HOST_LEN: usize = 253;
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum HostPort {
     Ip(SocketAddr),
+    /// An IPv6 address whose scope is an interface's name, which is looked up at each use.
+    Scoped(SocketAddrV6, String),
     Host(String, u16),
 }
 
@@ -34,9 +38,17 @@ impl HostPort {
             .ok()
             .filter(|_| digits)
             .ok_or("its port is not a number from 0 to 65535")?;
+        let bracketed = host.strip_prefix('[').and_then(|host| host.strip_suffix(']'));
+        if let Some((ip, scope)) = bracketed.and_then(|host| host.split_once('%'))
+            && let Ok(ip) = ip.parse()
+            && !scope.is_empty()
+            && !scope.contains(|c: char| c.is_whitespace() || c.is_control() || ":[]".contains(c))
+        {
+            return Ok(Self::Scoped(SocketAddrV6::new(ip, port, 0, 0), scope.to_owned()));
+        }
         if host.contains([':', '[', ']']) {
             return Err(
-                "its IPv6 host is malformed; write it in brackets, as in [fd00::1]:7471, with any scope as a number",
+                "its IPv6 host is malformed; write it in brackets, as in [fd00::1]:7471 or [fe80::1%eth0]:7471",
             );
         }
         let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-._".contains(&byte);
@@ -52,10 +64,27 @@ impl HostPort {
         Ok(Self::Host(host.to_owned(), port))
     }
 
+    pub(crate) fn ip(&self) -> Option<IpAddr> {
+        match self {
+            Self::Ip(socket) => Some(socket.ip()),
+            Self::Scoped(socket, _) => Some((*socket.ip()).into()),
+            Self::Host(..) => None,
+        }
+    }
+
+    pub(crate) fn port(&self) -> u16 {
+        match self {
+            Self::Ip(socket) => socket.port(),
+            Self::Scoped(socket, _) => socket.port(),
+            Self::Host(_, port) => *port,
+        }
+    }
+
     /// The lookup of a name runs on a blocking thread. The list is never empty.
     pub(crate) async fn resolve(&self) -> Result<Vec<SocketAddr>> {
         let (host, port) = match self {
             Self::Ip(socket) => return Ok(vec![*socket]),
+            Self::Scoped(socket, scope) => return Ok(vec![scoped(*socket, scope)?]),
             Self::Host(host, port) => (host.as_str(), *port),
         };
         let cause = match tokio::net::lookup_host((host, port)).await.map(Vec::from_iter) {
@@ -70,10 +99,22 @@ impl HostPort {
     }
 }
 
+fn scoped(mut socket: SocketAddrV6, scope: &str) -> Result<SocketAddr> {
+    // A URL writes the percent sign as `%25`.
+    let unescaped = |error| Interface::named(scope.strip_prefix("25").ok_or(error)?);
+    let interface = Interface::named(scope).or_else(unescaped).map_err(|error| {
+        let text = format!("cannot find the interface {scope:?}: {error}; `ip address` lists them");
+        Error::new(ErrorKind::InvalidAddress, text)
+    })?;
+    socket.set_scope_id(interface.index());
+    Ok(socket.into())
+}
+
 impl fmt::Display for HostPort {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Ip(socket) => write!(f, "{socket}"),
+            Self::Scoped(socket, scope) => write!(f, "[{}%{scope}]:{}", socket.ip(), socket.port()),
             Self::Host(host, port) => write!(f, "{host}:{port}"),
         }
     }

@@ -29,12 +29,13 @@ impl Target {
         let source = source
             .filter(|source| !source.is_multicast() && !source.is_unspecified())
             .ok_or("its source is not a sender's IP address; write SOURCE@GROUP:PORT")?;
-        match HostPort::parse(group)? {
-            HostPort::Ip(group) if group.ip().is_multicast() => {
+        let endpoint = HostPort::parse(group)?;
+        match endpoint.ip() {
+            Some(group) if group.is_multicast() => {
                 if group.is_ipv4() != source.is_ipv4() {
                     return Err("its source and its group differ in IP version; change one");
                 }
-                Ok(Self { endpoint: HostPort::Ip(group), source: Some(source) })
+                Ok(Self { endpoint, source: Some(source) })
             }
             _ => Err("only a multicast group can have a source; write SOURCE@GROUP:PORT"),
         }
@@ -42,11 +43,9 @@ impl Target {
 
     /// Whether a packet would be received for both.
     fn overlaps(&self, other: &Self) -> bool {
-        let (HostPort::Ip(ours), HostPort::Ip(theirs)) = (&self.endpoint, &other.endpoint) else {
-            return false;
-        };
-        ours == theirs
-            && ours.port() != 0
+        self.endpoint == other.endpoint
+            && self.endpoint.ip().is_some()
+            && self.endpoint.port() != 0
             && self.source.zip(other.source).is_none_or(|(ours, theirs)| ours == theirs)
     }
 }

@@ -30,6 +30,9 @@ impl Config {
 
     /// The network interface, such as `eth0`, that `udp://` receives on, joins groups on and sends
     /// through. By default [`local_addr`](Self::local_addr) decides for a group, and else the route.
+    ///
+    /// If it is down, a receiver logs a warning and waits, and a sender warns or fails. If it is
+    /// removed, both fail.
     pub fn interface(mut self, name: impl Into<String>) -> Self {
         self.udp.interface = Some(name.into());
         self
@@ -45,7 +48,7 @@ impl Config {
 
     /// Whether `udp://` packets of one length may cross the kernel joined (GSO and GRO). On by
     /// default. Packets that were joined share an arrival time, and count as one if they find no
-    /// room.
+    /// room, which [`Drops::is_lower_bound`](crate::Drops::is_lower_bound) then says.
     pub fn udp_offload(mut self, offload: bool) -> Self {
         self.udp.offload = offload;
         self

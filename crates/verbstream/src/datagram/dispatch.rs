@@ -8,6 +8,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use verbstream_ring::{BLOCK, Context, Memory};
+use verbstream_udp::socket::Losses;
 
 use super::Transmitter;
 use super::arrivals::{Arrivals, reaches};
@@ -29,6 +30,8 @@ pub(super) struct Dispatch<T> {
     pub(super) lifecycle: Arc<Lifecycle>,
     pub(super) closing: bool,
     pub(super) doorbells: u64,
+    /// The totals of a transmitter that is gone.
+    pub(super) losses: Losses,
 }
 
 impl<T: Transmitter> Dispatch<T> {
@@ -44,6 +47,7 @@ impl<T: Transmitter> Dispatch<T> {
             lifecycle: Lifecycle::new(),
             closing: false,
             doorbells: 0,
+            losses: Losses::default(),
         }
     }
 

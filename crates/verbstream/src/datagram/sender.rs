@@ -11,6 +11,7 @@ use std::task::{Context, Poll};
 use verbstream_cq::{CompletionSource, CompletionStream, Drained, Options, Prefetch, Pump};
 use verbstream_proto::SLOT_PAYLOAD;
 use verbstream_ring::BLOCK;
+use verbstream_udp::socket::Losses;
 
 use super::Transmitter;
 use super::dispatch::Dispatch;
@@ -94,6 +95,11 @@ impl<T: Transmitter> Wire for Sender<T> {
         lock(&self.0).doorbells
     }
 
+    fn losses(&self) -> Losses {
+        let dispatch = lock(&self.0);
+        dispatch.transmitter.as_ref().map_or(dispatch.losses, T::losses)
+    }
+
     fn too_large(&self, len: usize, limit: usize) -> String {
         T::too_large(len, limit)
     }
@@ -152,6 +158,7 @@ impl<T: Transmitter> Driver for SendDriver<T> {
         let mut dispatch = lock(&self.sender.0);
         outcome.clone().unwrap_or_else(|error| dispatch.stop(error));
         let transmitter = dispatch.transmitter.take();
+        dispatch.losses = transmitter.as_ref().map_or(dispatch.losses, T::losses);
         drop(dispatch);
         destroy(transmitter);
     }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
+use verbstream_udp::socket::Losses;
 use verbstream_verbs::Memory;
 
 use crate::{Error, ErrorKind, Result};
@@ -61,6 +62,11 @@ pub(crate) unsafe trait Transmitter: Send + 'static {
 
     /// How many more of the accepted datagrams have left, oldest first.
     fn completed(&mut self) -> Result<usize>;
+
+    /// The running totals of datagrams that are known to be lost.
+    fn losses(&self) -> Losses {
+        Losses::default()
+    }
 
     /// Whether a flush must wait for more than [`completed`](Self::completed). It never changes.
     fn needs_receipts(&self) -> bool {

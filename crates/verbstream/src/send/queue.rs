@@ -9,6 +9,7 @@ use std::sync::{Arc, Weak};
 use tokio::runtime::Handle;
 use tokio::task::coop;
 use verbstream_ring::BLOCK;
+use verbstream_udp::socket::Losses;
 
 use super::batch::BatchSend;
 use super::message::Sending;
@@ -79,6 +80,11 @@ pub struct SendStats {
     /// The bytes of send memory in use now, in whole blocks of 64: what has not left, and over shared
     /// memory what the peer has not read.
     pub queued: u64,
+    /// Over `udp://`, packets that this machine refused to send, as its firewall may.
+    pub dropped: u64,
+    /// Over `udp://`, ICMP errors about packets that were sent: no receiver, a firewall on the way, or
+    /// a smaller path MTU. Hosts limit those and the kernel merges them, so more may be lost.
+    pub rejected: u64,
 }
 
 impl SendQueue {
@@ -325,8 +331,9 @@ impl SendQueue {
     pub fn stats(&self) -> SendStats {
         let Writer { outbox, wire, .. } = &**self.0;
         let (doorbells, waits) = (wire.doorbells(), outbox.waits.load(Relaxed));
+        let Losses { dropped, rejected, .. } = wire.losses();
         outbox.contexts().fold(
-            SendStats { doorbells, waits, ..SendStats::default() },
+            SendStats { doorbells, waits, dropped, rejected, ..SendStats::default() },
             |sum, state| {
                 let (messages, bytes) = state.counter.count(0, 0);
                 let queued = sum.queued + (state.context.in_use() * BLOCK) as u64;

@@ -84,6 +84,11 @@ pub(crate) trait Wire: Send + Sync {
     /// The system calls or posts that told the other side of data.
     fn doorbells(&self) -> u64;
 
+    /// The datagrams that are known to be lost.
+    fn losses(&self) -> verbstream_udp::socket::Losses {
+        verbstream_udp::socket::Losses::default()
+    }
+
     /// The cause and the remedy for a message of `len` bytes, which is above `limit`.
     fn too_large(&self, len: usize, limit: usize) -> String {
         format!(

@@ -7,7 +7,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
 use rustix::event::{EventfdFlags, eventfd};
 use verbstream_cq::Signal;
-use verbstream_udp::capture::Packet;
+use verbstream_udp::capture::{Packet, Protocol};
 
 use crate::recv::Metadata;
 use crate::{Addr, Drops, Error, Result, lock};
@@ -57,6 +57,7 @@ pub(super) struct Chunks {
     /// The thread has a packet, and no chunk to put it in.
     pub(super) starved: bool,
     pub(super) drops: Drops,
+    pub(super) skipped: Vec<(Protocol, u64)>,
     /// What follows the filled chunks.
     pub(super) outcome: Option<Result<()>>,
     closed: bool,

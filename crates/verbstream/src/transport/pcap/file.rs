@@ -14,7 +14,9 @@ pub(super) fn open(path: &str) -> Result<(File, bool)> {
     // Without `NONBLOCK`, opening a FIFO would wait for its writer.
     let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
     let opened = match path {
-        "-" | "/dev/stdin" => io::stdin().as_fd().try_clone_to_owned(),
+        "-" | "/dev/stdin" | "/dev/fd/0" | "/proc/self/fd/0" => {
+            io::stdin().as_fd().try_clone_to_owned()
+        }
         _ => rustix::fs::open(path, flags, Mode::empty()).map_err(io::Error::from),
     };
     let failed = |error: io::Error| match error.kind() {

@@ -24,6 +24,7 @@ pub(crate) async fn bind(config: &Config, path: &str) -> Result<RecvQueue> {
     // Made first, so that cancelling this call stops the thread.
     let mut queue = RecvQueue::new(CaptureSource::new(chunks.clone(), config), config);
     queue.local_addr = Some(addr);
+    queue.extension = Some(Box::new(chunks.clone()));
 
     let (opened, is_open) = oneshot::channel();
     let (config, path, span) = (config.clone(), path.to_owned(), tracing::Span::current());
@@ -33,4 +34,16 @@ pub(crate) async fn bind(config: &Config, path: &str) -> Result<RecvQueue> {
         .map_err(|error| Error::io("cannot start the thread that reads the capture", error))?;
     let gone = |_| Error::new(ErrorKind::Io, "the thread that reads the capture died; bind again");
     is_open.await.map_err(gone)?.map(|()| queue)
+}
+
+impl RecvQueue {
+    /// The frames of a `pcap://` capture that held no wanted UDP, counted by what they held, such as
+    /// `("TCP", 20)`. With the [drops](crate::Stats::drops), they account for all that gave no packet.
+    ///
+    /// The counts are final at the end of the capture. Other transports have none.
+    pub fn skipped(&self) -> Vec<(String, u64)> {
+        let chunks = self.extension.as_ref().and_then(|any| any.downcast_ref::<Arc<ChunkQueue>>());
+        let skipped = chunks.map(|chunks| chunks.lock().skipped.clone()).unwrap_or_default();
+        skipped.into_iter().map(|(protocol, frames)| (protocol.to_string(), frames)).collect()
+    }
 }

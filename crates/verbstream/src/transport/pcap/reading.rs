@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::os::fd::AsFd;
 
 use tokio::sync::oneshot;
-use verbstream_udp::capture::{self, Packet, Reader};
+use verbstream_udp::capture::{self, Packet, Protocol, Reader};
 
 use super::chunks::{Chunk, ChunkQueue};
 use super::file::{self, Interruptible};
@@ -15,6 +15,7 @@ struct Staging<'a> {
     chunks: &'a ChunkQueue,
     chunk: Option<Chunk>,
     drops: Drops,
+    skipped: Vec<(Protocol, u64)>,
 }
 
 impl Staging<'_> {
@@ -29,7 +30,9 @@ impl Staging<'_> {
         self.chunk.as_mut().map(|chunk| chunk.push(packet))
     }
 
-    fn count(&mut self, drops: capture::Drops) {
+    fn count(&mut self, drops: capture::Drops, skipped: &[(Protocol, u64)]) {
+        skipped.clone_into(&mut self.skipped);
+        self.drops.undecoded = drops.undecoded;
         self.drops.truncated = drops.truncated;
         self.drops.malformed = drops.malformed;
         self.drops.fragment = drops.fragment;
@@ -39,6 +42,7 @@ impl Staging<'_> {
         let mut state = self.chunks.lock();
         state.filled.extend(self.chunk.take());
         state.drops = self.drops;
+        state.skipped.clone_from(&self.skipped);
         state.outcome = outcome;
         drop(state);
         self.chunks.signal.notify();
@@ -53,7 +57,8 @@ pub(super) fn run(
     path: &str,
     opened: oneshot::Sender<Result<()>>,
 ) {
-    let staging = RefCell::new(Staging { chunks, chunk: None, drops: Drops::default() });
+    let staging =
+        RefCell::new(Staging { chunks, chunk: None, drops: Drops::default(), skipped: Vec::new() });
     let mut opened = Some(opened);
     let outcome = read(&staging, config, path, || {
         opened.take().map(|opened| opened.send(Ok(())));
@@ -94,7 +99,7 @@ fn read(
                 Some(())
             }
         });
-        staging.count(reader.drops());
+        staging.count(reader.drops(), reader.skipped());
         if more.map_err(failure)?.is_none() {
             return Ok(());
         }

@@ -26,7 +26,8 @@ impl UdpBinding {
         &self.reason
     }
 
-    /// The addresses and groups, in the order given, with the ports that were picked.
+    /// The addresses and groups, in the order given, with the ports that were picked. The further
+    /// addresses of host names follow them.
     pub fn destinations(&self) -> &[SocketAddr] {
         &self.destinations
     }

@@ -29,7 +29,7 @@ impl Destination {
         let interface = chosen_interface(config, address)?;
         let doing = if address.ip().is_multicast() { "cannot join" } else { "cannot bind" };
         let socket = RecvSocket::bind(address, source, interface.as_ref(), config.udp.buffer())
-            .map_err(|error| socket_error(doing, error))?;
+            .map_err(|error| socket_error(doing, error, interface.as_ref()))?;
         Ok(Self { socket, source, interface })
     }
 

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use verbstream_udp::socket::Interface;
+use verbstream_udp::socket::{Interface, LinkState};
 
 use crate::{Config, Error, ErrorKind, Result};
 
@@ -19,4 +19,28 @@ pub(super) fn chosen_interface(config: &Config, address: SocketAddr) -> Result<O
             format!("{setting}, which finds no interface ({error}); `ip address` lists them");
         Error::new(ErrorKind::InvalidInput, text)
     })
+}
+
+/// What keeps `interface` from carrying packets, and the remedy.
+pub(super) fn obstacle(interface: &Interface, state: LinkState) -> Option<String> {
+    let name = interface.name();
+    match state {
+        LinkState::Down => {
+            Some(format!("the interface {name} is down; bring it up with `ip link set {name} up`"))
+        }
+        LinkState::NoCarrier => {
+            Some(format!("the link of the interface {name} is down; check its cable and its peer"))
+        }
+        LinkState::Removed => {
+            Some(format!("the interface {name} was removed; start again once it is back"))
+        }
+        _ => None,
+    }
+}
+
+/// An interface that is down may yet come up, so this is no error.
+pub(super) fn warn_unless_up(interface: &Interface, state: LinkState) {
+    if let Some(obstacle) = obstacle(interface, state) {
+        tracing::warn!(target: "verbstream::udp", "{obstacle}");
+    }
 }

@@ -14,14 +14,15 @@ use std::task::{Context, Poll, ready};
 use tokio::net::UdpSocket;
 use tokio::time::{Instant, Sleep};
 use verbstream_cq::Signal;
-use verbstream_udp::socket::{SendSocket, Writer};
+use verbstream_udp::socket::{Interface, Losses, SendSocket};
 use verbstream_verbs::Memory;
 
 use super::errors::socket_error;
-use super::interface::chosen_interface;
+use super::interface::{chosen_interface, warn_unless_up};
 use super::pacer::SendPacer;
+use super::peer_addresses::{MAX_ADDRESSES, PeerAddresses};
 use crate::UdpPath;
-use crate::addr::{AddrKind, Target, Targets};
+use crate::addr::{AddrKind, Target, Targets, first_success};
 use crate::datagram::{self, CONTEXT_LEN, Datagram, Transmitter};
 use crate::{Config, Error, ErrorKind, Result, SendQueue, blocking};
 
@@ -41,10 +42,18 @@ pub(crate) async fn connect(config: &Config, targets: &Targets) -> Result<SendQu
         let config = config.clone();
         blocking(move || open(&config, peer))
     };
-    let socket = endpoint.first_success(config.local_addr, AddrKind::udp, open).await?;
-    let max_len = socket.max_payload();
+    let addresses = endpoint.resolve().await?;
+    let (first, interface) =
+        first_success(&addresses, config.local_addr, AddrKind::udp, open).await?;
+    let (max_len, mut sockets) = (first.max_payload(), vec![first]);
+    for address in addresses {
+        if sockets.len() < MAX_ADDRESSES && sockets.iter().all(|each| each.peer_addr() != address) {
+            sockets.extend(open(address).await.map(|(socket, _)| socket));
+        }
+    }
     let transmitter = SocketTransmitter {
-        writer: Writer::new(socket, config.udp.offload),
+        writer: PeerAddresses::new(sockets, config.udp.offload),
+        interface,
         pacer: SendPacer::new(&config.udp, Instant::now()),
         unreported: 0,
         obstacle: None,
@@ -55,21 +64,32 @@ pub(crate) async fn connect(config: &Config, targets: &Targets) -> Result<SendQu
     datagram::send_queue(transmitter, max_len, config)
 }
 
-/// This blocks.
-fn open(config: &Config, peer: SocketAddr) -> Result<SendSocket> {
+/// A socket, and the interface that the settings or the address tie it to. This blocks.
+fn open(config: &Config, peer: SocketAddr) -> Result<(SendSocket, Option<Interface>)> {
     if peer.port() == 0 || peer.ip().is_unspecified() {
         return Err(datagram::wildcard_peer());
     }
     let (interface, udp) = (chosen_interface(config, peer)?, &config.udp);
-    SendSocket::connect(
+    let socket = SendSocket::connect(
         peer,
         config.local_addr,
         interface.as_ref(),
         udp.buffer(),
         udp.multicast_hops,
     )
-    .and_then(|socket| config.network.mark(&socket, peer.is_ipv6()).map(|()| socket))
-    .map_err(|error| socket_error("cannot connect", error))
+    .and_then(|socket| config.network.mark(&socket, peer.is_ipv6()).map(|()| socket));
+    let interface = interface.or_else(|| match peer {
+        SocketAddr::V6(peer) if peer.scope_id() != 0 => Interface::with_index(peer.scope_id()),
+        _ => None,
+    });
+    let socket =
+        socket.map_err(|error| socket_error("cannot connect", error, interface.as_ref()))?;
+    if let Some(interface) = &interface
+        && let Ok(state) = interface.state()
+    {
+        warn_unless_up(interface, state);
+    }
+    Ok((socket, interface))
 }
 
 /// Why the last datagrams on offer were not taken.
@@ -80,7 +100,8 @@ enum Obstacle {
 }
 
 struct SocketTransmitter {
-    writer: Writer,
+    writer: PeerAddresses,
+    interface: Option<Interface>,
     pacer: Option<SendPacer>,
     unreported: usize,
     obstacle: Option<Obstacle>,
@@ -95,7 +116,8 @@ impl SocketTransmitter {
     fn write<'a>(&mut self, payloads: impl Iterator<Item = &'a [u8]> + Clone) -> io::Result<usize> {
         let Some(pacer) = &mut self.pacer else { return self.writer.write(payloads) };
         let mut trial = *pacer;
-        let sent = self.writer.write(payloads.clone().take_while(|due| trial.admit(due.len())))?;
+        let sent =
+            self.writer.write(payloads.clone().take_while(move |due| trial.admit(due.len())))?;
         payloads.take(sent).for_each(|sent| _ = pacer.admit(sent.len()));
         Ok(sent)
     }
@@ -135,7 +157,9 @@ unsafe impl Transmitter for SocketTransmitter {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                     (0, Some(Obstacle::FullBuffer))
                 }
-                Err(error) => return Err(socket_error("cannot send", error)),
+                Err(error) => {
+                    return Err(socket_error("cannot send", error, self.interface.as_ref()));
+                }
             },
         };
         self.unreported += sent;
@@ -147,6 +171,10 @@ unsafe impl Transmitter for SocketTransmitter {
 
     fn completed(&mut self) -> Result<usize> {
         Ok(std::mem::take(&mut self.unreported))
+    }
+
+    fn losses(&self) -> Losses {
+        self.writer.losses()
     }
 
     fn arm(&mut self) -> Result<()> {

@@ -11,12 +11,14 @@ use super::reader::SocketReader;
 use super::sockets::Sockets;
 use crate::driver::Lifecycle;
 use crate::recv::{Run, SlotDevice, SlotPool, SlotSource};
+use crate::transport::udp::link_monitor::LinkMonitor;
 use crate::{Config, Error, RecvQueue, Result};
 
 /// A queue over `sockets`, and the buffer that each was granted. This blocks.
 pub(in crate::transport::udp) fn open(
     config: &Config,
     sockets: Vec<RecvSocket>,
+    monitor: Option<LinkMonitor>,
 ) -> Result<(RecvQueue, usize)> {
     let ready = VecDeque::with_capacity(sockets.len());
     let sockets = Sockets::new(config, sockets)
@@ -26,7 +28,8 @@ pub(in crate::transport::udp) fn open(
         tracing::warn!(asked, granted, "the socket buffer was cut; raise net.core.rmem_max");
     }
     let reader = SocketReader::new(config)?;
-    let device = SocketDevice { sockets: Some(sockets), ready, next: 0, quiet: false, reader };
+    let device =
+        SocketDevice { sockets: Some(sockets), monitor, ready, next: 0, quiet: false, reader };
     let source = SlotSource::new(device, config.udp.slot_count(), Lifecycle::new(), config);
     Ok((RecvQueue::new(source, config), granted))
 }
@@ -34,6 +37,7 @@ pub(in crate::transport::udp) fn open(
 struct SocketDevice {
     /// `None` once it is unbound.
     sockets: Option<Sockets>,
+    monitor: Option<LinkMonitor>,
     /// The sockets that this drain has yet to see empty, in their turn.
     ready: VecDeque<usize>,
     /// The socket whose turn is first, so that none starves another of slots.
@@ -44,6 +48,11 @@ struct SocketDevice {
 }
 
 impl SocketDevice {
+    #[inline]
+    fn check_links(&self) -> Result<()> {
+        self.monitor.as_ref().map_or(Ok(()), LinkMonitor::check)
+    }
+
     fn read(&mut self, buffer: &mut Prefetch<Run>) -> io::Result<Drained> {
         let Some(sockets) = &mut self.sockets else { return Ok(Drained::Empty) };
         self.quiet = false;
@@ -82,7 +91,10 @@ impl SlotDevice for SocketDevice {
     }
 
     fn drain(&mut self, buffer: &mut Prefetch<Run>) -> Result<Drained> {
-        self.read(buffer).map_err(read_error)
+        let links = self.check_links();
+        let drained = self.read(buffer).map_err(read_error)?;
+        // What had arrived comes first.
+        if self.quiet { links.map(|()| drained) } else { Ok(drained) }
     }
 
     fn discard(&mut self, buffer: &mut Prefetch<Run>, total: &mut Discarded) -> Result<bool> {
@@ -95,18 +107,21 @@ impl SlotDevice for SocketDevice {
     }
 
     fn is_quiet(&self) -> bool {
-        self.quiet
+        self.quiet && self.check_links().is_ok()
     }
 
     fn poll_notified(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         let Some(sockets) = &self.sockets else { return Poll::Pending };
-        let notified = sockets.poll_notified(cx);
+        let notified = match &self.monitor {
+            Some(monitor) if monitor.poll_notified(cx).is_ready() => Poll::Ready(Ok(())),
+            _ => sockets.poll_notified(cx),
+        };
         self.quiet &= notified.is_pending();
         notified
     }
 
     fn unbind(&mut self) {
-        self.sockets = None;
+        (self.sockets, self.monitor) = (None, None);
     }
 }
 

@@ -119,10 +119,9 @@ impl SocketReader {
 
         let count = arrivals.as_ref().map_or(0, ExactSizeIterator::len);
         offered.drain(count * layout.span..).rev().for_each(|slot| store.pool.put_back(slot));
+        let longest_lone = layout.piece.min(store.max_len);
         let mut widest = Scatter::one_slot(store.slot_size);
         for (overflow, (arrival, slots)) in arrivals?.zip(offered.chunks(layout.span)).enumerate() {
-            let fitting = Scatter::fitting(&arrival, store.slot_size);
-            widest = if fitting.span > widest.span { fitting } else { widest };
             socket.took(arrival.len);
             let metadata = Metadata {
                 source: arrival.source,
@@ -130,6 +129,18 @@ impl SocketReader {
                 timestamp: arrival.timestamp,
                 ..Metadata::default()
             };
+            // Without GRO every arrival is one packet, which is in its slot already.
+            if let &[slot] = slots
+                && arrival.len == arrival.segment_len
+                && arrival.len <= longest_lone
+                && !store.has_parked()
+            {
+                // SAFETY: the slot is taken, and the read that filled it is over.
+                unsafe { store.pool.deliver(buffer, slot, 0..arrival.len, metadata) };
+                continue;
+            }
+            let fitting = Scatter::fitting(&arrival, store.slot_size);
+            widest = if fitting.span > widest.span { fitting } else { widest };
             store.place(
                 buffer,
                 (overflow, GroSegments::new(&arrival), metadata),

@@ -24,6 +24,8 @@ pub(super) struct BoundSocket {
     pub(super) guess: ScatterGuess,
     /// What the kernel granted.
     pub(super) buffer: usize,
+    /// The kernel may join packets (GRO).
+    is_coalescing: bool,
     /// The kernel's count of drops, when it was last asked.
     drops: u32,
     /// At most this much of the buffer was read since then.
@@ -50,6 +52,7 @@ impl BoundSocket {
         // A kernel that cannot tell leaves them uncounted.
         if let Ok(now) = self.inner.drops() {
             drops.no_room += u64::from(now.wrapping_sub(std::mem::replace(&mut self.drops, now)));
+            drops.is_lower_bound |= self.is_coalescing && drops.no_room > 0;
         }
     }
 
@@ -81,11 +84,17 @@ impl Sockets {
             set
         };
         let prepare = |inner: RecvSocket| {
-            if config.udp.offload {
-                let _ = inner.coalesce().inspect_err(|error| tracing::debug!(%error, "no GRO"));
-            }
+            let is_coalescing = config.udp.offload
+                && inner.coalesce().inspect_err(|error| tracing::debug!(%error, "no GRO")).is_ok();
             let guess = ScatterGuess::new(Scatter::one_slot(config.udp.slot_size));
-            Ok(BoundSocket { buffer: inner.buffer()?, inner, guess, drops: 0, unchecked: 0 })
+            Ok(BoundSocket {
+                buffer: inner.buffer()?,
+                inner,
+                guess,
+                is_coalescing,
+                drops: 0,
+                unchecked: 0,
+            })
         };
         let all = sockets.into_iter().map(prepare).collect::<io::Result<_>>()?;
         Ok(Self { notifier: Notifier::new(descriptor)?, all })

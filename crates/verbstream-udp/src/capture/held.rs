@@ -1,0 +1,50 @@
+//! Holds a doubtful packet back until it is confirmed or withdrawn, and those after it for order.
+
+use std::collections::VecDeque;
+
+use super::Packet;
+use super::reassembly::Ends;
+
+/// How many more frames may withdraw a packet. It bounds what is held to 4 MiB.
+const MAX_FRAMES: u64 = 64;
+
+/// Why a reassembled packet has to wait.
+#[derive(Clone, Copy)]
+pub(super) struct Doubt {
+    pub(super) ticket: u64,
+    pub(super) ends: Ends,
+    /// The number of the frame that completed it.
+    pub(super) frame: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Held(VecDeque<(Packet<'static>, Vec<u8>, Option<Doubt>)>);
+
+impl Held {
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(super) fn push(&mut self, packet: Packet<'static>, payload: &[u8], doubt: Option<Doubt>) {
+        self.0.push_back((packet, payload.to_vec(), doubt));
+    }
+
+    pub(super) fn withdraw(&mut self, ticket: u64) {
+        self.0.retain(|(.., doubt)| doubt.is_none_or(|doubt| doubt.ticket != ticket));
+    }
+
+    /// These hosts have got on to another packet.
+    pub(super) fn confirm(&mut self, ends: Ends) {
+        for (.., doubt) in &mut self.0 {
+            doubt.take_if(|doubt| doubt.ends == ends);
+        }
+    }
+
+    /// The oldest packet and its payload, unless it has to wait for frames after number `frame`.
+    pub(super) fn pop(&mut self, frame: u64) -> Option<(Packet<'static>, Vec<u8>)> {
+        self.0
+            .front()
+            .filter(|(.., doubt)| doubt.is_none_or(|doubt| frame - doubt.frame >= MAX_FRAMES))?;
+        self.0.pop_front().map(|(packet, payload, _)| (packet, payload))
+    }
+}
