@@ -23,6 +23,8 @@ const MAX_ROUND_TRIPS: u64 = 50_000_000;
 /// With the default count, a run moves about this much.
 const DEFAULT_BYTES: usize = 2 << 30;
 
+/// Measure the throughput or latency of a connection
+///
 /// The receiver reads and checks every byte. By default both ends run here, each on a thread. Between
 /// two machines, give one --listen and the other --connect; the connecting end chooses the workload.
 #[derive(Args, Debug)]

@@ -6,7 +6,7 @@ use std::{fmt, io};
 use anyhow::Result;
 use verbstream::ErrorKind;
 
-use crate::report::note;
+use crate::report::{note, with_flags};
 
 const FAILURE: u8 = 1;
 const USAGE: u8 = 2;
@@ -51,7 +51,8 @@ pub(crate) fn status(outcome: Result<()>) -> ExitCode {
     // The text of the library's error includes its sources.
     let ours = error.chain().position(|cause| cause.is::<verbstream::Error>());
     let causes = error.chain().take(ours.map_or(usize::MAX, |ours| ours + 1));
-    note(format_args!("error: {}", Vec::from_iter(causes.map(ToString::to_string)).join(": ")));
+    let text = Vec::from_iter(causes.map(ToString::to_string)).join(": ");
+    note(format_args!("error: {}", with_flags(&text)));
     ExitCode::from(match error.downcast_ref::<verbstream::Error>() {
         Some(error) => of_kind(error.kind()),
         None if error.is::<Usage>() => USAGE,

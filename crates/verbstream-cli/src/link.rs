@@ -7,7 +7,7 @@ use clap::{Args, ValueEnum};
 use verbstream::{Addr, Config, Connection, RecvQueue, SendQueue, SendStats, UdpPath};
 
 use crate::exit::Usage;
-use crate::report::note;
+use crate::report::{note, with_flags};
 
 pub(crate) fn is_connection(addr: &Addr) -> bool {
     matches!(addr.scheme(), "shm" | "shm+unix" | "rdma" | "tcp" | "auto")
@@ -90,7 +90,7 @@ impl Receiving {
             note(format_args!("listening on {local}"));
         }
         if let Some(binding) = rx.udp() {
-            note(format_args!("on the {} path: {}", binding.path(), binding.reason()));
+            note(format_args!("on the {} path: {}", binding.path(), with_flags(binding.reason())));
         }
         Ok(rx)
     }
@@ -126,7 +126,9 @@ pub(crate) async fn finish(tx: &SendQueue, outcome: Result<()>) -> Result<()> {
     }
     let SendStats { dropped, rejected, .. } = tx.stats();
     if dropped > 0 {
-        note(format_args!("packets dropped by this machine: {dropped}; check its firewall"));
+        note(format_args!(
+            "packets dropped by this machine: {dropped}; check its firewall and its queues"
+        ));
     }
     if rejected > 0 {
         note(format_args!(

@@ -41,7 +41,7 @@ Addresses:
 
 Exit status:
   0 done, or the output pipe closed   1 any other failure   2 bad arguments
-  3 missing device, library or right  4 the peer or link failed
+  3 no device, library or permission  4 the peer or link failed
   5 damaged or truncated capture      130 interrupted before the end
 
 Set RUST_LOG=debug for the library's log.";
@@ -56,19 +56,12 @@ struct Arguments {
 
 #[derive(Debug, Subcommand)]
 enum Command {
-    /// List RDMA devices, and diagnose setup problems
     Devices(devices::Devices),
-    /// Test every feature of a connection, and report the results
     Check(check::Check),
-    /// Listen, and write the messages received to stdout
     Recv(recv::Recv),
-    /// Connect, and send stdin as messages
     Send(send::Send),
-    /// Measure the throughput or latency of a connection
     Bench(bench::Bench),
-    /// Receive and count packets, and optionally write them to a pcapng file
     Capture(capture::Capture),
-    /// Send the UDP payloads of a capture file
     Replay(replay::Replay),
     /// Print a shell completion script
     ///

@@ -13,6 +13,8 @@ use crate::link::{Receiving, is_connection};
 use crate::report::{Drops, Skipped, note};
 use crate::stdio::Blocking;
 
+/// Listen, and write the messages received to stdout
+///
 /// Over a connection, it accepts one sender and exits at its EOF. Datagrams have no EOF, so stop it
 /// with Ctrl-C or --count.
 #[derive(Args, Debug)]

@@ -18,6 +18,8 @@ use crate::pace;
 use crate::report::{Drops, Format, Skipped, Summary};
 use crate::stdio::{self, Blocking};
 
+/// Send the UDP payloads of a capture file
+///
 /// Each payload is one message. All are sent to ADDR, whatever their recorded destination.
 #[derive(Args, Debug)]
 pub(crate) struct Replay {

@@ -39,6 +39,22 @@ pub(crate) fn note(line: impl Display) {
     let _ = Blocking(io::stderr()).write_all(format!("{line}\n").as_bytes());
 }
 
+/// A text of the library, with our options in place of its settings.
+pub(crate) fn with_flags(text: &str) -> String {
+    const FLAGS: [(&str, &str); 8] = [
+        ("allow_uids", "--allow-uid"),
+        ("interface", "--interface"),
+        ("local_addr", "--from"),
+        ("port_filter", "--port"),
+        ("service_level", "--service-level"),
+        ("slot_size", "--slot-size"),
+        ("traffic_class", "--traffic-class"),
+        ("udp_path", "--path"),
+    ];
+    let replace = |text: String, (setter, flag)| text.replace(&format!("`Config::{setter}`"), flag);
+    FLAGS.into_iter().fold(text.to_owned(), replace)
+}
+
 /// Three digits, a prefix and the unit, such as `1.25 MB/s` or `1.25 M packets/s`.
 pub(crate) fn scaled(value: f64, unit: &str) -> String {
     let prefixes =

@@ -18,6 +18,8 @@ use crate::stdio::Blocking;
 /// It crosses any IPv6 path unfragmented, and so nearly any path.
 const UDP_CHUNK: usize = 1232;
 
+/// Connect, and send stdin as messages
+///
 /// Over a connection, it succeeds only once the receiver has everything. Datagrams have no
 /// backpressure, so limit them with --rate.
 #[derive(Args, Debug)]

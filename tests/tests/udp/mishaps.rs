@@ -95,9 +95,23 @@ fn report(head: [u8; 8], from: SocketAddr, to: SocketAddr) {
 }
 
 async fn an_icmp_error_is_counted_and_costs_no_later_packet() {
-    // Types and codes that fail a connected socket. The last of each is "packet too big".
-    let v4 = [(3, 2), (3, 3), (3, 6), (3, 7), (3, 8), (3, 10), (3, 13), (12, 0), (3, 4)];
-    let v6 = [(1, 1), (1, 4), (1, 5), (1, 6), (4, 0), (2, 0)];
+    // Types and codes. The last of each is "packet too big".
+    let v4 = [
+        (3, 0),
+        (3, 1),
+        (3, 5),
+        (11, 0),
+        (3, 2),
+        (3, 3),
+        (3, 6),
+        (3, 7),
+        (3, 8),
+        (3, 10),
+        (3, 13),
+        (12, 0),
+        (3, 4),
+    ];
+    let v6 = [(1, 0), (1, 3), (3, 0), (1, 1), (1, 4), (1, 5), (1, 6), (4, 0), (2, 0)];
     for (host, errors) in [("192.0.2.2", &v4[..]), ("[fd00::2]", &v6[..])] {
         let mut rx = kernel().bind(format!("udp://{host}:0")).await.unwrap();
         let (to, tx) = (destinations(&rx)[0], sender(kernel(), destinations(&rx)[0]).await);

@@ -29,6 +29,8 @@ use output::Output;
 const TICK: Duration = Duration::from_millis(250);
 const NO_ADDRESS: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0);
 
+/// Receive and count packets, and optionally write them to a pcapng file
+///
 /// It runs until Ctrl-C, --count, --duration, or the end of its pcap:// inputs. The file has each
 /// payload with its addresses and arrival time, in synthesized IP and UDP headers.
 #[derive(Args, Debug)]

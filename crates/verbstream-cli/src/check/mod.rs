@@ -16,6 +16,8 @@ use crate::link::{Route, is_connection};
 use crate::report::{Format, note};
 use host::Counters;
 
+/// Test every feature of a connection, and report the results
+///
 /// It takes under a minute, and checks every byte. By default both ends run here. Between two
 /// machines, give one --listen and the other --connect. The exit status is 4 if a check fails, and 3
 /// if this machine cannot connect at all.

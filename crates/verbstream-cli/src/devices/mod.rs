@@ -15,6 +15,8 @@ use crate::report::Format;
 pub(crate) use abilities::Abilities;
 use obstacles::Obstacle;
 
+/// List RDMA devices, and diagnose setup problems
+///
 /// The exit status is 0 even if it finds problems. shm://, tcp://, udp:// and pcap:// need no device.
 #[derive(Args, Debug)]
 pub(crate) struct Devices {

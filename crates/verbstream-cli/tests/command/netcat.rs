@@ -98,6 +98,7 @@ fn a_closed_pipe_ends_the_receiver_quietly_and_fails_the_sender() {
 #[test]
 fn the_exit_status_tells_a_mistake_from_an_absent_peer() {
     run("send sctp://127.0.0.1:1").assert(2, "scheme");
+    run("send udp://127.0.0.1:9 --interface none").assert(2, "--interface is \"none\"");
     run("send pcap://file").assert(2, "only be read");
     run(&format!("send {}", shm())).assert(4, "start the listener first");
 }

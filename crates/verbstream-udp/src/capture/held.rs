@@ -29,8 +29,11 @@ impl Held {
         self.0.push_back((packet, payload.to_vec(), doubt));
     }
 
-    pub(super) fn withdraw(&mut self, ticket: u64) {
-        self.0.retain(|(.., doubt)| doubt.is_none_or(|doubt| doubt.ticket != ticket));
+    /// Returns whether the packet was held.
+    pub(super) fn withdraw(&mut self, ticket: u64) -> bool {
+        let index =
+            self.0.iter().position(|(.., doubt)| doubt.is_some_and(|doubt| doubt.ticket == ticket));
+        index.and_then(|index| self.0.remove(index)).is_some()
     }
 
     /// These hosts have got on to another packet.

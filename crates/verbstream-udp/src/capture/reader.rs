@@ -43,8 +43,8 @@ enum Format {
 ///
 /// Up to 256 fragmented packets are put together at once, in up to 24 MiB. One is given up after
 /// 30 s of the capture's time or 32,768 further fragments, or when its pieces disagree or seem to be
-/// of two packets. If they came out of order and no checksum vouches for them, the packet waits for
-/// up to 64 more frames, which may show that.
+/// of two packets. One that no checksum vouches for waits for up to 64 more frames, which may show
+/// that, if its pieces came out of order or it is its sender's first with a bad checksum.
 pub struct Reader<R> {
     input: Input<R>,
     /// `None` after the end or an error.
@@ -168,7 +168,8 @@ impl<R: Read> Reader<R> {
         while let Ok(Frame::Fragment(piece)) = frame {
             let ends = (piece.source, piece.destination);
             let progress = self.reassembly.add(&piece, network, timestamp, tally);
-            progress.withdrawn.inspect(|&ticket| self.held.withdraw(ticket));
+            let withdrawn = progress.withdrawn.filter(|packet| self.held.withdraw(packet.ticket));
+            tally.drops.fragment += withdrawn.map_or(0, |packet| packet.lost);
             let whole = progress.whole?;
             self.held.confirm(ends);
             doubt = whole.ticket.map(|ticket| Doubt { ticket, ends, frame: self.frames }).or(doubt);

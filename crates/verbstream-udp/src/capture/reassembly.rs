@@ -52,6 +52,8 @@ struct Flow {
     has_good_checksums: bool,
     /// As after a capture was anonymised or edited.
     has_bad_checksums: bool,
+    /// Its first packet, if that had a bad checksum and no other has come yet.
+    first_bad: Option<Withdrawal>,
     reuses_identifiers: bool,
     /// Some packet has come from its first piece to its last.
     sends_upwards: bool,
@@ -78,11 +80,18 @@ struct Entry {
     doubt: Option<(u64, u64, Streak)>,
 }
 
+/// A doubtful packet that has proved to be pieced from two.
+#[derive(Clone, Copy)]
+pub(super) struct Withdrawal {
+    pub(super) ticket: u64,
+    /// How many of its pieces belong to no other packet.
+    pub(super) lost: u64,
+}
+
 /// What a fragment has led to.
 #[derive(Default)]
 pub(super) struct Progress<'a> {
-    /// The ticket of a doubtful packet that has proved to be pieced from two.
-    pub(super) withdrawn: Option<u64>,
+    pub(super) withdrawn: Option<Withdrawal>,
     pub(super) whole: Option<Whole<'a>>,
 }
 
@@ -141,7 +150,8 @@ impl Reassembly {
         }
         entry.latest = now;
         entry.partial.insert(fragment, if is_late { Duration::MAX } else { pause });
-        let is_whole = entry.partial.is_whole() && entry.finish(flow, tally);
+        let is_whole =
+            entry.partial.is_whole() && entry.finish(flow, &mut progress.withdrawn, tally);
 
         let mut index = index;
         if entry.started.0 == now.0 {
@@ -228,30 +238,30 @@ impl Entry {
     }
 
     /// Makes way for the packet of `fragment`, and keeps the pieces that were its own. There is a
-    /// `pause` if it followed them directly. Returns the ticket of a packet that had some of them.
+    /// `pause` if it followed them directly. Returns a doubtful packet that had some of them.
     fn start_again(
         &mut self,
         fragment: &Fragment<'_>,
         pause: Option<Duration>,
         flow: &Flow,
         tally: &mut Tally,
-    ) -> Option<u64> {
+    ) -> Option<Withdrawal> {
         let partial = &mut self.partial;
         let mut kept = Some(take(&mut partial.streak)).filter(|streak| streak.leads_to(fragment));
-        let (mut pieces, mut withdrawn) = (partial.pieces, None);
+        let (pieces, mut withdrawn) = (if self.is_done { 0 } else { partial.pieces }, None);
         if self.is_done {
             // What seemed to be copies are a new packet's only if they began as a packet does.
             kept = kept.filter(|streak| streak.began_at == partial.began_at);
-            pieces = 0;
         }
         if let Some(((ticket, count, streak), pause)) = self.doubt.take().zip(pause) {
             // Tail, head, tail is also how a sender looks that emits pairs backwards.
             let is_usual = flow.sends_upwards && fragment.position > streak.began_at;
             let is_clear = count > 2 || is_usual || pause < streak.pause_before / 2;
             if streak.leads_to(fragment) && is_clear {
-                (kept, pieces, withdrawn) = (Some(streak), count, Some(ticket));
+                withdrawn = Some(Withdrawal { ticket, lost: count.saturating_sub(streak.pieces) });
+                kept = Some(streak);
             } else if self.is_contested && kept.is_none() && fragment.position != partial.began_at {
-                (pieces, withdrawn) = (count, Some(ticket));
+                withdrawn = Some(Withdrawal { ticket, lost: count });
             }
         }
         self.is_contested = !self.is_done && kept.is_none() && pause.is_some();
@@ -267,7 +277,12 @@ impl Entry {
     }
 
     /// Every byte has come. Returns false if they are, or may well be, of two packets.
-    fn finish(&mut self, flow: &mut Flow, tally: &mut Tally) -> bool {
+    fn finish(
+        &mut self,
+        flow: &mut Flow,
+        withdrawn: &mut Option<Withdrawal>,
+        tally: &mut Tally,
+    ) -> bool {
         let (pieces, streak) = (self.partial.pieces, take(&mut self.partial.streak));
         let is_udp = self.partial.protocol == Some(UDP);
         let checksum = is_udp.then(|| checksum::verify(self.ends, &self.partial.bytes)).flatten();
@@ -284,11 +299,21 @@ impl Entry {
             self.is_contested = false;
             return false;
         }
+        // A lone bad checksum before good ones was not the capture's fault.
+        if let Some(first) = flow.first_bad.take()
+            && checksum == Some(true)
+        {
+            (*withdrawn, flow.has_bad_checksums) = (Some(first), false);
+        }
+        if checksum == Some(false) && !flow.has_bad_checksums {
+            flow.first_bad = Some(Withdrawal { ticket: self.latest.0, lost: pieces });
+        }
         flow.has_good_checksums |= checksum == Some(true);
         flow.has_bad_checksums |= checksum == Some(false);
         flow.sends_upwards |= !is_suspect && !self.is_done && !self.partial.is_out_of_order;
         flow.newest_whole = flow.newest_whole.max(self.started.0);
-        let is_doubtful = checksum != Some(true) && (is_suspect || self.partial.is_out_of_order);
+        let is_doubtful = checksum != Some(true)
+            && (is_suspect || self.partial.is_out_of_order || flow.first_bad.is_some());
         self.doubt = is_doubtful.then_some((self.latest.0, pieces, streak));
         self.partial.rewind();
         (self.is_done, self.is_split, self.started) = (true, false, self.latest);

@@ -1,6 +1,7 @@
 //! The kernel's UDP sockets, many packets to a system call. None of them blocks.
 
 mod address;
+mod error_queue;
 mod interface;
 mod option;
 mod reader;

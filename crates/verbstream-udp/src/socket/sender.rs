@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use socket2::{Domain, Socket, Type};
 
-use super::{Interface, option};
+use super::{Interface, error_queue, option};
 
 /// A socket that is connected to one address, group or broadcast address. Write to it with a
 /// [`Writer`](super::Writer).
@@ -32,6 +32,7 @@ impl SendSocket {
     ) -> io::Result<Self> {
         let socket = Socket::new(Domain::for_address(peer), Type::DGRAM.nonblocking(), None)?;
         option::set_buffer(&socket, [libc::SO_SNDBUFFORCE, libc::SO_SNDBUF], buffer)?;
+        error_queue::enable(&socket, peer.is_ipv6())?;
         let index = match peer {
             SocketAddr::V4(_) => socket.set_broadcast(true).map(|()| 0)?,
             SocketAddr::V6(peer) => peer.scope_id(),
@@ -78,9 +79,9 @@ impl SendSocket {
         self.peer
     }
 
-    /// Takes the report of an ICMP error, and says whether there was one.
-    pub(super) fn take_error(&self) -> bool {
-        matches!(self.socket.take_error(), Ok(Some(_)))
+    /// How many ICMP errors have come since the last call.
+    pub(super) fn take_icmp_errors(&self) -> u64 {
+        error_queue::take_icmp_errors(&self.socket)
     }
 
     /// Fails if this machine has no way to the peer any more. Connecting again looks it up.

@@ -11,17 +11,13 @@ const MAX_SEGMENTS: usize = 64;
 /// The writes of one system call, which bounds how long it takes. A guess.
 const MAX_TRAINS: usize = 64;
 
-/// A write fails once for each ICMP error that has come since the last. One that fails so many times
-/// in a row is at fault itself. A guess.
-const MAX_ATTEMPTS: u8 = 8;
-
 /// The packets that a [`Writer`] knows to be lost.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Losses {
-    /// Packets that this machine refused to send, as its firewall may.
+    /// Packets that this machine refused to send, for its firewall or a full queue.
     pub dropped: u64,
-    /// ICMP errors about earlier packets. Hosts limit those, and the kernel merges them.
+    /// ICMP errors about earlier packets. Hosts limit how many they send.
     pub rejected: u64,
 }
 
@@ -46,12 +42,10 @@ pub struct Writer {
     socket: SendSocket,
     /// Longer payloads are not joined. It falls when the kernel refuses some.
     max_segment_len: usize,
-    /// The longest payload that has left joined.
-    proven_segment_len: usize,
     /// So many more payloads leave one by one, for a firewall to judge each.
     unjoined: usize,
-    /// The writes that have failed in a row, with errors that ICMP may have caused.
-    failures: u8,
+    /// The last write failed in a way that an ICMP error may have caused.
+    is_retrying: bool,
     losses: Losses,
     trains: Vec<Train>,
     pieces: Vec<libc::iovec>,
@@ -68,9 +62,8 @@ impl Writer {
         Self {
             max_segment_len: if segment && socket.can_segment() { usize::MAX } else { 0 },
             socket,
-            proven_segment_len: 0,
             unjoined: 0,
-            failures: 0,
+            is_retrying: false,
             losses: Losses::default(),
             trains: Vec::with_capacity(MAX_TRAINS),
             pieces: Vec::with_capacity(MAX_TRAINS * MAX_SEGMENTS),
@@ -89,11 +82,11 @@ impl Writer {
         self.losses
     }
 
-    /// Whether an ICMP error has come since the last write. It is counted.
+    /// Whether an ICMP error has come and was not counted yet. It is now.
     pub fn take_rejection(&mut self) -> bool {
-        let is_rejected = self.socket.take_error();
-        self.losses.rejected += u64::from(is_rejected);
-        is_rejected
+        let errors = self.socket.take_icmp_errors();
+        self.losses.rejected += errors;
+        errors > 0
     }
 
     /// Sends each of the first `payloads` as a packet, and says how many it is done with. One that
@@ -113,56 +106,56 @@ impl Writer {
         // SAFETY: the headers point to pieces and controls that have not moved since, and the pieces
         // to payloads that outlive this call, which only reads them.
         let sent = unsafe { libc::sendmmsg(fd, self.headers.as_mut_ptr(), count, 0) };
+        let was_retrying = mem::take(&mut self.is_retrying);
         let Ok(sent) = usize::try_from(sent) else {
-            return self.recover(io::Error::last_os_error());
+            return self.recover(io::Error::last_os_error(), was_retrying);
         };
-        self.losses.rejected += u64::from(mem::take(&mut self.failures));
-        let mut packets = 0;
-        for train in &self.trains[..sent] {
-            packets += train.count;
-            if train.count > 1 {
-                self.proven_segment_len = self.proven_segment_len.max(train.len);
-            }
+        // The call hides the error that stopped it.
+        if sent < self.trains.len() {
+            self.take_rejection();
         }
+        let packets = self.trains[..sent].iter().map(|train| train.count).sum();
         self.unjoined = self.unjoined.saturating_sub(packets);
         Ok(packets)
     }
 
     /// The first train was not sent. Says how many payloads are given up.
     #[cold]
-    fn recover(&mut self, error: io::Error) -> io::Result<usize> {
-        use libc::{EACCES, ECONNREFUSED, EHOSTDOWN, EHOSTUNREACH, ENETUNREACH, ENONET};
+    fn recover(&mut self, error: io::Error, was_retrying: bool) -> io::Result<usize> {
+        use libc::{
+            EACCES, ECONNREFUSED, EHOSTDOWN, EHOSTUNREACH, ENETUNREACH, ENONET, EOPNOTSUPP,
+        };
         use libc::{EINTR, EINVAL, EIO, EMSGSIZE, ENOBUFS, ENOMEM, ENOPROTOOPT, EPERM, EPROTO};
 
-        let joined = self.trains.first().copied().filter(|train| train.count > 1);
-        match (error.raw_os_error().unwrap_or(0), joined) {
+        let code = error.raw_os_error().unwrap_or(0);
+        let may_be_icmp = matches!(
+            code,
+            EACCES
+                | ECONNREFUSED
+                | EHOSTDOWN
+                | EHOSTUNREACH
+                | EMSGSIZE
+                | ENETUNREACH
+                | ENONET
+                | ENOPROTOOPT
+                | EOPNOTSUPP
+                | EPROTO
+        );
+        // An ICMP error fails the next write, whatever that holds. It may have been counted already.
+        let is_rejected = self.take_rejection();
+        if may_be_icmp && (is_rejected || !was_retrying) {
+            self.is_retrying = !is_rejected;
+            return Ok(0);
+        }
+        match (code, self.trains.first().filter(|train| train.count > 1)) {
             (EINTR, _) => {}
-            (ECONNREFUSED, _) => self.losses.rejected += 1,
-            // Segments cannot be fragmented, so they must fit the MTU. The error may also be a
-            // router's report of a smaller one, which fails one write whatever that holds.
-            (code @ (EINVAL | EMSGSIZE), Some(train)) if code == EINVAL || self.failures > 0 => {
-                // If such trains have left before, the first failure was that report.
-                self.failures -= u8::from(code == EMSGSIZE && train.len > self.proven_segment_len);
-                self.max_segment_len = train.len - 1;
-            }
+            // Segments cannot be fragmented, so they must fit the MTU.
+            (EINVAL | EMSGSIZE, Some(train)) => self.max_segment_len = train.len - 1,
             // The route cannot make their checksums.
             (EIO, Some(_)) => self.max_segment_len = 0,
             (EPERM | ENOBUFS | ENOMEM, Some(train)) => self.unjoined = train.count,
-            (EPERM | ENOBUFS | ENOMEM, None) => {
-                self.losses.rejected += u64::from(mem::take(&mut self.failures));
-                return Ok(self.drop_one());
-            }
-            (
-                EMSGSIZE | EHOSTUNREACH | ENETUNREACH | EHOSTDOWN | ENONET | EACCES | EPROTO
-                | ENOPROTOOPT,
-                _,
-            ) => {
-                self.failures += 1;
-                if self.failures == MAX_ATTEMPTS {
-                    self.failures = 0;
-                    return self.socket.check_route().map(|()| self.drop_one());
-                }
-            }
+            (EPERM | ENOBUFS | ENOMEM, None) => return Ok(self.drop_one()),
+            _ if may_be_icmp => return self.socket.check_route().map(|()| self.drop_one()),
             _ => return Err(error),
         }
         Ok(0)

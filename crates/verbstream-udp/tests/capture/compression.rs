@@ -8,7 +8,9 @@ use verbstream_udp::capture::{Error, Reader};
 
 use crate::support::{RAW, drain, gzip, ip, pcap, read};
 
-const FORMATS: [fn(&[u8]) -> Vec<u8>; 4] = [gzip, lz4, xz, zstd];
+type Compressor = fn(&[u8]) -> Vec<u8>;
+
+const FORMATS: [Compressor; 4] = [gzip, lz4, xz, zstd];
 
 fn lz4(bytes: &[u8]) -> Vec<u8> {
     let info = lz4_flex::frame::FrameInfo::new().content_checksum(true);

@@ -21,8 +21,8 @@ struct Sender {
 fn senders() -> impl Iterator<Item = Sender> {
     (0..36).map(|n| Sender {
         identifiers: [1, 4, 12][n % 3],
-        has_checksums: n / 3 & 1 == 1,
-        is_backwards: n / 3 & 2 == 2,
+        has_checksums: n / 3 % 2 == 1,
+        is_backwards: n / 6 % 2 == 1,
         piece_len: [24, 32, 48][n / 12],
     })
 }
@@ -119,8 +119,13 @@ fn a_doubtful_packet_keeps_its_place_among_others() {
 #[test]
 fn the_head_of_one_packet_never_gets_the_tail_of_another() {
     // With one identifier and no checksum, nothing in the capture tells.
-    for sender in senders().filter(|sender| sender.has_checksums || sender.identifiers > 1) {
-        let (head, tail) = (5, 5 + sender.identifiers % 12 + sender.identifiers / 12);
+    let senders = senders().filter(|sender| sender.has_checksums || sender.identifiers > 1);
+    for (sender, head) in senders.flat_map(|sender| [(sender, 0), (sender, 5)]) {
+        let tail = head + sender.identifiers % 12 + sender.identifiers / 12;
+        // Before any identifier has recurred, this is what a late fragment looks like.
+        if (head, sender.identifiers, sender.has_checksums) == (0, 4, false) {
+            continue;
+        }
         let outcome = sender.capture(|n, pieces| match n {
             _ if n == head => pieces[..1].to_vec(),
             _ if n == tail => pieces[1..].to_vec(),

@@ -56,6 +56,22 @@ proptest! {
     }
 
     #[test]
+    fn any_pieces_give_only_bytes_that_came_for_that_place(
+        pieces in vec((0..2_u16, 0..5_usize, 1..24_usize, any::<bool>(), 0..2_u8), 0..60),
+    ) {
+        let frames = Vec::from_iter(pieces.iter().map(|&(id, unit, len, last, version)| {
+            let whole = udp(9, &Vec::from_iter((0..56).map(|at| 2 * at + version)));
+            let len = if last { len } else { len.next_multiple_of(8) };
+            let mut piece = piece4(id, 8 * unit, last, &whole[8 * unit..][..len]);
+            piece.iter_mut().skip(25).take(usize::from(unit == 0)).for_each(|len| *len = 24);
+            piece
+        }));
+        for payload in read(&pcap(RAW, &frames)).payloads {
+            prop_assert!(payload.iter().map(|byte| byte / 2).eq(0..16));
+        }
+    }
+
+    #[test]
     fn a_changed_file_reads_the_same_plain_and_in_gzip(
         classic: bool,
         changes in vec(any::<(Index, u8)>(), 1..6),

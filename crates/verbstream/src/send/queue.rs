@@ -80,10 +80,10 @@ pub struct SendStats {
     /// The bytes of send memory in use now, in whole blocks of 64: what has not left, and over shared
     /// memory what the peer has not read.
     pub queued: u64,
-    /// Over `udp://`, packets that this machine refused to send, as its firewall may.
+    /// Over `udp://`, packets that this machine refused to send, for its firewall or a full queue.
     pub dropped: u64,
     /// Over `udp://`, ICMP errors about packets that were sent: no receiver, a firewall on the way, or
-    /// a smaller path MTU. Hosts limit those and the kernel merges them, so more may be lost.
+    /// a smaller path MTU. Hosts limit how many they send, so more may be lost.
     pub rejected: u64,
 }
 
