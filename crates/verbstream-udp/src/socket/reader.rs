@@ -101,21 +101,6 @@ impl Envelope {
         let source = unsafe { address::read((&raw const self.source).cast()) };
         let mut arrival =
             Arrival { len, segment_len: len, source, destination: local, timestamp: None };
-        // Most arrivals have only their time.
-        let first = self.control.as_ptr().cast::<libc::cmsghdr>();
-        // SAFETY: the array is initialised, aligned, and longer than a header and a time. The kernel
-        // wrote as much of it as `header` says.
-        unsafe {
-            if header.msg_hdr.msg_controllen
-                == libc::CMSG_SPACE(size_of::<libc::timespec>() as _) as _
-                && ((*first).cmsg_level, (*first).cmsg_type)
-                    == (libc::SOL_SOCKET, libc::SCM_TIMESTAMPNS)
-            {
-                arrival.timestamp =
-                    time(libc::CMSG_DATA(first).cast::<libc::timespec>().read_unaligned());
-                return arrival;
-            }
-        }
         let mut header = header.msg_hdr;
         header.msg_control = self.control.as_ptr().cast_mut().cast();
         // SAFETY: the kernel wrote whole control messages, as far as `header` says, and the level
