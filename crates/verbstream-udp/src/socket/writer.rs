@@ -11,6 +11,16 @@ const MAX_SEGMENTS: usize = 64;
 /// The writes of one system call, which bounds how long it takes. A guess.
 const MAX_TRAINS: usize = 64;
 
+/// The packets that a [`Writer`] knows to be lost.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Losses {
+    /// Packets that this machine refused to send, for its firewall or a full queue.
+    pub dropped: u64,
+    /// ICMP errors about earlier packets. Hosts limit how many they send.
+    pub rejected: u64,
+}
+
 /// Payloads of one length, which are one write.
 #[derive(Clone, Copy)]
 struct Train {
@@ -32,8 +42,11 @@ pub struct Writer {
     socket: SendSocket,
     /// Longer payloads are not joined. It falls when the kernel refuses some.
     max_segment_len: usize,
-    /// The last write met `EMSGSIZE`.
+    /// So many more payloads leave one by one, for a firewall to judge each.
+    unjoined: usize,
+    /// The last write failed in a way that an ICMP error may have caused.
     is_retrying: bool,
+    losses: Losses,
     trains: Vec<Train>,
     pieces: Vec<libc::iovec>,
     headers: Vec<libc::mmsghdr>,
@@ -49,7 +62,9 @@ impl Writer {
         Self {
             max_segment_len: if segment && socket.can_segment() { usize::MAX } else { 0 },
             socket,
+            unjoined: 0,
             is_retrying: false,
+            losses: Losses::default(),
             trains: Vec::with_capacity(MAX_TRAINS),
             pieces: Vec::with_capacity(MAX_TRAINS * MAX_SEGMENTS),
             headers: Vec::with_capacity(MAX_TRAINS),
@@ -62,14 +77,28 @@ impl Writer {
         &self.socket
     }
 
-    /// Sends each of the first `payloads` as a packet, and says how many.
+    /// The running totals.
+    pub fn losses(&self) -> Losses {
+        self.losses
+    }
+
+    /// Whether an ICMP error has come and was not counted yet. It is now.
+    pub fn take_rejection(&mut self) -> bool {
+        let errors = self.socket.take_icmp_errors();
+        self.losses.rejected += errors;
+        errors > 0
+    }
+
+    /// Sends each of the first `payloads` as a packet, and says how many it is done with. One that
+    /// this machine refuses is among those, and is counted in the [losses](Self::losses).
     ///
-    /// It sends none, and should be called again, after the kernel has refused GSO or has reported
-    /// that an earlier packet found no receiver, or was too long for a router.
+    /// It sends none, and should be called again, after the kernel has refused GSO or has passed on
+    /// an ICMP error about an earlier packet.
     ///
     /// # Errors
     ///
-    /// `WouldBlock` if the socket's buffer is full, and those of `sendmmsg`.
+    /// `WouldBlock` if the socket's buffer is full, and those of `sendmmsg` that no later packet
+    /// would escape, such as a lost route.
     pub fn write<'a>(&mut self, payloads: impl Iterator<Item = &'a [u8]>) -> io::Result<usize> {
         self.gather(payloads);
         self.describe();
@@ -78,36 +107,77 @@ impl Writer {
         // to payloads that outlive this call, which only reads them.
         let sent = unsafe { libc::sendmmsg(fd, self.headers.as_mut_ptr(), count, 0) };
         let was_retrying = mem::take(&mut self.is_retrying);
-        if let Ok(sent) = usize::try_from(sent) {
-            return Ok(self.trains[..sent].iter().map(|train| train.count).sum());
+        let Ok(sent) = usize::try_from(sent) else {
+            return self.recover(io::Error::last_os_error(), was_retrying);
+        };
+        // The call hides the error that stopped it.
+        if sent < self.trains.len() {
+            self.take_rejection();
         }
-        let error = io::Error::last_os_error();
-        let joined = self.trains.first().filter(|train| train.count > 1);
-        match (error.raw_os_error(), joined) {
-            (Some(libc::ECONNREFUSED | libc::EINTR), _) => {}
-            // A router's report of a smaller MTU fails one write, whatever that holds.
-            (Some(libc::EMSGSIZE), _) if !was_retrying => self.is_retrying = true,
+        let packets = self.trains[..sent].iter().map(|train| train.count).sum();
+        self.unjoined = self.unjoined.saturating_sub(packets);
+        Ok(packets)
+    }
+
+    /// The first train was not sent. Says how many payloads are given up.
+    #[cold]
+    fn recover(&mut self, error: io::Error, was_retrying: bool) -> io::Result<usize> {
+        use libc::{
+            EACCES, ECONNREFUSED, EHOSTDOWN, EHOSTUNREACH, ENETUNREACH, ENONET, EOPNOTSUPP,
+        };
+        use libc::{EINTR, EINVAL, EIO, EMSGSIZE, ENOBUFS, ENOMEM, ENOPROTOOPT, EPERM, EPROTO};
+
+        let code = error.raw_os_error().unwrap_or(0);
+        let may_be_icmp = matches!(
+            code,
+            EACCES
+                | ECONNREFUSED
+                | EHOSTDOWN
+                | EHOSTUNREACH
+                | EMSGSIZE
+                | ENETUNREACH
+                | ENONET
+                | ENOPROTOOPT
+                | EOPNOTSUPP
+                | EPROTO
+        );
+        // An ICMP error fails the next write, whatever that holds. It may have been counted already.
+        let is_rejected = self.take_rejection();
+        if may_be_icmp && (is_rejected || !was_retrying) {
+            self.is_retrying = !is_rejected;
+            return Ok(0);
+        }
+        match (code, self.trains.first().filter(|train| train.count > 1)) {
+            (EINTR, _) => {}
             // Segments cannot be fragmented, so they must fit the MTU.
-            (Some(libc::EINVAL | libc::EMSGSIZE), Some(train)) => {
-                self.max_segment_len = train.len - 1;
-            }
+            (EINVAL | EMSGSIZE, Some(train)) => self.max_segment_len = train.len - 1,
             // The route cannot make their checksums.
-            (Some(libc::EIO), Some(_)) => self.max_segment_len = 0,
+            (EIO, Some(_)) => self.max_segment_len = 0,
+            (EPERM | ENOBUFS | ENOMEM, Some(train)) => self.unjoined = train.count,
+            (EPERM | ENOBUFS | ENOMEM, None) => return Ok(self.drop_one()),
+            _ if may_be_icmp => return self.socket.check_route().map(|()| self.drop_one()),
             _ => return Err(error),
         }
         Ok(0)
+    }
+
+    fn drop_one(&mut self) -> usize {
+        self.losses.dropped += 1;
+        self.unjoined = self.unjoined.saturating_sub(1);
+        1
     }
 
     fn gather<'a>(&mut self, payloads: impl Iterator<Item = &'a [u8]>) {
         self.trains.clear();
         self.pieces.clear();
         let max_payload = self.socket.max_payload();
+        let max_segment_len = if self.unjoined > 0 { 0 } else { self.max_segment_len };
         for payload in payloads {
             let len = payload.len();
             let piece = libc::iovec { iov_base: payload.as_ptr().cast_mut().cast(), iov_len: len };
             let takes_it = |train: &&mut Train| {
                 train.len == len
-                    && (1..=self.max_segment_len).contains(&len)
+                    && (1..=max_segment_len).contains(&len)
                     && train.count < MAX_SEGMENTS
                     && (train.count + 1) * len <= max_payload
             };

@@ -9,6 +9,7 @@ use std::sync::{Arc, Weak};
 use tokio::runtime::Handle;
 use tokio::task::coop;
 use verbstream_ring::BLOCK;
+use verbstream_udp::socket::Losses;
 
 use super::batch::BatchSend;
 use super::message::Sending;
@@ -81,6 +82,11 @@ pub struct SendStats {
     pub queued: u64,
     /// [Loans](SendQueue::send_loan) that were copied, and not sent where they lay.
     pub copied_loans: u64,
+    /// Over `udp://`, packets that this machine refused to send, for its firewall or a full queue.
+    pub dropped: u64,
+    /// Over `udp://`, ICMP errors about packets that were sent: no receiver, a firewall on the way, or
+    /// a smaller path MTU. Hosts limit how many they send, so more may be lost.
+    pub rejected: u64,
 }
 
 impl SendQueue {
@@ -329,8 +335,17 @@ impl SendQueue {
         let (doorbells, waits) = (wire.doorbells(), outbox.waits.load(Relaxed));
         let (queued, copied_loans) =
             (outbox.loans.in_flight() as u64, outbox.copied_loans.load(Relaxed));
+        let Losses { dropped, rejected, .. } = wire.losses();
         outbox.contexts().fold(
-            SendStats { doorbells, waits, queued, copied_loans, ..SendStats::default() },
+            SendStats {
+                doorbells,
+                waits,
+                queued,
+                copied_loans,
+                dropped,
+                rejected,
+                ..SendStats::default()
+            },
             |sum, state| {
                 let (messages, bytes) = state.counter.count(0, 0);
                 let queued = sum.queued + (state.context.in_use() * BLOCK) as u64;
