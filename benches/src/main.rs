@@ -1,5 +1,5 @@
 //! Measures verbstream and its peers in turn, as separate processes on the same cores.
-//! `docs/benchmarks.md` gives the method.
+//! `docs/internals/benchmarks.md` gives the method.
 
 mod catalog;
 mod costs;

@@ -51,5 +51,5 @@ mod source;
 pub use source::RdmaSource;
 
 #[cfg(doctest)]
-#[doc = include_str!("../../../docs/async-rdma.md")]
+#[doc = include_str!("../../../docs/guide/async-rdma.md")]
 struct Guide;

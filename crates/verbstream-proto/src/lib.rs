@@ -1,7 +1,7 @@
 //! The verbstream protocol: handshake, framing, credits, keepalive and close.
 //!
 //! Nothing here does I/O or reads a clock. Each type takes events and says what to do, so two ends
-//! can be stepped against each other in one thread. `docs/wire-formats.md` gives the bytes.
+//! can be stepped against each other in one thread. `docs/internals/wire-formats.md` gives the bytes.
 //!
 //! This crate serves `verbstream`, and its API changes with that crate's needs.
 #![forbid(unsafe_code)]

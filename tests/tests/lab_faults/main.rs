@@ -1,5 +1,5 @@
 //! Faults of the network, the device, the peer and the machine, on every verbs transport.
-//! `docs/faults.md` says what each must look like.
+//! `docs/operations/faults.md` says what each must look like.
 //!
 //! `lab/test -p verbstream-tests --test lab_faults`
 

@@ -1,4 +1,4 @@
-/* Imposes the limits and quirks of a card on the lab's devices. docs/lab.md lists the profiles.
+/* Imposes the limits and quirks of a card on the lab's devices. docs/internals/lab.md lists the profiles.
  * It is included by shim.c, whose operations call the `profile_` functions. */
 
 #define KIB 1024

@@ -20,7 +20,7 @@ faults!(
     a_wildcard_listener_whose_peers_have_left_does_not_delay_it: CurrentThread [connection],
     handles_whose_runtime_is_gone_do_not_delay_it: CurrentThread [connection, queue],
 );
-// siw's library cannot make this many small queues on one device; see `docs/lab.md`.
+// siw's library cannot make this many small queues on one device; see `docs/internals/lab.md`.
 faults!(roce; a_listener_with_a_full_backlog_does_not_delay_it: MultiThread [connection]);
 // On iWARP a flood ends a plain connection by itself.
 faults!(roce; busy_plain_ends_fail_in_the_same_way: CurrentThread [plain]);

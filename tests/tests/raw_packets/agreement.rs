@@ -124,7 +124,7 @@ async fn the_three_paths_agree(card: Card) {
     .await;
 }
 
-/// docs/raw-packets.md says how to set it up.
+/// docs/transports/raw-packets.md says how to set it up.
 #[test]
 #[ignore = "needs a card with raw-packet queue pairs, cabled to a second interface"]
 fn on_a_card() {

@@ -1,4 +1,4 @@
-//! The bytes of a descriptor, as `docs/wire-formats.md` gives them.
+//! The bytes of a descriptor, as `docs/internals/wire-formats.md` gives them.
 
 use verbstream::ErrorKind;
 use verbstream::remote::{Access, Descriptor};

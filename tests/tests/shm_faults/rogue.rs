@@ -1,4 +1,4 @@
-//! A client that writes by hand what `docs/wire-formats.md` describes, and what it forbids.
+//! A client that writes by hand what `docs/internals/wire-formats.md` describes, and what it forbids.
 
 use std::fs::File;
 use std::io::Write;
