@@ -2,7 +2,6 @@
 
 mod support;
 
-use rustix::process::{Pid, Signal, kill_process};
 use verbstream::{Connection, ErrorKind, RecvQueue, SendQueue, TrySendError};
 
 use crate::support::{Server, on_each_transport};
@@ -24,13 +23,6 @@ impl Server {
 
     async fn client(&self) -> Client {
         Connection::connect(&self.addr).await.unwrap().into_split()
-    }
-
-    /// Returns once the server has taken it in.
-    async fn interrupt(&mut self) {
-        let pid = Pid::from_raw(self.process.id().unwrap().cast_signed()).unwrap();
-        kill_process(pid, Signal::INT).unwrap();
-        assert_eq!(self.output.next_line().await.unwrap().unwrap(), "stopping");
     }
 
     fn peak_kibibytes(&self) -> u64 {

@@ -1,14 +1,9 @@
 //! Runs each example as a user would.
 
+mod guide;
 mod support;
 
-use crate::support::{Server, example, on_each_transport};
-
-async fn output(name: &str, addr: &str) -> String {
-    let output = example(name).arg(addr).output().await.unwrap();
-    assert!(output.status.success(), "{name}: {}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8(output.stdout).unwrap()
-}
+use crate::support::{Server, on_each_transport, output};
 
 async fn demo_shows_batches_backlog_and_rate(addr: &str) {
     let output = output("demo", addr).await;

@@ -4,6 +4,7 @@
 use std::process::Stdio;
 use std::time::Duration;
 
+use rustix::process::{Pid, Signal, kill_process};
 use tokio::io::{AsyncBufReadExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout, Command};
 
@@ -14,6 +15,13 @@ pub(crate) fn example(name: &str) -> Command {
     let mut command = Command::new(deps.with_file_name("examples").join(name));
     command.kill_on_drop(true);
     command
+}
+
+/// What an example prints, given that it succeeds.
+pub(crate) async fn output(name: &str, addr: &str) -> String {
+    let output = example(name).arg(addr).output().await.unwrap();
+    assert!(output.status.success(), "{name}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
 }
 
 /// An example that listens. Dropping this kills it.
@@ -29,6 +37,13 @@ impl Server {
         let mut output = BufReader::new(process.stdout.take().unwrap()).lines();
         let line = output.next_line().await.unwrap().expect("the server did not start");
         Self { process, addr: line.strip_prefix("listening on ").unwrap().into(), output }
+    }
+
+    /// Sends Ctrl-C, and returns once the server has taken it in.
+    pub(crate) async fn interrupt(&mut self) {
+        let pid = Pid::from_raw(self.process.id().unwrap().cast_signed()).unwrap();
+        kill_process(pid, Signal::INT).unwrap();
+        assert_eq!(self.output.next_line().await.unwrap().unwrap(), "stopping");
     }
 }
 
