@@ -10,7 +10,8 @@ use verbstream::{Addr, Config, Error, Result, ToAddr};
 
 use crate::Io;
 
-/// Connects to one address, whatever the URI, each time that a client needs a connection.
+/// Connects to one address each time that a client needs a connection. The URI's host only names the
+/// service.
 ///
 /// It suits hyper-util's `Client::builder(..).build(connector)`, and tonic's
 /// `Endpoint::connect_with_connector`.

@@ -17,6 +17,11 @@ use crate::{MessageSink, PeerInfo, RecvQueue, SendQueue};
 /// themselves and flushing does nothing. Shutting down is [`SendQueue::shutdown`], and leaves
 /// reading open. A read gives 0 bytes only at the peer's end mark; a lost peer is an error.
 ///
+/// A write takes at most [`SendQueue::max_reserve`] bytes, and uses at least a block of 64, so put a
+/// `BufWriter` before a writer of single bytes. Reads skip empty messages. A lost peer is
+/// `ConnectionReset`, and each `io::Error` wraps an [`Error`](crate::Error), which `get_ref` and
+/// `downcast_ref` recover.
+///
 /// ```
 /// use tokio::io::{AsyncReadExt, AsyncWriteExt};
 ///

@@ -60,6 +60,18 @@ pub enum ErrorKind {
 }
 
 /// What went wrong. Its text names the cause and the remedy.
+///
+/// ```
+/// # #[tokio::main]
+/// # async fn main() -> verbstream::Result<()> {
+/// # let (near, far) = verbstream::Connection::pair()?;
+/// # let ((_, tx), (mut rx, _)) = (near.into_split(), far.into_split());
+/// tx.abort();
+/// let error = rx.recv().await.unwrap_err();
+/// assert_eq!(error.kind(), verbstream::ErrorKind::PeerLost);
+/// assert!(error.is_fatal());
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Error(Arc<Inner>);
 

@@ -1,5 +1,7 @@
 //! RDMA for Tokio, a batch at a time.
 //!
+//! Zero-copy message queues with backpressure, over InfiniBand, RoCE, iWARP, shared memory and TCP.
+//!
 //! [`RecvQueue::next_batch`] takes all that the device has ready, hands over as many messages as
 //! were asked for, says how many more are waiting, and sleeps when there are none. The same API
 //! runs on Linux over verbs (`rdma://`, `rdma-ud://`), shared memory (`shm://`), TCP (`tcp://`),

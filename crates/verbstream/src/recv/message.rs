@@ -69,6 +69,18 @@ impl<'a> MessageRef<'a> {
 /// An owned message. It may be kept for ever, and never stalls its queue. It derefs to its payload.
 ///
 /// Small messages that came together share one allocation, of at most 4 KiB.
+///
+/// ```
+/// # #[tokio::main]
+/// # async fn main() -> verbstream::Result<()> {
+/// # let (near, far) = verbstream::Connection::pair()?;
+/// # let ((_, tx), (mut rx, _)) = (near.into_split(), far.into_split());
+/// tx.send(b"hello").await?;
+/// let message = rx.recv().await?.unwrap();
+/// drop(rx);
+/// assert!(message.starts_with(b"he"));
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Message(Payload, Option<Arc<Metadata>>);
 

@@ -9,6 +9,19 @@ use crate::{Error, Result, TryRecvError};
 ///
 /// Cancel safety and errors are those of [`RecvQueue`](crate::RecvQueue). Dropping the last clone
 /// drops the queue.
+///
+/// ```
+/// # #[tokio::main]
+/// # async fn main() -> verbstream::Result<()> {
+/// # let (near, far) = verbstream::Connection::pair()?;
+/// # let ((_, tx), (rx, _)) = (near.into_split(), far.into_split());
+/// let shared = rx.into_shared();
+/// let worker = shared.clone();
+/// let job = tokio::spawn(async move { worker.recv().await });
+/// tx.send(b"job").await?;
+/// assert_eq!(job.await.unwrap()?.unwrap(), "job");
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 pub struct SharedRecvQueue(pub(super) SharedStream<AnySource>);
 

@@ -65,6 +65,20 @@ impl Fused {
 }
 
 /// The `Stream` of [`RecvQueue::into_stream`]. It yields an error once, and then ends.
+///
+/// ```
+/// use futures::TryStreamExt;
+///
+/// # #[tokio::main]
+/// # async fn main() -> verbstream::Result<()> {
+/// # let (near, far) = verbstream::Connection::pair()?;
+/// # let ((_, tx), (rx, _)) = (near.into_split(), far.into_split());
+/// tx.send_batch(["a", "b"]).await?;
+/// tx.shutdown().await?;
+/// let messages: Vec<_> = rx.into_stream().try_collect().await?;
+/// assert_eq!(messages, ["a", "b"]);
+/// # Ok(()) }
+/// ```
 #[derive(Debug)]
 #[must_use = "streams do nothing unless polled"]
 pub struct MessageStream(Fused);

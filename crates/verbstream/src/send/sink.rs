@@ -17,6 +17,20 @@ use crate::{Error, ErrorKind, Result};
 ///
 /// Flushing it queues that message, as [`SendQueue::send`] does; it does not wait for the peer.
 /// Closing it is [`SendQueue::shutdown`].
+///
+/// ```
+/// use futures::SinkExt;
+///
+/// # #[tokio::main]
+/// # async fn main() -> verbstream::Result<()> {
+/// # let (near, far) = verbstream::Connection::pair()?;
+/// # let ((_, tx), (mut rx, _)) = (near.into_split(), far.into_split());
+/// let mut sink = tx.into_sink();
+/// sink.send("hello".into()).await?;
+/// sink.close().await?;
+/// assert_eq!(rx.recv().await?.unwrap(), "hello");
+/// # Ok(()) }
+/// ```
 #[must_use = "sinks do nothing unless polled"]
 pub struct MessageSink {
     /// Before `queue`, so that an abort mark precedes the end mark.

@@ -1,4 +1,5 @@
-//! The rows of docs/internals/architecture.md: a module uses only those of lower rows, and no files form a cycle.
+//! The rows of docs/internals/architecture.md: a module uses only those of lower rows, and no files
+//! form a cycle.
 
 mod imports;
 
