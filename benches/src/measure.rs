@@ -150,7 +150,7 @@ fn accept(sample: Sample, case: &Case, timed: &Timed) -> Result<Run> {
     let value = match timed.metric {
         Metric::MessagesPerSecond => sample.messages_per_second,
         Metric::BytesPerSecond { size } => {
-            sample.messages_per_second.map(|rate| rate * f64::from(size))
+            sample.messages_per_second.map(|rate| rate * f64::from(case.at.unwrap_or(size)))
         }
         Metric::MedianOneWaySeconds => sample.median_one_way_ns.map(|time| time / 1e9),
         Metric::MeanRoundTripSeconds => sample.mean_one_way_ns.map(|time| 2.0 * time / 1e9),

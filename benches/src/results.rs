@@ -77,6 +77,32 @@ impl Comparison {
         names
     }
 
+    /// Of a latency row, a sweep over the percentiles of the first two cases that report them.
+    pub(crate) fn percentiles(&self) -> Option<Self> {
+        let latencies = |case: &CaseResult| {
+            Vec::from_iter(case.runs.iter().filter_map(|run| run.sample.client?.latency))
+        };
+        let mut cases = Vec::new();
+        for case in self.cases.iter().filter(|case| !latencies(case).is_empty()).take(2) {
+            for (index, at) in [500, 900, 990, 999].into_iter().enumerate() {
+                let times = latencies(case)
+                    .into_iter()
+                    .map(|it| [it.median, it.p90, it.p99, it.p999][index] / 1e9);
+                let (name, spread) = (case.name.clone(), Spread::of(times));
+                cases.push(CaseResult { name, at: Some(at), spread, ..CaseResult::default() });
+            }
+        }
+        let (metric, axis) =
+            (Metric::MedianOneWaySeconds, Some("quantile, in thousandths".to_owned()));
+        (!cases.is_empty()).then(|| Self {
+            metric,
+            axis,
+            cases,
+            verdicts: Vec::new(),
+            cache_line_ns: Vec::new(),
+        })
+    }
+
     /// The values that a sweep takes.
     pub(crate) fn steps(&self) -> Vec<u32> {
         let mut steps: Vec<u32> = self.cases.iter().filter_map(|case| case.at).collect();

@@ -3,7 +3,7 @@
 mod guide;
 mod support;
 
-use crate::support::{Server, on_each_transport, output};
+use crate::support::{Server, example, on_each_transport, output};
 
 async fn demo_shows_batches_backlog_and_rate(addr: &str) {
     let output = output("demo", addr).await;

@@ -13,8 +13,18 @@ pub struct Netem(&'static str);
 impl Netem {
     /// Applies `rule` to what leaves `interface`: `lab0` is the client's, and `lab1` the server's.
     pub fn on(interface: &'static str, rule: &str) -> Self {
-        lab::configure(&format!("tc qdisc replace dev {interface} root netem {rule}"));
+        lab::configure(&Self::applying(interface, rule));
         Self(interface)
+    }
+
+    /// The script that applies `rule`. It goes below a root that stays, since a packet sent while the
+    /// root is swapped fails its Soft-RoCE queue pair. If that is rdma_cm's, nobody connects again.
+    pub fn applying(interface: &str, rule: &str) -> String {
+        format!(
+            "tc qdisc show dev {interface} root | grep -q prio || tc qdisc add dev {interface} root handle 1: \
+             prio bands 2 priomap 0 0 0 0 0 0 0 0 0 0 0 0 0 0 0 0
+             tc qdisc add dev {interface} parent 1:1 netem {rule}\n"
+        )
     }
 
     /// Waits until the rule has passed on `len` bytes, which shows that a transfer has begun.
@@ -27,13 +37,16 @@ impl Netem {
     fn passed(&self) -> usize {
         let shown = Command::new("tc").args(["-s", "qdisc", "show", "dev", self.0]).output();
         let shown = String::from_utf8(shown.unwrap().stdout).unwrap();
-        let mut words = shown.split_whitespace().skip_while(|&word| word != "Sent");
+        let mut words = shown
+            .split_whitespace()
+            .skip_while(|&word| word != "netem")
+            .skip_while(|&word| word != "Sent");
         words.nth(1).expect("tc shows a count").parse().unwrap()
     }
 }
 
 impl Drop for Netem {
     fn drop(&mut self) {
-        lab::configure(&format!("tc qdisc del dev {} root", self.0));
+        lab::configure(&format!("tc qdisc del dev {} parent 1:1", self.0));
     }
 }

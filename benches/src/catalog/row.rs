@@ -71,7 +71,10 @@ impl Timed {
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Metric {
     MessagesPerSecond,
-    BytesPerSecond { size: u32 },
+    /// In a sweep, the size is what varies.
+    BytesPerSecond {
+        size: u32,
+    },
     MedianOneWaySeconds,
     MeanRoundTripSeconds,
     ReceiverCpuSeconds,

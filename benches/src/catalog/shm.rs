@@ -352,13 +352,13 @@ fn hand_over() -> Row {
 
 fn size_sweep() -> Row {
     let cases = (3..=11).map(|power| 1 << (2 * power)).flat_map(|size: u32| {
-        let count = ((1 << 30) / u64::from(size)).min(1_600_000);
+        let count = ((1 << 29) / u64::from(size)).min(1_600_000);
         [
             Case::worker(SUBJECT, count, format!("rate --size {size}")).at(size),
             ucx("UCX, copying out", count, &format!("-t ucp_am_bw -s {size} -y")).at(size),
         ]
     });
-    let timed = Timed::new(Metric::MessagesPerSecond, SWEEP_RUNS, cases.collect());
+    let timed = Timed::new(Metric::BytesPerSecond { size: 64 }, SWEEP_RUNS, cases.collect());
     row(
         "shm-sweep-size",
         "shm, one `send().await` each, by message size",

@@ -18,7 +18,11 @@ pub(crate) fn row(result: &RowResult, folder: &Path) -> Result<()> {
     let file = folder.join(&result.name);
     fs::write(file.with_extension("md"), text)?;
     if let Figures::Comparison(comparison) = &result.figures {
-        plot::draw(&result.title.replace('`', ""), comparison, &file.with_extension("svg"))?;
+        let title = result.title.replace('`', "");
+        plot::draw(&title, comparison, &file.with_extension("svg"))?;
+        if let Some(percentiles) = comparison.percentiles() {
+            plot::draw(&title, &percentiles, &file.with_extension("percentiles.svg"))?;
+        }
     }
     Ok(())
 }

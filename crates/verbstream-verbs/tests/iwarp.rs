@@ -20,7 +20,7 @@ struct Delay;
 
 impl Delay {
     fn start() -> Self {
-        assert!(tc("add dev lab1 root netem delay 500ms"));
+        assert!(tc("replace dev lab1 root netem delay 500ms"));
         Self
     }
 }

@@ -16,6 +16,7 @@ faults!(
     a_bad_link_loses_doubles_and_reorders_nothing: MultiThread [connection, queue, plain],
     a_bad_link_drops_datagrams_and_damages_none: CurrentThread [datagrams],
     a_slow_link_is_no_fault_and_damages_nothing: CurrentThread [connection, queue],
+    loans_cross_a_slow_link_and_a_bad_one: CurrentThread [connection],
     flushes_cross_a_peer_that_is_busy_sending: MultiThread [connection, queue],
     a_cut_link_fails_a_flush_and_a_shutdown: CurrentThread [connection, queue],
     a_cut_link_fails_an_end_that_sends_now_and_then: CurrentThread [connection],
@@ -32,13 +33,13 @@ faults!(roce;
 const BAD: &str = "loss 5% delay 2ms reorder 10%";
 pub(crate) const CUT: &str = "loss 100%";
 pub(crate) const MEND: &str =
-    "for n in 0 1; do tc qdisc del dev lab$n root 2>/dev/null || true; done";
+    "for n in 0 1; do tc qdisc del dev lab$n parent 1:1 2>/dev/null || true; done";
 /// It also sets the time before a lost packet is sent again.
 const LINK_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(crate) async fn impair(how: &str) {
     undo_with(MEND);
-    configure(&format!("for n in 0 1; do tc qdisc add dev lab$n root netem {how}; done")).await;
+    configure(&["lab0", "lab1"].map(|interface| Netem::applying(interface, how)).concat()).await;
 }
 
 fn config() -> Config {
@@ -117,6 +118,23 @@ async fn a_bad_link_drops_datagrams_and_damages_none(kind: Kind) {
         assert!(*message == *patterned(number(&message), KIB) && seen.insert(number(&message)));
     }
     assert!((COUNT / 2..=COUNT).contains(&(seen.len() as u64)), "{} arrived", seen.len());
+}
+
+/// On the slow one, the loans together take longer than the link's timeout.
+async fn loans_cross_a_slow_link_and_a_bad_one(kind: Kind) {
+    for (rule, count, len) in [("rate 4mbit", 4, 560 * KIB), (BAD, 6, 70 * KIB)] {
+        let Flow { near, mut far, .. } = kind.open(&config().loan_pool(2 * MIB)).await;
+        impair(rule).await;
+        near.tx
+            .send_batch((0..count).map(|n| patterned(n, if n == 2 { 8 } else { len })))
+            .await
+            .unwrap();
+        near.tx.flush().await.unwrap();
+        assert_eq!(far.rx.waiting().unwrap() as u64, count);
+        expect_numbers(&mut far.rx, 0..count).await;
+        assert_eq!(far.rx.stats().copied, 0);
+        configure(MEND).await;
+    }
 }
 
 /// The window takes longer to cross than the link's timeout, and nobody reads, so no credit returns.

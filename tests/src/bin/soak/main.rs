@@ -1,4 +1,4 @@
-//! The soak: `soak shm|rdma [MESSAGES [SEED]]`.
+//! The soak: `soak shm|tcp|rdma [MESSAGES [SEED]]`.
 //!
 //! This process receives, and a child of it sends. It fails if a message differs from the one due,
 //! if either end stalls, or if the memory of either grows.
@@ -19,7 +19,7 @@ use crate::vitals::Vitals;
 
 type Result<T> = std::result::Result<T, Box<dyn error::Error>>;
 
-const USAGE: &str = "usage: soak shm|rdma [MESSAGES [SEED]]";
+const USAGE: &str = "usage: soak shm|tcp|rdma [MESSAGES [SEED]]";
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
@@ -27,6 +27,7 @@ async fn main() -> Result<()> {
     let name = args.next().ok_or(USAGE)?;
     let (transport, usual) = match name.as_str() {
         "shm" => (Transport::Shm, 1_000_000_000),
+        "tcp" => (Transport::Tcp, 200_000_000),
         "rdma" => (Transport::Rdma, 10_000_000),
         _ => return Err(USAGE.into()),
     };
@@ -73,6 +74,10 @@ async fn send(End { mut rx, tx }: End, plan: &Plan) -> Result<()> {
                         let mut permit = tx.reserve(message.len()).await?;
                         permit.copy_from_slice(message);
                         permit.commit()?;
+                    } else if message.len() > 1024 && rng.bool() {
+                        let mut loan = tx.loan(message.len()).await?;
+                        loan.copy_from_slice(message);
+                        tx.send_loan(loan).await?;
                     } else {
                         tx.send(message).await?;
                     }
