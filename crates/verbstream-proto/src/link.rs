@@ -200,6 +200,11 @@ impl Link {
         self.data_flags = if names_loans { MAY_NAME_LOANS } else { 0 };
     }
 
+    /// Whether the peer has yet to fetch a loan.
+    pub fn names_loans(&self) -> bool {
+        self.data_flags != 0
+    }
+
     /// Whether a data packet may be sent.
     #[inline]
     pub fn can_send_data(&self) -> bool {

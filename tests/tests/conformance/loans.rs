@@ -1,6 +1,7 @@
 //! Large messages that go through a pool (promises 1, 2, 4, 5 and 10).
 
 use std::io::IoSlice;
+use std::time::Duration;
 
 use tokio::task::JoinSet;
 use verbstream::{Config, ErrorKind, Loan, Message, SendQueue, TrySendError};
@@ -19,6 +20,7 @@ conformance!(
     a_waiting_loan_fails_with_its_connection,
     a_flushed_loan_survives_an_abort,
     writers_in_both_directions_share_their_pools,
+    a_send_that_takes_a_whole_budget_finishes,
     slices_make_one_message,
 );
 
@@ -26,7 +28,11 @@ const POOL: usize = MIB;
 const QUARTER: usize = POOL / 4;
 
 fn pooled() -> Config {
-    narrow().loan_pool(POOL)
+    // No keepalive can then cover for a lost wake-up.
+    narrow()
+        .loan_pool(POOL)
+        .link_timeout(Duration::from_secs(300))
+        .ack_timeout(Duration::from_millis(500))
 }
 
 async fn filled(tx: &SendQueue, n: u64, len: usize) -> Loan {
@@ -225,6 +231,20 @@ async fn writers_in_both_directions_share_their_pools(transport: Transport) {
         });
     }
     tasks.join_all().await;
+}
+
+async fn a_send_that_takes_a_whole_budget_finishes(transport: Transport) {
+    let (tx, mut rx) = transport.one_way_with(pooled().loan_pool(2 * MIB)).await;
+    tx.send_loan(tx.loan(QUARTER).await.unwrap()).await.unwrap();
+    rx.next_batch(1).await.unwrap().unwrap().release();
+    let sender = tokio::spawn(async move { tx.send(&patterned(0, 2 * MIB)).await.map(|()| tx) });
+    let tx = sender.await.unwrap().unwrap();
+    tx.shutdown().await.unwrap();
+    assert!(
+        transport == Transport::Shm || tx.stats().queued < MIB as u64,
+        "the peer has its own copy"
+    );
+    expect_numbers(&mut rx, 0..1).await;
 }
 
 async fn slices_make_one_message(transport: Transport) {

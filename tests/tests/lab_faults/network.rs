@@ -17,6 +17,7 @@ faults!(
     a_bad_link_drops_datagrams_and_damages_none: CurrentThread [datagrams],
     a_slow_link_is_no_fault_and_damages_nothing: CurrentThread [connection, queue],
     loans_cross_a_slow_link_and_a_bad_one: CurrentThread [connection],
+    a_shutdown_waits_for_loans_while_they_move_and_no_longer: CurrentThread [connection],
     flushes_cross_a_peer_that_is_busy_sending: MultiThread [connection, queue],
     a_cut_link_fails_a_flush_and_a_shutdown: CurrentThread [connection, queue],
     a_cut_link_fails_an_end_that_sends_now_and_then: CurrentThread [connection],
@@ -133,6 +134,27 @@ async fn loans_cross_a_slow_link_and_a_bad_one(kind: Kind) {
         assert_eq!(far.rx.waiting().unwrap() as u64, count);
         expect_numbers(&mut far.rx, 0..count).await;
         assert_eq!(far.rx.stats().copied, 0);
+        configure(MEND).await;
+    }
+}
+
+async fn a_shutdown_waits_for_loans_while_they_move_and_no_longer(kind: Kind) {
+    let config = config().loan_pool(4 * MIB).close_timeout(Duration::from_secs(3));
+    let (slow, cut) = (kind.open(&config).await, kind.open(&config).await);
+    for (Flow { near, mut far, .. }, is_cut) in [(slow, false), (cut, true)] {
+        impair("rate 8mbit").await;
+        near.tx.send(&patterned(0, 4 * MIB)).await.unwrap();
+        if is_cut {
+            let cut = async {
+                // By then an end mark that did not wait for the loan would have completed.
+                tokio::time::sleep(Duration::from_millis(1500)).await;
+                far.tx.abort();
+            };
+            assert!(join!(near.tx.shutdown(), cut).0.is_err());
+        } else {
+            near.tx.shutdown().await.unwrap();
+            expect_numbers(&mut far.rx, 0..1).await;
+        }
         configure(MEND).await;
     }
 }

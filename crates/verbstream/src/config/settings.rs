@@ -209,6 +209,7 @@ impl Config {
     }
 
     /// How long a shutdown waits for its acknowledgement: 10 s by default, from 1 ms to a day.
+    /// While large messages are still crossing a network, it starts again, up to 64 times.
     pub fn close_timeout(mut self, limit: Duration) -> Self {
         self.close_timeout = limit;
         self

@@ -20,6 +20,10 @@ use crate::error::{Error, Result};
 use crate::recv::{AnySource, RecvQueue};
 use crate::send::{CloseDeadline, Outbox};
 
+/// A whole pool may be unsent when a shutdown begins, so its deadline starts again while that moves.
+/// This many times let the default pool cross a link of 1 Mbit/s.
+const CLOSE_RESTARTS: u32 = 64;
+
 /// The part of a transport that only the driver uses, with no lock held.
 pub(crate) trait Monitor<F: Fabric>: Send + Sized + 'static {
     /// A fault that no completion reports. It is polled at each turn of the driver.
@@ -40,6 +44,9 @@ struct LinkDriver<F, M> {
     watch: FabricWatch<F>,
     outbox: Arc<Outbox>,
     deadline: CloseDeadline,
+    /// The progress of loans when the deadline last started, and how often it may start again.
+    loan_progress: u64,
+    restarts_left: u32,
     ticks: Interval,
     link_timeout: Duration,
     /// Once the link has stopped. It goes before the monitor.
@@ -109,6 +116,8 @@ pub(super) fn spawn<F: Fabric>(
         },
         outbox,
         deadline: CloseDeadline::new(config.close_timeout),
+        loan_progress: 0,
+        restarts_left: CLOSE_RESTARTS,
         ticks,
         link_timeout: config.link_timeout,
         fabric: None,
@@ -118,8 +127,18 @@ pub(super) fn spawn<F: Fabric>(
 }
 
 impl<F: Fabric, M: Monitor<F>> LinkDriver<F, M> {
+    fn restart_deadline(&mut self) -> Option<()> {
+        let progress = self.watch.engine.lock().loan_progress();
+        self.restarts_left = self.restarts_left.checked_sub(1)?;
+        (std::mem::replace(&mut self.loan_progress, progress) != progress)
+            .then(|| self.deadline.restart())
+    }
+
     /// Waits for a tick, or for a fault.
     async fn next_tick(&mut self) -> Result<()> {
+        if !self.deadline.has_started() {
+            self.loan_progress = self.watch.engine.lock().loan_progress();
+        }
         let fault = poll_fn(|cx| match (self.watch.poll(cx), &mut self.monitor) {
             (Poll::Pending, Some(monitor)) => monitor.poll_fault(cx, &self.watch.engine),
             (polled, _) => polled,
@@ -129,7 +148,7 @@ impl<F: Fabric, M: Monitor<F>> LinkDriver<F, M> {
             biased;
             error = fault => return Err(error),
             _ = self.ticks.tick() => {}
-            error = self.deadline.expired(&self.outbox) => return Err(error),
+            error = self.deadline.expired(&self.outbox) => return self.restart_deadline().ok_or(error),
         }
         if !self.watch.engine.lock().tick()? {
             let what = "the link did not answer";

@@ -64,6 +64,8 @@ pub(super) struct Protocol {
     pub(super) lifecycle: Arc<Lifecycle>,
     /// Unless either end offers no pool.
     pub(super) loans: Option<PeerLoans>,
+    /// The control messages that came while the peer was fetching ours.
+    fetch_reports: u64,
     keepalive: Keepalive,
     proof: Proof,
     has_locked_contexts: bool,
@@ -88,6 +90,7 @@ impl<F: Fabric> Engine<F> {
             outbox: Outbox::new(config),
             lifecycle,
             loans,
+            fetch_reports: 0,
             keepalive: Keepalive::default(),
             proof: traits.proof,
             has_locked_contexts: traits.has_locked_contexts,
@@ -261,6 +264,11 @@ impl<F: Fabric> Engine<F> {
         !self.protocol.poster.is_idle || self.fabric.as_ref().is_some_and(F::is_busy)
     }
 
+    /// Rises while the bytes of loans are moving.
+    pub(super) fn loan_progress(&self) -> u64 {
+        self.protocol.fetch_reports + self.fabric.as_ref().map_or(0, F::loan_progress)
+    }
+
     /// Called a few times in each `link_timeout`. Returns whether the link still counts as alive.
     pub(super) fn tick(&mut self) -> Result<bool> {
         self.shrink_if_idle()?;
@@ -372,7 +380,9 @@ impl Protocol {
             self.outbox.loans.report(first, status);
             self.outbox.notify();
         }
+        self.fetch_reports += u64::from(self.link.names_loans());
         if control.end_ack {
+            self.outbox.loans.take_all_back();
             self.outbox.delivered();
         }
         if let Some(gone) = control.gone {

@@ -45,6 +45,11 @@ pub(crate) unsafe trait Fabric: Send + Sized + 'static {
         Box::new(|len| Memory::new(len).map(Arc::new).map_err(Error::verbs))
     }
 
+    /// Rises while it writes the bytes of loans.
+    fn loan_progress(&self) -> u64 {
+        0
+    }
+
     /// See `Wire::expose_loan`.
     fn expose_loan(&mut self, _loan: &mut Outgoing<'_>) -> Result<bool> {
         Ok(false)

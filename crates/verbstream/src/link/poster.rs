@@ -171,7 +171,8 @@ impl Poster {
         if left_behind && (flushing || closing) {
             link.ask_for_credit(if closing { Urgency::Close } else { Urgency::Flush });
         }
-        if closing && self.contexts.iter().all(Packetizer::is_finished) {
+        // The end mark's completion must mean that everything has arrived.
+        if closing && !link.names_loans() && self.contexts.iter().all(Packetizer::is_finished) {
             link.session.end();
         }
         if link.is_control_due() {

@@ -18,6 +18,14 @@ impl CloseDeadline {
         Self { limit, at: None }
     }
 
+    pub(crate) fn has_started(&self) -> bool {
+        self.at.is_some()
+    }
+
+    pub(crate) fn restart(&mut self) {
+        self.at = Some(Instant::now() + self.limit);
+    }
+
     /// Never ready unless a shutdown is under way when it is called.
     pub(crate) async fn expired(&mut self, outbox: &Outbox) -> Error {
         if outbox.is_closing() {

@@ -205,6 +205,17 @@ impl LoanPool {
         }
     }
 
+    /// The peer has acknowledged the end mark, and so has its own copy of every loan.
+    pub(crate) fn take_all_back(&self) {
+        if let Some(pool) = self.memory() {
+            let books = lock(&self.books);
+            books
+                .sent
+                .iter()
+                .for_each(|loan| pool.statuses.set(loan.span.start, LoanStatus::Returned));
+        }
+    }
+
     /// Has every waiter look again.
     pub(crate) fn wake(&self) {
         Self::wake_from(lock(&self.books), &self.books);

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
+use tokio::task::coop;
 use verbstream_cq::Spun;
 use verbstream_proto::{LOAN_FRAME_LEN, LOAN_TAG, LoanFrame, LoanStatus, SLOT_PAYLOAD};
 use verbstream_ring::Claim;
@@ -190,7 +191,9 @@ impl Writer {
         // A socket may take much of it from where it lies.
         let is_streamed =
             self.outbox.loans.memory().is_some_and(|it| it.route == LoanRoute::Streamed);
-        let uncopied = (is_streamed && (*copied, end) == (0, message.len())).then_some(message);
+        // Otherwise the claim would wait for budget, and the next poll would spend it all again.
+        let goes_now = (*copied, end) == (0, message.len()) && coop::has_budget_remaining();
+        let uncopied = (is_streamed && goes_now).then_some(message);
         if uncopied.is_none() {
             range.bytes_mut()[*copied..end].copy_from_slice(&message[*copied..end]);
             *copied = end;

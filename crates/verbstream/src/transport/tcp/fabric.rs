@@ -113,6 +113,10 @@ unsafe impl Fabric for TcpFabric {
         self.inbound.landing = Some(Box::new(Landing::new(loans)));
     }
 
+    fn loan_progress(&self) -> u64 {
+        self.outbound.loan_writes
+    }
+
     /// The bytes go first, so they have landed when the record that names them arrives.
     fn expose_loan(&mut self, loan: &mut Outgoing<'_>) -> Result<bool> {
         let socket = self.socket.get_ref().clone();

@@ -45,6 +45,8 @@ pub(super) struct Outbound {
     has_uncovered_packet: bool,
     /// The link waits for `completed`, as it never does for control messages alone.
     is_awaited: bool,
+    /// The writes that began in a loan, and made progress.
+    pub(super) loan_writes: u64,
 }
 
 impl Outbound {
@@ -160,7 +162,11 @@ impl Outbound {
             _ => self.write_vectored(socket),
         };
         match written {
-            Ok(len) => self.written += len,
+            Ok(len) => {
+                self.written += len;
+                self.loan_writes +=
+                    u64::from(self.queue.front().is_some_and(|it| !it.loan.is_empty()));
+            }
             Err(Errno::AGAIN) => {}
             Err(error) => return Err(broken(error)),
         }

@@ -2,7 +2,9 @@
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
+use std::ops::RangeInclusive;
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use tokio::runtime::Handle;
 use verbstream_proto::{Control, LoanFrame, LoanStatus, loans_of};
@@ -16,10 +18,14 @@ use crate::link::{Completion, PeerLoans};
 use crate::nic::{or_lower, post_error, register};
 
 pub(super) const READ_ID: u64 = 1 << 60;
-/// Reads in flight, and the length of each. Together they cover 400 Gb/s at 20 µs, and a slow link
-/// still completes one often enough for the keepalive.
+/// Reads in flight. At their longest they cover 400 Gb/s at 20 µs.
 pub(super) const MAX_READS: usize = 4;
-const READ_LEN: usize = 256 << 10;
+const READ_LENS: RangeInclusive<usize> = 8 << 10..=256 << 10;
+const FIRST_READ_LEN: usize = 32 << 10;
+/// Reads grow while they take less than this, and shrink if they take more. On a slow link their
+/// answers queue ahead of the peer's own packets, which would time out behind too many.
+const READ_TIMES: RangeInclusive<Duration> = Duration::from_millis(40)..=Duration::from_millis(160);
+const READS_PER_REPORT: u32 = 16;
 
 /// Registers the pool that loans land in, so it blocks. On iWARP the answer to a read is a write.
 pub(crate) fn register_landing(domain: &ProtectionDomain, len: usize) -> Result<MemoryRegion> {
@@ -37,6 +43,8 @@ struct Fetch {
     /// The bytes whose reads are posted, and those that have come.
     posted: usize,
     landed: usize,
+    /// The reads that have completed.
+    reads: u32,
 }
 
 pub(crate) struct Fetcher {
@@ -46,7 +54,9 @@ pub(crate) struct Fetcher {
     unregistered: Option<(ProtectionDomain, Handle)>,
     /// Oldest first. Their reads complete in this order.
     fetches: VecDeque<Fetch>,
-    reads: usize,
+    /// The length of each read in flight, and when it was posted.
+    reads: VecDeque<(usize, Instant)>,
+    read_len: usize,
     /// Running totals of loans.
     named: u64,
     landed: u64,
@@ -67,7 +77,8 @@ impl Fetcher {
             unregistered: landing.is_none().then(|| (domain, Handle::current())),
             landing: Arc::new(landing.map_or_else(OnceLock::new, |region| Ok(region).into())),
             fetches: VecDeque::new(),
-            reads: 0,
+            reads: VecDeque::new(),
+            read_len: FIRST_READ_LEN,
             named: 0,
             landed: 0,
             held: VecDeque::new(),
@@ -93,7 +104,9 @@ impl Fetcher {
             _ => false,
         };
         if must_wait {
-            return self.held.push_back((self.named, completion));
+            self.held.push_back((self.named, completion));
+            // So that the link advances, and the reads are posted.
+            return take(Completion::Other { answered: true });
         }
         take(completion);
         while self.held.front().is_some_and(|&(loans, _)| loans <= self.landed) {
@@ -105,7 +118,7 @@ impl Fetcher {
     #[inline]
     fn note_packet(&mut self, packet: &[u8]) -> bool {
         for loan in loans_of(packet) {
-            self.fetches.push_back(Fetch { loan, offset: 0, posted: 0, landed: 0 });
+            self.fetches.push_back(Fetch { loan, offset: 0, posted: 0, landed: 0, reads: 0 });
             self.named += 1;
         }
         if self.named == self.landed {
@@ -138,14 +151,14 @@ impl Fetcher {
         // SAFETY: only the reads below write to it. On iWARP a peer could too, as the docs say.
         unsafe { pool.open(landing.memory().clone(), *pool_len, false) };
         for Fetch { loan, offset, posted, .. } in &mut self.fetches {
-            if self.reads == MAX_READS {
+            if self.reads.len() == MAX_READS {
                 break;
             }
             if *posted == 0 {
                 *offset = pool.reserve(loan.first, loan.len).map_err(Error::violation)?;
             }
-            while *posted < loan.len && self.reads < MAX_READS {
-                let len = READ_LEN.min(loan.len - *posted);
+            while *posted < loan.len && self.reads.len() < MAX_READS {
+                let len = self.read_len.min(loan.len - *posted);
                 let from = RemoteAddress {
                     address: loan.address.wrapping_add(*posted as u64),
                     key: loan.key,
@@ -154,21 +167,33 @@ impl Fetcher {
                 // SAFETY: nothing uses a reserved range until it has landed, and the region outlives
                 // the queue pair.
                 unsafe { sends.post_one(read.signalled(true)) }.map_err(post_error)?;
-                (*posted, self.reads) = (*posted + len, self.reads + 1);
+                *posted += len;
+                self.reads.push_back((len, Instant::now()));
             }
         }
         Ok(())
     }
 
     pub(super) fn complete_read(&mut self) {
-        self.reads -= 1;
-        let Some(fetch) = self.fetches.front_mut() else { return };
-        fetch.landed += READ_LEN;
+        let Some(((len, posted_at), fetch)) = self.reads.pop_front().zip(self.fetches.front_mut())
+        else {
+            return;
+        };
+        self.read_len = match posted_at.elapsed() {
+            time if time < *READ_TIMES.start() => self.read_len.max(2 * len),
+            time if time > *READ_TIMES.end() => self.read_len.min(len / 2),
+            _ => self.read_len,
+        }
+        .clamp(*READ_LENS.start(), *READ_LENS.end());
+        (fetch.landed, fetch.reads) = (fetch.landed + len, fetch.reads + 1);
         if fetch.landed >= fetch.loan.len {
             self.peer.pool.mark_landed(fetch.loan.first);
             self.peer.news.report(fetch.loan.first, LoanStatus::InFlight);
             self.fetches.pop_front();
             self.landed += 1;
+        } else if fetch.reads.is_multiple_of(READS_PER_REPORT) {
+            // It says nothing new, but a sender that is closing learns that its link works.
+            self.peer.news.report(fetch.loan.first, LoanStatus::Unfetched);
         }
     }
 
