@@ -42,6 +42,8 @@ struct Arguments {
 enum Action {
     /// Lists the rows, and what each of their cases runs
     List,
+    /// Makes the tables and plots of these rows again, from their JSON in a folder
+    Report { folder: std::path::PathBuf, rows: Vec<String> },
     /// Runs one pair of workers, or with --role one end, and prints what it measured
     Worker(Box<Worker>),
 }
@@ -53,6 +55,11 @@ fn main() -> Result<()> {
     let Arguments { action, rows, options } = Arguments::parse();
     match action {
         Some(Action::List) => catalog::rows().iter().for_each(|row| println!("{row}")),
+        Some(Action::Report { folder, rows }) => {
+            for row in rows {
+                report::row(&RowResult::load(&folder, &row)?, &folder)?;
+            }
+        }
         Some(Action::Worker(worker)) => worker.run()?,
         None => benchmark(&catalog::select(&rows, options.lab)?, &options)?,
     }

@@ -106,6 +106,7 @@ impl Comparison {
     /// The values that a sweep takes.
     pub(crate) fn steps(&self) -> Vec<u32> {
         let mut steps: Vec<u32> = self.cases.iter().filter_map(|case| case.at).collect();
+        steps.sort_unstable();
         steps.dedup();
         steps
     }

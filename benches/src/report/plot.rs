@@ -31,7 +31,7 @@ pub(super) fn draw(title: &str, comparison: &Comparison, file: &Path) -> Result<
     let height = if comparison.axis.is_some() { 400 } else { 110 + 36 * spreads.len() as u32 };
     let area = SVGBackend::new(file, (WIDTH, height)).into_drawing_area();
     area.fill(&WHITE)?;
-    let below_title = area.margin(10, 10, 10, 20).titled(title, (FONT, 20))?;
+    let below_title = area.margin(10, 10, 10, 40).titled(title, (FONT, 20))?;
     let unit = Unit::of(comparison.metric, highest);
     let better = if comparison.metric.higher_is_better() { "higher" } else { "lower" };
     let scale = Scale {
@@ -116,7 +116,7 @@ fn lines(area: &Area<'_>, comparison: &Comparison, axis: &str, scale: &Scale) ->
             .label(name)
             .legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], style));
     }
-    (chart.configure_series_labels().position(SeriesLabelPosition::LowerRight))
+    (chart.configure_series_labels().position(SeriesLabelPosition::UpperLeft))
         .label_font((FONT, 16))
         .background_style(WHITE)
         .draw()?;

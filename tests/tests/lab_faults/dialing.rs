@@ -62,13 +62,10 @@ async fn an_abandoned_attempt_holds_up_no_shutdown(kind: Kind) {
 
 async fn loopback_can_be_reached_or_is_named_as_the_cause(_: Kind) {
     for host in ["127.0.0.1", "[::1]", "localhost"] {
-        let connecting = async {
-            let listener = Config::new().listen(format!("rdma://{host}:0")).await?;
-            Config::new().connect(listener.local_addr()).await.map(|client| (client, listener))
-        };
-        match soon("connecting", connecting).await {
-            Ok((client, listener)) => {
-                let client = End::from(client);
+        match Config::new().listen(format!("rdma://{host}:0")).await {
+            Ok(listener) => {
+                let client = soon("connecting", Config::new().connect(listener.local_addr())).await;
+                let client = End::from(client.unwrap());
                 queue(&client.tx, 0..1).await;
                 expect_numbers(&mut End::from(listener.accept().await.unwrap()).rx, 0..1).await;
             }

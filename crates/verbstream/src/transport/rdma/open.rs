@@ -17,7 +17,7 @@ pub(crate) async fn listen(
     endpoint
         .first_success(None, AddrKind::Rdma, async |address| {
             if is_loopback(address) {
-                resolve(None, address).await?;
+                route(&Config::new(), address).await?;
             }
             let config = config.clone();
             blocking(move || {
@@ -49,26 +49,25 @@ fn is_loopback(address: SocketAddr) -> bool {
 /// A new id on the device that reaches `peer`.
 async fn resolve(source: Option<SocketAddr>, peer: SocketAddr) -> Result<Cm> {
     let mut cm = blocking(Cm::new).await?;
-    match cm.resolve_addr(source, peer).await {
-        // The kernel gives the second where it has only iWARP devices.
-        Err(error)
-            if is_loopback(peer)
-                && matches!(error.kind(), ErrorKind::NoDevice | ErrorKind::InvalidInput) =>
-        {
-            let text = "no RDMA device serves the loopback interface, so nothing can connect there; \
-                        use the address of an interface that `rdma link` lists, or shm:// within one host";
-            return Err(Error::new(ErrorKind::NoDevice, text));
-        }
-        resolved => resolved?,
+    cm.resolve_addr(source, peer).await.map(|()| cm).map_err(|error| blame_loopback(error, peer))
+}
+
+fn blame_loopback(error: Error, peer: SocketAddr) -> Error {
+    // The kernel gives the second where it has only iWARP devices.
+    if !is_loopback(peer) || !matches!(error.kind(), ErrorKind::NoDevice | ErrorKind::InvalidInput)
+    {
+        return error;
     }
-    Ok(cm)
+    let text = "no RDMA device serves the loopback interface, so nothing can connect there; \
+                use the address of an interface that `rdma link` lists, or shm:// within one host";
+    Error::new(ErrorKind::NoDevice, text)
 }
 
 /// A new id that has a route to `peer`.
 async fn route(config: &Config, peer: SocketAddr) -> Result<Cm> {
     let source = config.local_addr.map(|ip| SocketAddr::new(ip, 0));
     let mut cm = resolve(source, peer).await?;
-    cm.resolve_route(config).await?;
+    cm.resolve_route(config).await.map_err(|error| blame_loopback(error, peer))?;
     // An id's path cannot change once it has one, so another service level takes a second id.
     if let Some((path, level)) = cm.id.path().zip(config.network.service_level) {
         cm = resolve(source, peer).await?;
