@@ -135,7 +135,8 @@ impl Config {
 
     /// How much heap waiting messages may fill while a call waits for more than the window holds:
     /// 64 MiB by default, at most a quarter of the address space. In a queue of many peers it also
-    /// bounds their large messages together, apart from one at a time that may exceed it.
+    /// bounds the large messages that come in pieces, apart from one at a time that may exceed it.
+    /// Those in a [pool](Self::loan_pool) are bounded by that.
     pub fn spill_limit(mut self, bytes: usize) -> Self {
         self.spill_limit = bytes;
         self
