@@ -53,6 +53,9 @@ pub struct DeviceLimits {
     /// Whether it claims type-2 [memory windows](crate::MemoryWindow). Some that do cannot make one,
     /// which [`ProtectionDomain::has_windows`](crate::ProtectionDomain::has_windows) finds out.
     pub has_windows: bool,
+    /// Whether it runs a window's bind again when it resends the requests before it, which fails the
+    /// connection. Soft-RoCE does, and nothing but its vendor number tells.
+    pub repeats_binds: bool,
     /// Whether it has compare-and-swap and fetch-add.
     pub has_atomics: bool,
     /// Whether it takes [flow rules](crate::FlowRule).
@@ -161,6 +164,7 @@ impl Device {
         // SAFETY: the context is open, and `attr` is valid for writes.
         match unsafe { (self.verbs().ibv_query_device)(self.as_ptr(), &mut attr) } {
             0 => Ok(DeviceLimits {
+                repeats_binds: attr.vendor_id == 0xff_ffff,
                 has_windows: attr.device_cap_flags
                     & (sys::IBV_DEVICE_MEM_WINDOW_TYPE_2A | sys::IBV_DEVICE_MEM_WINDOW_TYPE_2B)
                     != 0,

@@ -44,5 +44,7 @@ async fn peers_lend_to_a_queue_and_a_paused_one_backs_up(transport: Transport) {
     server.peers.resume(paused_id);
     tokio::join!(backed_up, expect_numbers(&mut server.rx, 100..106));
     let copied = [&busy.tx, &reply_to].map(|tx| tx.stats().copied_loans);
-    assert_eq!(copied, [if is_copied { 5 } else { 0 }; 2]);
+    assert_eq!(copied[0], if is_copied { 5 } else { 0 });
+    // Over verbs a queue lends only through memory windows, which depend on the device.
+    assert!(transport == Transport::Rdma || copied[1] == 0);
 }

@@ -18,6 +18,7 @@ faults!(
     a_slow_link_is_no_fault_and_damages_nothing: CurrentThread [connection, queue],
     loans_cross_a_slow_link_and_a_bad_one: CurrentThread [connection],
     a_shutdown_waits_for_loans_while_they_move_and_no_longer: CurrentThread [connection],
+    loans_behind_lost_packets_arrive: CurrentThread [connection],
     flushes_cross_a_peer_that_is_busy_sending: MultiThread [connection, queue],
     a_cut_link_fails_a_flush_and_a_shutdown: CurrentThread [connection, queue],
     a_cut_link_fails_an_end_that_sends_now_and_then: CurrentThread [connection],
@@ -157,6 +158,20 @@ async fn a_shutdown_waits_for_loans_while_they_move_and_no_longer(kind: Kind) {
         }
         configure(MEND).await;
     }
+}
+
+/// Whatever opens a loan to the peer is then queued behind packets that are sent again.
+async fn loans_behind_lost_packets_arrive(kind: Kind) {
+    let Flow { near, mut far, .. } = kind.open(&config().loan_pool(2 * MIB)).await;
+    impair(BAD).await;
+    for n in 0..20 {
+        near.tx.send(&patterned(2 * n, 8 * KIB)).await.unwrap();
+        let mut loan = near.tx.loan(17 * KIB).await.unwrap();
+        loan.copy_from_slice(&patterned(2 * n + 1, 17 * KIB));
+        near.tx.send_loan(loan).await.unwrap();
+    }
+    expect_numbers(&mut far.rx, 0..40).await;
+    assert_eq!(near.tx.stats().copied_loans, 0);
 }
 
 /// The window takes longer to cross than the link's timeout, and nobody reads, so no credit returns.

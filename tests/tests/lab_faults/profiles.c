@@ -128,6 +128,7 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attr) 
     int result = REAL(ibv_query_device)(context, attr);
     if (result || !profile)
         return result;
+    attr->vendor_id = 0;
     unsigned type_2 = IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
     if (has(NO_WINDOWS | ONLY_TYPE_1_WINDOWS))
         attr->device_cap_flags &= ~(type_2 | (has(NO_WINDOWS) ? IBV_DEVICE_MEM_WINDOW : 0));

@@ -103,10 +103,8 @@ impl RcFabric {
             return Ok(config);
         }
         let (initiator, responder) = id.max_read_depths().map_err(Error::verbs)?;
-        // Other peers of a shared domain could reach a region that is open to this one.
-        let is_private = !is_shared
-            || self.domain.device().transport() != Transport::Iwarp
-                && self.domain.has_windows().map_err(Error::verbs)?;
+        // On iWARP, other peers of a shared domain could write to the pool that loans land in.
+        let is_private = !is_shared || self.domain.device().transport() != Transport::Iwarp;
         config.offers_loans = initiator.min(responder) > 0 && is_private;
         // Once it is offered there is no way back, so under a limit it is locked now.
         if config.offers_loans && is_limited {

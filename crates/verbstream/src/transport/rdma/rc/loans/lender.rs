@@ -1,6 +1,6 @@
 //! Opens each loan to the peer, from when it is sent until the peer has read it.
 //!
-//! A device with no memory windows can only open the whole pool, which is this connection's alone.
+//! Without sound memory windows it opens the whole pool, if no other peer could then reach that.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
@@ -12,7 +12,7 @@ use verbstream_verbs::raw::{SendQueue, SendRequest};
 use verbstream_verbs::{Memory, MemoryRegion, MemoryWindow, ProtectionDomain, RemoteAccess};
 
 use crate::driver::lock;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::link::OpenPool;
 use crate::nic::{or_lower, post_error};
 use crate::send::{LoanStatuses, MAX_UNFETCHED, Outgoing};
@@ -57,10 +57,11 @@ pub(crate) struct Lender {
 
 impl Lender {
     pub(crate) fn pool_opener(&self, domain: &ProtectionDomain, is_shared: bool) -> OpenPool {
-        let (registered, domain) = (self.registered.clone(), domain.clone());
-        let open = move |len| -> verbstream_verbs::Result<_> {
+        let (registered, probed, domain) =
+            (self.registered.clone(), domain.clone(), domain.clone());
+        let open = move |len, has_windows| -> verbstream_verbs::Result<_> {
             let (memory, mut opening) = (Arc::new(Memory::new(len)?), Opening::default());
-            if is_shared || domain.has_windows()? {
+            if has_windows {
                 opening.windows.push(domain.window(memory.clone(), RemoteAccess::READ)?);
                 for _ in 1..MAX_UNFETCHED {
                     opening.windows.push(opening.windows[0].sibling()?);
@@ -71,7 +72,16 @@ impl Lender {
             *lock(&registered) = opening;
             Ok(memory)
         };
-        Box::new(move |len| open(len).map_err(|error| or_lower(Error::verbs(error), "loan_pool")))
+        Box::new(move |len| {
+            let has_windows = !probed.device().limits().map_err(Error::verbs)?.repeats_binds
+                && probed.has_windows().map_err(Error::verbs)?;
+            if is_shared && !has_windows {
+                let text = "without sound memory windows, other peers of this queue could read its loans; \
+                            accept this peer as a connection of its own";
+                return Err(Error::new(ErrorKind::Unsupported, text));
+            }
+            open(len, has_windows).map_err(|error| or_lower(Error::verbs(error), "loan_pool"))
+        })
     }
 
     /// Gives `false` if too many loans are unfetched.
