@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 use crate::send::{LoanRoute, Outgoing};
 
 /// Makes the memory of a pool of loans. It runs with no lock held, and may block.
-pub(crate) type OpenPool = Box<dyn FnOnce(usize) -> Result<Arc<Memory>>>;
+pub(crate) type PoolOpener = Box<dyn FnOnce(usize) -> Result<Arc<Memory>>>;
 
 /// Carries packets reliably and in order, each into a receive slot of the peer. No method waits, and
 /// every error but that of `open_context` is fatal.
@@ -32,7 +32,7 @@ pub(crate) unsafe trait Fabric: Send + Sized + 'static {
     /// Whether it takes [`Body::Piece`].
     const CAN_BORROW: bool = false;
 
-    /// Unless it is `Copied`, the three methods on loans are needed.
+    /// Unless it is `Copied`, the methods on loans are needed.
     const LOAN_ROUTE: LoanRoute = LoanRoute::Copied;
 
     fn traits(&self) -> Traits;
@@ -41,7 +41,7 @@ pub(crate) unsafe trait Fabric: Send + Sized + 'static {
     /// reported. Called before any other method.
     fn start_loans(&mut self, _loans: PeerLoans) {}
 
-    fn pool_opener(&mut self) -> OpenPool {
+    fn pool_opener(&mut self) -> PoolOpener {
         Box::new(|len| Memory::new(len).map(Arc::new).map_err(Error::verbs))
     }
 

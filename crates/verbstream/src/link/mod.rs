@@ -26,7 +26,7 @@ pub(crate) use connect::{Setup, start};
 pub(crate) use contexts::SendContexts;
 pub(crate) use driver::Monitor;
 pub(crate) use engine::SharedEngine;
-pub(crate) use fabric::{Body, Completion, Fabric, OpenPool, Proof, Request, SlotKeeper, Traits};
+pub(crate) use fabric::{Body, Completion, Fabric, PoolOpener, Proof, Request, SlotKeeper, Traits};
 pub(crate) use packetizer::Packet;
 pub(crate) use peer_loans::PeerLoans;
 pub(crate) use standby::Standby;

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::task::Waker;
 
 use slab::Slab;
@@ -218,15 +218,12 @@ impl LoanPool {
 
     /// Has every waiter look again.
     pub(crate) fn wake(&self) {
-        Self::wake_from(lock(&self.books), &self.books);
-    }
-
-    fn wake_from<'a>(mut locked: MutexGuard<'a, Books>, books: &'a Mutex<Books>) {
+        let mut locked = lock(&self.books);
         for key in 0..locked.waiters.capacity() {
             if let Some(waker) = locked.waiters.get_mut(key).and_then(Option::take) {
                 drop(locked);
                 waker.wake();
-                locked = lock(books);
+                locked = lock(&self.books);
             }
         }
     }
@@ -350,7 +347,8 @@ impl Drop for PoolRange {
             let mut books = lock(&self.pool.books);
             books.granules.free(self.span.clone());
             books.has_pages = true;
-            LoanPool::wake_from(books, &self.pool.books);
+            drop(books);
+            self.pool.wake();
         }
     }
 }

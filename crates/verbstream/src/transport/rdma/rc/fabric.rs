@@ -18,7 +18,7 @@ use crate::connection::PeerPermit;
 use crate::driver::destroy;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::{
-    Body, Completion, Fabric, OpenPool, Packet, PeerLoans, Proof, Request, SendContexts,
+    Body, Completion, Fabric, Packet, PeerLoans, PoolOpener, Proof, Request, SendContexts,
     SlotKeeper, Traits,
 };
 use crate::nic::{domain, locked_memory_limit, post_error};
@@ -157,7 +157,7 @@ unsafe impl Fabric for RcFabric {
         self.loans = Some(Box::new(Loans::new(&self.domain, peer, self.landing.take())));
     }
 
-    fn pool_opener(&mut self) -> OpenPool {
+    fn pool_opener(&mut self) -> PoolOpener {
         let loans = self.loans.as_ref().expect("a link opens a pool only after `start_loans`");
         loans.lender.pool_opener(&self.domain, self.queues.member().is_some())
     }

@@ -13,7 +13,7 @@ use verbstream_verbs::{Memory, MemoryRegion, MemoryWindow, ProtectionDomain, Rem
 
 use crate::driver::lock;
 use crate::error::{Error, ErrorKind, Result};
-use crate::link::OpenPool;
+use crate::link::PoolOpener;
 use crate::nic::{or_lower, post_error};
 use crate::send::{LoanStatuses, MAX_UNFETCHED, Outgoing};
 
@@ -26,6 +26,25 @@ pub(super) const MAX_STEPS: usize = 2;
 struct Opening {
     windows: Vec<MemoryWindow>,
     region: Option<MemoryRegion>,
+}
+
+impl Opening {
+    fn of_new_pool(
+        domain: &ProtectionDomain,
+        len: usize,
+        has_windows: bool,
+    ) -> verbstream_verbs::Result<(Arc<Memory>, Self)> {
+        let (memory, mut opening) = (Arc::new(Memory::new(len)?), Self::default());
+        if has_windows {
+            opening.windows.push(domain.window(memory.clone(), RemoteAccess::READ)?);
+            for _ in 1..MAX_UNFETCHED {
+                opening.windows.push(opening.windows[0].sibling()?);
+            }
+        } else {
+            opening.region = Some(domain.register_remote(memory.clone(), RemoteAccess::READ)?);
+        }
+        Ok((memory, opening))
+    }
 }
 
 /// What a window shows, once the queued steps are posted.
@@ -56,31 +75,20 @@ pub(crate) struct Lender {
 }
 
 impl Lender {
-    pub(crate) fn pool_opener(&self, domain: &ProtectionDomain, is_shared: bool) -> OpenPool {
-        let (registered, probed, domain) =
-            (self.registered.clone(), domain.clone(), domain.clone());
-        let open = move |len, has_windows| -> verbstream_verbs::Result<_> {
-            let (memory, mut opening) = (Arc::new(Memory::new(len)?), Opening::default());
-            if has_windows {
-                opening.windows.push(domain.window(memory.clone(), RemoteAccess::READ)?);
-                for _ in 1..MAX_UNFETCHED {
-                    opening.windows.push(opening.windows[0].sibling()?);
-                }
-            } else {
-                opening.region = Some(domain.register_remote(memory.clone(), RemoteAccess::READ)?);
-            }
-            *lock(&registered) = opening;
-            Ok(memory)
-        };
+    pub(crate) fn pool_opener(&self, domain: &ProtectionDomain, is_shared: bool) -> PoolOpener {
+        let (registered, domain) = (self.registered.clone(), domain.clone());
         Box::new(move |len| {
-            let has_windows = !probed.device().limits().map_err(Error::verbs)?.repeats_binds
-                && probed.has_windows().map_err(Error::verbs)?;
+            let has_windows = !domain.device().limits().map_err(Error::verbs)?.repeats_binds
+                && domain.has_windows().map_err(Error::verbs)?;
             if is_shared && !has_windows {
                 let text = "without sound memory windows, other peers of this queue could read its loans; \
                             accept this peer as a connection of its own";
                 return Err(Error::new(ErrorKind::Unsupported, text));
             }
-            open(len, has_windows).map_err(|error| or_lower(Error::verbs(error), "loan_pool"))
+            let (memory, opening) = Opening::of_new_pool(&domain, len, has_windows)
+                .map_err(|error| or_lower(Error::verbs(error), "loan_pool"))?;
+            *lock(&registered) = opening;
+            Ok(memory)
         })
     }
 
