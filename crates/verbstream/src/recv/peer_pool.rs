@@ -24,10 +24,10 @@ struct OpenPool {
     memory: Arc<Memory>,
     /// It is the sender's own memory, so a loan is there as soon as it is named.
     is_mapped: bool,
-    books: Mutex<Books>,
+    books: Mutex<ReceiverBooks>,
 }
 
-struct Books {
+struct ReceiverBooks {
     granules: Granules,
     /// By first granule.
     loans: Vec<Entry>,
@@ -69,7 +69,8 @@ impl PeerPool {
         assert!(len <= memory.len());
         self.open.get_or_init(|| {
             let (granules, loans) = (Granules::new(len), vec![Entry::default(); GRANULES]);
-            let books = Books { granules, loans, owned: 0, unreported: 0, has_pages: false };
+            let books =
+                ReceiverBooks { granules, loans, owned: 0, unreported: 0, has_pages: false };
             Box::new(OpenPool { memory, is_mapped, books: Mutex::new(books) })
         });
     }
@@ -129,7 +130,7 @@ impl PeerPool {
     }
 }
 
-impl Books {
+impl ReceiverBooks {
     fn reserve(&mut self, first: usize, len: usize) -> Result<usize, Violation> {
         self.granules.take_named(first, len)?;
         self.loans[first] = Entry { len: len as u32, ..Entry::default() };
@@ -158,7 +159,7 @@ unsafe impl Send for PeerLoan {}
 unsafe impl Sync for PeerLoan {}
 
 impl PeerLoan {
-    fn books(&self) -> std::sync::MutexGuard<'_, Books> {
+    fn books(&self) -> std::sync::MutexGuard<'_, ReceiverBooks> {
         lock(&self.pool.open.get().expect("a loan comes of an open pool").books)
     }
 

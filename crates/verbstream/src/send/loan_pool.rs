@@ -87,7 +87,7 @@ pub(super) enum Taken {
     Never,
 }
 
-struct Books {
+struct SenderBooks {
     granules: Granules,
     sent: VecDeque<SentLoan>,
     next_serial: u64,
@@ -102,7 +102,7 @@ pub(crate) struct LoanPool {
     memory: OnceLock<Option<PoolMemory>>,
     /// Relaxed: it only picks the caller that opens the pool.
     is_opening: AtomicBool,
-    books: Mutex<Books>,
+    books: Mutex<SenderBooks>,
     pub(super) own_len: usize,
     most_bytes_ahead: usize,
 }
@@ -113,7 +113,13 @@ impl LoanPool {
         Arc::new(Self {
             memory: OnceLock::new(),
             is_opening: AtomicBool::new(false),
-            books: Mutex::new(Books { granules, sent, next_serial: 0, has_pages: false, waiters }),
+            books: Mutex::new(SenderBooks {
+                granules,
+                sent,
+                next_serial: 0,
+                has_pages: false,
+                waiters,
+            }),
             own_len: config.pool_len(),
             most_bytes_ahead: MOST_AHEAD * config.window_bytes(),
         })
@@ -249,7 +255,7 @@ impl std::fmt::Debug for LoanPool {
     }
 }
 
-impl Books {
+impl SenderBooks {
     /// Frees the loans that have come back: `all` of them, or those that are cheap to find.
     fn collect(&mut self, statuses: &LoanStatuses, all: bool) {
         let mut kept = 0;

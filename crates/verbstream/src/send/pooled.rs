@@ -30,9 +30,9 @@ pub(super) struct PooledSend {
 }
 
 /// Opens a pool when it is dropped, even if its task never ran.
-struct Opening(Arc<LoanPool>, Option<PoolMemory>);
+struct PoolOpening(Arc<LoanPool>, Option<PoolMemory>);
 
-impl Drop for Opening {
+impl Drop for PoolOpening {
     fn drop(&mut self) {
         self.0.open(self.1.take());
     }
@@ -49,7 +49,7 @@ impl Writer {
             return;
         }
         let (route, len) = self.wire.loan_route();
-        let (wire, opening) = (self.wire.clone(), Opening(self.outbox.loans.clone(), None));
+        let (wire, opening) = (self.wire.clone(), PoolOpening(self.outbox.loans.clone(), None));
         let open = move || {
             let mut opening = opening;
             let shared = (route != LoanRoute::Copied).then(|| wire.open_pool(len));

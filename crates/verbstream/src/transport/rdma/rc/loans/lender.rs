@@ -23,27 +23,27 @@ pub(super) const MAX_STEPS: usize = 2;
 
 /// How the peer gets in.
 #[derive(Default)]
-struct Opening {
+struct PoolAccess {
     windows: Vec<MemoryWindow>,
     region: Option<MemoryRegion>,
 }
 
-impl Opening {
+impl PoolAccess {
     fn of_new_pool(
         domain: &ProtectionDomain,
         len: usize,
         has_windows: bool,
     ) -> verbstream_verbs::Result<(Arc<Memory>, Self)> {
-        let (memory, mut opening) = (Arc::new(Memory::new(len)?), Self::default());
+        let (memory, mut access) = (Arc::new(Memory::new(len)?), Self::default());
         if has_windows {
-            opening.windows.push(domain.window(memory.clone(), RemoteAccess::READ)?);
+            access.windows.push(domain.window(memory.clone(), RemoteAccess::READ)?);
             for _ in 1..MAX_UNFETCHED {
-                opening.windows.push(opening.windows[0].sibling()?);
+                access.windows.push(access.windows[0].sibling()?);
             }
         } else {
-            opening.region = Some(domain.register_remote(memory.clone(), RemoteAccess::READ)?);
+            access.region = Some(domain.register_remote(memory.clone(), RemoteAccess::READ)?);
         }
-        Ok((memory, opening))
+        Ok((memory, access))
     }
 }
 
@@ -55,7 +55,7 @@ struct View {
     loan: Option<usize>,
 }
 
-enum Step {
+enum WindowStep {
     Bind(usize, Range<usize>),
     Invalidate(usize),
 }
@@ -64,13 +64,13 @@ enum Step {
 #[derive(Default)]
 pub(crate) struct Lender {
     /// Filled by the thread that registers the pool, and taken for the first loan.
-    registered: Arc<Mutex<Opening>>,
-    opening: Opening,
+    registered: Arc<Mutex<PoolAccess>>,
+    access: PoolAccess,
     statuses: Option<LoanStatuses>,
     /// One for each loan that may be unfetched, whether or not there are windows.
     views: Vec<View>,
     unfetched: usize,
-    steps: VecDeque<Step>,
+    steps: VecDeque<WindowStep>,
     steps_in_flight: usize,
 }
 
@@ -85,9 +85,9 @@ impl Lender {
                             accept this peer as a connection of its own";
                 return Err(Error::new(ErrorKind::Unsupported, text));
             }
-            let (memory, opening) = Opening::of_new_pool(&domain, len, has_windows)
+            let (memory, access) = PoolAccess::of_new_pool(&domain, len, has_windows)
                 .map_err(|error| or_lower(Error::verbs(error), "loan_pool"))?;
-            *lock(&registered) = opening;
+            *lock(&registered) = access;
             Ok(memory)
         })
     }
@@ -96,8 +96,8 @@ impl Lender {
     pub(crate) fn expose(&mut self, loan: &mut Outgoing<'_>) -> bool {
         let &mut Outgoing { pool, offset, ref mut frame, .. } = loan;
         if self.statuses.is_none() {
-            self.opening = std::mem::take(&mut lock(&self.registered));
-            let Opening { windows, region } = &self.opening;
+            self.access = std::mem::take(&mut lock(&self.registered));
+            let PoolAccess { windows, region } = &self.access;
             let keys = windows.iter().map(|window| window.remote_address().key);
             let keys = keys.chain(region.iter().map(|region| region.remote_address().key).cycle());
             self.views = keys.take(MAX_UNFETCHED).map(|key| View { key, loan: None }).collect();
@@ -108,9 +108,9 @@ impl Lender {
             return false;
         };
         let view = &mut self.views[index];
-        if self.opening.region.is_none() {
+        if self.access.region.is_none() {
             view.key = MemoryWindow::next_key(view.key);
-            self.steps.push_back(Step::Bind(index, offset..offset + frame.len));
+            self.steps.push_back(WindowStep::Bind(index, offset..offset + frame.len));
         }
         pool.statuses.set(frame.first, LoanStatus::Unfetched);
         (view.loan, self.unfetched) = (Some(frame.first), self.unfetched + 1);
@@ -123,7 +123,8 @@ impl Lender {
         for (index, view) in self.views.iter_mut().enumerate() {
             if view.loan.take_if(|first| statuses.get(*first) != LoanStatus::Unfetched).is_some() {
                 self.unfetched -= 1;
-                self.steps.extend(self.opening.region.is_none().then_some(Step::Invalidate(index)));
+                self.steps
+                    .extend(self.access.region.is_none().then_some(WindowStep::Invalidate(index)));
             }
         }
     }
@@ -140,19 +141,19 @@ impl Lender {
             && let Some(step) = self.steps.pop_front()
         {
             let request = match step {
-                Step::Bind(index, range) => {
-                    self.opening.windows[index].move_to(range).map_err(Error::verbs)?;
-                    SendRequest::bind(STEP_ID, &self.opening.windows[index])
+                WindowStep::Bind(index, range) => {
+                    self.access.windows[index].move_to(range).map_err(Error::verbs)?;
+                    SendRequest::bind(STEP_ID, &self.access.windows[index])
                 }
-                Step::Invalidate(index) => {
-                    SendRequest::invalidate(STEP_ID, &self.opening.windows[index])
+                WindowStep::Invalidate(index) => {
+                    SendRequest::invalidate(STEP_ID, &self.access.windows[index])
                 }
             };
             // SAFETY: the windows stay until their requests have completed, or the queue pair has failed.
             unsafe { sends.post_one(request.signalled(true)) }.map_err(post_error)?;
             self.steps_in_flight += 1;
         }
-        if self.steps.iter().any(|step| matches!(step, Step::Bind(..))) {
+        if self.steps.iter().any(|step| matches!(step, WindowStep::Bind(..))) {
             link.hold_data(true);
         }
         Ok(())
