@@ -1,7 +1,9 @@
 //! Control messages, which need no data credit.
 
 use crate::packet::{CONTROL, PACKET_HEADER_LEN};
-use crate::{GRANULES, LoanStatus, PacketHeader, Violation, read_u32};
+use crate::{
+    GRANULES, LoanStatus, PacketHeader, PoolAddress, PoolMessage, Violation, read_once, read_u32,
+};
 
 /// The bytes in a control message.
 pub const CONTROL_LEN: usize = 24;
@@ -14,6 +16,11 @@ const ABORT: u8 = 1 << 4;
 const FLUSHING: u8 = 1 << 5;
 const CLOSING: u8 = 1 << 6;
 const RECALL: u8 = 1 << 7;
+
+// No flag is left, so without `ABORT` the context says which `PoolMessage` this is.
+const POOL_REQUEST: u8 = 1;
+const POOL_REFUSED: u8 = 2;
+const POOL_READY: u8 = 3;
 
 /// Why a sender wants credit although the receiver's window is full.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -46,6 +53,8 @@ pub struct Control {
     pub abort: Option<(usize, u32)>,
     /// News of loans that the peer has sent, each by its first granule.
     pub loans: [Option<(usize, LoanStatus)>; 2],
+    /// It takes the bytes of `gone`, `abort` and `loans`, so it comes without them.
+    pub pool: Option<PoolMessage>,
     pub(crate) urgency: Option<Urgency>,
     pub(crate) control_credits: u8,
     pub(crate) data_credits: u32,
@@ -77,7 +86,12 @@ impl Control {
                 | flag(self.urgency == Some(Urgency::Flush), FLUSHING)
                 | flag(self.urgency == Some(Urgency::Close), CLOSING)
                 | flag(self.recall, RECALL),
-            context: context as u8,
+            context: match self.pool {
+                None => context as u8,
+                Some(PoolMessage::Request) => POOL_REQUEST,
+                Some(PoolMessage::Answer(None)) => POOL_REFUSED,
+                Some(PoolMessage::Answer(Some(_))) => POOL_READY,
+            },
             control_credits: self.control_credits,
             data_credits: self.data_credits,
         };
@@ -89,6 +103,10 @@ impl Control {
         for (field, loan) in bytes[20..].chunks_exact_mut(2).zip(self.loans) {
             let bits = loan.map_or(0, |(first, status)| (first as u16) << 2 | status as u16);
             field.copy_from_slice(&bits.to_le_bytes());
+        }
+        if let Some(PoolMessage::Answer(Some(PoolAddress { address, key }))) = self.pool {
+            bytes[8..16].copy_from_slice(&address.to_le_bytes());
+            bytes[20..].copy_from_slice(&key.to_le_bytes());
         }
         bytes
     }
@@ -103,12 +121,23 @@ impl Control {
         };
         let has = |bit: u8| header.flags & bit != 0;
         let news = read_u32(bytes, 20).unwrap_or(0);
+        let pool = match header.context {
+            _ if has(ABORT) => None,
+            POOL_REQUEST => Some(PoolMessage::Request),
+            POOL_REFUSED => Some(PoolMessage::Answer(None)),
+            POOL_READY => {
+                let address = read_once(bytes, 8).map_or(0, u64::from_le_bytes);
+                Some(PoolMessage::Answer(Some(PoolAddress { address, key: news })))
+            }
+            _ => None,
+        };
         let loans = [news as u16, (news >> 16) as u16].map(|bits| {
-            (bits & 3 != 0)
+            (bits & 3 != 0 && pool.is_none())
                 .then(|| (usize::from(bits >> 2) % GRANULES, LoanStatus::from_bits(bits as u8)))
         });
         Ok(Self {
             loans,
+            pool,
             end: has(END),
             end_ack: has(END_ACK),
             gone: has(GONE).then_some(Gone { read_all: has(READ_ALL), packets }),

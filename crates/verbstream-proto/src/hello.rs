@@ -40,6 +40,8 @@ impl Features {
     pub const MOVE: Self = Self(1 << 1);
     /// Large messages may be loans. The upper 32 bits are then the pool's size, in pages.
     const LOANS: Self = Self(1 << 2);
+    /// Over verbs: loans are fetched through memory windows. Otherwise their sender writes them.
+    pub const FETCH: Self = Self(1 << 3);
     /// All that this build offers on every transport.
     pub const SUPPORTED: Self = Self::NONE;
 

@@ -30,7 +30,10 @@ pub use frame::{
 pub use hello::{Features, HELLO_LEN, HandshakeError, Hello, Refusal, VERSION};
 pub use keepalive::{Keepalive, Tick};
 pub use link::{Arrival, Link, Role};
-pub use loan::{GRANULES, Granules, LOAN_FRAME_LEN, LoanFrame, LoanStatus, MAX_POOL_LEN};
+pub use loan::{
+    GRANULES, Granules, LOAN_FRAME_LEN, LoanFrame, LoanStatus, MAX_POOL_LEN, PoolAddress,
+    PoolMessage,
+};
 pub use offer::{Choice, OFFER_LEN, Offer, TOKEN_LEN, Token};
 pub use packer::{Packer, copy_message};
 pub use packet::{

@@ -39,6 +39,7 @@ pub struct Link {
     may_send: bool,
     greeting_due: bool,
     data_held: bool,
+    all_held: bool,
     data_flags: u8,
 
     data_credits: usize,
@@ -79,6 +80,7 @@ impl Link {
             may_send: role == Role::Active,
             greeting_due: role == Role::Active,
             data_held: false,
+            all_held: false,
             data_flags: 0,
             data_credits: peer_depth,
             control_credits: CONTROL_SLOTS,
@@ -192,7 +194,12 @@ impl Link {
 
     /// Stops or resumes our own data packets. Control messages go on.
     pub fn hold_data(&mut self, hold: bool) {
-        self.data_held = hold;
+        (self.data_held, self.all_held) = (hold, false);
+    }
+
+    /// Stops control messages too, until the next [`hold_data`](Self::hold_data).
+    pub fn hold_all(&mut self) {
+        (self.data_held, self.all_held) = (true, true);
     }
 
     /// Says whether data packets may now name loans that the peer must fetch.
@@ -271,7 +278,7 @@ impl Link {
     /// The next control message to send, if one is due and has a credit.
     pub fn send_control(&mut self) -> Option<Control> {
         let least_credits = if self.posted_control >= CONTROL_RETURN { 1 } else { 2 };
-        if !self.may_send || !self.is_control_due() || self.control_credits < least_credits {
+        if !self.may_send() || !self.is_control_due() || self.control_credits < least_credits {
             return None;
         }
         self.control_credits -= 1;
@@ -290,9 +297,9 @@ impl Link {
         })
     }
 
-    /// Whether anything at all may be posted yet.
+    /// Whether anything at all may be posted now.
     pub fn may_send(&self) -> bool {
-        self.may_send
+        self.may_send && !self.all_held
     }
 
     /// The data packets sent so far, wrapping.

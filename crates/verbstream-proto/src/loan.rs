@@ -38,6 +38,24 @@ impl LoanStatus {
     }
 }
 
+/// Where a peer's device writes the loans that it sends. Zeros if they are fetched.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PoolAddress {
+    /// The start of the receiver's pool.
+    pub address: u64,
+    /// The key to write to it with.
+    pub key: u32,
+}
+
+/// Over verbs a pool is locked memory, so a receiver makes one only when asked, and may refuse.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PoolMessage {
+    /// The sender has loans to send.
+    Request,
+    /// The receiver's pool, or `None` if it wants pieces.
+    Answer(Option<PoolAddress>),
+}
+
 /// Stands for a message in the sender's pool.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct LoanFrame {
@@ -45,7 +63,7 @@ pub struct LoanFrame {
     pub first: usize,
     /// Its length.
     pub len: usize,
-    /// Over verbs, where the receiver's device reads it.
+    /// If it is fetched, where the receiver's device reads it. If it is written, its offset.
     pub address: u64,
     /// The key to read it with.
     pub key: u32,
@@ -63,7 +81,8 @@ impl LoanFrame {
         bytes
     }
 
-    pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
+    /// Reads the body of a record.
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
         let bytes: [u8; LOAN_FRAME_LEN] = read_once(bytes, 0).filter(|bytes| bytes[0] == LOAN)?;
         Some(Self {
             first: read_u32(&bytes, 4)? as usize,

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::{Control, Gone, LoanStatus, MAX_CONTEXTS, Violation};
+use crate::{Control, Gone, LoanStatus, MAX_CONTEXTS, PoolMessage, Violation};
 
 /// What each end has told the other about stopping. What is still to be said has a bounded size.
 #[derive(Debug, Default)]
@@ -11,7 +11,9 @@ pub struct Session {
     aborts: [Option<u32>; MAX_CONTEXTS],
     /// At most one for each granule.
     loans: VecDeque<(usize, LoanStatus)>,
-    /// Whether those three hold anything, since a link asks for each message.
+    /// At most a request and an answer.
+    pool_messages: Vec<PoolMessage>,
+    /// Whether those four hold anything, since a link asks for each message.
     has_news: bool,
     ended: bool,
     end_acked: bool,
@@ -51,6 +53,14 @@ impl Session {
         self.has_news = true;
     }
 
+    /// Queues a request for the peer's pool, or the answer to its request. Each is said once.
+    pub fn say_of_pool(&mut self, message: PoolMessage) {
+        if !self.is_finished() {
+            self.pool_messages.push(message);
+            self.has_news = true;
+        }
+    }
+
     /// Takes the peer's message, and queues the acknowledgement of an end mark.
     pub fn receive(&mut self, control: &Control) -> Result<(), Violation> {
         if control.end_ack && (!self.ended || self.unsaid.end) {
@@ -72,13 +82,23 @@ impl Session {
 
     /// The next message, which the caller must deliver. It is empty if there is no news.
     pub fn transmit(&mut self) -> Control {
+        let control = match self.pool_messages.pop() {
+            None => self.take_marks(),
+            pool => Control { pool, ..Control::default() },
+        };
+        self.has_news = self.unsaid != Control::default()
+            || !(self.loans.is_empty() && self.pool_messages.is_empty())
+            || self.aborts.iter().any(Option::is_some);
+        control
+    }
+
+    fn take_marks(&mut self) -> Control {
         let abort = self
             .aborts
             .iter_mut()
             .enumerate()
             .find_map(|(context, id)| Some((context, id.take()?)));
         let loans = [self.loans.pop_front(), self.loans.pop_front()];
-        self.has_news = !self.loans.is_empty() || self.aborts.iter().any(Option::is_some);
         Control { abort, loans, ..std::mem::take(&mut self.unsaid) }
     }
 

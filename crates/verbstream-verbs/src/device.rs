@@ -12,6 +12,8 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::placement::Locality;
 use crate::sys::{self, Handle, Verbs};
 
+const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
+
 /// An open RDMA device. Clones share one context.
 ///
 /// Objects for an rdma_cm connection must be made on [`CmId::device`](crate::CmId::device), not on
@@ -56,6 +58,10 @@ pub struct DeviceLimits {
     /// Whether it runs a window's bind again when it resends the requests before it, which fails the
     /// connection. Soft-RoCE does, and nothing but its vendor number tells.
     pub repeats_binds: bool,
+    /// Whether a read of several packets can fail the connection and yet complete as a success, with
+    /// bytes missing. Soft-RoCE in Linux 6.12 does that when a late acknowledgement interrupts the
+    /// answer. The success of a later request shows that the read was whole.
+    pub cuts_reads_short: bool,
     /// Whether it has compare-and-swap and fetch-add.
     pub has_atomics: bool,
     /// Whether it takes [flow rules](crate::FlowRule).
@@ -164,7 +170,8 @@ impl Device {
         // SAFETY: the context is open, and `attr` is valid for writes.
         match unsafe { (self.verbs().ibv_query_device)(self.as_ptr(), &mut attr) } {
             0 => Ok(DeviceLimits {
-                repeats_binds: attr.vendor_id == 0xff_ffff,
+                repeats_binds: attr.vendor_id == SOFT_ROCE_VENDOR,
+                cuts_reads_short: attr.vendor_id == SOFT_ROCE_VENDOR,
                 has_windows: attr.device_cap_flags
                     & (sys::IBV_DEVICE_MEM_WINDOW_TYPE_2A | sys::IBV_DEVICE_MEM_WINDOW_TYPE_2B)
                     != 0,

@@ -46,8 +46,8 @@ async fn both_ends_fit_in_eight_mebibytes(kind: Kind) {
 
 async fn loans_are_copied_where_locked_memory_is_scarce(_: Kind) {
     become_nobody_with(8 * MIB);
-    // By default no pool is tried. Of the two sizes, the first never fits, and the second not three times.
-    for pool in [None, Some(64 * MIB), Some(2 * MIB)] {
+    // By default no pool is tried. The first size never fits, and the second only for the sender.
+    for pool in [None, Some(64 * MIB), Some(4 * MIB)] {
         let config = pool.into_iter().fold(Config::new(), Config::loan_pool);
         let (client, mut server) = Transport::Rdma.pair_with(config).await;
         let mut loan = client.tx.loan(MIB).await.unwrap();

@@ -18,7 +18,7 @@ faults!(
     a_slow_link_is_no_fault_and_damages_nothing: CurrentThread [connection, queue],
     loans_cross_a_slow_link_and_a_bad_one: CurrentThread [connection],
     a_shutdown_waits_for_loans_while_they_move_and_no_longer: CurrentThread [connection],
-    loans_behind_lost_packets_arrive: CurrentThread [connection],
+    loans_behind_lost_packets_arrive: CurrentThread [connection, queue],
     flushes_cross_a_peer_that_is_busy_sending: MultiThread [connection, queue],
     a_cut_link_fails_a_flush_and_a_shutdown: CurrentThread [connection, queue],
     a_cut_link_fails_an_end_that_sends_now_and_then: CurrentThread [connection],
@@ -30,6 +30,8 @@ faults!(
 faults!(roce;
     a_cut_link_fails_a_plain_sender: CurrentThread [plain],
     a_bad_link_runs_each_remote_operation_once: CurrentThread [connection],
+    a_read_among_lost_messages_is_whole_or_fails: CurrentThread [connection],
+    memory_is_exposed_behind_lost_packets: CurrentThread [connection, queue],
 );
 
 const BAD: &str = "loss 5% delay 2ms reorder 10%";
@@ -93,17 +95,58 @@ async fn a_bad_link_runs_each_remote_operation_once(kind: Kind) {
     let (ours, theirs) = (near.tx.remote_memory().unwrap(), far.tx.remote_memory().unwrap());
     let access = Access::READ | Access::WRITE | Access::ATOMIC;
     let exposure = theirs.expose(Region::new(64 * KIB).unwrap(), access).await.unwrap();
-    let (target, pool) = (exposure.descriptor(), ours.pool(2, 64 * KIB).await.unwrap());
+    let (target, pool) = (exposure.descriptor(), ours.pool(1, 64 * KIB).await.unwrap());
     impair(BAD).await;
 
     let added = join_all((0..100).map(|_| ours.fetch_add(target, 0, 1))).await;
     assert!(added.into_iter().map(Result::unwrap).eq(0..100));
-    let (mut written, mut read) = (pool.acquire().await, pool.acquire().await);
+    let mut written = pool.acquire().await;
     written.set_len(64 * KIB).unwrap();
-    read.set_len(64 * KIB).unwrap();
     written.copy_from_slice(&patterned(7, 64 * KIB));
     ours.write(target, 0, written).await.unwrap();
-    assert!(*ours.read(target, 0, read).await.unwrap() == *patterned(7, 64 * KIB));
+    assert!(*exposure.revoke().await.unwrap() == *patterned(7, 64 * KIB));
+}
+
+/// Soft-RoCE ends the connection when a late acknowledgement interrupts the answer to a read, and
+/// reports that read as a success.
+async fn a_read_among_lost_messages_is_whole_or_fails(kind: Kind) {
+    const LEN: usize = 32 * KIB;
+    for _ in 0..3 {
+        let Flow { near, far, .. } = kind.open(&config()).await;
+        let (ours, theirs) = (near.tx.remote_memory().unwrap(), far.tx.remote_memory().unwrap());
+        let mut region = Region::new(LEN).unwrap();
+        region.copy_from_slice(&patterned(7, LEN));
+        let exposure = theirs.expose(region, Access::READ).await.unwrap();
+        let pool = ours.pool(1, LEN).await.unwrap();
+        impair("delay 5ms reorder 25%").await;
+        for n in 0..20 {
+            let mut buffer = pool.acquire().await;
+            buffer.set_len(LEN).unwrap();
+            buffer.fill(0);
+            let sent = near.tx.send(&numbered(n)).await;
+            match sent.and(ours.read(exposure.descriptor(), 0, buffer).await) {
+                Ok(read) => assert!(*read == *patterned(7, LEN), "read {n} is damaged"),
+                Err(error) => {
+                    assert_link_died(&error);
+                    break;
+                }
+            }
+        }
+        configure(MEND).await;
+    }
+}
+
+/// Soft-RoCE would run the bind of a window again when it resends the packets before it.
+async fn memory_is_exposed_behind_lost_packets(kind: Kind) {
+    let Flow { mut near, far, .. } = kind.open(&config()).await;
+    let remote = far.tx.remote_memory().unwrap();
+    impair(BAD).await;
+    for n in 0..12 {
+        far.tx.send(&patterned(n, 16 * KIB)).await.unwrap();
+        let exposure = remote.expose(Region::new(KIB).unwrap(), Access::READ).await.unwrap();
+        exposure.revoke().await.unwrap();
+        expect_numbers(&mut near.rx, n..n + 1).await;
+    }
 }
 
 async fn a_bad_link_drops_datagrams_and_damages_none(kind: Kind) {
@@ -160,18 +203,22 @@ async fn a_shutdown_waits_for_loans_while_they_move_and_no_longer(kind: Kind) {
     }
 }
 
-/// Whatever opens a loan to the peer is then queued behind packets that are sent again.
+/// Soft-RoCE would fail a read or a bind among packets that are sent again.
 async fn loans_behind_lost_packets_arrive(kind: Kind) {
-    let Flow { near, mut far, .. } = kind.open(&config().loan_pool(2 * MIB)).await;
+    const COUNT: u64 = 120;
+    let Flow { near, mut far, .. } = kind.open(&config().loan_pool(MIB).max_peers(2)).await;
     impair(BAD).await;
-    for n in 0..20 {
-        near.tx.send(&patterned(2 * n, 8 * KIB)).await.unwrap();
-        let mut loan = near.tx.loan(17 * KIB).await.unwrap();
-        loan.copy_from_slice(&patterned(2 * n + 1, 17 * KIB));
-        near.tx.send_loan(loan).await.unwrap();
-    }
-    expect_numbers(&mut far.rx, 0..40).await;
-    assert_eq!(near.tx.stats().copied_loans, 0);
+    let sending = async {
+        for n in (0..COUNT).step_by(2) {
+            near.tx.send(&patterned(n, 8 * KIB)).await.unwrap();
+            let mut loan = near.tx.loan(17 * KIB).await.unwrap();
+            loan.copy_from_slice(&patterned(n + 1, 17 * KIB));
+            near.tx.send_loan(loan).await.unwrap();
+        }
+    };
+    join!(sending, expect_numbers(&mut far.rx, 0..COUNT));
+    let is_copied = kind == Kind::Queue && lab::is_iwarp();
+    assert_eq!(near.tx.stats().copied_loans, if is_copied { COUNT / 2 } else { 0 });
 }
 
 /// The window takes longer to cross than the link's timeout, and nobody reads, so no credit returns.

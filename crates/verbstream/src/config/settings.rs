@@ -47,6 +47,8 @@ pub struct Config {
     /// `None` unless it was set, since a default must not lock memory, or take it for many peers.
     pub(crate) loan_pool: Option<usize>,
     pub(crate) offers_loans: bool,
+    /// What the transport adds to the hello.
+    pub(crate) features: Features,
     pub(crate) max_peers: Option<usize>,
     pub(crate) copy_payloads: bool,
     pub(crate) abort_on_drop: bool,
@@ -75,6 +77,7 @@ impl Config {
             spill_limit: 64 << 20,
             loan_pool: None,
             offers_loans: true,
+            features: Features::SUPPORTED,
             max_peers: None,
             copy_payloads: false,
             abort_on_drop: false,
@@ -263,11 +266,7 @@ impl Config {
             depth: self.queue_depth,
             max_message_size: self.max_message_size,
             packet_len: PACKET_LEN,
-            features: Features::SUPPORTED.with(Features::loans(if offers {
-                self.pool_len()
-            } else {
-                0
-            })),
+            features: self.features.with(Features::loans(if offers { self.pool_len() } else { 0 })),
         }
     }
 

@@ -47,8 +47,8 @@ pub(crate) fn start<F: Fabric>(
         immediates: false,
         reap_mask: !(post_blocks.next_power_of_two() as u64 - 1),
     };
-    let pool_len =
-        if F::LOAN_ROUTE == LoanRoute::Copied { 0 } else { config.pool_shared_with(&hello) };
+    let pool_len = config.pool_shared_with(&hello);
+    let loan_route = if pool_len > 0 { fabric.traits().loan_route } else { LoanRoute::Copied };
     let engine = Engine::new(fabric, link, config, pool_len);
     let protocol = &engine.protocol;
     let (outbox, bell) = (protocol.outbox.clone(), protocol.poster.bell.clone());
@@ -63,6 +63,7 @@ pub(crate) fn start<F: Fabric>(
         queue: rx.stream.watcher(),
         packet_len,
         pool_len,
+        loan_route,
         open_remote,
     };
     let tx = SendQueue::new(outbox, Arc::new(wire), bell, geometry).inspect_err(|error| {

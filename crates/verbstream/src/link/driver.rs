@@ -9,10 +9,11 @@ use std::time::Duration;
 
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at};
 use verbstream_cq::{Pump, Wait, Watcher};
-use verbstream_proto::Keepalive;
+use verbstream_proto::{Keepalive, PoolAddress, PoolMessage};
 
 use super::engine::SharedEngine;
 use super::fabric::Fabric;
+use super::peer_loans::PeerLoans;
 use super::standby::Standby;
 use crate::config::Config;
 use crate::driver::{self, Driver};
@@ -29,6 +30,14 @@ pub(crate) trait Monitor<F: Fabric>: Send + Sized + 'static {
     /// A fault that no completion reports. It is polled at each turn of the driver.
     fn poll_fault(&mut self, _cx: &mut Context<'_>, _engine: &SharedEngine<F>) -> Poll<Error> {
         Poll::Pending
+    }
+
+    /// Makes the pool that the peer's loans land in, if their route is locked. It has a task of its own.
+    fn open_landing(
+        _engine: SharedEngine<F>,
+        _loans: PeerLoans,
+    ) -> impl Future<Output = Result<PoolAddress>> + Send {
+        async { Err(Error::closed()) }
     }
 
     /// Disposes of the fabric of a link that is over.
@@ -62,12 +71,25 @@ struct FabricWatch<F> {
     wait: Wait,
     standby: Standby,
     polls_at_last_turn: u64,
+    /// Until the peer asks for them to land. It is asked only once.
+    unrequested: Option<PeerLoans>,
+}
+
+async fn answer_pool_request<F: Fabric, M: Monitor<F>>(engine: SharedEngine<F>, loans: PeerLoans) {
+    let pool = M::open_landing(engine.clone(), loans).await;
+    let mut engine = engine.lock();
+    if let (Err(error), false) = (&pool, engine.protocol.lifecycle.is_over()) {
+        tracing::warn!("the peer's large messages will be copied: {error}");
+    }
+    engine.protocol.link.session.say_of_pool(PoolMessage::Answer(pool.ok()));
+    engine.post();
 }
 
 impl<F: Fabric> FabricWatch<F> {
     /// Ready only if the fabric can no longer be waited on.
-    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
+    fn poll<M: Monitor<F>>(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
         let mut engine = self.engine.lock();
+        let requested = self.unrequested.take_if(|_| engine.protocol.is_pool_requested);
         if engine.protocol.loans.as_ref().is_some_and(|loans| loans.news.is_due()) {
             engine.advance();
         }
@@ -77,6 +99,9 @@ impl<F: Fabric> FabricWatch<F> {
         engine.driver_stands_by = stands_by && !engine.needs_watching();
         let is_needed = !engine.driver_stands_by;
         drop(engine);
+        if let Some(loans) = requested {
+            tokio::spawn(answer_pool_request::<F, M>(self.engine.clone(), loans));
+        }
         if !is_needed {
             // A receiver with a backlog does not drain, and control messages must not wait for that.
             self.queue.drain();
@@ -100,9 +125,9 @@ pub(super) fn spawn<F: Fabric>(
     let period = config.link_timeout / Keepalive::TICKS;
     let mut ticks = interval_at(Instant::now() + period, period);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let (lifecycle, outbox) = {
+    let (lifecycle, outbox, unrequested) = {
         let protocol = &engine.lock().protocol;
-        (protocol.lifecycle.clone(), protocol.outbox.clone())
+        (protocol.lifecycle.clone(), protocol.outbox.clone(), protocol.loans.clone())
     };
     let (queue, pump, standby) = (rx.stream.watcher(), rx.stream.pump(), Standby::new());
     let driver = LinkDriver {
@@ -113,6 +138,7 @@ pub(super) fn spawn<F: Fabric>(
             wait: config.wait,
             standby,
             polls_at_last_turn: 0,
+            unrequested,
         },
         outbox,
         deadline: CloseDeadline::new(config.close_timeout),
@@ -139,7 +165,7 @@ impl<F: Fabric, M: Monitor<F>> LinkDriver<F, M> {
         if !self.deadline.has_started() {
             self.loan_progress = self.watch.engine.lock().loan_progress();
         }
-        let fault = poll_fn(|cx| match (self.watch.poll(cx), &mut self.monitor) {
+        let fault = poll_fn(|cx| match (self.watch.poll::<M>(cx), &mut self.monitor) {
             (Poll::Pending, Some(monitor)) => monitor.poll_fault(cx, &self.watch.engine),
             (polled, _) => polled,
         });

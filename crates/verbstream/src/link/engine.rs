@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use rustix::mm::Advice;
 use verbstream_cq::{Drained, Prefetch};
-use verbstream_proto::{Control, Keepalive, Link, Tick, Violation, lone_message_of};
+use verbstream_proto::{Control, Keepalive, Link, PoolMessage, Tick, Violation, lone_message_of};
 use verbstream_ring::Context;
 
 use super::activity::Activity;
@@ -64,6 +64,8 @@ pub(super) struct Protocol {
     pub(super) lifecycle: Arc<Lifecycle>,
     /// Unless either end offers no pool.
     pub(super) loans: Option<PeerLoans>,
+    /// The peer has asked for a pool, which the driver makes.
+    pub(super) is_pool_requested: bool,
     /// The control messages that came while the peer was fetching ours.
     fetch_reports: u64,
     keepalive: Keepalive,
@@ -90,6 +92,7 @@ impl<F: Fabric> Engine<F> {
             outbox: Outbox::new(config),
             lifecycle,
             loans,
+            is_pool_requested: false,
             fetch_reports: 0,
             keepalive: Keepalive::default(),
             proof: traits.proof,
@@ -266,7 +269,10 @@ impl<F: Fabric> Engine<F> {
 
     /// Rises while the bytes of loans are moving.
     pub(super) fn loan_progress(&self) -> u64 {
-        self.protocol.fetch_reports + self.fabric.as_ref().map_or(0, F::loan_progress)
+        let Protocol { fetch_reports, poster, .. } = &self.protocol;
+        fetch_reports
+            + poster.loan_writes.completed
+            + self.fabric.as_ref().map_or(0, F::loan_progress)
     }
 
     /// Called a few times in each `link_timeout`. Returns whether the link still counts as alive.
@@ -379,6 +385,17 @@ impl Protocol {
         for &(first, status) in control.loans.iter().flatten() {
             self.outbox.loans.report(first, status);
             self.outbox.notify();
+        }
+        match control.pool {
+            Some(PoolMessage::Request) => {
+                self.is_pool_requested = true;
+                self.lifecycle.wake();
+            }
+            Some(PoolMessage::Answer(pool)) => {
+                self.poster.loan_writes.to = pool.unwrap_or_default();
+                self.outbox.loans.take_answer(pool.is_some());
+            }
+            None => {}
         }
         self.fetch_reports += u64::from(self.link.names_loans());
         if control.end_ack {

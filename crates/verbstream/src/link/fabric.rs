@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use verbstream_proto::{CONTROL_LEN, Link, PIECE_HEAD_LEN};
+use verbstream_proto::{CONTROL_LEN, Link, PIECE_HEAD_LEN, PoolAddress};
 use verbstream_verbs::Memory;
 
 use super::contexts::SendContexts;
@@ -32,13 +32,10 @@ pub(crate) unsafe trait Fabric: Send + Sized + 'static {
     /// Whether it takes [`Body::Piece`].
     const CAN_BORROW: bool = false;
 
-    /// Unless it is `Copied`, the methods on loans are needed.
-    const LOAN_ROUTE: LoanRoute = LoanRoute::Copied;
-
     fn traits(&self) -> Traits;
 
     /// Both ends have offered pools. A loan must have landed before the packet that names it is
-    /// reported. Called before any other method.
+    /// reported. Called before anything is posted.
     fn start_loans(&mut self, _loans: PeerLoans) {}
 
     fn pool_opener(&mut self) -> PoolOpener {
@@ -52,7 +49,7 @@ pub(crate) unsafe trait Fabric: Send + Sized + 'static {
 
     /// See `Wire::expose_loan`.
     fn expose_loan(&mut self, _loan: &mut Outgoing<'_>) -> Result<bool> {
-        Ok(false)
+        Ok(true)
     }
 
     /// New, zeroed memory for send context `index`, whose length is a power of two.
@@ -177,6 +174,8 @@ pub(crate) struct Traits {
     pub(crate) chains_in_flight: usize,
     /// A device knows the pages of the send contexts, so they can never be freed.
     pub(crate) has_locked_contexts: bool,
+    /// If both ends offer pools.
+    pub(crate) loan_route: LoanRoute,
 }
 
 /// What shows that a packet has reached the peer, and that the link works.
@@ -214,6 +213,12 @@ pub(crate) enum Body {
     Control {
         bytes: [u8; CONTROL_LEN],
         is_end: bool,
+    },
+    /// Bytes of our pool, for the same place in the peer's. It takes no slot of the peer.
+    Write {
+        offset: usize,
+        len: usize,
+        to: PoolAddress,
     },
     /// It takes no slot of the peer, and is there for its completion.
     Nothing,

@@ -11,6 +11,7 @@ mod engine;
 mod fabric;
 #[cfg(test)]
 mod fake;
+mod loan_writes;
 mod packetizer;
 mod peer_loans;
 mod poster;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use verbstream_proto::{PacketHeader, write_record_header};
+use verbstream_proto::{HEADROOM, LOAN_TAG, LoanFrame, PacketHeader, write_record_header};
 use verbstream_ring::{BLOCK, Context, Reader};
 use verbstream_verbs::Memory;
 
@@ -39,6 +39,10 @@ pub(super) struct Packetizer {
     packet_blocks: u64,
     /// Nothing more can join the packet.
     sealed: bool,
+    /// Loans are [written](crate::send::LoanRoute::Written), so each ends its packet.
+    pub(super) writes_loans: bool,
+    /// The bytes of the pool that must go before the packet may.
+    pub(super) unwritten: Range<usize>,
     in_flight: usize,
     /// A flush waits for everything below this position.
     flush_to: u64,
@@ -54,11 +58,19 @@ impl Packetizer {
         let ring = unsafe { verbstream_ring::Memory::private(start, blocks, memory.clone()) };
         let (writers, reader) = Context::with_reader(ring);
         let packet_blocks = (packet_len / BLOCK) as u64;
-        let (packet, sealed, in_flight, flush_to) = (0..0, false, 0, 0);
-        (
-            Self { context, reader, memory, packet, packet_blocks, sealed, in_flight, flush_to },
-            writers,
-        )
+        let packetizer = Self {
+            context,
+            reader,
+            memory,
+            packet: 0..0,
+            packet_blocks,
+            sealed: false,
+            writes_loans: false,
+            unwritten: 0..0,
+            in_flight: 0,
+            flush_to: 0,
+        };
+        (packetizer, writers)
     }
 
     /// Adds committed records to the packet. Returns whether it passed a skipped one. Skipped
@@ -77,9 +89,13 @@ impl Packetizer {
             match record.tag {
                 Some(tag) if self.packet.is_empty() || joins() => {
                     // SAFETY: a committed record is the reader's until it is released.
-                    write_record_header(unsafe { record.bytes.as_mut() }, tag);
+                    let bytes = unsafe { record.bytes.as_mut() };
+                    write_record_header(bytes, tag);
                     self.packet.end = record.end;
                     self.sealed = self.packet.end - self.packet.start >= self.packet_blocks;
+                    if tag == LOAN_TAG && self.writes_loans {
+                        self.note_loan(bytes);
+                    }
                 }
                 None if self.packet.is_empty() => {
                     self.packet = record.end..record.end;
@@ -95,13 +111,22 @@ impl Packetizer {
         skipped
     }
 
+    #[cold]
+    fn note_loan(&mut self, record: &[u8]) {
+        let loan = LoanFrame::decode(&record[HEADROOM..]).expect("this process wrote it");
+        let offset = loan.address as usize;
+        (self.unwritten, self.sealed) = (offset..offset + loan.len, true);
+    }
+
     /// [`gather`](Self::gather) for an empty packet, if the next record is the last and has at most
     /// `max_len` bytes. Returns whether it was.
     #[inline(always)]
     pub(super) fn gather_lone(&mut self, max_len: usize) -> bool {
         let Ok(Some(mut record)) = self.reader.peek() else { return false };
         let is_lone = record.bytes.len() <= max_len && self.reader.is_last(&record);
-        let Some(tag) = record.tag.filter(|_| is_lone && self.packet.is_empty()) else {
+        let Some(tag) =
+            record.tag.filter(|&tag| is_lone && self.packet.is_empty() && tag != LOAN_TAG)
+        else {
             return false;
         };
         // SAFETY: as in `gather`.

@@ -1,7 +1,7 @@
 //! The peer's loans on a link, and the news of them that waits to be sent.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex};
 
 use verbstream_proto::{LoanStatus, Session};
 
@@ -17,17 +17,6 @@ pub(crate) struct LoanNews {
 }
 
 impl LoanNews {
-    /// Has the link advance soon, and so see what the caller has done.
-    pub(crate) fn alert(&self) {
-        self.set_due(lock(&self.news));
-    }
-
-    fn set_due(&self, _news: MutexGuard<'_, Vec<(usize, LoanStatus)>>) {
-        if !self.is_due.swap(true, Relaxed) {
-            self.lifecycle.wake();
-        }
-    }
-
     #[inline]
     pub(super) fn is_due(&self) -> bool {
         self.is_due.load(Relaxed)
@@ -42,7 +31,9 @@ impl LoanNews {
     pub(crate) fn report(&self, first: usize, status: LoanStatus) {
         let mut news = lock(&self.news);
         news.push((first, status));
-        self.set_due(news);
+        if !self.is_due.swap(true, Relaxed) {
+            self.lifecycle.wake();
+        }
     }
 }
 

@@ -10,7 +10,8 @@ use verbstream_proto::{Link, Piece, Urgency, piece_head};
 
 use super::contexts::SendContexts;
 use super::fabric::{Body, Borrowed, Fabric, Proof, Request, Traits};
-use super::packetizer::{Packet, Packetizer};
+use super::loan_writes::LoanWrites;
+use super::packetizer::Packetizer;
 use super::prober::{Probe, Prober};
 use crate::error::Result;
 use crate::send::{FlushTicket, SharedDoorbell};
@@ -37,6 +38,7 @@ pub(super) struct Poster {
     data_room: usize,
     /// Only where a completion does not mean arrival.
     prober: Option<Box<Prober>>,
+    pub(super) loan_writes: LoanWrites,
     next_id: u64,
     /// The signalled requests that partial packets may have to wait behind, oldest first.
     gates: VecDeque<u64>,
@@ -73,6 +75,7 @@ impl Poster {
             data_room: traits.send_depth - CONTROL_ROOM,
             prober: (traits.proof != Proof::Completion)
                 .then(|| Box::new(Prober::new(traits.proof, traits.send_window))),
+            loan_writes: LoanWrites::new(traits.send_window),
             next_id: 0,
             gates: VecDeque::with_capacity(traits.send_depth),
             next_context: 0,
@@ -105,7 +108,7 @@ impl Poster {
         (self.next_id, self.doorbells, self.answered) = (id + 1, self.doorbells + 1, false);
         self.bell.arm();
         let has_more = packetizer.has_next_record();
-        self.count_packet(packet);
+        self.count_bytes(packet.len);
         Ok(!has_more && self.has_room_for_data(link))
     }
 
@@ -233,14 +236,21 @@ impl Poster {
             gathered.skipped |= packetizer.gather();
             let is_full = packetizer.has_full_packet();
             let is_due = is_full || (packetizer.has_packet() && may_be_partial & bit != 0);
-            if is_due
+            if !packetizer.unwritten.is_empty() {
+                if let Some((write, len)) =
+                    has_room.then(|| self.loan_writes.next(&mut packetizer.unwritten)).flatten()
+                {
+                    self.plan_write(write, len);
+                    (self.next_context, gathered.has_data, left_to_try) = (index, true, open);
+                }
+            } else if is_due
                 && has_room
                 && fabric.reserve(self.next_id)
                 && let Some(header) = link.send_data(packetizer.context)
             {
                 may_be_partial &= if is_full { u32::MAX } else { !bit };
                 let packet = packetizer.take_packet(header);
-                self.count_packet(packet);
+                self.count_bytes(packet.len);
                 self.plan(Body::Packet(packet));
                 (self.next_context, gathered.has_data) = (index, true);
                 // A partial packet took all that its context had.
@@ -249,10 +259,18 @@ impl Poster {
         }
     }
 
+    /// Each is signalled, so that the next follows soon and a slow link keeps answering.
+    #[cold]
+    fn plan_write(&mut self, write: Body, len: usize) {
+        self.count_bytes(len);
+        self.plan(write);
+        self.requests.back_mut().into_iter().for_each(|write| write.signalled = true);
+    }
+
     #[inline(always)]
-    fn count_packet(&mut self, packet: Packet) {
+    fn count_bytes(&mut self, len: usize) {
         if let Some(prober) = &mut self.prober {
-            prober.count_packet(packet.len);
+            prober.count_bytes(len);
             self.leave_room_for_probes();
         }
     }
@@ -304,6 +322,7 @@ impl Poster {
                     }
                 }
                 Body::Control { is_end, .. } => self.end_completed |= is_end,
+                Body::Write { .. } => self.loan_writes.complete(),
                 Body::Piece { .. } | Body::Nothing | Body::Read { .. } => {}
             }
         }

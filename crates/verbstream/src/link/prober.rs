@@ -68,7 +68,7 @@ impl Prober {
         self.peer_is_silent = is_silent && self.echo.is_some();
     }
 
-    pub(super) fn count_packet(&mut self, len: usize) {
+    pub(super) fn count_bytes(&mut self, len: usize) {
         if self.proof != Proof::EchoOnDemand {
             self.unprobed_bytes += len;
         }

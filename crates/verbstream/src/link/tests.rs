@@ -56,6 +56,43 @@ async fn messages_arrive_in_order_whatever_the_order_of_completions() {
     }
 }
 
+/// Lends more than the pool holds, with small messages between. Gives how many loans were copied.
+async fn exchange_loans(connection: Connection) -> u64 {
+    const COUNT: usize = 24;
+    let payload = |index: usize| vec![index as u8; [17_000, 9, 300_001, 1 << 19][index % 4]];
+    let (mut rx, tx) = connection.into_split();
+    let sending = async {
+        for payload in (0..COUNT).map(payload) {
+            let mut loan = tx.loan(payload.len()).await.unwrap();
+            loan.copy_from_slice(&payload);
+            tx.send_loan(loan).await.unwrap();
+        }
+        tx.shutdown().await.unwrap();
+    };
+    let receiving = async {
+        for index in 0..COUNT {
+            let batch = rx.next_batch(1).await.unwrap().unwrap();
+            assert!(batch.get(0).unwrap() == payload(index), "message {index}");
+        }
+        assert!(rx.recv().await.unwrap().is_none());
+    };
+    join!(sending, receiving);
+    tx.stats().copied_loans
+}
+
+#[tokio::test(start_paused = true)]
+async fn loans_land_before_they_are_named_unless_the_receiver_refuses_a_pool() {
+    for (seed, proof) in PROOFS.into_iter().cycle().take(24).enumerate() {
+        let config = config([1, 2, 16][seed % 3]).loan_pool(1 << 20);
+        let (network, [client, server]) = Network::connect(proof, &config);
+        network.devices()[0].refuses_pool = true;
+        network.run(seed as u64);
+        let both = async { join!(exchange_loans(client), exchange_loans(server)) };
+        let copied = timeout(SOON, both).await;
+        assert_eq!(copied, Ok((6, 24)), "seed {seed} with {proof:?}");
+    }
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_few_messages_leave_at_once_and_those_behind_them_share_a_post() {
     let (network, [mut client, mut server]) = Network::connect(Proof::Completion, &config(8));

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::runtime::Handle;
 use verbstream_cq::Watcher;
-use verbstream_proto::{PIECE_HEAD_LEN, Piece};
+use verbstream_proto::{PIECE_HEAD_LEN, Piece, PoolMessage};
 use verbstream_ring::Context;
 
 use super::engine::{Protocol, SharedEngine};
@@ -24,6 +24,7 @@ pub(super) struct LinkWire<F> {
     pub(super) queue: Watcher<AnySource>,
     pub(super) packet_len: usize,
     pub(super) pool_len: usize,
+    pub(super) loan_route: LoanRoute,
     pub(super) open_remote: Option<OpenRemote<F>>,
 }
 
@@ -41,7 +42,8 @@ impl<F: Fabric> Wire for LinkWire<F> {
     fn open_context(&self, index: usize) -> Result<Arc<Context>> {
         let engine = &mut *self.engine.lock();
         let memory = engine.fabric()?.open_context(index)?;
-        let (packetizer, context) = Packetizer::new(index, memory, self.packet_len);
+        let (mut packetizer, context) = Packetizer::new(index, memory, self.packet_len);
+        packetizer.writes_loans = self.loan_route == LoanRoute::Written;
         // Its commit words were written with zeros, and need no pages until they are used.
         engine.protocol.free_pages(&context);
         engine.protocol.poster.contexts.open.push(packetizer);
@@ -82,19 +84,24 @@ impl<F: Fabric> Wire for LinkWire<F> {
     }
 
     fn loan_route(&self) -> (LoanRoute, usize) {
-        (if self.pool_len > 0 { F::LOAN_ROUTE } else { LoanRoute::Copied }, self.pool_len)
+        (self.loan_route, self.pool_len)
     }
 
     fn open_pool(&self, len: usize) -> Result<PoolMemory> {
         let open = self.engine.lock().fabric()?.pool_opener();
-        Ok(PoolMemory {
-            memory: open(len)?,
-            statuses: LoanStatuses::on_heap(),
-            route: F::LOAN_ROUTE,
-        })
+        let (memory, route) = (open(len)?, self.loan_route);
+        if route.is_locked() {
+            self.change(|protocol| protocol.link.session.say_of_pool(PoolMessage::Request));
+        }
+        Ok(PoolMemory { memory, statuses: LoanStatuses::on_heap(), route })
     }
 
     fn expose_loan(&self, loan: &mut Outgoing<'_>) -> Result<bool> {
+        if self.loan_route == LoanRoute::Written {
+            // The poster finds it in its record.
+            loan.frame.address = loan.offset as u64;
+            return Ok(true);
+        }
         let mut engine = self.engine.lock();
         let exposed = engine.change(|fabric, _| fabric.expose_loan(loan))?;
         exposed.map_err(|error| {

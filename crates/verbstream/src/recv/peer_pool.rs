@@ -22,8 +22,8 @@ pub(crate) struct PeerPool {
 
 struct OpenPool {
     memory: Arc<Memory>,
-    /// It is the sender's own memory, so a loan is there as soon as it is named.
-    is_mapped: bool,
+    /// The sender or its device writes it, so a loan is there as soon as it is named.
+    sender_fills: bool,
     books: Mutex<ReceiverBooks>,
 }
 
@@ -63,15 +63,15 @@ impl PeerPool {
     ///
     /// # Safety
     ///
-    /// If it `is_mapped`, the sender writes only granules that are returned. Otherwise nothing writes
+    /// If the `sender_fills` it, that writes only granules that are returned. Otherwise nothing writes
     /// it, but to what [`reserve`](Self::reserve) gives.
-    pub(crate) unsafe fn open(&self, memory: Arc<Memory>, len: usize, is_mapped: bool) {
+    pub(crate) unsafe fn open(&self, memory: Arc<Memory>, len: usize, sender_fills: bool) {
         assert!(len <= memory.len());
         self.open.get_or_init(|| {
             let (granules, loans) = (Granules::new(len), vec![Entry::default(); GRANULES]);
             let books =
                 ReceiverBooks { granules, loans, owned: 0, unreported: 0, has_pages: false };
-            Box::new(OpenPool { memory, is_mapped, books: Mutex::new(books) })
+            Box::new(OpenPool { memory, sender_fills, books: Mutex::new(books) })
         });
     }
 
@@ -89,11 +89,11 @@ impl PeerPool {
     pub(super) fn take(self: &Arc<Self>, first: usize, len: usize) -> Result<PeerLoan, Violation> {
         let open = self.open.get().ok_or(Self::MISSING)?;
         let books = &mut *lock(&open.books);
-        if open.is_mapped {
+        if open.sender_fills {
             books.reserve(first, len)?;
         }
         let is_ready = |loan: &&mut Entry| {
-            (loan.has_landed || open.is_mapped) && loan.holders == 0 && loan.len as usize == len
+            (loan.has_landed || open.sender_fills) && loan.holders == 0 && loan.len as usize == len
         };
         let loan = books.loans.get_mut(first).filter(is_ready);
         loan.ok_or(Violation("it named a loan that it had not sent"))?.holders = 1;

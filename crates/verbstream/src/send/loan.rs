@@ -144,10 +144,10 @@ impl SendQueue {
             matches!(&loan.place, Place::Pool(range) if !Arc::ptr_eq(&range.pool, pool));
         async move {
             let mut loan = loan;
+            let is_ours = matches!(loan.place, Place::Pool(_)) && !loan.is_foreign;
+            let goes_in_place = is_ours && len > LONGEST_COPIED && writer.lends_in_place().await?;
             match &mut loan.place {
-                Place::Pool(range)
-                    if !loan.is_foreign && len > LONGEST_COPIED && pool.is_shared() =>
-                {
+                Place::Pool(range) if goes_in_place => {
                     let (mut room, mut wait) = (None, None);
                     poll_fn(|cx| {
                         writer.poll_send_range(cx, (&mut room, &mut wait), range, (len, None))

@@ -32,8 +32,17 @@ pub(crate) enum LoanRoute {
     Mapped,
     /// A socket carries them into its own pool.
     Streamed,
-    /// Its device reads them into its own pool. Ours is locked memory.
+    /// Its device reads them into its own pool.
     Fetched,
+    /// Our device writes them into its pool.
+    Written,
+}
+
+impl LoanRoute {
+    /// Whether both pools are locked memory, which is slow to get and which the peer may refuse.
+    pub(crate) fn is_locked(self) -> bool {
+        matches!(self, Self::Fetched | Self::Written)
+    }
 }
 
 /// The [`LoanStatus`] of each loan that was sent, by its first granule. The peer decides them.
@@ -102,6 +111,8 @@ pub(crate) struct LoanPool {
     memory: OnceLock<Option<PoolMemory>>,
     /// Relaxed: it only picks the caller that opens the pool.
     is_opening: AtomicBool,
+    /// The peer's answer, if the route [is locked](LoanRoute::is_locked).
+    peer_has_pool: OnceLock<bool>,
     books: Mutex<SenderBooks>,
     pub(super) own_len: usize,
     most_bytes_ahead: usize,
@@ -113,6 +124,7 @@ impl LoanPool {
         Arc::new(Self {
             memory: OnceLock::new(),
             is_opening: AtomicBool::new(false),
+            peer_has_pool: OnceLock::new(),
             books: Mutex::new(SenderBooks {
                 granules,
                 sent,
@@ -140,18 +152,26 @@ impl LoanPool {
         self.memory.get()?.as_ref()
     }
 
-    /// Whether the peer can take loans where they lie.
-    pub(super) fn is_shared(&self) -> bool {
-        self.memory().is_some_and(|pool| pool.route != LoanRoute::Copied)
+    pub(crate) fn take_answer(&self, peer_has_pool: bool) {
+        self.peer_has_pool.get_or_init(|| peer_has_pool);
+        self.wake();
+    }
+
+    /// Whether the peer can take loans where they lie, once that is known.
+    pub(super) fn is_shared(&self) -> Option<bool> {
+        match self.memory.get()?.as_ref().map_or(LoanRoute::Copied, |pool| pool.route) {
+            route if route.is_locked() => self.peer_has_pool.get().copied(),
+            route => Some(route != LoanRoute::Copied),
+        }
     }
 
     /// Takes room for `len` bytes. Only loans below the serial number `before` are waited for, so
     /// that no stream of later ones can starve the caller. A plain send `is_paced`.
     pub(super) fn take(self: &Arc<Self>, len: usize, before: u64, is_paced: bool) -> Taken {
-        let pool = match self.memory.get() {
-            None => return Taken::Later,
-            Some(Some(pool)) if !is_paced || self.is_shared() => pool,
-            Some(_) => return Taken::Never,
+        let pool = match (self.memory.get(), if is_paced { self.is_shared() } else { Some(true) }) {
+            (None, _) | (_, None) => return Taken::Later,
+            (Some(Some(pool)), Some(true)) => pool,
+            _ => return Taken::Never,
         };
         let books = &mut *lock(&self.books);
         let awaited = |loan: &&SentLoan| {
@@ -236,7 +256,7 @@ impl LoanPool {
 
     /// Gives the free pages back to the system. Returns whether the peer still has loans.
     pub(crate) fn free_pages(&self) -> bool {
-        let Some(pool) = self.memory().filter(|it| it.route != LoanRoute::Fetched) else {
+        let Some(pool) = self.memory().filter(|it| !it.route.is_locked()) else {
             return false;
         };
         let books = &mut *lock(&self.books);

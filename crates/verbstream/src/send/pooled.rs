@@ -1,5 +1,6 @@
 //! Sending a large message through the pool: waiting for room, and naming it in a record.
 
+use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
@@ -62,10 +63,13 @@ impl Writer {
                 Some(PoolMemory { memory: Arc::new(memory), statuses, route: LoanRoute::Copied })
             });
         };
-        match route {
-            LoanRoute::Fetched => drop(self.runtime.spawn_blocking(open)),
-            _ => open(),
-        }
+        if route.is_locked() { drop(self.runtime.spawn_blocking(open)) } else { open() }
+    }
+
+    /// Whether loans go where they lie. Over verbs the first waits for the peer to say.
+    pub(super) async fn lends_in_place(&self) -> Result<bool> {
+        let mut wait = None;
+        poll_fn(|cx| self.poll_pool(cx, &mut wait, |_| self.outbox.loans.is_shared())).await
     }
 
     /// Waits for room for `len` bytes. Gives `None` if the messages in flight would not make any.

@@ -62,7 +62,7 @@ pub(crate) trait Wire: Send + Sync {
         (LoanRoute::Copied, 0)
     }
 
-    /// Makes that pool. It is called at most once, and blocks if loans are fetched.
+    /// Makes that pool. It is called at most once, and blocks if the route is locked.
     fn open_pool(&self, _len: usize) -> Result<PoolMemory> {
         Err(Error::closed())
     }

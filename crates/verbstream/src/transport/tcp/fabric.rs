@@ -85,7 +85,6 @@ unsafe impl Fabric for TcpFabric {
     const CAN_BE_QUIET: bool = true;
     const CAN_PEEK: bool = true;
     const CAN_BORROW: bool = true;
-    const LOAN_ROUTE: LoanRoute = LoanRoute::Streamed;
 
     fn traits(&self) -> Traits {
         Traits {
@@ -97,6 +96,7 @@ unsafe impl Fabric for TcpFabric {
             packets_per_post: PACKETS_PER_WRITE,
             chains_in_flight: 1,
             has_locked_contexts: false,
+            loan_route: LoanRoute::Streamed,
         }
     }
 

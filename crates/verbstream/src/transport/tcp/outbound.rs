@@ -219,7 +219,7 @@ impl Outbound {
                 None => [&unwritten.prefix, head, unsafe { data.0.as_ref() }],
             },
             Some(Body::Control { bytes, .. }) => [&unwritten.prefix, &[], bytes],
-            Some(Body::Nothing | Body::Read { .. }) => [&[]; 3],
+            Some(Body::Nothing | Body::Read { .. } | Body::Write { .. }) => [&[]; 3],
             None => {
                 let (start, len) = (unwritten.loan.start, unwritten.loan.len());
                 let loan = self.pool.as_ref().map_or(&[][..], |pool| {

@@ -15,6 +15,9 @@ pub(crate) struct Abilities {
     /// write before the peer has seen it.
     pub(crate) is_iwarp: bool,
     pub(crate) domain_is_shared: bool,
+    /// The faults that `DeviceLimits` describes.
+    pub(crate) repeats_binds: bool,
+    pub(crate) cuts_reads_short: bool,
 }
 
 impl Abilities {
@@ -32,6 +35,8 @@ impl Abilities {
             has_reads: queue_pair.initiator_depth().map_err(Error::verbs)? > 0,
             is_iwarp,
             domain_is_shared,
+            repeats_binds: limits.repeats_binds,
+            cuts_reads_short: limits.cuts_reads_short,
         })
     }
 
@@ -102,6 +107,8 @@ mod tests {
             has_reads: true,
             is_iwarp: false,
             domain_is_shared: false,
+            repeats_binds: false,
+            cuts_reads_short: false,
         };
         assert_eq!([2 << 30, (2 << 30) + 1].map(|len| own.takes_window(len)), [true, false]);
         assert!(own.check_exposure(Access::READ, 3 << 30).is_ok());

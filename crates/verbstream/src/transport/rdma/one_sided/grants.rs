@@ -93,7 +93,8 @@ pub(crate) struct Grants {
     draining: VecDeque<u64>,
     /// Revocations that are not yet in effect. Messages wait for them.
     revoking: usize,
-    was_used: bool,
+    /// The user has exposed memory, which a peer may then reach for by mistake.
+    pub(crate) was_used: bool,
     runtime: Handle,
 }
 
@@ -113,8 +114,8 @@ impl Grants {
         self.revoking > 0
     }
 
-    pub(super) fn was_used(&self) -> bool {
-        self.was_used
+    pub(super) fn is_bind_next(&self) -> bool {
+        matches!(self.unposted.front(), Some(Step::Bind(_)))
     }
 
     /// The next step, which counts as posted.
@@ -160,7 +161,6 @@ impl Grants {
     pub(crate) fn open(&mut self, id: u64, grant: Grant) {
         let is_window = matches!(grant.opening, Some(Opening::Window(_)));
         self.by_id.insert(id, grant);
-        self.was_used = true;
         if is_window { self.unposted.push_back(Step::Bind(id)) } else { self.announce(id) }
     }
 

@@ -65,6 +65,11 @@ impl Operation {
         matches!(self.work, Work::Write(..))
     }
 
+    /// Whether it is a read whose answer may take several packets, at the smallest MTU.
+    pub(super) fn is_long_read(&self) -> bool {
+        matches!(self.work, Work::Read(_)) && self.work.len() > 256
+    }
+
     /// A byte of its region, if the peer lets us read that.
     pub(super) fn readable_byte(&self) -> Option<RemoteAddress> {
         self.target.access().contains(Access::READ).then_some(self.target.start)

@@ -6,7 +6,7 @@ use std::collections::{HashMap, VecDeque};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use verbstream_proto::Link;
-use verbstream_verbs::raw::SendQueue;
+use verbstream_verbs::raw::{SendQueue, SendRequest};
 use verbstream_verbs::{
     MemoryRegion, ProtectionDomain, QueuePairControl, RemoteAddress, Status, WorkCompletion,
 };
@@ -39,6 +39,8 @@ enum Purpose {
         operation: u64,
     },
     Window(Step),
+    /// Its completion empties the send queue.
+    Barrier,
     /// The receipt for all that was read from a revoked region.
     Drain {
         grant: u64,
@@ -73,8 +75,9 @@ impl OneSided {
         runtime: Handle,
     ) -> Result<Self> {
         let results = register(domain, Depths::OWN.remote * size_of::<u64>());
-        // A write and its receipt take a slot each.
-        let depth = depths.remote / if abilities.is_iwarp { 2 } else { 1 };
+        // A request and its receipt take a slot each.
+        let depth =
+            depths.remote / if abilities.is_iwarp || abilities.cuts_reads_short { 2 } else { 1 };
         Ok(Self {
             depth,
             abilities,
@@ -115,7 +118,13 @@ impl OneSided {
             self.finish_request(id);
         }
         while link.may_send() && self.in_flight.len() < self.depth {
+            if self.abilities.repeats_binds && self.grants.is_bind_next() && sends.outstanding() > 0
+            {
+                return self.await_empty_queue(sends, link);
+            }
             let id = self.next_request;
+            // For a read that may be cut short, a read of one byte, which is then flushed.
+            let mut check = None;
             // If the request needs a receipt, the byte that it may read for one.
             let mut readable = None;
             let (request, purpose) = if let Some((step, request)) = self.grants.next_request(id) {
@@ -140,6 +149,11 @@ impl OneSided {
                 };
                 let needs_receipt = self.receipts.is_some() && operation.is_write();
                 readable = needs_receipt.then(|| peer_beacon.or(operation.readable_byte()));
+                if self.abilities.cuts_reads_short && operation.is_long_read() {
+                    let read =
+                        |from| SendRequest::read(id, &self.results, result_offset(id), 1, from);
+                    check = operation.readable_byte().map(|from| read(from).signalled(true));
+                }
                 let piece_id = if needs_receipt { id | HANDOVER } else { id };
                 (
                     Some(operation.take_piece(piece_id, region, offset)),
@@ -152,7 +166,8 @@ impl OneSided {
             let receipt = receipts.and_then(|(receipts, from)| receipts.follow(id, from, link));
             self.in_flight.push_back((id, purpose));
             self.next_request += 1;
-            let chain = request.map(|request| request.signalled(true)).into_iter().chain(receipt);
+            let request = request.map(|request| request.signalled(check.is_none()));
+            let chain = request.into_iter().chain(receipt.or(check));
             // SAFETY: an operation keeps its buffer, and so its region, until its pieces complete
             // or that region is deregistered. A result's word is reused `depth` requests later. A
             // window stays until its invalidation completes, or `fail` has stopped the queue pair.
@@ -162,6 +177,19 @@ impl OneSided {
             if readable == Some(None) {
                 break;
             }
+        }
+        Ok(())
+    }
+
+    /// Holds everything back, since a bind with nothing before it is never run again.
+    fn await_empty_queue(&mut self, sends: &mut SendQueue, link: &mut Link) -> Result<()> {
+        link.hold_all();
+        if !self.in_flight.iter().any(|(_, purpose)| matches!(purpose, Purpose::Barrier)) {
+            let barrier = SendRequest::empty_write(self.next_request).signalled(true);
+            self.in_flight.push_back((self.next_request, Purpose::Barrier));
+            self.next_request += 1;
+            // SAFETY: it names no memory.
+            unsafe { sends.post_one(barrier) }.map_err(post_error)?;
         }
         Ok(())
     }
@@ -197,7 +225,7 @@ impl OneSided {
                 self.operations[index].complete_piece();
                 self.retire(index, result);
             }
-            None => {}
+            Some((_, Purpose::Barrier)) | None => {}
         }
     }
 
@@ -218,7 +246,7 @@ impl OneSided {
             }
             // Without a receive to fail, a device that refuses its peer only flushes.
             (_, Status::FLUSHED | Status::LOCAL_ACCESS | Status::REMOTE_ACCESS)
-                if self.grants.was_used() && !self.abilities.is_iwarp =>
+                if self.grants.was_used && !self.abilities.is_iwarp =>
             {
                 format!(
                     "the device ended the connection, as it does when the peer reaches for memory \

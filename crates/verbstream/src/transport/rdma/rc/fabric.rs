@@ -4,18 +4,17 @@
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use verbstream_proto::{CONTROL_LEN, Link, PACKET_LEN, Violation};
+use verbstream_proto::{CONTROL_LEN, Features, Link, PACKET_LEN, Violation};
 use verbstream_verbs::raw::{self, SendRequest};
 use verbstream_verbs::{
-    Capacity, CmId, Memory, MemoryRegion, Opcode, ProtectionDomain, RemoteAddress, Status,
-    Transport, WorkCompletion,
+    Capacity, CmId, Memory, Opcode, ProtectionDomain, RemoteAddress, Status, Transport,
+    WorkCompletion,
 };
 
-use super::loans::{self, Loans, register_landing};
+use super::loans::{Fetching, Loans, can_fetch};
 use super::queues::{OwnQueues, Queues};
 use crate::config::Config;
 use crate::connection::PeerPermit;
-use crate::driver::destroy;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::{
     Body, Completion, Fabric, Packet, PeerLoans, PoolOpener, Proof, Request, SendContexts,
@@ -40,9 +39,9 @@ pub(super) struct RcFabric {
     pub(super) one_sided: Option<Box<OneSided>>,
     pub(super) qp: raw::QueuePair,
     /// Its windows go before the queue pair too; see `drop`.
-    loans: Option<Box<Loans>>,
-    /// The pool for the peer's loans, if it was registered when connecting.
-    landing: Option<MemoryRegion>,
+    pub(super) loans: Loans,
+    /// Both ends have offered to fetch loans.
+    pub(super) fetches_loans: bool,
     pub(super) queues: Queues,
     pub(super) domain: ProtectionDomain,
     slot_memory: Arc<Memory>,
@@ -76,12 +75,11 @@ impl RcFabric {
     fn assemble(qp: raw::QueuePair, queues: Queues, domain: ProtectionDomain) -> Self {
         let (slot_memory, slot_len) = queues.slots();
         let (one_sided, proof, peer_beacon) = (None, Proof::Completion, None);
-        let (loans, landing) = (None, None);
         Self {
             one_sided,
             qp,
-            loans,
-            landing,
+            loans: Loans::default(),
+            fetches_loans: false,
             queues,
             domain,
             slot_memory,
@@ -91,35 +89,17 @@ impl RcFabric {
         }
     }
 
-    /// `config`, which offers a pool only if this end can fetch and lend. It may block.
-    pub(super) fn prepare_loans(&mut self, id: &CmId, config: &Config) -> Result<Config> {
-        let (mut config, is_limited) = (config.clone(), locked_memory_limit().is_some());
-        let is_shared = self.queues.member().is_some();
-        if is_limited || is_shared {
+    /// `config`, with what this end offers for loans. It blocks.
+    pub(super) fn offer_loans(&self, id: &CmId, config: &Config) -> Result<Config> {
+        let mut config = config.clone();
+        if locked_memory_limit().is_some() || self.queues.member().is_some() {
             config = config.without_default_pool();
         }
-        let len = config.pool_shared_with(&config.hello());
-        if len == 0 {
-            return Ok(config);
-        }
-        let (initiator, responder) = id.max_read_depths().map_err(Error::verbs)?;
-        // On iWARP, other peers of a shared domain could write to the pool that loans land in.
-        let is_private = !is_shared || self.domain.device().transport() != Transport::Iwarp;
-        config.offers_loans = initiator.min(responder) > 0 && is_private;
-        // Once it is offered there is no way back, so under a limit it is locked now.
-        if config.offers_loans && is_limited {
-            let landing = register_landing(&self.domain, len);
-            self.landing = landing
-                .inspect_err(|error| tracing::warn!("large messages will be copied: {error}"))
-                .ok();
-            config.offers_loans = self.landing.is_some();
+        let offers_pool = config.pool_shared_with(&config.hello()) > 0;
+        if offers_pool && can_fetch(&self.domain, id).map_err(Error::verbs)? {
+            config.features = config.features.with(Features::FETCH);
         }
         Ok(config)
-    }
-
-    /// Frees a pool that the peer has not taken up.
-    pub(super) fn drop_landing(&mut self) {
-        self.landing.take().into_iter().for_each(destroy);
     }
 
     /// Once the queue pair is connected, chooses how to learn what has reached an iWARP peer.
@@ -136,12 +116,11 @@ impl RcFabric {
 // SAFETY: the device writes a slot only while it is posted, and the keeper holds its memory.
 unsafe impl Fabric for RcFabric {
     const CAN_PEEK: bool = true;
-    const LOAN_ROUTE: LoanRoute = LoanRoute::Fetched;
 
     fn traits(&self) -> Traits {
         Traits {
             send_depth: self.queues.depths().messages
-                - self.loans.as_ref().map_or(0, |_| loans::SLOTS),
+                - self.loans.fetching().map_or(0, |_| Fetching::SLOTS),
             send_window: self.queues.send_window(),
             slots: self.slot_memory.len() / self.slot_len,
             proof: self.proof,
@@ -150,20 +129,22 @@ unsafe impl Fabric for RcFabric {
             packets_per_post: 1,
             chains_in_flight: CHAINS_IN_FLIGHT,
             has_locked_contexts: !self.queues.is_staged(),
+            loan_route: if self.fetches_loans { LoanRoute::Fetched } else { LoanRoute::Written },
         }
     }
 
     fn start_loans(&mut self, peer: PeerLoans) {
-        self.loans = Some(Box::new(Loans::new(&self.domain, peer, self.landing.take())));
+        if self.fetches_loans {
+            self.loans = Loans::Fetched(Box::new(Fetching::new(peer)));
+        }
     }
 
     fn pool_opener(&mut self) -> PoolOpener {
-        let loans = self.loans.as_ref().expect("a link opens a pool only after `start_loans`");
-        loans.lender.pool_opener(&self.domain, self.queues.member().is_some())
+        self.loans.pool_opener(&self.domain)
     }
 
     fn expose_loan(&mut self, loan: &mut Outgoing<'_>) -> Result<bool> {
-        Ok(self.loans.as_mut().is_some_and(|loans| loans.lender.expose(loan)))
+        Ok(self.loans.fetching_mut().is_none_or(|loans| loans.lender.expose(loan)))
     }
 
     fn open_context(&mut self, index: usize) -> Result<Arc<Memory>> {
@@ -180,7 +161,7 @@ unsafe impl Fabric for RcFabric {
 
     #[inline]
     unsafe fn post<'a>(&mut self, requests: impl Iterator<Item = &'a Request>) -> Result<()> {
-        let (queues, peer_beacon) = (&self.queues, self.peer_beacon);
+        let (queues, loans, peer_beacon) = (&self.queues, &self.loans, self.peer_beacon);
         let chain = requests.map(|&Request { id, ref body, signalled }| {
             let request = match body {
                 // SAFETY: the caller's promise.
@@ -193,6 +174,7 @@ unsafe impl Fabric for RcFabric {
                     SendRequest::new(id, region, offset, CONTROL_LEN).inline_if_small()
                 }
                 Body::Piece { .. } => unreachable!("a device reads only registered memory"),
+                &Body::Write { offset, len, to } => loans.write(id, (offset, len), to),
                 Body::Nothing => SendRequest::empty_write(id),
                 &Body::Read { of_beacon } => {
                     let read = match peer_beacon.filter(|_| of_beacon).zip(queues.beacon()) {
@@ -235,7 +217,7 @@ unsafe impl Fabric for RcFabric {
     #[inline]
     fn poll(&mut self, mut take: impl FnMut(Completion<'_>)) -> Result<()> {
         let Self { one_sided, qp, loans, queues, slot_memory, slot_len, proof, .. } = self;
-        let is_iwarp = *proof != Proof::Completion;
+        let (is_iwarp, mut loans) = (*proof != Proof::Completion, loans.fetching_mut());
         let mut take_one = |completion: &WorkCompletion| {
             let answered = || !is_iwarp || completion.opcode() == Some(Opcode::Read);
             let completion = match (slot_of(completion), one_sided.as_deref_mut()) {
@@ -257,7 +239,7 @@ unsafe impl Fabric for RcFabric {
                     let bytes = unsafe { std::slice::from_raw_parts(start, completion.byte_len()) };
                     Completion::Packet { slot, bytes }
                 }
-                (None, _) if Loans::owns(completion) => {
+                (None, _) if Fetching::owns(completion) => {
                     qp.sends.complete(completion);
                     loans.iter_mut().for_each(|loans| loans.complete(completion));
                     Completion::Other { answered: completion.opcode() == Some(Opcode::Read) }
@@ -271,7 +253,7 @@ unsafe impl Fabric for RcFabric {
                     Completion::Sent { id: completion.id(), answered: answered() }
                 }
             };
-            match loans {
+            match &mut loans {
                 Some(loans) => loans.fetcher.pass(completion, &mut take),
                 None => take(completion),
             }
@@ -292,7 +274,7 @@ unsafe impl Fabric for RcFabric {
     #[inline(always)]
     fn poll_lone(&mut self, take: impl FnOnce(usize, &[u8]) -> bool) -> bool {
         let Queues::Own(own) = &mut self.queues else { return false };
-        if self.loans.as_ref().is_some_and(|loans| loans.fetcher.is_busy()) {
+        if self.loans.fetching().is_some_and(|loans| loans.fetcher.is_busy()) {
             return false;
         }
         let [completion] = own.completions.peek() else { return false };
@@ -335,13 +317,13 @@ unsafe impl Fabric for RcFabric {
             }
             None => link.hold_data(false),
         }
-        self.loans.as_mut().map_or(Ok(()), |loans| loans.post(&mut self.qp.sends, link))
+        self.loans.fetching_mut().map_or(Ok(()), |loans| loans.post(&mut self.qp.sends, link))
     }
 
     #[inline]
     fn is_busy(&self) -> bool {
         self.one_sided.as_deref().is_some_and(OneSided::is_busy)
-            || self.loans.as_deref().is_some_and(Loans::is_busy)
+            || self.loans.fetching().is_some_and(Fetching::is_busy)
     }
 
     fn tick(&mut self, link: &mut Link) -> Result<()> {
@@ -360,7 +342,7 @@ unsafe impl Fabric for RcFabric {
             Queues::Own(_) => Box::new(self.slot_memory.clone()),
             Queues::Shared(member) => member.slot_keeper(),
         };
-        if let Some(loans) = &mut self.loans {
+        if let Some(loans) = self.loans.fetching_mut() {
             // SAFETY: they have completed, and the link never saw them.
             unsafe { keeper.give_back(&loans.fetcher.abandon()) };
         }
@@ -376,7 +358,7 @@ impl Drop for RcFabric {
             let _ = self.qp.control.fail();
             member.refresh();
         }
-        if let Some(loans) = &mut self.loans {
+        if let Some(loans) = self.loans.fetching_mut() {
             if loans.lender.is_busy() {
                 let _ = self.qp.control.fail();
             }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use verbstream_proto::{Beacon, HELLO_LEN, HandshakeError, Hello, Link, Refusal, Role};
+use verbstream_proto::{Beacon, Features, HELLO_LEN, HandshakeError, Hello, Link, Refusal, Role};
 use verbstream_verbs::{CmId, ConnectParams, RemoteAddress};
 
 use super::fabric::RcFabric;
@@ -58,8 +58,8 @@ fn for_own_queues(config: &Config) -> Config {
 pub(crate) async fn connect(config: &Config, cm: Cm) -> Result<Connection> {
     let settings = for_own_queues(config);
     let prepared = blocking(move || {
-        let (mut fabric, params) = prepare(&settings, &cm.id, None)?;
-        let config = fabric.prepare_loans(&cm.id, &settings)?;
+        let (fabric, params) = prepare(&settings, &cm.id, None)?;
+        let config = fabric.offer_loans(&cm.id, &settings)?;
         Events::new(&fabric.qp.control, cm).map(|events| (config, fabric, events, params))
     });
     let (config, fabric, events, params) = prepared.await?;
@@ -100,9 +100,9 @@ fn answer(
     sharing: Sharing,
 ) -> Result<(Config, RcFabric, Events)> {
     check_path(&cm.id, config, &Refusal::Mtu.encode())?;
-    let (mut fabric, params) =
+    let (fabric, params) =
         prepare(config, &cm.id, sharing).map_err(|error| refuse(&cm.id, error))?;
-    let config = fabric.prepare_loans(&cm.id, config).map_err(|error| refuse(&cm.id, error))?;
+    let config = fabric.offer_loans(&cm.id, config).map_err(|error| refuse(&cm.id, error))?;
     let events = Events::new(&fabric.qp.control, cm)?;
     let (id, member) = (&events.cm.id, fabric.queues.member());
     let hello = member.map_or(config.hello(), |member| Hello {
@@ -156,9 +156,7 @@ fn start(
     ticket: Option<PeerPermit>,
 ) -> Result<Connection> {
     fabric.choose_proof(beacon.map(|Beacon { address, key }| RemoteAddress { address, key }))?;
-    if config.pool_shared_with(&hello) == 0 {
-        fabric.drop_landing();
-    }
+    fabric.fetches_loans = config.features.shared_with(hello.features).contains(Features::FETCH);
     let (link, watch) = match fabric.queues.member() {
         Some(member) => {
             // Our packets leave from buffers of that length.

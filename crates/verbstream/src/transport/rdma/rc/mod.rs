@@ -2,6 +2,7 @@
 
 mod fabric;
 mod handshake;
+mod landing;
 mod loans;
 mod monitor;
 mod queues;

@@ -6,12 +6,14 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use tokio::time::{Sleep, sleep};
+use verbstream_proto::PoolAddress;
 
 use super::fabric::RcFabric;
+use super::landing;
 use super::queues::Queues;
 use crate::driver::destroy;
-use crate::error::{Error, ErrorKind};
-use crate::link::{Monitor, SharedEngine};
+use crate::error::{Error, ErrorKind, Result};
+use crate::link::{Monitor, PeerLoans, SharedEngine};
 use crate::nic::{CompletionEvents, Events};
 use crate::transport::rdma::srq::SrqMember;
 
@@ -59,6 +61,10 @@ impl Monitor<RcFabric> for RcMonitor {
         ready!(limit.as_mut().poll(cx));
         // A queue pair with shared receives may have had nothing to flush.
         Poll::Ready(one_sided.infer_refusal(false).unwrap_or_else(|| error.clone()))
+    }
+
+    async fn open_landing(engine: SharedEngine<RcFabric>, loans: PeerLoans) -> Result<PoolAddress> {
+        landing::open(engine, loans).await
     }
 
     async fn retire(self, fabric: RcFabric) {

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
-use verbstream_verbs::{Memory, ProtectionDomain, RemoteAccess};
+use verbstream_verbs::{Memory, ProtectionDomain, RemoteAccess, RemoteAddress};
 
 use super::fabric::RcFabric;
 use crate::error::{Error, ErrorKind, Result};
@@ -29,25 +29,52 @@ pub(super) struct RcRemote {
     pub(super) abilities: Abilities,
 }
 
-/// The first call on a connection queries the device, and registers one page.
 pub(super) fn open(
     engine: &SharedEngine<RcFabric>,
     runtime: &Handle,
 ) -> Result<Arc<dyn RemoteDevice>> {
-    let mut locked = engine.lock();
-    let RcFabric { one_sided, qp, queues, domain, .. } = locked.fabric()?;
-    let abilities = match one_sided {
-        Some(state) => state.abilities,
-        None => {
-            let abilities = Abilities::of(domain, &qp.control, queues.member().is_some())?;
-            let state = OneSided::new(domain, abilities, queues.depths(), runtime.clone())?;
-            one_sided.insert(Box::new(state)).abilities
-        }
-    };
-    Ok(Arc::new(RcRemote { engine: engine.clone(), runtime: runtime.clone(), abilities }))
+    Ok(Arc::new(RcRemote::new(engine, runtime)?))
 }
 
 impl RcRemote {
+    /// The first call on a connection queries the device, and registers one page.
+    pub(super) fn new(engine: &SharedEngine<RcFabric>, runtime: &Handle) -> Result<Self> {
+        let mut locked = engine.lock();
+        let RcFabric { one_sided, qp, queues, domain, .. } = locked.fabric()?;
+        let abilities = match one_sided {
+            Some(state) => state.abilities,
+            None => {
+                let abilities = Abilities::of(domain, &qp.control, queues.member().is_some())?;
+                let state = OneSided::new(domain, abilities, queues.depths(), runtime.clone())?;
+                one_sided.insert(Box::new(state)).abilities
+            }
+        };
+        Ok(Self { engine: engine.clone(), runtime: runtime.clone(), abilities })
+    }
+
+    /// Opens `memory` to this peer alone. `finish` runs on the blocking thread, with the grant's id
+    /// and start, and the news of its end. Without a revocation it lasts as long as the connection.
+    pub(super) async fn grant<T: Send + 'static>(
+        &self,
+        memory: Arc<Memory>,
+        access: Access,
+        finish: impl FnOnce(Self, u64, RemoteAddress, oneshot::Receiver<Result<()>>) -> T
+        + Send
+        + 'static,
+    ) -> Result<T> {
+        self.abilities.check_exposure(access, memory.len())?;
+        let (opened, is_open) = oneshot::channel();
+        let granted = self.blocking(move |remote, domain| {
+            let (mut grant, start) = Grant::new(&domain, remote.abilities, memory, access)?;
+            let (id, closed) = (unique_id(), oneshot::channel());
+            (grant.opened, grant.closed) = (Some(opened), Some(closed.0));
+            remote.change(|state, _| state.grants.open(id, grant))?;
+            Ok(finish(remote, id, start, closed.1))
+        });
+        let granted = granted.await?;
+        is_open.await.map(|()| granted).map_err(|_| self.fault())
+    }
+
     /// Runs `change` and posts what it made due, unless the connection is over.
     fn change<R>(&self, change: impl FnOnce(&mut OneSided, &mut SendContexts) -> R) -> Result<R> {
         self.engine.lock().change(|fabric, contexts| {
@@ -110,19 +137,10 @@ impl RemoteDevice for RcRemote {
     }
 
     fn expose(&self, memory: Arc<Memory>, access: Access) -> SlowCall<'_, Granted> {
-        Box::pin(async move {
-            self.abilities.check_exposure(access, memory.len())?;
-            let (opened, is_open) = oneshot::channel();
-            let granted = self.blocking(move |remote, domain| {
-                let (mut grant, start) = Grant::new(&domain, remote.abilities, memory, access)?;
-                let (id, closed) = (unique_id(), oneshot::channel());
-                (grant.opened, grant.closed) = (Some(opened), Some(closed.0));
-                remote.change(|state, _| state.grants.open(id, grant))?;
-                Ok(Granted { start, guard: Box::new(Revoke { remote, id }), closed: closed.1 })
-            });
-            let granted = granted.await?;
-            is_open.await.map(|()| granted).map_err(|_| self.fault())
-        })
+        Box::pin(self.grant(memory, access, |remote, id, start, closed| {
+            let _ = remote.change(|state, _| state.grants.was_used = true);
+            Granted { start, guard: Box::new(Revoke { remote, id }), closed }
+        }))
     }
 
     fn check(&self, work: &Work, target: Descriptor, offset: u64) -> Result<()> {

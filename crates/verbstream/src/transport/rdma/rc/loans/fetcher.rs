@@ -3,19 +3,16 @@
 
 use std::collections::VecDeque;
 use std::ops::RangeInclusive;
-use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use tokio::runtime::Handle;
 use verbstream_proto::{Control, LoanFrame, LoanStatus, loans_of};
 use verbstream_verbs::raw::{SendQueue, SendRequest};
-use verbstream_verbs::{
-    Memory, MemoryRegion, ProtectionDomain, RemoteAccess, RemoteAddress, Transport,
-};
+use verbstream_verbs::{MemoryRegion, RemoteAddress};
 
 use crate::error::{Error, Result};
 use crate::link::{Completion, PeerLoans};
-use crate::nic::{or_lower, post_error, register};
+use crate::nic::post_error;
+use crate::recv::PeerPool;
 
 pub(super) const READ_ID: u64 = 1 << 60;
 /// Reads in flight. At their longest they cover 400 Gb/s at 20 µs.
@@ -26,16 +23,6 @@ const FIRST_READ_LEN: usize = 32 << 10;
 /// answers queue ahead of the peer's own packets, which would time out behind too many.
 const READ_TIMES: RangeInclusive<Duration> = Duration::from_millis(40)..=Duration::from_millis(160);
 const READS_PER_REPORT: u32 = 16;
-
-/// Registers the pool that loans land in, so it blocks. On iWARP the answer to a read is a write.
-pub(crate) fn register_landing(domain: &ProtectionDomain, len: usize) -> Result<MemoryRegion> {
-    let writable = || domain.register_remote(Arc::new(Memory::new(len)?), RemoteAccess::WRITE);
-    let landing = match domain.device().transport() {
-        Transport::Iwarp => writable().map_err(Error::verbs),
-        _ => register(domain, len),
-    };
-    landing.map_err(|error| or_lower(error, "loan_pool"))
-}
 
 struct Fetch {
     loan: LoanFrame,
@@ -49,9 +36,8 @@ struct Fetch {
 
 pub(crate) struct Fetcher {
     peer: PeerLoans,
-    /// Made on a blocking thread, for the first loan, unless it was when connecting.
-    landing: Arc<OnceLock<Result<MemoryRegion>>>,
-    unregistered: Option<(ProtectionDomain, Handle)>,
+    /// Made when the peer asks for it.
+    pub(super) landing: Option<MemoryRegion>,
     /// Oldest first. Their reads complete in this order.
     fetches: VecDeque<Fetch>,
     /// The length of each read in flight, and when it was posted.
@@ -67,15 +53,10 @@ pub(crate) struct Fetcher {
 }
 
 impl Fetcher {
-    pub(super) fn new(
-        domain: ProtectionDomain,
-        peer: PeerLoans,
-        landing: Option<MemoryRegion>,
-    ) -> Self {
+    pub(super) fn new(peer: PeerLoans) -> Self {
         Self {
             peer,
-            unregistered: landing.is_none().then(|| (domain, Handle::current())),
-            landing: Arc::new(landing.map_or_else(OnceLock::new, |region| Ok(region).into())),
+            landing: None,
             fetches: VecDeque::new(),
             reads: VecDeque::new(),
             read_len: FIRST_READ_LEN,
@@ -138,18 +119,8 @@ impl Fetcher {
         if self.fetches.is_empty() {
             return Ok(());
         }
-        let PeerLoans { pool, pool_len, news } = &self.peer;
-        if let Some((domain, runtime)) = self.unregistered.take() {
-            let (landing, len, news) = (self.landing.clone(), *pool_len, news.clone());
-            runtime.spawn_blocking(move || {
-                landing.get_or_init(|| register_landing(&domain, len));
-                news.alert();
-            });
-        }
-        let Some(landing) = self.landing.get() else { return Ok(()) };
-        let landing = landing.as_ref().map_err(Error::clone)?;
-        // SAFETY: only the reads below write to it. On iWARP a peer could too, as the docs say.
-        unsafe { pool.open(landing.memory().clone(), *pool_len, false) };
+        let (pool, landing) = (&self.peer.pool, self.landing.as_ref());
+        let landing = landing.ok_or_else(|| Error::violation(PeerPool::MISSING))?;
         for Fetch { loan, offset, posted, .. } in &mut self.fetches {
             if self.reads.len() == MAX_READS {
                 break;

@@ -1,6 +1,4 @@
-//! Opens each loan to the peer, from when it is sent until the peer has read it.
-//!
-//! Without sound memory windows it opens the whole pool, if no other peer could then reach that.
+//! Opens each loan to the peer through a memory window, from when it is sent until the peer has read it.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
@@ -9,10 +7,10 @@ use std::sync::{Arc, Mutex};
 
 use verbstream_proto::{Link, LoanStatus};
 use verbstream_verbs::raw::{SendQueue, SendRequest};
-use verbstream_verbs::{Memory, MemoryRegion, MemoryWindow, ProtectionDomain, RemoteAccess};
+use verbstream_verbs::{Memory, MemoryWindow, ProtectionDomain, RemoteAccess};
 
 use crate::driver::lock;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::link::PoolOpener;
 use crate::nic::{or_lower, post_error};
 use crate::send::{LoanStatuses, MAX_UNFETCHED, Outgoing};
@@ -21,30 +19,17 @@ pub(super) const STEP_ID: u64 = 1 << 61;
 /// Binds and invalidations in flight.
 pub(super) const MAX_STEPS: usize = 2;
 
-/// How the peer gets in.
-#[derive(Default)]
-struct PoolAccess {
-    windows: Vec<MemoryWindow>,
-    region: Option<MemoryRegion>,
-}
-
-impl PoolAccess {
-    fn of_new_pool(
-        domain: &ProtectionDomain,
-        len: usize,
-        has_windows: bool,
-    ) -> verbstream_verbs::Result<(Arc<Memory>, Self)> {
-        let (memory, mut access) = (Arc::new(Memory::new(len)?), Self::default());
-        if has_windows {
-            access.windows.push(domain.window(memory.clone(), RemoteAccess::READ)?);
-            for _ in 1..MAX_UNFETCHED {
-                access.windows.push(access.windows[0].sibling()?);
-            }
-        } else {
-            access.region = Some(domain.register_remote(memory.clone(), RemoteAccess::READ)?);
-        }
-        Ok((memory, access))
+/// One window for each loan that may be unfetched, over a new pool.
+fn pool_with_windows(
+    domain: &ProtectionDomain,
+    len: usize,
+) -> verbstream_verbs::Result<(Arc<Memory>, Vec<MemoryWindow>)> {
+    let memory = Arc::new(Memory::new(len)?);
+    let mut windows = vec![domain.window(memory.clone(), RemoteAccess::READ)?];
+    for _ in 1..MAX_UNFETCHED {
+        windows.push(windows[0].sibling()?);
     }
+    Ok((memory, windows))
 }
 
 /// What a window shows, once the queued steps are posted.
@@ -64,10 +49,10 @@ enum WindowStep {
 #[derive(Default)]
 pub(crate) struct Lender {
     /// Filled by the thread that registers the pool, and taken for the first loan.
-    registered: Arc<Mutex<PoolAccess>>,
-    access: PoolAccess,
+    registered: Arc<Mutex<Vec<MemoryWindow>>>,
+    windows: Vec<MemoryWindow>,
     statuses: Option<LoanStatuses>,
-    /// One for each loan that may be unfetched, whether or not there are windows.
+    /// One for each window.
     views: Vec<View>,
     unfetched: usize,
     steps: VecDeque<WindowStep>,
@@ -75,19 +60,12 @@ pub(crate) struct Lender {
 }
 
 impl Lender {
-    pub(crate) fn pool_opener(&self, domain: &ProtectionDomain, is_shared: bool) -> PoolOpener {
+    pub(crate) fn pool_opener(&self, domain: &ProtectionDomain) -> PoolOpener {
         let (registered, domain) = (self.registered.clone(), domain.clone());
         Box::new(move |len| {
-            let has_windows = !domain.device().limits().map_err(Error::verbs)?.repeats_binds
-                && domain.has_windows().map_err(Error::verbs)?;
-            if is_shared && !has_windows {
-                let text = "without sound memory windows, other peers of this queue could read its loans; \
-                            accept this peer as a connection of its own";
-                return Err(Error::new(ErrorKind::Unsupported, text));
-            }
-            let (memory, access) = PoolAccess::of_new_pool(&domain, len, has_windows)
+            let (memory, windows) = pool_with_windows(&domain, len)
                 .map_err(|error| or_lower(Error::verbs(error), "loan_pool"))?;
-            *lock(&registered) = access;
+            *lock(&registered) = windows;
             Ok(memory)
         })
     }
@@ -96,11 +74,9 @@ impl Lender {
     pub(crate) fn expose(&mut self, loan: &mut Outgoing<'_>) -> bool {
         let &mut Outgoing { pool, offset, ref mut frame, .. } = loan;
         if self.statuses.is_none() {
-            self.access = std::mem::take(&mut lock(&self.registered));
-            let PoolAccess { windows, region } = &self.access;
-            let keys = windows.iter().map(|window| window.remote_address().key);
-            let keys = keys.chain(region.iter().map(|region| region.remote_address().key).cycle());
-            self.views = keys.take(MAX_UNFETCHED).map(|key| View { key, loan: None }).collect();
+            self.windows = std::mem::take(&mut lock(&self.registered));
+            let keys = self.windows.iter().map(|window| window.remote_address().key);
+            self.views = keys.map(|key| View { key, loan: None }).collect();
             self.statuses = Some(pool.statuses.clone());
         }
         self.close_fetched();
@@ -108,10 +84,8 @@ impl Lender {
             return false;
         };
         let view = &mut self.views[index];
-        if self.access.region.is_none() {
-            view.key = MemoryWindow::next_key(view.key);
-            self.steps.push_back(WindowStep::Bind(index, offset..offset + frame.len));
-        }
+        view.key = MemoryWindow::next_key(view.key);
+        self.steps.push_back(WindowStep::Bind(index, offset..offset + frame.len));
         pool.statuses.set(frame.first, LoanStatus::Unfetched);
         (view.loan, self.unfetched) = (Some(frame.first), self.unfetched + 1);
         (frame.address, frame.key) = ((pool.memory.as_ptr().addr() + offset) as u64, view.key);
@@ -123,8 +97,7 @@ impl Lender {
         for (index, view) in self.views.iter_mut().enumerate() {
             if view.loan.take_if(|first| statuses.get(*first) != LoanStatus::Unfetched).is_some() {
                 self.unfetched -= 1;
-                self.steps
-                    .extend(self.access.region.is_none().then_some(WindowStep::Invalidate(index)));
+                self.steps.push_back(WindowStep::Invalidate(index));
             }
         }
     }
@@ -142,11 +115,11 @@ impl Lender {
         {
             let request = match step {
                 WindowStep::Bind(index, range) => {
-                    self.access.windows[index].move_to(range).map_err(Error::verbs)?;
-                    SendRequest::bind(STEP_ID, &self.access.windows[index])
+                    self.windows[index].move_to(range).map_err(Error::verbs)?;
+                    SendRequest::bind(STEP_ID, &self.windows[index])
                 }
                 WindowStep::Invalidate(index) => {
-                    SendRequest::invalidate(STEP_ID, &self.access.windows[index])
+                    SendRequest::invalidate(STEP_ID, &self.windows[index])
                 }
             };
             // SAFETY: the windows stay until their requests have completed, or the queue pair has failed.

@@ -1,0 +1,45 @@
+//! Makes the pool that the peer's loans land in, when it asks for one.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use tokio::runtime::Handle;
+use verbstream_proto::PoolAddress;
+use verbstream_verbs::{Memory, RemoteAccess, RemoteAddress};
+
+use super::fabric::RcFabric;
+use super::loans::Loans;
+use super::remote::RcRemote;
+use crate::link::{PeerLoans, SharedEngine};
+use crate::nic::or_lower;
+use crate::remote::Access;
+use crate::{Error, Result, blocking};
+
+pub(super) async fn open(engine: SharedEngine<RcFabric>, peer: PeerLoans) -> Result<PoolAddress> {
+    let (is_fetched, is_shared, domain) = {
+        let mut engine = engine.lock();
+        let RcFabric { loans, queues, domain, .. } = engine.fabric()?;
+        (matches!(loans, Loans::Fetched(_)), queues.member().is_some(), domain.clone())
+    };
+    let memory = Arc::new(Memory::new(peer.pool_len).map_err(Error::verbs)?);
+    let pool = memory.clone();
+    let start = if is_shared && !is_fetched {
+        // Every peer of the queue could write to a plain region.
+        let remote = RcRemote::new(&engine, &Handle::current())?;
+        remote.grant(memory, Access::WRITE, |_, _, start, _| start).await
+    } else {
+        blocking(move || {
+            let access = if is_fetched { RemoteAccess::NONE } else { RemoteAccess::WRITE };
+            let region = domain.register_remote(memory, access).map_err(Error::verbs)?;
+            let start = region.remote_address();
+            engine.lock().fabric()?.loans.keep_landing(region);
+            Ok(start)
+        })
+        .await
+    };
+    let RemoteAddress { address, key } = start.map_err(|error| or_lower(error, "loan_pool"))?;
+    // SAFETY: only the fetcher's reads write to it, or else the peer. That is trusted not to rewrite
+    // a message unless `copy_payloads` is on, which offers no pool.
+    unsafe { peer.pool.open(pool, peer.pool_len, !is_fetched) };
+    Ok(if is_fetched { PoolAddress::default() } else { PoolAddress { address, key } })
+}
