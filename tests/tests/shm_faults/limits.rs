@@ -113,3 +113,36 @@ fn with_any_number_of_descriptors_left_a_client_that_connects_is_accepted() {
         assert!((1..12).contains(&connections.len()));
     });
 }
+
+/// Each end sends its first large message. Says whether both were read in place.
+async fn exchange_large((mut near, mut far): (End, End)) -> bool {
+    for (tx, rx) in [(&near.tx, &mut far.rx), (&far.tx, &mut near.rx)] {
+        let message = patterned(0, MIB);
+        tokio::join!(tx.send(&message), expect_numbers(rx, 0..1)).0.unwrap();
+    }
+    near.rx.stats().copied + far.rx.stats().copied == 0
+}
+
+#[test]
+fn a_first_loan_needs_no_descriptor() {
+    run_alone("a_first_loan_needs_no_descriptor", async {
+        let ends = Transport::Shm.pair_with(Config::new()).await;
+        let _limit = Limit::new(Resource::Nofile, 0);
+        assert!(exchange_large(ends).await);
+    });
+}
+
+#[test]
+fn large_messages_are_copied_where_a_pool_would_not_fit() {
+    run_alone("large_messages_are_copied_where_a_pool_would_not_fit", async {
+        let config = Config::new().queue_depth(8);
+        let limit = Limit::new(Resource::Fsize, 10 * MIB);
+        assert!(!exchange_large(Transport::Shm.pair_with(config.clone()).await).await);
+        drop(limit);
+        // Room for the sender's pool, and not for the receiver's too.
+        let _limit = Limit::address_space(100 * MIB);
+        for transport in [Transport::Shm, Transport::Tcp] {
+            assert!(!exchange_large(transport.pair_with(config.clone()).await).await);
+        }
+    });
+}

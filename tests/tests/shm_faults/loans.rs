@@ -1,11 +1,9 @@
 //! A peer that lies about loans, as their sender or as their receiver.
 
-use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 
-use rustix::fs::SealFlags;
 use verbstream::ErrorKind;
-use verbstream_proto::{Control, Features, LOAN_TAG, LoanFrame, LoanStatus};
+use verbstream_proto::{Features, LOAN_TAG, LoanFrame, LoanStatus};
 use verbstream_tests::*;
 
 use crate::host::{Host, Shape};
@@ -13,21 +11,17 @@ use crate::rogue::*;
 
 in_both_shapes!(
     a_false_range_is_an_error_after_the_sound_loans,
-    a_pool_that_could_fault_is_refused,
+    a_loan_with_no_pool_is_an_error,
+    no_peer_can_shrink_the_pools,
     a_loan_that_is_returned_twice_is_lent_once,
 );
 
 const POOL: usize = MIB;
 const STATUSES: u64 = 2048;
+const FIRST_POOL: u64 = MEMORY_LEN.next_multiple_of(64 << 10);
 
 async fn start(shape: Shape) -> Host {
     Host::start(shape, narrow().loan_pool(POOL).max_message_size(POOL / 2)).await
-}
-
-fn pass_pool(rogue: &Rogue, len: usize, seals: SealFlags) {
-    let pool = memory(len as u64, seals);
-    pool.write_all_at(&numbered(7), 0).unwrap();
-    shm_socket::send_hello(&rogue.socket, &Control::default().encode(), &[pool.as_fd()]);
 }
 
 fn name(rogue: &mut Rogue, first: usize, len: usize) {
@@ -45,7 +39,7 @@ async fn a_false_range_is_an_error_after_the_sound_loans(shape: Shape) {
     ] {
         let mut rogue = Rogue::offering(&host.addr, Features::loans(POOL)).await;
         let _tx = host.admit().await;
-        pass_pool(&rogue, POOL, SealFlags::SHRINK);
+        rogue.outbound.write_all_at(&numbered(7), FIRST_POOL).unwrap();
         name(&mut rogue, 0, 8 * KIB);
         name(&mut rogue, first, len);
         let mut seen = Vec::new();
@@ -56,21 +50,21 @@ async fn a_false_range_is_an_error_after_the_sound_loans(shape: Shape) {
     host.assert_unharmed().await;
 }
 
-async fn a_pool_that_could_fault_is_refused(shape: Shape) {
+async fn a_loan_with_no_pool_is_an_error(shape: Shape) {
     let mut host = start(shape).await;
-    for (pool, mention) in [
-        (Some((POOL, SealFlags::empty())), "unsealed"),
-        (Some((POOL / 2, SealFlags::SHRINK)), "wrong size"),
-        (None, "without a pool"),
-    ] {
-        let mut rogue = Rogue::offering(&host.addr, Features::loans(POOL)).await;
-        let _tx = host.admit().await;
-        pool.inspect(|&(len, seals)| pass_pool(&rogue, len, seals));
-        name(&mut rogue, 0, 8);
-        let error = host.outcome(|_| panic!("it was delivered")).await.unwrap_err();
-        assert_error(&error, ErrorKind::Protocol, &[mention]);
-    }
+    let mut rogue = Rogue::connect(&host.addr).await;
+    let _tx = host.admit().await;
+    name(&mut rogue, 0, 8);
+    let error = host.outcome(|_| panic!("it was delivered")).await.unwrap_err();
+    assert_error(&error, ErrorKind::Protocol, &["without a pool"]);
     host.assert_unharmed().await;
+}
+
+async fn no_peer_can_shrink_the_pools(shape: Shape) {
+    let host = start(shape).await;
+    let rogue = Rogue::offering(&host.addr, Features::loans(POOL)).await;
+    assert_eq!(rogue.outbound.metadata().unwrap().len(), FIRST_POOL + 2 * POOL as u64);
+    assert!(rogue.outbound.set_len(FIRST_POOL).is_err());
 }
 
 async fn a_loan_that_is_returned_twice_is_lent_once(shape: Shape) {

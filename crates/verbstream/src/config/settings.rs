@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use rustix::process::{Resource, getrlimit};
 use verbstream_cq::{Options, Wait};
 use verbstream_proto::{
     Features, Hello, MAX_DEPTH, MAX_MESSAGE_SIZE, MAX_POOL_LEN, PACKET_LEN, SLOT_PAYLOAD,
@@ -257,7 +258,9 @@ impl Config {
             let text = "no Tokio runtime is running here; make this call inside one";
             return Err(Error::new(ErrorKind::InvalidInput, text));
         }
-        Ok(self)
+        // A receiver could not map a pool that it has offered.
+        let is_limited = getrlimit(Resource::As).current.is_some();
+        Ok(if is_limited { self.without_default_pool() } else { self })
     }
 
     pub(crate) fn hello(&self) -> Hello {

@@ -1,8 +1,6 @@
 //! The control socket of a connection, and what has been said on it.
-#![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
@@ -12,17 +10,16 @@ use verbstream_cq::Signal;
 use verbstream_proto::{CONTROL_LEN, Control, MAX_CONTEXTS, Session, Violation};
 use verbstream_ring::{Context, Rung};
 
-use super::foreign::Foreign;
-use super::mapping::Mapping;
+use super::pools::Pools;
 use super::segment::Segment;
-use super::socket::{Received, Socket, send_with_descriptors};
+use super::socket::Socket;
 use crate::driver::Lifecycle;
 use crate::recv::{Inbox, Membership, PeerPool};
 use crate::send::{LoanStatuses, Outbox};
 use crate::{Error, Result, lock};
 
-/// A pool is passed behind what the socket holds, which is far fewer messages than this.
-const READS_FOR_POOL: usize = 4096;
+/// The control message that is being read, and how much of it has come.
+pub(super) type PartialMessage = ([u8; CONTROL_LEN], usize);
 
 /// What the driver has learned for the receiver.
 #[derive(Clone, Debug, Default)]
@@ -60,11 +57,7 @@ pub(super) struct ControlSocket {
     /// Wakes our own receiver. The eventfd would not do, since the peer controls it.
     pub(super) news_signal: Signal,
     membership: Arc<Membership>,
-    /// The control message that is being read, and how much of it has come. Locked before `state`.
-    unread: Mutex<([u8; CONTROL_LEN], usize)>,
-    /// The peer's loans, while there is a receiver, and the bytes of each direction's pool.
-    peer_pool: Weak<PeerPool>,
-    pub(super) pool_len: usize,
+    pub(super) pools: Option<Arc<Pools>>,
 }
 
 impl ControlSocket {
@@ -73,17 +66,18 @@ impl ControlSocket {
         socket: Socket,
         outbox: Arc<Outbox>,
         inbox: &mut Inbox,
-        (inbound, pool_len): (&Arc<Segment>, usize),
+        inbound: &Arc<Segment>,
+        pools: Option<Arc<Pools>>,
     ) -> Arc<Self> {
         let (statuses, credit_bell) = (LoanStatuses(inbound.clone()), inbound.credit_bell());
         Arc::new_cyclic(|this: &Weak<Self>| {
             let this = this.clone();
-            let peer_pool = PeerPool::new(move |first, status| {
+            inbox.pool = Some(PeerPool::new(move |first, status| {
                 statuses.set(first, status);
                 if credit_bell.ring() == Rung::Wake {
                     this.upgrade().inspect(|this| this.announce_credit());
                 }
-            });
+            }));
             Self {
                 socket,
                 outbox,
@@ -93,73 +87,24 @@ impl ControlSocket {
                 has_news: AtomicBool::new(false),
                 news_signal: Signal::new(),
                 membership: inbox.membership.clone(),
-                unread: Mutex::default(),
-                peer_pool: Arc::downgrade(inbox.pool.insert(peer_pool)),
-                pool_len,
+                pools,
             }
         })
     }
 
-    /// Passes the file of our pool, with a control message that says nothing.
-    pub(super) fn pass_pool(&self, file: BorrowedFd<'_>) -> io::Result<()> {
-        let (mut state, message) = (lock(&self.state), Control::default().encode());
-        self.write(&mut state)?;
-        let written = send_with_descriptors(&self.socket, &message, &[file])?;
-        state.unsent.extend(&message[written..]);
-        self.lifecycle.wake();
-        Ok(())
-    }
-
     /// Reads once, and acts on a message that is then whole. The outer error is the socket's.
-    pub(super) fn read(&self) -> io::Result<Result<()>> {
-        let (message, filled) = &mut *lock(&self.unread);
+    pub(super) fn read(&self, (message, filled): &mut PartialMessage) -> io::Result<Result<()>> {
         let received = self.socket.receive(&mut message[*filled..])?;
-        *filled += received.len;
-        let is_whole = *filled == CONTROL_LEN;
-        *filled %= CONTROL_LEN;
-        let taken = self.take_pool(received);
-        Ok(taken.and_then(|()| if is_whole { self.receive(message) } else { Ok(()) }))
-    }
-
-    fn lacks_pool(&self) -> bool {
-        self.peer_pool.upgrade().is_none_or(|pool| !pool.is_open())
-    }
-
-    /// Reads ahead of the driver, for a receiver that has met the peer's first loan.
-    #[cold]
-    pub(super) fn read_until_pool(&self) {
-        for _ in 0..READS_FOR_POOL {
-            match self.lacks_pool().then(|| self.read()) {
-                Some(Ok(Ok(()))) => {}
-                Some(Ok(Err(error))) => return self.fail(error),
-                _ => break,
-            }
-        }
-        self.lifecycle.wake();
-    }
-
-    fn take_pool(&self, mut received: Received) -> Result<()> {
-        let expects_pool = self.pool_len > 0 && self.lacks_pool();
-        let descriptors = &mut received.descriptors.0;
-        match (descriptors.len(), received.truncated) {
-            _ if received.len == 0 => {
-                Err(Error::peer_lost("its process closed the connection or died"))
-            }
-            (0, false) => Ok(()),
-            (0, true) if expects_pool => {
-                Err(Error::io("cannot take the peer's pool", Errno::MFILE))
-            }
-            (1, false) if expects_pool => {
-                let Some(pool) = self.peer_pool.upgrade() else { return Ok(()) };
-                let mapping =
-                    Mapping::new(Foreign::new(descriptors.remove(0)), self.pool_len, false)?;
-                // SAFETY: the pool only reads a mapped memory, and the peer is trusted not to rewrite a
-                // payload unless `copy_payloads` is on, which offers no pool.
-                unsafe { pool.open(Arc::new(mapping.into_memory()?), self.pool_len, true) };
-                Ok(())
-            }
-            _ => Err(Error::violation(Violation("it passed descriptors after its hello"))),
-        }
+        *filled = (*filled + received.len) % CONTROL_LEN;
+        Ok(if received.len == 0 {
+            Err(Error::peer_lost("its process closed the connection or died"))
+        } else if received.truncated || !received.descriptors.0.is_empty() {
+            Err(Error::violation(Violation("it passed descriptors after its hello")))
+        } else if *filled == 0 {
+            self.receive(message)
+        } else {
+            Ok(())
+        })
     }
 
     /// Sends what `change` queues, at once, so that it arrives even if the process then exits.

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tokio::io::Interest;
 
-use super::control::ControlSocket;
+use super::control::{ControlSocket, PartialMessage};
 use super::idle::IdleTimer;
 use super::process::PeerProcess;
 use crate::connection::PeerPermit;
@@ -26,6 +26,7 @@ struct ShmDriver {
     deadline: CloseDeadline,
     idle: IdleTimer,
     reads: u32,
+    unread: PartialMessage,
     _ticket: Option<PeerPermit>,
 }
 
@@ -43,6 +44,7 @@ pub(super) fn spawn(
         deadline: CloseDeadline::new(close_timeout),
         idle,
         reads: 0,
+        unread: PartialMessage::default(),
         _ticket: ticket,
     };
     driver::spawn(lifecycle, driver);
@@ -50,14 +52,14 @@ pub(super) fn spawn(
 
 impl Driver for ShmDriver {
     async fn step(&mut self) -> Result<()> {
-        let Self { control_socket, lost, deadline, idle, reads, .. } = self;
+        let Self { control_socket, lost, deadline, idle, reads, unread, .. } = self;
         if control_socket.is_finished() {
             return control_socket.lifecycle.finish(Ok(())).clone();
         }
         let socket = &control_socket.socket;
         tokio::select! {
             biased;
-            read = socket.async_io(Interest::READABLE, || control_socket.read()), if *reads < READS_PER_TURN => {
+            read = socket.async_io(Interest::READABLE, || control_socket.read(unread)), if *reads < READS_PER_TURN => {
                 read.map_err(|error| Error::peer_lost(&error).caused_by(error))??;
                 *reads += 1;
                 control_socket.has_pages.fetch_or(std::mem::take(&mut idle.awaits_credit), Relaxed);

@@ -40,8 +40,8 @@ struct Inbound {
 }
 
 impl Inbound {
-    fn create(config: &Config) -> Result<Self> {
-        let (segment, file) = Segment::create(config.queue_depth)?;
+    fn create(config: &Config, pool_len: usize) -> Result<Self> {
+        let (segment, file) = Segment::create(config.queue_depth, pool_len)?;
         Ok(Self { segment, file, wakeups: Wakeups::new()? })
     }
 
@@ -61,11 +61,16 @@ struct Outbound {
 }
 
 impl Outbound {
-    fn open(hello: Hello, file: impl AsFd, eventfd: Foreign, process: PeerProcess) -> Result<Self> {
+    fn open(
+        hello: Hello,
+        (file, pool_len): (impl AsFd, usize),
+        eventfd: Foreign,
+        process: PeerProcess,
+    ) -> Result<Self> {
         if !matches!(eventfd.kind, Kind::Eventfd | Kind::Unknown) {
             return Err(Error::violation(Violation("its eventfd is another kind of descriptor")));
         }
-        let segment = Segment::open(file, hello.depth)?;
+        let segment = Segment::open(file, hello.depth, pool_len)?;
         Ok(Self { hello, segment, waker: PeerWaker::new(eventfd), process })
     }
 }
@@ -149,11 +154,14 @@ pub(crate) async fn connect_to_file(config: &Config, path: &str) -> Result<Conne
 async fn greet(config: &Config, socket: Socket) -> Result<Connection> {
     user::check_peer(&socket, &config.allowed_uids)?;
     identify_senders(&socket, true);
-    let inbound = Inbound::create(config)?;
+    let inbound = Inbound::create(config, 0)?;
     // A listener that refuses may have hung up already, and its answer says why.
     let outbound = match inbound.offer(config, &socket).await {
         Err(error) if error.kind() != ErrorKind::PeerLost => return Err(error),
-        _ => receive_hello(&socket, &mut [0; HELLO_LEN]).await?,
+        _ => {
+            receive_hello(&socket, &mut [0; HELLO_LEN], |hello| config.pool_shared_with(hello))
+                .await?
+        }
     };
     assemble(config, socket, inbound, outbound, None)
 }
@@ -182,9 +190,9 @@ async fn accept(config: Config, admission: Arc<Admission>, socket: Socket) -> Re
     // Our hello makes the peer's `connect` succeed, so all that can fail comes before it.
     let prepared = async {
         user::check_peer(&socket, &config.allowed_uids)?;
-        let outbound = receive_hello(&socket, &mut hello).await?;
+        let outbound = receive_hello(&socket, &mut hello, |_| 0).await?;
         let ticket = admission.admit(&config).await?;
-        let inbound = Inbound::create(&config)?;
+        let inbound = Inbound::create(&config, config.pool_shared_with(&outbound.hello))?;
         inbound.offer(&config, &socket).await?;
         Ok::<_, Error>((inbound, outbound, ticket))
     };
@@ -202,15 +210,20 @@ async fn accept(config: Config, admission: Arc<Admission>, socket: Socket) -> Re
 
 pub(crate) fn pair(config: &Config) -> Result<(Connection, Connection)> {
     let failed = |error| Error::io("cannot make a pair of connections", error);
-    let direction = || {
-        let inbound = Inbound::create(config)?;
+    let direction = |pool_len| {
+        let inbound = Inbound::create(config, pool_len)?;
         let eventfd = Foreign::new(inbound.wakeups.descriptor().try_clone().map_err(failed)?);
-        let outbound =
-            Outbound::open(config.hello(), &inbound.file, eventfd, PeerProcess::Unwatched)?;
+        let outbound = Outbound::open(
+            config.hello(),
+            (&inbound.file, pool_len),
+            eventfd,
+            PeerProcess::Unwatched,
+        )?;
         Ok::<_, Error>((inbound, outbound))
     };
     let (near, far) = UnixStream::pair().map_err(failed)?;
-    let ((near_in, far_out), (far_in, near_out)) = (direction()?, direction()?);
+    let pool_len = config.pool_shared_with(&config.hello());
+    let ((near_in, far_out), (far_in, near_out)) = (direction(0)?, direction(pool_len)?);
     Ok((
         assemble(config, Socket::new(near), near_in, near_out, None)?,
         assemble(config, Socket::new(far), far_in, far_out, None)?,
@@ -227,8 +240,9 @@ fn assemble(
 ) -> Result<Connection> {
     let (mut inbox, eventfd) = (Inbox::new(config), inbound.wakeups.descriptor().clone());
     let membership = inbox.membership.clone();
-    let pool = (&inbound.segment, config.pool_shared_with(&outbound.hello));
-    let control_socket = ControlSocket::new(socket, Outbox::new(config), &mut inbox, pool);
+    let pools = inbound.segment.pools.clone().or(outbound.segment.pools.clone());
+    let control_socket =
+        ControlSocket::new(socket, Outbox::new(config), &mut inbox, &inbound.segment, pools);
     let idle = IdleTimer::new(outbound.segment.credit_bell());
     let cred = control_socket.socket.peer_cred().ok().map(PeerCred);
     let max_message = config.max_message_size.min(outbound.hello.max_message_size);
@@ -259,7 +273,12 @@ async fn send_hello(
     sent.await.map(drop).map_err(socket_error)
 }
 
-async fn receive_hello(socket: &Socket, hello: &mut [u8]) -> Result<Outbound> {
+/// `pool_len` gives the size of the pools that the peer's memory may have.
+async fn receive_hello(
+    socket: &Socket,
+    hello: &mut [u8],
+    pool_len: impl FnOnce(&Hello) -> usize,
+) -> Result<Outbound> {
     // A hello is sent in one call, so it comes in one.
     let received = socket.async_io(Interest::READABLE, || socket.receive(hello)).await;
     let mut received = received.map_err(socket_error)?;
@@ -280,7 +299,12 @@ async fn receive_hello(socket: &Socket, hello: &mut [u8]) -> Result<Outbound> {
             return Err(Error::violation(Violation(what)));
         }
     };
-    Outbound::open(hello, file, eventfd, PeerProcess::new(received.pid, received.pidfd)?)
+    Outbound::open(
+        hello,
+        (file, pool_len(&hello)),
+        eventfd,
+        PeerProcess::new(received.pid, received.pidfd)?,
+    )
 }
 
 fn socket_error(error: io::Error) -> Error {

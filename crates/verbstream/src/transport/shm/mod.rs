@@ -12,6 +12,7 @@ mod handshake;
 mod idle;
 mod mapping;
 mod poll_pacer;
+mod pools;
 mod process;
 mod segment;
 mod socket;

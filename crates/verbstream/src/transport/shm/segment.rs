@@ -5,10 +5,11 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU64};
 
-use verbstream_proto::{GRANULES, MAX_CONTEXTS, SLOT_PAYLOAD};
+use verbstream_proto::{GRANULES, MAX_CONTEXTS, Role, SLOT_PAYLOAD};
 use verbstream_ring::{BLOCK, Memory};
 
-use super::mapping::{Mapping, sealed_file};
+use super::mapping::{Mapping, file_limit_below, sealed_file, sealed_len};
+use super::pools::{PoolLayout, Pools};
 use crate::Result;
 use crate::send::SharedDoorbell;
 
@@ -23,19 +24,37 @@ const HEADER_LEN: usize = 4096;
 pub(super) struct Segment {
     mapping: Mapping,
     blocks: usize,
+    /// Only in the listener's.
+    pub(super) pools: Option<Arc<Pools>>,
 }
 
 impl Segment {
-    /// Makes the memory for a window of `depth`.
-    pub(super) fn create(depth: usize) -> Result<(Arc<Self>, OwnedFd)> {
-        let file = sealed_file(len(blocks(depth)), "queue_depth")?;
-        Ok((Self::open(&file, depth)?, file))
+    /// Makes the memory for a window of `depth`. A listener adds pools of `pool_len` bytes, unless
+    /// the file may not be that long.
+    pub(super) fn create(depth: usize, pool_len: usize) -> Result<(Arc<Self>, OwnedFd)> {
+        let with_pools = layout(depth, pool_len).file_len();
+        let len = if file_limit_below(with_pools).is_none() {
+            with_pools
+        } else {
+            layout(depth, 0).file_len()
+        };
+        let file = sealed_file(len)?;
+        Ok((Self::map(&file, depth, pool_len, Role::Passive)?, file))
     }
 
-    /// Maps the memory that a peer made.
-    pub(super) fn open(file: impl AsFd, depth: usize) -> Result<Arc<Self>> {
-        let blocks = blocks(depth);
-        Ok(Arc::new(Self { mapping: Mapping::new(file, len(blocks), true)?, blocks }))
+    /// Maps the memory that a peer made. A listener's may have pools of `pool_len` bytes.
+    pub(super) fn open(file: impl AsFd, depth: usize, pool_len: usize) -> Result<Arc<Self>> {
+        Self::map(file, depth, pool_len, Role::Active)
+    }
+
+    fn map(file: impl AsFd, depth: usize, pool_len: usize, role: Role) -> Result<Arc<Self>> {
+        let (bare, with_pools) = (layout(depth, 0), layout(depth, pool_len));
+        let len = sealed_len(&file, [bare.file_len(), with_pools.file_len()])?;
+        let layout = if len == bare.file_len() { bare } else { with_pools };
+        let mut mapping = Mapping::new(file, layout.mapped_len())?;
+        // SAFETY: `sealed_len` has checked the file.
+        let pools = unsafe { Pools::split_from(&mut mapping, layout, role) };
+        Ok(Arc::new(Self { mapping, blocks: blocks(depth), pools }))
     }
 
     /// The blocks in each context.
@@ -93,6 +112,9 @@ fn blocks(depth: usize) -> usize {
     depth.next_power_of_two() * SLOT_PAYLOAD / BLOCK
 }
 
-fn len(blocks: usize) -> usize {
-    HEADER_LEN + MAX_CONTEXTS * Memory::shared_len(blocks)
+fn layout(depth: usize, pool_len: usize) -> PoolLayout {
+    PoolLayout {
+        segment_len: HEADER_LEN + MAX_CONTEXTS * Memory::shared_len(blocks(depth)),
+        pool_len,
+    }
 }

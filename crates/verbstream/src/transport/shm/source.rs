@@ -253,6 +253,21 @@ impl ShmSource {
         Ok(())
     }
 
+    /// Maps the peer's pool, for its first loan.
+    #[cold]
+    fn open_pool(&self) {
+        let Some((pool, pools)) = self.inbox.pool.as_ref().zip(self.control_socket.pools.as_ref())
+        else {
+            return;
+        };
+        match pools.take_incoming() {
+            // SAFETY: the peer is trusted not to rewrite a payload unless `copy_payloads` is on,
+            // which offers no pool.
+            Ok(memory) => unsafe { pool.open(memory, pools.pool_len(), true) },
+            Err(error) => self.control_socket.fail(error),
+        }
+    }
+
     #[inline(never)]
     fn take_packed(
         &mut self,
@@ -262,7 +277,7 @@ impl ShmSource {
         buffer: &mut Prefetch<Run>,
     ) -> Result<Option<usize>, Violation> {
         if tag == LOAN_TAG && self.inbox.pool.as_ref().is_some_and(|pool| !pool.is_open()) {
-            self.control_socket.read_until_pool();
+            self.open_pool();
         }
         let lease = Lease { index, mark: record.end };
         let origin = Origin { context: index, lease, start_mark: record.start, copy: false };

@@ -10,7 +10,6 @@ use verbstream_ring::{BLOCK, Context};
 use super::control::ControlSocket;
 use super::eventfd::PeerWaker;
 use super::idle::BLOCKS_PER_REPORT;
-use super::mapping::{Mapping, sealed_file};
 use super::segment::Segment;
 use crate::send::{Geometry, LoanRoute, LoanStatuses, PoolMemory, SharedDoorbell, Wire};
 use crate::{Error, Result, SendQueue};
@@ -75,18 +74,14 @@ impl Wire for ShmWire {
     }
 
     fn loan_route(&self) -> (LoanRoute, usize) {
-        let len = self.control_socket.pool_len;
-        (if len > 0 { LoanRoute::Mapped } else { LoanRoute::Copied }, len)
+        let pools = self.control_socket.pools.as_ref();
+        pools.map_or((LoanRoute::Copied, 0), |pools| (LoanRoute::Mapped, pools.pool_len()))
     }
 
-    fn open_pool(&self, len: usize) -> Result<PoolMemory> {
-        let file = sealed_file(len, "loan_pool")?;
-        // SAFETY: it is writable.
-        let memory = Arc::new(unsafe { Mapping::new(&file, len, true)?.into_memory() }?);
-        let passed = self.control_socket.pass_pool(file.as_fd());
-        passed.map_err(|error| Error::io("cannot pass a pool to the peer", error))?;
+    fn open_pool(&self, _len: usize) -> Result<PoolMemory> {
+        let pools = self.control_socket.pools.as_ref().ok_or_else(Error::closed)?;
         Ok(PoolMemory {
-            memory,
+            memory: pools.take_outgoing()?,
             statuses: LoanStatuses(self.segment.clone()),
             route: LoanRoute::Mapped,
         })
