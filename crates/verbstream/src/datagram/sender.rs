@@ -35,6 +35,7 @@ pub(crate) fn send_queue(
         max_message: max_len,
         immediates: transmitter.carries_immediates(),
         // About once for each full claim.
+        is_shared: false,
         reap_mask: !((SLOT_PAYLOAD / BLOCK) as u64 - 1),
     };
     let outbox = Outbox::new(config);

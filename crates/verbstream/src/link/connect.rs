@@ -45,6 +45,7 @@ pub(crate) fn start<F: Fabric>(
         max_whole: (packet_len - BLOCK).min(max_message),
         max_message,
         immediates: false,
+        is_shared: false,
         reap_mask: !(post_blocks.next_power_of_two() as u64 - 1),
     };
     let pool_len = config.pool_shared_with(&hello);

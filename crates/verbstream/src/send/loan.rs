@@ -180,7 +180,7 @@ impl SendQueue {
         let mut loan = self.borrow(len, self.0.suits_pool(len)).await?;
         let mut filled = 0;
         for part in slices.iter().flat_map(|slice| slice.chunks(4 * SLOT_PAYLOAD)) {
-            loan[filled..][..part.len()].copy_from_slice(part);
+            self.0.copy(&mut loan[filled..], part);
             filled += part.len();
             coop::consume_budget().await;
         }

@@ -20,6 +20,8 @@ pub(crate) const MAX_UNFETCHED: usize = 32;
 /// A plain `send` waits while this many messages, and this many windows' bytes, are in flight. That
 /// keeps both ends busy, and little of the pool in use. A guess.
 const MOST_AHEAD: usize = 4;
+/// Beyond this many bytes two messages are enough, and more would only leave the cache. Measured.
+const LONG_BACKLOG: usize = 8 << 20;
 /// The kept loans that each call looks at, so that many of them cost no more than a few.
 const KEPT_PER_LOOK: usize = 4;
 
@@ -181,7 +183,8 @@ impl LoanPool {
         if is_paced {
             let ahead = books.sent.iter().filter(awaited).map(|loan| loan.span.len());
             let bytes = books.granules.offset(ahead.clone().sum());
-            if bytes >= self.most_bytes_ahead && ahead.count() >= MOST_AHEAD {
+            let most = if bytes > LONG_BACKLOG { 2 } else { MOST_AHEAD };
+            if bytes >= self.most_bytes_ahead && ahead.count() >= most {
                 return Taken::Later;
             }
         }

@@ -138,7 +138,7 @@ impl Writer {
         let mut room = &mut claim.bytes()[headroom..headroom + len];
         for slice in slices {
             let (filled, rest) = room.split_at_mut(slice.len().min(room.len()));
-            copy_message(filled, &slice[..filled.len()]);
+            self.copy(filled, &slice[..filled.len()]);
             room = rest;
         }
         Poll::Ready(
@@ -151,7 +151,7 @@ impl Writer {
     #[inline(always)]
     fn send_whole(&self, mut claim: Claim<'_>, message: &[u8]) -> Result<()> {
         let end = self.geometry.headroom + message.len();
-        copy_message(&mut claim.bytes()[self.geometry.headroom..end], message);
+        self.copy(&mut claim.bytes()[self.geometry.headroom..end], message);
         self.committed(claim.commit_all(lone_message_tag(message.len())), 1, message.len())
     }
 }

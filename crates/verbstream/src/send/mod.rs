@@ -1,6 +1,7 @@
 //! Sending, above the transports.
 
 mod batch;
+mod bulk_copy;
 mod counter;
 mod deadline;
 mod deferred;

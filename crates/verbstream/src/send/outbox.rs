@@ -12,6 +12,7 @@ use verbstream_proto::MAX_CONTEXTS;
 use verbstream_ring::Context;
 
 use super::Wire;
+use super::bulk_copy::BulkCopier;
 use super::counter::SendCounter;
 use super::loan_pool::LoanPool;
 use super::wait_list::WaitList;
@@ -27,6 +28,7 @@ pub(super) struct ContextState {
     /// The room that a message took in the last record, and a little more, if their lengths
     /// differed; else 0. Relaxed: it is a hint.
     pub(super) mixed_len: std::sync::atomic::AtomicUsize,
+    pub(super) copier: BulkCopier,
     pub(super) spinner: Mutex<Spinner>,
     /// Relaxed: ids only have to differ, and large messages take turns.
     pub(super) next_large_id: AtomicU32,
@@ -284,6 +286,7 @@ impl Outbox {
             context,
             counter: SendCounter::default(),
             mixed_len: 0.into(),
+            copier: BulkCopier::default(),
             spinner: Mutex::new(Spinner::new(self.wait)),
             next_large_id: AtomicU32::new(0),
         });

@@ -199,7 +199,7 @@ impl Writer {
         let goes_now = (*copied, end) == (0, message.len()) && coop::has_budget_remaining();
         let uncopied = (is_streamed && goes_now).then_some(message);
         if uncopied.is_none() {
-            range.bytes_mut()[*copied..end].copy_from_slice(&message[*copied..end]);
+            self.copy(&mut range.bytes_mut()[*copied..], &message[*copied..end]);
             *copied = end;
         }
         if end < message.len() {
@@ -214,7 +214,7 @@ impl Writer {
         let Taken::Range(mut range) = self.outbox.loans.take(message.len(), u64::MAX, true) else {
             return Ok(false);
         };
-        range.bytes_mut().copy_from_slice(message);
+        self.copy(range.bytes_mut(), message);
         let blocks = self.blocks_for(LOAN_FRAME_LEN);
         let claim = self.try_room(|keep| self.context.claim(blocks, keep))?;
         Ok(self.commit_range(claim, &mut range, (message.len(), None))?)

@@ -26,6 +26,8 @@ pub(crate) struct Geometry {
     pub(crate) max_message: usize,
     /// A message may have immediate data. It is committed as a whole first piece, with that as its id.
     pub(crate) immediates: bool,
+    /// The receiver's core reads the very memory that writers fill.
+    pub(crate) is_shared: bool,
     /// A commit that changes any of these bits of the position calls [`Wire::reap`].
     pub(crate) reap_mask: u64,
 }

@@ -4,8 +4,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tokio::runtime::Handle;
+use verbstream_proto::copy_message;
 use verbstream_ring::{BLOCK, Rung};
 
+use super::bulk_copy::SHORTEST_BULK;
 use super::outbox::ContextState;
 use super::wait_list::WaitList;
 use super::{Geometry, Outbox, SharedDoorbell, Wire};
@@ -38,6 +40,16 @@ impl Writer {
             return Ok(());
         }
         Err(Error::new(ErrorKind::MessageTooLarge, self.wire.too_large(len, limit)))
+    }
+
+    /// Copies `from` to the start of `to`, which is in a context or the pool.
+    #[inline(always)]
+    pub(super) fn copy(&self, to: &mut [u8], from: &[u8]) {
+        if from.len() >= SHORTEST_BULK && self.geometry.is_shared {
+            self.state.copier.copy(&mut to[..from.len()], from);
+        } else {
+            copy_message(to, from);
+        }
     }
 
     /// Counts a commit, and tells the transport of it.

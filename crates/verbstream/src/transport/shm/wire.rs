@@ -36,6 +36,7 @@ pub(super) fn send_queue(
         max_whole: max_body.min(max_message),
         max_message,
         immediates: false,
+        is_shared: true,
         reap_mask: !(BLOCKS_PER_REPORT - 1),
     };
     let (outbox, data_bell, credit_bell) =
