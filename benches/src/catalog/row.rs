@@ -145,10 +145,10 @@ impl Case {
             Program::Iceoryx2(arguments) => format!("iceoryx2-peer {arguments} --count {count}"),
             Program::AsyncRdma(arguments) => format!("async-rdma-peer {arguments} --count {count}"),
             Program::Ucx { arguments, environment } => {
-                let settings: String =
-                    environment.iter().map(|(name, value)| format!("{name}={value} ")).collect();
-                let shm = if settings.contains("UCX_TLS") { "" } else { "UCX_TLS=posix,self " };
-                format!("{shm}{settings}ucx_perftest {arguments} -n {count}")
+                format!("{}ucx_perftest {arguments} -n {count}", ucx_settings(environment))
+            }
+            Program::UcxPeer { arguments, environment } => {
+                format!("{}ucx-peer {arguments} --count {count}", ucx_settings(environment))
             }
             Program::Bandwidth(name, arguments) => format!("{name} {arguments} -n {count}"),
             Program::RcPingPong(arguments) => format!("ibv_rc_pingpong {arguments} -n {count}"),
@@ -170,11 +170,22 @@ pub(crate) enum Program {
         arguments: String,
         environment: &'static [(&'static str, &'static str)],
     },
+    /// Our own program over UCX, which reads what it receives.
+    UcxPeer {
+        arguments: String,
+        environment: &'static [(&'static str, &'static str)],
+    },
     /// One of perftest's bandwidth programs, and its arguments.
     Bandwidth(&'static str, &'static str),
     RcPingPong(&'static str),
     /// spead2 as the server, and the arguments of the worker that is its client.
     Spead2(String),
+}
+
+fn ucx_settings(environment: &[(&str, &str)]) -> String {
+    let settings: String =
+        environment.iter().map(|(name, value)| format!("{name}={value} ")).collect();
+    if settings.contains("UCX_TLS") { settings } else { format!("UCX_TLS=posix,self {settings}") }
 }
 
 impl fmt::Display for Row {

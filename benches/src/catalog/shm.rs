@@ -6,9 +6,10 @@ use super::row::{Bound, Case, Metric, Program, Row, RowKind, SUBJECT, Timed, Tra
 const RUNS: u32 = 5;
 const SWEEP_RUNS: u32 = 3;
 
-/// By default UCX cuts a message into segments of 8 KiB. Whole, 64 KiB go up to twice as fast.
-const UCX_WHOLE_MESSAGES: &[(&str, &str)] =
-    &[("UCX_POSIX_SEG_SIZE", "66000"), ("UCX_RNDV_THRESH", "inf")];
+/// By default UCX cuts a message into segments of 8 KiB, and longer ones are faster. Above 65,535
+/// bytes their length wraps, and `ucx_perftest` then counts messages that arrive empty.
+const UCX_LONG_SEGMENTS: &[(&str, &str)] =
+    &[("UCX_POSIX_SEG_SIZE", "33000"), ("UCX_RNDV_THRESH", "inf")];
 
 pub(super) fn rows() -> Vec<Row> {
     vec![
@@ -21,7 +22,7 @@ pub(super) fn rows() -> Vec<Row> {
         paced_latency(),
         sleep_latency(),
         bandwidth("shm-4k", "shm, 4 KiB", 4 << 10, &[]),
-        bandwidth("shm-64k", "shm, 64 KiB", 64 << 10, UCX_WHOLE_MESSAGES),
+        bandwidth("shm-64k", "shm, 64 KiB", 64 << 10, UCX_LONG_SEGMENTS),
         large("shm-1m", "shm, `send` of 1 MiB", 1 << 20),
         large("shm-16m", "shm, `send` of 16 MiB", 16 << 20),
         loans("shm-loan-64k", "shm, loans of 64 KiB", 64 << 10),
@@ -270,46 +271,50 @@ fn bandwidth(
         ucx("UCX", count, &format!("-t ucp_am_bw -s {size}")),
     ];
     if !tuning.is_empty() {
-        cases.push(tuned("UCX, whole messages", ""));
+        cases.push(tuned("UCX, long segments", ""));
     }
     cases.extend([
         tuned("UCX, copying out", " -y"),
         Case::worker("Framed<UnixStream>", count / 4, format!("rate --size {size} --link framed")),
         Case::worker("bare ring", count, format!("rate --size {size} --link ring")),
     ]);
+    cases.extend(ucx_reading(&format!("rate --size {size}"), count));
     row(
         name,
         title,
-        "UCX's receiver reads the payload only when copying out; all the others read every byte. \
+        "`ucx_perftest` reads the payload only when copying out; all the others read every byte. \
          The target is judged against UCX's best figure.",
         Timed::new(Metric::BytesPerSecond { size }, RUNS, cases).target(AtLeast(1.0), "UCX"),
     )
 }
 
-/// UCX's ways to move a large message: one copy by the kernel, and two through shared memory.
-fn ucx_large(size: u32, count: u64) -> [Case; 2] {
-    let case = |name, arguments, environment| {
-        Case::new(name, count, Program::Ucx { arguments, environment })
+/// UCX's ways to move a message that is then read: one copy by the kernel, or shared memory.
+fn ucx_reading(work: &str, count: u64) -> [Case; 2] {
+    let case = |name, environment| {
+        Case::new(name, count, Program::UcxPeer { arguments: work.into(), environment })
     };
     [
-        case("UCX, one copy", format!("-t tag_bw -s {size}"), &[("UCX_TLS", "posix,cma")][..]),
-        case(
-            "UCX, copying out",
-            format!("-t ucp_am_bw -s {size} -y"),
-            if size <= 64 << 10 { UCX_WHOLE_MESSAGES } else { &[] },
-        ),
+        case("UCX, one copy, read", &[("UCX_TLS", "posix,cma")][..]),
+        case("UCX, segments, read", UCX_LONG_SEGMENTS),
     ]
 }
 
 fn large(name: &'static str, title: &'static str, size: u32) -> Row {
     let count = (2 << 30) / u64::from(size);
-    let mut cases = vec![Case::worker(SUBJECT, count, format!("rate --size {size}"))];
-    cases.extend(ucx_large(size, count));
+    let (work, arguments) = (format!("rate --size {size}"), format!("-t ucp_am_bw -s {size} -y"));
+    let mut cases = vec![
+        Case::worker(SUBJECT, count, &work),
+        Case::new(
+            "UCX, copying out",
+            count,
+            Program::Ucx { arguments, environment: UCX_LONG_SEGMENTS },
+        ),
+    ];
+    cases.extend(ucx_reading(&work, count));
     row(
         name,
         title,
-        "verbstream copies once, and its receiver then reads every byte. UCX copies to the receiver's \
-         buffer, and does not read that.",
+        "Each receiver reads every byte, but for `ucx_perftest`, which only copies them out.",
         Timed::new(Metric::BytesPerSecond { size }, RUNS, cases).target(AtLeast(1.0), "UCX"),
     )
 }
@@ -319,14 +324,13 @@ fn loans(name: &'static str, title: &'static str, size: u32) -> Row {
     let mut cases = vec![
         Case::worker(SUBJECT, count, &work),
         Case::worker("with a pool of four", count, format!("{work} --loan-pool {}", 4 * size)),
-        Case::new("iceoryx2", count, Program::Iceoryx2(work)),
+        Case::new("iceoryx2", count, Program::Iceoryx2(work.clone())),
     ];
-    cases.extend(ucx_large(size, count));
+    cases.extend(ucx_reading(&work, count));
     row(
         name,
         title,
-        "verbstream and iceoryx2 write and read every byte, and iceoryx2 buffers two. UCX does less: it sends one buffer that it \
-         never writes, and does not read its copy.",
+        "Every byte is written and read. iceoryx2 and UCX keep two messages in flight.",
         Timed::new(Metric::BytesPerSecond { size }, RUNS, cases)
             .target(AtLeast(0.95), "iceoryx2")
             .target(AtLeast(1.3), "UCX"),

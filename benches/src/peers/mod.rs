@@ -43,6 +43,10 @@ pub(crate) fn locate(program: &Program, options: &Options) -> Result<PathBuf, St
             options.ucx_perftest.clone(),
             "install `ucx` from conda-forge or `ucx-utils` from Debian, or give `--ucx-perftest`",
         ),
+        Program::UcxPeer { .. } => (
+            project_root().join("target/ucx-peer"),
+            "`benches/peers/ucx/build PREFIX`, with the folder that UCX is installed in",
+        ),
         Program::Bandwidth(name, _) => (name.into(), "`apt-get install perftest`"),
         Program::RcPingPong(_) => ("ibv_rc_pingpong".into(), "`apt-get install ibverbs-utils`"),
         Program::Spead2(_) => {
@@ -86,6 +90,11 @@ pub(crate) fn run(
         }
         Program::Ucx { arguments, environment } => {
             ucx::run(file, arguments, environment, count, context)
+        }
+        Program::UcxPeer { arguments, environment } => {
+            let mut pair = workers::commands(file, arguments, count, context);
+            pair.iter_mut().for_each(|command| ucx::configure(command, environment));
+            workers::run(pair, context)
         }
         Program::Bandwidth(_, arguments) => perftest::bandwidth(file, arguments, count, context),
         Program::RcPingPong(arguments) => perftest::ping_pong(file, arguments, count, context),

@@ -9,6 +9,10 @@ use super::context::RunContext;
 use super::sample::Sample;
 use crate::process::{Ready, free_port};
 
+pub(super) fn configure(command: &mut Command, environment: &[(&str, &str)]) {
+    command.env("UCX_TLS", "posix,self").envs(environment.iter().copied());
+}
+
 pub(super) fn run(
     file: &Path,
     arguments: &str,
@@ -19,7 +23,7 @@ pub(super) fn run(
     let (port, warm_up) = (free_port()?, count.div_ceil(10));
     let [server, mut client] = [(); 2].map(|()| {
         let mut command = Command::new(file);
-        command.env("UCX_TLS", "posix,self").envs(environment.iter().copied());
+        configure(&mut command, environment);
         command.args(["-p", &port.to_string()]);
         command
     });

@@ -21,6 +21,7 @@ pub struct Outcome {
     /// Present beside pipelining clients: the whole round trips of a quiet one.
     pub quiet_client: Option<Latency>,
     /// What they cost.
+    #[serde(default)]
     pub counters: Counters,
     /// Present on a server with several peers.
     pub footprint: Option<Footprint>,
