@@ -41,6 +41,7 @@ mod ends;
 mod isolation;
 mod leaks;
 mod limits;
+mod loans;
 mod network;
 mod peers;
 mod profiles;

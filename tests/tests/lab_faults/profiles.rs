@@ -48,7 +48,6 @@ profiles!(roce:
 profiles!(both: irdma_iwarp [], cxgb4 [], erdma [Atomics], qedr [Atomics]);
 
 faults!(roce;
-    loans_go_through_windows_on_a_card: CurrentThread [connection, queue],
     a_device_without_connections_says_so: CurrentThread [connection],
     a_full_queue_fits_with_the_rings_of_mlx5: CurrentThread [queue],
     a_full_queue_fits_with_the_rings_of_bnxt_re: CurrentThread [queue],
@@ -62,23 +61,8 @@ faults!(
 );
 
 /// A client that locks little, since it shares the limit with its server here.
-fn small() -> Config {
+pub(crate) fn small() -> Config {
     Config::new().wait(Wait::Sleep).queue_depth(2).send_window(64 * KIB)
-}
-
-/// One at a time, since the device beneath would run a bind again behind a packet that it resent.
-async fn loans_go_through_windows_on_a_card(kind: Kind) {
-    shim::impose("mlx5");
-    let Flow { mut near, mut far, .. } = kind.open(&small().loan_pool(MIB).max_peers(2)).await;
-    for (tx, rx) in [(&near.tx, &mut far.rx), (&far.tx, &mut near.rx)] {
-        for n in 0..4 {
-            let mut loan = tx.loan(100 * KIB).await.unwrap();
-            loan.copy_from_slice(&patterned(n, 100 * KIB));
-            tx.send_loan(loan).await.and(tx.flush().await).unwrap();
-            expect_numbers(rx, n..n + 1).await;
-        }
-        assert_eq!(tx.stats().copied_loans, 0);
-    }
 }
 
 /// Lengths around the inline sizes, the packets of a queue and those of a connection.

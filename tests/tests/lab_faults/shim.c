@@ -242,6 +242,19 @@ void shim_doom(const char *device) { doomed = device; }
 
 void shim_stop_in_handshake(void) { stop_in_handshake = true; }
 
+/* The longest regions that any queue pair of their domain could read, and write. */
+static _Atomic size_t longest_open[2];
+
+#undef ibv_reg_mr
+struct ibv_mr *ibv_reg_mr(struct ibv_pd *domain, void *start, size_t len, int access) {
+    for (int is_write = 0; is_write < 2; is_write++)
+        if (access & (is_write ? IBV_ACCESS_REMOTE_WRITE : IBV_ACCESS_REMOTE_READ))
+            longest_open[is_write] = MAX(longest_open[is_write], len);
+    return REAL(ibv_reg_mr)(domain, start, len, access);
+}
+
+size_t shim_longest_open(int is_write) { return longest_open[is_write]; }
+
 uint32_t shim_most_slots(void) {
     pthread_mutex_lock(&lock);
     uint32_t most = most_slots;

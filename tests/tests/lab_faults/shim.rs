@@ -94,6 +94,11 @@ pub(crate) fn most_slots() -> u32 {
     call!(shim_most_slots() -> u32)
 }
 
+/// The longest regions that were registered for peers to read, and to write.
+pub(crate) fn longest_open() -> [usize; 2] {
+    [0, 1].map(|is_write| call!(shim_longest_open(is_write => c_int) -> usize))
+}
+
 /// Has the devices behave as the card of that name, in `profiles.c`. Call it before any is used.
 pub(crate) fn impose(profile: &str) {
     call!(shim_impose(name(profile) => *const c_char));

@@ -151,9 +151,9 @@ impl Config {
     /// one, of the smaller of the two ends' sizes. It takes memory only as it is used.
     ///
     /// Over `rdma://` a pool is locked whole, at both ends, at its first use. So unless this is set,
-    /// large messages are copied where locked memory is limited. Over `rdma://` and `tcp://` they are
-    /// also copied in a queue of many peers, whose [`spill_limit`](Self::spill_limit) does not count
-    /// the pools that this setting gives each peer.
+    /// large messages are copied where locked memory is limited, as on any transport where address
+    /// space is. Over `rdma://` and `tcp://` they are also copied in a queue of many peers, whose
+    /// [`spill_limit`](Self::spill_limit) does not count the pools that this setting gives each peer.
     pub fn loan_pool(mut self, bytes: usize) -> Self {
         self.loan_pool = Some(bytes);
         self
@@ -169,7 +169,8 @@ impl Config {
 
     /// Copies each message to the heap on arrival, so that a `shm://` peer cannot change it while
     /// it is read. Off by default, since it costs a copy and an allocation for each record. Large
-    /// messages then come in pieces, so that no peer can write to a pool that is being read.
+    /// messages then come in pieces, so that no `shm://` or `rdma://` peer can write to a pool that is
+    /// being read.
     pub fn copy_payloads(mut self, copy: bool) -> Self {
         self.copy_payloads = copy;
         self

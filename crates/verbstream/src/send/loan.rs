@@ -133,6 +133,7 @@ impl SendQueue {
     ///
     /// A loan of up to 16 KiB, one from the heap or from another connection, and one for a peer
     /// without a pool, is copied; see [`SendStats::copied_loans`](crate::SendStats::copied_loans).
+    /// Over `rdma://` the first waits until the peer has registered its pool, or refused to.
     ///
     /// # Cancel safety
     ///

@@ -1,0 +1,64 @@
+//! What each way of moving a loan opens to the peer.
+
+use std::time::Duration;
+
+use tokio::join;
+use verbstream::{RecvQueue, SendQueue};
+use verbstream_tests::*;
+
+use crate::ends::*;
+use crate::profiles::small;
+use crate::shim;
+
+faults!(no_peer_can_read_a_pool: CurrentThread [connection, queue]);
+faults!(roce;
+    with_sound_windows_no_peer_can_write_to_a_pool_either: MultiThread [connection, queue],
+    without_windows_a_queue_refuses_loans_and_sends_its_own: CurrentThread [queue],
+);
+
+const POOL: usize = MIB;
+/// More than there are windows for.
+const COUNT: u64 = 48;
+
+/// Lends in both directions at once. Gives how many loans each end copied.
+async fn exchange_loans(kind: Kind) -> [u64; 2] {
+    // Under a profile, nothing guards against what Soft-RoCE does when it resends packets.
+    let config = small().loan_pool(POOL).max_peers(2).link_timeout(Duration::from_secs(60));
+    let Flow { mut near, mut far, .. } = kind.open(&config).await;
+    let lend = async |tx: &SendQueue, rx: &mut RecvQueue| {
+        let sending = async {
+            for n in 0..COUNT {
+                let len = if n % 16 == 15 { 300 * KIB } else { 17 * KIB };
+                let mut loan = tx.loan(len).await.unwrap();
+                loan.copy_from_slice(&patterned(n, len));
+                tx.send_loan(loan).await.unwrap();
+            }
+            tx.flush().await.unwrap();
+        };
+        join!(sending, async {
+            expect_numbers(rx, 0..COUNT).await;
+            rx.waiting().unwrap();
+        });
+        tx.stats().copied_loans
+    };
+    join!(lend(&near.tx, &mut far.rx), lend(&far.tx, &mut near.rx)).into()
+}
+
+async fn no_peer_can_read_a_pool(kind: Kind) {
+    let is_refused = kind == Kind::Queue && lab::is_iwarp();
+    assert_eq!(exchange_loans(kind).await, [if is_refused { COUNT } else { 0 }, 0]);
+    let [readable, writable] = shim::longest_open();
+    assert!(readable <= 4 * KIB && writable == POOL, "{readable} and {writable} bytes");
+}
+
+async fn with_sound_windows_no_peer_can_write_to_a_pool_either(kind: Kind) {
+    shim::impose("mlx5");
+    assert_eq!(exchange_loans(kind).await, [0, 0]);
+    assert_eq!(shim::longest_open(), [0, 0]);
+}
+
+/// Its other peers could write to the pool that it would open.
+async fn without_windows_a_queue_refuses_loans_and_sends_its_own(kind: Kind) {
+    shim::impose("hns");
+    assert_eq!(exchange_loans(kind).await, [COUNT, 0]);
+}
