@@ -22,7 +22,7 @@ pub(crate) struct SlotLender {
 }
 
 struct SlotHolders {
-    /// For each lent slot, its loans, plus one while its run lives. 0 for the others.
+    /// For each lent slot, its owned messages, plus one while its run lives. 0 for the others.
     holders: Box<[usize]>,
     returned: Vec<usize>,
 }
@@ -34,7 +34,7 @@ impl SlotLender {
         Self { _memory: memory, slots_out: Mutex::new(slots_out), out: AtomicUsize::new(0) }
     }
 
-    /// A loan of `payload`, unless half the slots are out.
+    /// `payload` where it lies, unless half the slots are out.
     ///
     /// # Safety
     ///
@@ -55,7 +55,7 @@ impl SlotLender {
     }
 
     /// The run of `slot` is gone. Returns whether the slot is free; if not, it is
-    /// [collected](Self::collect) after its last loan.
+    /// [collected](Self::collect) after its last holder.
     #[inline]
     pub(crate) fn release(&self, slot: usize) -> bool {
         if self.out.load(Relaxed) == 0 {
@@ -103,7 +103,7 @@ pub(super) struct LentSlot {
     slot: u32,
 }
 
-// SAFETY: a loan only reads bytes that nobody writes while it lives.
+// SAFETY: it only reads bytes that nobody writes while it lives.
 unsafe impl Send for LentSlot {}
 // SAFETY: as above.
 unsafe impl Sync for LentSlot {}
@@ -145,7 +145,7 @@ mod tests {
     }
 
     #[test]
-    fn a_slot_returns_once_after_its_run_and_every_loan_in_any_order() {
+    fn a_slot_returns_once_after_its_run_and_every_holder_in_any_order() {
         let lender = Arc::new(SlotLender::new(Arc::new(()), 4));
         let (first, second) = (lend(&lender, 0).unwrap(), lend(&lender, 1).unwrap());
         let clone = first.clone();
@@ -161,10 +161,10 @@ mod tests {
     #[test]
     fn at_most_half_the_slots_are_lent() {
         let lender = Arc::new(SlotLender::new(Arc::new(()), 5));
-        let loans = [0, 1, 2, 1].map(|slot| lend(&lender, slot));
-        assert_eq!(loans.each_ref().map(Option::is_some), [true, true, false, true]);
+        let lent = [0, 1, 2, 1].map(|slot| lend(&lender, slot));
+        assert_eq!(lent.each_ref().map(Option::is_some), [true, true, false, true]);
         lender.release(0);
-        drop(loans);
+        drop(lent);
         assert_eq!(collected(&lender), [0]);
         assert!(lend(&lender, 2).is_some());
     }

@@ -32,7 +32,7 @@ const DEFERRED: u64 = 0;
 const EVERY_BLOCK: usize = usize::MAX / 2;
 
 #[derive(Debug, Default)]
-struct Queues {
+struct WaitQueues {
     room: RoomQueue,
     large: LargeQueue,
     last_ticket: u64,
@@ -43,7 +43,7 @@ struct Queues {
     due: VecDeque<Waker>,
 }
 
-impl Queues {
+impl WaitQueues {
     fn next_ticket(&mut self) -> u64 {
         self.last_ticket += 1;
         self.last_ticket
@@ -81,7 +81,7 @@ pub(super) struct WaitList {
     /// The blocks that all waiters need. Relaxed: a task's own sends see its own changes, and
     /// between tasks it is a matter of fairness, except in [`defer`](Self::defer).
     held: AtomicUsize,
-    state: Mutex<Queues>,
+    state: Mutex<WaitQueues>,
     context: Arc<Context>,
     runtime: Handle,
 }
@@ -172,7 +172,7 @@ impl WaitList {
         });
     }
 
-    fn update<R>(self: &Arc<Self>, change: impl FnOnce(&mut Queues) -> R) -> R {
+    fn update<R>(self: &Arc<Self>, change: impl FnOnce(&mut WaitQueues) -> R) -> R {
         let mut state = lock(&self.state);
         // A large send that sleeps for want of room is not unpolled; its grace starts when it wakes.
         if state.holder_is_asleep() {
@@ -196,7 +196,7 @@ impl WaitList {
 
 /// Runs only while some writers depend on another's being polled.
 async fn keep_grace(list: Weak<WaitList>) {
-    let check = |state: &mut Queues| {
+    let check = |state: &mut WaitQueues| {
         state.pass_the_unpolled();
         state.has_timer = state.needs_timer();
         state.has_timer
@@ -239,7 +239,7 @@ impl RoomTicket {
         });
     }
 
-    fn is_refused(&self, state: &Queues) -> bool {
+    fn is_refused(&self, state: &WaitQueues) -> bool {
         state.closed && self.ticket != DEFERRED
     }
 

@@ -19,14 +19,14 @@ const CHUNK_PACKETS: usize = 1024;
 
 /// Payloads back to back. It allocates only while it grows to its bounds.
 #[derive(Default)]
-pub(super) struct Chunk {
+pub(super) struct PayloadChunk {
     pub(super) bytes: Vec<u8>,
     pub(super) payloads: Vec<Range<usize>>,
     /// One for each payload, and then those left from earlier rounds.
     pub(super) metadata: Vec<Arc<Metadata>>,
 }
 
-impl Chunk {
+impl PayloadChunk {
     pub(super) fn has_room_for(&self, packet: &Packet<'_>) -> bool {
         self.payloads.len() < CHUNK_PACKETS
             && self.bytes.len() + packet.payload.len() <= CHUNK_BYTES
@@ -52,8 +52,8 @@ impl Chunk {
 #[derive(Default)]
 pub(super) struct Chunks {
     /// Oldest first, and none is empty.
-    pub(super) filled: VecDeque<Chunk>,
-    free: Vec<Chunk>,
+    pub(super) filled: VecDeque<PayloadChunk>,
+    free: Vec<PayloadChunk>,
     /// The thread has a packet, and no chunk to put it in.
     pub(super) starved: bool,
     pub(super) drops: Drops,
@@ -79,7 +79,7 @@ impl ChunkQueue {
         let closed = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             .map_err(|error| Error::io("cannot make an eventfd", error))?;
         let chunks = window_bytes.div_ceil(CHUNK_BYTES).max(2);
-        let free = (0..chunks).map(|_| Chunk::default()).collect();
+        let free = (0..chunks).map(|_| PayloadChunk::default()).collect();
         let state = Mutex::new(Chunks { free, ..Chunks::default() });
         Ok(Self { addr, state, signal: Signal::new(), freed: Condvar::new(), closed })
     }
@@ -90,7 +90,7 @@ impl ChunkQueue {
     }
 
     /// Blocks until there is an empty chunk. `None` if the queue is gone.
-    pub(super) fn take_free(&self) -> Option<Chunk> {
+    pub(super) fn take_free(&self) -> Option<PayloadChunk> {
         let mut state = self.lock();
         if state.free.is_empty() {
             state.starved = true;
@@ -108,7 +108,7 @@ impl ChunkQueue {
         Some(chunk)
     }
 
-    pub(super) fn give_back(&self, chunk: Chunk) {
+    pub(super) fn give_back(&self, chunk: PayloadChunk) {
         let mut state = self.lock();
         state.free.push(chunk);
         if std::mem::take(&mut state.starved) {

@@ -6,14 +6,14 @@ use std::os::fd::AsFd;
 use tokio::sync::oneshot;
 use verbstream_udp::capture::{self, Packet, Protocol, Reader};
 
-use super::chunks::{Chunk, ChunkQueue};
+use super::chunks::{ChunkQueue, PayloadChunk};
 use super::file::{self, Interruptible};
 use crate::{Config, Drops, Error, ErrorKind, Result};
 
 /// What was read, and not yet shown to the queue.
 struct Staging<'a> {
     chunks: &'a ChunkQueue,
-    chunk: Option<Chunk>,
+    chunk: Option<PayloadChunk>,
     drops: Drops,
     skipped: Vec<(Protocol, u64)>,
 }

@@ -9,13 +9,13 @@ use std::task::{Context, Poll};
 use slab::Slab;
 use verbstream_cq::{CompletionSource, Drained, Prefetch, Room};
 
-use super::chunks::{Chunk, ChunkQueue};
+use super::chunks::{ChunkQueue, PayloadChunk};
 use crate::Config;
 use crate::recv::{HeapQuota, Lease, Run, Shape};
 
 /// A chunk that runs point into.
 struct Held {
-    chunk: Chunk,
+    chunk: PayloadChunk,
     runs: usize,
 }
 
@@ -37,7 +37,7 @@ impl CaptureSource {
         }
     }
 
-    fn unpack(&mut self, chunk: Chunk, buffer: &mut Prefetch<Run>) {
+    fn unpack(&mut self, chunk: PayloadChunk, buffer: &mut Prefetch<Run>) {
         let place = self.held.insert(Held { runs: chunk.payloads.len(), chunk });
         let chunk = &self.held[place].chunk;
         for (payload, metadata) in chunk.payloads.iter().zip(&chunk.metadata) {

@@ -23,7 +23,7 @@ const IOCB_FLAG_RESFD: u32 = 1;
 /// `struct iocb` of `linux/aio_abi.h`, which libc has only for glibc. Opcode 0 is a read.
 #[derive(Default)]
 #[repr(C)]
-struct Request {
+struct Iocb {
     data: u64,
     key_and_rw_flags: u64,
     opcode: u16,
@@ -60,11 +60,11 @@ impl Aio {
 
     /// Signals `eventfd` by reading no bytes from `socket`, which completes within the call.
     pub(super) fn signal(self, eventfd: BorrowedFd<'_>, socket: BorrowedFd<'_>) -> io::Result<()> {
-        let mut request = Request {
+        let mut request = Iocb {
             descriptor: socket.as_raw_fd() as u32,
             flags: IOCB_FLAG_RESFD,
             eventfd: eventfd.as_raw_fd() as u32,
-            ..Request::default()
+            ..Iocb::default()
         };
         let requests = [&raw mut request];
         for _ in 0..TRIES {

@@ -33,13 +33,13 @@ use crate::{
 };
 
 /// What this end receives through.
-struct Inbound {
+struct OwnSegment {
     segment: Arc<Segment>,
     file: OwnedFd,
     wakeups: Wakeups,
 }
 
-impl Inbound {
+impl OwnSegment {
     fn create(config: &Config, pool_len: usize) -> Result<Self> {
         let (segment, file) = Segment::create(config.queue_depth, pool_len)?;
         Ok(Self { segment, file, wakeups: Wakeups::new()? })
@@ -53,14 +53,14 @@ impl Inbound {
 }
 
 /// What the peer receives through.
-struct Outbound {
+struct PeerSegment {
     hello: Hello,
     segment: Arc<Segment>,
     waker: PeerWaker,
     process: PeerProcess,
 }
 
-impl Outbound {
+impl PeerSegment {
     fn open(
         hello: Hello,
         (file, pool_len): (impl AsFd, usize),
@@ -154,7 +154,7 @@ pub(crate) async fn connect_to_file(config: &Config, path: &str) -> Result<Conne
 async fn greet(config: &Config, socket: Socket) -> Result<Connection> {
     user::check_peer(&socket, &config.allowed_uids)?;
     identify_senders(&socket, true);
-    let inbound = Inbound::create(config, 0)?;
+    let inbound = OwnSegment::create(config, 0)?;
     // A listener that refuses may have hung up already, and its answer says why.
     let outbound = match inbound.offer(config, &socket).await {
         Err(error) if error.kind() != ErrorKind::PeerLost => return Err(error),
@@ -192,7 +192,7 @@ async fn accept(config: Config, admission: Arc<Admission>, socket: Socket) -> Re
         user::check_peer(&socket, &config.allowed_uids)?;
         let outbound = receive_hello(&socket, &mut hello, |_| 0).await?;
         let ticket = admission.admit(&config).await?;
-        let inbound = Inbound::create(&config, config.pool_shared_with(&outbound.hello))?;
+        let inbound = OwnSegment::create(&config, config.pool_shared_with(&outbound.hello))?;
         inbound.offer(&config, &socket).await?;
         Ok::<_, Error>((inbound, outbound, ticket))
     };
@@ -211,9 +211,9 @@ async fn accept(config: Config, admission: Arc<Admission>, socket: Socket) -> Re
 pub(crate) fn pair(config: &Config) -> Result<(Connection, Connection)> {
     let failed = |error| Error::io("cannot make a pair of connections", error);
     let direction = |pool_len| {
-        let inbound = Inbound::create(config, pool_len)?;
+        let inbound = OwnSegment::create(config, pool_len)?;
         let eventfd = Foreign::new(inbound.wakeups.descriptor().try_clone().map_err(failed)?);
-        let outbound = Outbound::open(
+        let outbound = PeerSegment::open(
             config.hello(),
             (&inbound.file, pool_len),
             eventfd,
@@ -234,8 +234,8 @@ pub(crate) fn pair(config: &Config) -> Result<(Connection, Connection)> {
 fn assemble(
     config: &Config,
     socket: Socket,
-    inbound: Inbound,
-    outbound: Outbound,
+    inbound: OwnSegment,
+    outbound: PeerSegment,
     ticket: Option<PeerPermit>,
 ) -> Result<Connection> {
     let (mut inbox, eventfd) = (Inbox::new(config), inbound.wakeups.descriptor().clone());
@@ -278,7 +278,7 @@ async fn receive_hello(
     socket: &Socket,
     hello: &mut [u8],
     pool_len: impl FnOnce(&Hello) -> usize,
-) -> Result<Outbound> {
+) -> Result<PeerSegment> {
     // A hello is sent in one call, so it comes in one.
     let received = socket.async_io(Interest::READABLE, || socket.receive(hello)).await;
     let mut received = received.map_err(socket_error)?;
@@ -299,7 +299,7 @@ async fn receive_hello(
             return Err(Error::violation(Violation(what)));
         }
     };
-    Outbound::open(
+    PeerSegment::open(
         hello,
         (file, pool_len(&hello)),
         eventfd,

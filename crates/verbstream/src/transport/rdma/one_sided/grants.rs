@@ -80,7 +80,7 @@ impl Drop for Grant {
 
 /// A request about the window of a grant.
 #[derive(Clone, Copy)]
-pub(super) enum Step {
+pub(super) enum GrantStep {
     Bind(u64),
     Invalidate(u64),
 }
@@ -88,7 +88,7 @@ pub(super) enum Step {
 pub(crate) struct Grants {
     by_id: HashMap<u64, Grant>,
     /// At most two for each grant.
-    unposted: VecDeque<Step>,
+    unposted: VecDeque<GrantStep>,
     /// Grants that are closed, and whose lent memory needs a receipt.
     draining: VecDeque<u64>,
     /// Revocations that are not yet in effect. Messages wait for them.
@@ -115,23 +115,24 @@ impl Grants {
     }
 
     pub(super) fn is_bind_next(&self) -> bool {
-        matches!(self.unposted.front(), Some(Step::Bind(_)))
+        matches!(self.unposted.front(), Some(GrantStep::Bind(_)))
     }
 
     /// The next step, which counts as posted.
-    pub(super) fn next_request(&mut self, id: u64) -> Option<(Step, SendRequest<'_>)> {
-        let step @ (Step::Bind(grant) | Step::Invalidate(grant)) = self.unposted.pop_front()?;
+    pub(super) fn next_request(&mut self, id: u64) -> Option<(GrantStep, SendRequest<'_>)> {
+        let step @ (GrantStep::Bind(grant) | GrantStep::Invalidate(grant)) =
+            self.unposted.pop_front()?;
         let Some(Opening::Window(window)) = &self.by_id.get(&grant)?.opening else { return None };
         Some(match step {
-            Step::Bind(_) => (step, SendRequest::bind(id, window)),
-            Step::Invalidate(_) => (step, SendRequest::invalidate(id, window)),
+            GrantStep::Bind(_) => (step, SendRequest::bind(id, window)),
+            GrantStep::Invalidate(_) => (step, SendRequest::invalidate(id, window)),
         })
     }
 
-    pub(super) fn complete(&mut self, step: Step) {
+    pub(super) fn complete(&mut self, step: GrantStep) {
         match step {
-            Step::Bind(id) => self.announce(id),
-            Step::Invalidate(id) => {
+            GrantStep::Bind(id) => self.announce(id),
+            GrantStep::Invalidate(id) => {
                 self.revoking -= 1;
                 self.release(id);
             }
@@ -161,7 +162,7 @@ impl Grants {
     pub(crate) fn open(&mut self, id: u64, grant: Grant) {
         let is_window = matches!(grant.opening, Some(Opening::Window(_)));
         self.by_id.insert(id, grant);
-        if is_window { self.unposted.push_back(Step::Bind(id)) } else { self.announce(id) }
+        if is_window { self.unposted.push_back(GrantStep::Bind(id)) } else { self.announce(id) }
     }
 
     /// Starts a revocation. If it gives the grant, [close](Grant::close) that on a blocking thread,
@@ -170,7 +171,7 @@ impl Grants {
         let grant = self.by_id.get(&id)?;
         self.revoking += 1;
         if let Some(Opening::Window(_)) = grant.opening {
-            self.unposted.push_back(Step::Invalidate(id));
+            self.unposted.push_back(GrantStep::Invalidate(id));
             return None;
         }
         self.by_id.remove(&id)

@@ -12,7 +12,7 @@ use verbstream_verbs::{
 };
 
 use super::abilities::Abilities;
-use super::grants::{Grants, Step};
+use super::grants::{GrantStep, Grants};
 use super::operation::Operation;
 use super::receipts::{HANDOVER, Receipts};
 use crate::error::{Error, ErrorKind, Result};
@@ -38,7 +38,7 @@ enum Purpose {
     Piece {
         operation: u64,
     },
-    Window(Step),
+    Window(GrantStep),
     /// Its completion empties the send queue.
     Barrier,
     /// The receipt for all that was read from a revoked region.

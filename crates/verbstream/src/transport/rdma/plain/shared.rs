@@ -10,7 +10,7 @@ use crate::driver::Lifecycle;
 use crate::{Error, ErrorKind, Result, lock};
 
 #[derive(Debug, Default)]
-pub(super) struct Progress {
+pub(super) struct PlainStatus {
     /// A request was flushed, so the queue pair has failed, for a cause that may yet be reported.
     pub(super) flushed: bool,
     /// An iWARP connection has ended. Its outcome waits until the sender has said what it lost.
@@ -35,7 +35,7 @@ pub(super) struct ProbeSignals {
 #[derive(Debug)]
 pub(super) struct PlainShared {
     pub(super) is_iwarp: bool,
-    state: Mutex<Progress>,
+    state: Mutex<PlainStatus>,
     /// An outcome of `Ok` is a disconnect.
     pub(super) lifecycle: Arc<Lifecycle>,
     /// Wakes the sender, for the outcome, a hang-up or a probe.
@@ -49,16 +49,16 @@ impl PlainShared {
         Self { is_iwarp, state, lifecycle: Lifecycle::new(), sender, probe }
     }
 
-    pub(super) fn read<R>(&self, read: impl FnOnce(&Progress) -> R) -> R {
+    pub(super) fn read<R>(&self, read: impl FnOnce(&PlainStatus) -> R) -> R {
         read(&lock(&self.state))
     }
 
     /// Like `change`, but lets the driver sleep.
-    pub(super) fn update<R>(&self, update: impl FnOnce(&mut Progress) -> R) -> R {
+    pub(super) fn update<R>(&self, update: impl FnOnce(&mut PlainStatus) -> R) -> R {
         update(&mut lock(&self.state))
     }
 
-    pub(super) fn change(&self, change: impl FnOnce(&mut Progress)) {
+    pub(super) fn change(&self, change: impl FnOnce(&mut PlainStatus)) {
         self.update(change);
         self.lifecycle.wake();
     }
