@@ -28,7 +28,11 @@ pub(crate) fn locked_bytes() -> usize {
 
 /// Waits until no memory is registered.
 pub(crate) async fn unlocked() {
-    while locked_bytes() > 0 {
+    unlocked_to(0).await;
+}
+
+pub(crate) async fn unlocked_to(most: usize) {
+    while locked_bytes() > most {
         tokio::time::sleep(LOOK_EVERY).await;
     }
 }

@@ -6,6 +6,7 @@ use tokio::join;
 use verbstream::{RecvQueue, SendQueue};
 use verbstream_tests::*;
 
+use crate::census::{locked_bytes, unlocked_to};
 use crate::ends::*;
 use crate::profiles::small;
 use crate::shim;
@@ -13,6 +14,8 @@ use crate::shim;
 faults!(no_peer_can_read_a_pool: CurrentThread [connection, queue]);
 faults!(roce;
     with_sound_windows_no_peer_can_write_to_a_pool_either: MultiThread [connection, queue],
+    a_peer_that_will_not_fetch_gets_no_pool_to_write_to: CurrentThread [connection],
+    a_refused_sender_unlocks_its_pool: CurrentThread [queue],
     without_windows_a_queue_refuses_loans_and_sends_its_own: CurrentThread [queue],
 );
 
@@ -61,4 +64,21 @@ async fn with_sound_windows_no_peer_can_write_to_a_pool_either(kind: Kind) {
 async fn without_windows_a_queue_refuses_loans_and_sends_its_own(kind: Kind) {
     shim::impose("hns");
     assert_eq!(exchange_loans(kind).await, [COUNT, 0]);
+}
+
+/// It would otherwise choose what it may reach.
+async fn a_peer_that_will_not_fetch_gets_no_pool_to_write_to(kind: Kind) {
+    shim::impose("mlx5");
+    shim::hide_fetch();
+    assert_eq!(exchange_loans(kind).await, [COUNT, COUNT]);
+    assert_eq!(shim::longest_open(), [0, 0]);
+}
+
+async fn a_refused_sender_unlocks_its_pool(kind: Kind) {
+    shim::impose("hns");
+    let Flow { near, mut far, .. } = kind.open(&small().loan_pool(POOL).max_peers(2)).await;
+    let before = locked_bytes();
+    let message = patterned(0, 300 * KIB);
+    join!(near.tx.send(&message), expect_numbers(&mut far.rx, 0..1)).0.unwrap();
+    unlocked_to(before + POOL / 2).await;
 }

@@ -43,7 +43,8 @@ static struct { const char *device; enum posts posts; enum refusal how; } refusa
 static void *stalled[16];
 static size_t stalled_count;
 static const char *_Atomic doomed;
-static _Atomic bool stop_in_handshake, hide_features;
+static _Atomic bool stop_in_handshake;
+static _Atomic uint64_t hidden_features;
 static _Thread_local uint32_t modified_here;
 static struct { _Atomic uint8_t service_level, ack_timeout; } last;
 
@@ -208,12 +209,13 @@ int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *eve
 
 int rdma_get_cm_event(struct rdma_event_channel *channel, struct rdma_cm_event **event) {
     int result = ((typeof(&rdma_get_cm_event))dlsym(RTLD_NEXT, "rdma_get_cm_event"))(channel, event);
-    if (result == 0 && hide_features && (*event)->param.conn.private_data_len >= 32)
-        memset((char *)(*event)->param.conn.private_data + 24, 0, 8);
+    if (result == 0 && (*event)->param.conn.private_data_len >= 32)
+        for (int index = 0; index < 8; index++)
+            ((uint8_t *)(*event)->param.conn.private_data)[24 + index] &= ~(hidden_features >> 8 * index);
     return result;
 }
 
-void shim_hide_features(void) { hide_features = true; }
+void shim_hide_features(uint64_t bits) { hidden_features = bits; }
 
 void shim_refuse(const char *device, enum posts posts, enum refusal how) {
     pthread_mutex_lock(&lock);

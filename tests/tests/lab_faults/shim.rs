@@ -86,7 +86,12 @@ pub(crate) fn stop_in_handshake() {
 
 /// Makes every peer from now on seem to offer no features, as one of wire version 1 does.
 pub(crate) fn hide_features() {
-    call!(shim_hide_features());
+    call!(shim_hide_features(u64::MAX => u64));
+}
+
+/// The same for `FETCH` alone.
+pub(crate) fn hide_fetch() {
+    call!(shim_hide_features(1 << 3 => u64));
 }
 
 /// The most slots that one send queue has had taken.

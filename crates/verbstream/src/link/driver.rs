@@ -90,6 +90,9 @@ impl<F: Fabric> FabricWatch<F> {
     fn poll<M: Monitor<F>>(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
         let mut engine = self.engine.lock();
         let requested = self.unrequested.take_if(|_| engine.protocol.is_pool_requested);
+        if std::mem::take(&mut engine.protocol.is_pool_refused) {
+            engine.fabric.iter_mut().for_each(F::deregister_pool);
+        }
         if engine.protocol.loans.as_ref().is_some_and(|loans| loans.news.is_due()) {
             engine.advance();
         }

@@ -66,6 +66,8 @@ pub(super) struct Protocol {
     pub(super) loans: Option<PeerLoans>,
     /// The peer has asked for a pool, which the driver makes.
     pub(super) is_pool_requested: bool,
+    /// It has refused our loans, so the driver unlocks our pool.
+    pub(super) is_pool_refused: bool,
     /// The control messages that came while the peer was fetching ours.
     fetch_reports: u64,
     keepalive: Keepalive,
@@ -83,16 +85,17 @@ impl<F: Fabric> Engine<F> {
             inbox.pool = Some(loans.pool.clone());
             fabric.start_loans(loans.clone());
         }
-        let traits = fabric.traits();
+        let (traits, outbox) = (fabric.traits(), Outbox::new(config));
         let protocol = Protocol {
             link,
-            poster: Poster::new(traits),
+            poster: Poster::new(traits, outbox.loans.clone()),
             slots: LeasedSlots::new(traits.slots, Link::slots(config.queue_depth)),
             inbox,
-            outbox: Outbox::new(config),
+            outbox,
             lifecycle,
             loans,
             is_pool_requested: false,
+            is_pool_refused: false,
             fetch_reports: 0,
             keepalive: Keepalive::default(),
             proof: traits.proof,
@@ -391,11 +394,12 @@ impl Protocol {
                 self.is_pool_requested = true;
                 self.lifecycle.wake();
             }
-            Some(PoolMessage::Answer(pool)) => {
+            Some(PoolMessage::Answer(pool)) if self.outbox.loans.take_answer(pool.is_some()) => {
                 self.poster.loan_writes.to = pool.unwrap_or_default();
-                self.outbox.loans.take_answer(pool.is_some());
+                self.is_pool_refused = pool.is_none();
+                self.lifecycle.wake();
             }
-            None => {}
+            _ => {}
         }
         self.fetch_reports += u64::from(self.link.names_loans());
         if control.end_ack {

@@ -42,6 +42,9 @@ pub(crate) unsafe trait Fabric: Send + Sized + 'static {
         Box::new(|len| Memory::new(len).map(Arc::new).map_err(Error::verbs))
     }
 
+    /// No loan will be sent from the pool, whose memory lives on.
+    fn deregister_pool(&mut self) {}
+
     /// Rises while it writes the bytes of loans.
     fn loan_progress(&self) -> u64 {
         0

@@ -8,7 +8,7 @@ use std::task::{Context, Poll};
 
 use tokio::sync::Notify;
 use verbstream_cq::Signal;
-use verbstream_proto::{Link, MAX_CONTEXTS, PACKET_LEN, PoolAddress, Role};
+use verbstream_proto::{Control, Link, MAX_CONTEXTS, PACKET_LEN, PoolAddress, Role};
 use verbstream_verbs::Memory;
 
 use super::*;
@@ -119,6 +119,20 @@ impl Network {
     /// Takes every step that is not held, at once.
     pub(super) fn settle(&self) {
         while (0..6).any(|choice| self.step(choice)) {}
+    }
+
+    /// Takes `step` for the oldest request of `end` that waits for it, even if it is held.
+    pub(super) fn allow_one(&self, end: usize, step: Step) {
+        let held = self.devices()[end].held.take();
+        self.step(3 * end + step as usize);
+        self.devices()[end].held = held;
+    }
+
+    /// Gives `end` a control message that its peer's link never sent.
+    pub(super) fn forge(&self, end: usize, control: Control) {
+        let body = Body::Control { bytes: control.encode(), is_end: false };
+        self.devices()[1 - end].stages[0]
+            .push_back((Request { id: 0, body, signalled: false }, None));
     }
 
     /// Takes steps from now on, in an order and at a pace that `seed` decides.

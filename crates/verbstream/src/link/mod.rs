@@ -11,6 +11,8 @@ mod engine;
 mod fabric;
 #[cfg(test)]
 mod fake;
+#[cfg(test)]
+mod loan_tests;
 mod loan_writes;
 mod packetizer;
 mod peer_loans;

@@ -41,8 +41,8 @@ pub(super) struct Packetizer {
     sealed: bool,
     /// Loans are [written](crate::send::LoanRoute::Written), so each ends its packet.
     pub(super) writes_loans: bool,
-    /// The bytes of the pool that must go before the packet may.
-    pub(super) unwritten: Range<usize>,
+    /// What is left of the loan that must go before the packet may.
+    pub(super) unwritten: LoanFrame,
     in_flight: usize,
     /// A flush waits for everything below this position.
     flush_to: u64,
@@ -66,7 +66,7 @@ impl Packetizer {
             packet_blocks,
             sealed: false,
             writes_loans: false,
-            unwritten: 0..0,
+            unwritten: LoanFrame::default(),
             in_flight: 0,
             flush_to: 0,
         };
@@ -114,8 +114,7 @@ impl Packetizer {
     #[cold]
     fn note_loan(&mut self, record: &[u8]) {
         let loan = LoanFrame::decode(&record[HEADROOM..]).expect("this process wrote it");
-        let offset = loan.address as usize;
-        (self.unwritten, self.sealed) = (offset..offset + loan.len, true);
+        (self.unwritten, self.sealed) = (loan, true);
     }
 
     /// [`gather`](Self::gather) for an empty packet, if the next record is the last and has at most

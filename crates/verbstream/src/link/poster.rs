@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use verbstream_proto::{Link, Piece, Urgency, piece_head};
 
@@ -14,7 +15,7 @@ use super::loan_writes::LoanWrites;
 use super::packetizer::Packetizer;
 use super::prober::{Probe, Prober};
 use crate::error::Result;
-use crate::send::{FlushTicket, SharedDoorbell};
+use crate::send::{FlushTicket, LoanPool, SharedDoorbell};
 
 /// Data leaves this many requests free, for control messages and probes.
 const CONTROL_ROOM: usize = 8;
@@ -42,6 +43,8 @@ pub(super) struct Poster {
     next_id: u64,
     /// The signalled requests that partial packets may have to wait behind, oldest first.
     gates: VecDeque<u64>,
+    /// One of them has completed. A busy context keeps them full, so the others do not wait for more.
+    has_gate_opened: bool,
     next_context: usize,
     /// Data has come since our last went.
     pub(super) answered: bool,
@@ -63,7 +66,7 @@ struct Gathered {
 }
 
 impl Poster {
-    pub(super) fn new(traits: Traits) -> Self {
+    pub(super) fn new(traits: Traits, pool: Arc<LoanPool>) -> Self {
         Self {
             contexts: SendContexts::default(),
             bell: SharedDoorbell::on_heap(),
@@ -75,9 +78,10 @@ impl Poster {
             data_room: traits.send_depth - CONTROL_ROOM,
             prober: (traits.proof != Proof::Completion)
                 .then(|| Box::new(Prober::new(traits.proof, traits.send_window))),
-            loan_writes: LoanWrites::new(traits.send_window),
+            loan_writes: LoanWrites::new(pool, traits.send_window),
             next_id: 0,
             gates: VecDeque::with_capacity(traits.send_depth),
+            has_gate_opened: false,
             next_context: 0,
             answered: false,
             is_idle: false,
@@ -164,7 +168,8 @@ impl Poster {
     ) -> Result<bool> {
         let flushing = self.contexts.iter().any(Packetizer::is_flushing);
         loop {
-            self.plan_data(link, fabric, &mut gathered, !self.is_gated());
+            let takes_partial = !self.is_gated() || self.take_opened_gate(link);
+            self.plan_data(link, fabric, &mut gathered, takes_partial);
             if self.prober.is_none() || !self.plan_probe(link) {
                 break;
             }
@@ -236,7 +241,7 @@ impl Poster {
             gathered.skipped |= packetizer.gather();
             let is_full = packetizer.has_full_packet();
             let is_due = is_full || (packetizer.has_packet() && may_be_partial & bit != 0);
-            if !packetizer.unwritten.is_empty() {
+            if packetizer.unwritten.len > 0 {
                 if let Some((write, len)) =
                     has_room.then(|| self.loan_writes.next(&mut packetizer.unwritten)).flatten()
                 {
@@ -328,6 +333,7 @@ impl Poster {
         }
         while self.gates.front().is_some_and(|&gate| gate <= id) {
             self.gates.pop_front();
+            self.has_gate_opened = self.contexts.open.len() > 1;
         }
         if let Some(prober) = &mut self.prober {
             prober.complete(id);
@@ -359,6 +365,12 @@ impl Poster {
     pub(super) fn is_flushed(&self, ticket: &FlushTicket) -> bool {
         self.contexts.have_completed(ticket)
             && self.prober.as_ref().is_none_or(|prober| prober.has_arrived(ticket))
+    }
+
+    fn take_opened_gate(&mut self, link: &Link) -> bool {
+        self.has_gate_opened
+            && self.has_room_for_data(link)
+            && std::mem::take(&mut self.has_gate_opened)
     }
 
     fn is_gated(&self) -> bool {

@@ -12,12 +12,12 @@ use super::fake::{CHAINS_IN_FLIGHT, Network, Step};
 use super::standby::{GRACE, SHARED_TURNS};
 use crate::{Config, Connection, Error, ErrorKind, Wait};
 
-const PROOFS: [Proof; 4] =
+pub(super) const PROOFS: [Proof; 4] =
     [Proof::Completion, Proof::Beacon, Proof::Echo { allows_reads: true }, Proof::EchoOnDemand];
 /// Below the first keepalive, which could cover for a lost wake-up.
-const SOON: Duration = Duration::from_secs(1);
+pub(super) const SOON: Duration = Duration::from_secs(1);
 
-fn config(depth: usize) -> Config {
+pub(super) fn config(depth: usize) -> Config {
     Config::new().wait(Wait::Sleep).queue_depth(depth)
 }
 
@@ -53,43 +53,6 @@ async fn messages_arrive_in_order_whatever_the_order_of_completions() {
         network.run(seed as u64);
         let both = async { join!(exchange(client, 100), exchange(server, 100)) };
         timeout(SOON, both).await.unwrap_or_else(|_| panic!("seed {seed} hangs with {proof:?}"));
-    }
-}
-
-/// Lends more than the pool holds, with small messages between. Gives how many loans were copied.
-async fn exchange_loans(connection: Connection) -> u64 {
-    const COUNT: usize = 24;
-    let payload = |index: usize| vec![index as u8; [17_000, 9, 300_001, 1 << 19][index % 4]];
-    let (mut rx, tx) = connection.into_split();
-    let sending = async {
-        for payload in (0..COUNT).map(payload) {
-            let mut loan = tx.loan(payload.len()).await.unwrap();
-            loan.copy_from_slice(&payload);
-            tx.send_loan(loan).await.unwrap();
-        }
-        tx.shutdown().await.unwrap();
-    };
-    let receiving = async {
-        for index in 0..COUNT {
-            let batch = rx.next_batch(1).await.unwrap().unwrap();
-            assert!(batch.get(0).unwrap() == payload(index), "message {index}");
-        }
-        assert!(rx.recv().await.unwrap().is_none());
-    };
-    join!(sending, receiving);
-    tx.stats().copied_loans
-}
-
-#[tokio::test(start_paused = true)]
-async fn loans_land_before_they_are_named_unless_the_receiver_refuses_a_pool() {
-    for (seed, proof) in PROOFS.into_iter().cycle().take(24).enumerate() {
-        let config = config([1, 2, 16][seed % 3]).loan_pool(1 << 20);
-        let (network, [client, server]) = Network::connect(proof, &config);
-        network.devices()[0].refuses_pool = true;
-        network.run(seed as u64);
-        let both = async { join!(exchange_loans(client), exchange_loans(server)) };
-        let copied = timeout(SOON, both).await;
-        assert_eq!(copied, Ok((6, 24)), "seed {seed} with {proof:?}");
     }
 }
 

@@ -98,6 +98,7 @@ impl<F: Fabric> Wire for LinkWire<F> {
 
     fn expose_loan(&self, loan: &mut Outgoing<'_>) -> Result<bool> {
         if self.loan_route == LoanRoute::Written {
+            loan.pool.statuses.set_unwritten(loan.frame.first);
             // The poster finds it in its record.
             loan.frame.address = loan.offset as u64;
             return Ok(true);

@@ -25,6 +25,9 @@ const LONG_BACKLOG: usize = 8 << 20;
 /// The kept loans that each call looks at, so that many of them cost no more than a few.
 const KEPT_PER_LOOK: usize = 4;
 
+/// Beside a status: our device has yet to read the loan.
+const UNWRITTEN: u8 = 1 << 2;
+
 /// How loans reach the peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum LoanRoute {
@@ -58,11 +61,32 @@ impl LoanStatuses {
 
     pub(crate) fn get(&self, first: usize) -> LoanStatus {
         // Acquires the receiver's reads of the loan, which `set` publishes.
-        LoanStatus::from_bits((*self.0).as_ref()[first].load(Acquire))
+        match self.byte(first).load(Acquire) {
+            bits if bits & UNWRITTEN != 0 => LoanStatus::InFlight,
+            bits => LoanStatus::from_bits(bits),
+        }
+    }
+
+    /// Keeps a loan in flight, whatever the peer says, until [`LoanPool::mark_written`].
+    pub(crate) fn set_unwritten(&self, first: usize) {
+        // Relaxed: the commit of its record publishes it.
+        self.byte(first).store(LoanStatus::InFlight as u8 | UNWRITTEN, Relaxed);
+    }
+
+    /// Returns whether `status` was news. It publishes as `set` does.
+    fn raise(&self, first: usize, status: LoanStatus) -> bool {
+        let raised = |bits| {
+            (LoanStatus::from_bits(bits) < status).then_some(bits & UNWRITTEN | status as u8)
+        };
+        self.byte(first).fetch_update(Release, Relaxed, raised).is_ok()
+    }
+
+    fn byte(&self, first: usize) -> &AtomicU8 {
+        &(*self.0).as_ref()[first]
     }
 
     pub(crate) fn set(&self, first: usize, status: LoanStatus) {
-        (*self.0).as_ref()[first].store(status as u8, Release);
+        self.byte(first).store(status as u8, Release);
     }
 }
 
@@ -154,9 +178,11 @@ impl LoanPool {
         self.memory.get()?.as_ref()
     }
 
-    pub(crate) fn take_answer(&self, peer_has_pool: bool) {
-        self.peer_has_pool.get_or_init(|| peer_has_pool);
+    /// Returns whether it was the peer's first answer, which alone counts.
+    pub(crate) fn take_answer(&self, peer_has_pool: bool) -> bool {
+        let is_first = self.peer_has_pool.set(peer_has_pool).is_ok();
         self.wake();
+        is_first
     }
 
     /// Whether the peer can take loans where they lie, once that is known.
@@ -228,8 +254,17 @@ impl LoanPool {
 
     /// Takes the peer's news of a loan. It changes nothing unless that loan is with the peer.
     pub(crate) fn report(&self, first: usize, status: LoanStatus) {
-        if let Some(pool) = self.memory().filter(|pool| pool.statuses.get(first) < status) {
-            pool.statuses.set(first, status);
+        if self.memory().is_some_and(|pool| pool.statuses.raise(first, status)) {
+            self.wake();
+        }
+    }
+
+    /// Our device has finished with a loan.
+    pub(crate) fn mark_written(&self, first: usize) {
+        // Publishes that to `get`.
+        let before =
+            self.memory().map(|pool| pool.statuses.byte(first).fetch_and(!UNWRITTEN, Release));
+        if before.is_some_and(|bits| LoanStatus::from_bits(bits) > LoanStatus::InFlight) {
             self.wake();
         }
     }

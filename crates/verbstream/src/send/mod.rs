@@ -23,7 +23,9 @@ mod writer;
 
 pub(crate) use deadline::CloseDeadline;
 pub use loan::Loan;
-pub(crate) use loan_pool::{LoanRoute, LoanStatuses, MAX_UNFETCHED, Outgoing, PoolMemory};
+pub(crate) use loan_pool::{
+    LoanPool, LoanRoute, LoanStatuses, MAX_UNFETCHED, Outgoing, PoolMemory,
+};
 pub(crate) use outbox::Outbox;
 pub(crate) use pages::{free_gaps, free_pages};
 pub use permit::{Permit, PermitPart};

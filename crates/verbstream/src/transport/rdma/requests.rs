@@ -10,8 +10,19 @@ use verbstream_verbs::{
 
 use crate::error::{Error, Result};
 
-/// Marks the ids of receives, since a failed completion has no opcode.
+// A failed completion has no opcode, so an id says whose request it is. The link counts its own from 0.
 const RECEIVE: u64 = 1 << 63;
+/// Marks those of remote memory, which use the bits below as they like.
+pub(super) const ONE_SIDED: u64 = 1 << 62;
+/// Every bind and invalidation of a loan's window, and every read of a loan.
+pub(super) const LOAN_STEP: u64 = 1 << 61;
+pub(super) const LOAN_READ: u64 = 1 << 60;
+
+/// Whether it is of a request that the link posted.
+#[inline]
+pub(super) fn is_of_link(completion: &WorkCompletion) -> bool {
+    completion.id() < LOAN_READ
+}
 
 /// How the slots of a send queue are divided. Each takes room in the completion queue too.
 #[derive(Clone, Copy, Debug)]

@@ -77,5 +77,7 @@ impl Driver for ShmDriver {
 
     fn stop(&mut self, outcome: &Result<()>) {
         self.control_socket.fail(outcome.clone().err().unwrap_or_else(Error::closed));
+        // One message that is kept, at either end, keeps the whole file.
+        self.control_socket.outbox.loans.free_pages();
     }
 }

@@ -19,10 +19,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::link::SendContexts;
 use crate::nic::{or_lower, post_error, register};
 use crate::remote::{Descriptor, Outcome, Work};
-use crate::transport::rdma::requests::{Depths, slot_of};
-
-/// Marks the ids of these requests, since a failed completion has no opcode.
-const ONE_SIDED: u64 = 1 << 62;
+use crate::transport::rdma::requests::{Depths, ONE_SIDED, slot_of};
 
 /// The range and the right were checked against the descriptor before posting.
 const REFUSAL_ADVICE: &str = "check that the descriptor came from this peer and that it has not \

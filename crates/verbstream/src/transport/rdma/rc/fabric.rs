@@ -40,7 +40,8 @@ pub(super) struct RcFabric {
     pub(super) qp: raw::QueuePair,
     /// Its windows go before the queue pair too; see `drop`.
     pub(super) loans: Loans,
-    /// Both ends have offered to fetch loans.
+    /// This end has offered to fetch loans, and so have both.
+    pub(super) offers_fetch: bool,
     pub(super) fetches_loans: bool,
     pub(super) queues: Queues,
     pub(super) domain: ProtectionDomain,
@@ -79,6 +80,7 @@ impl RcFabric {
             one_sided,
             qp,
             loans: Loans::default(),
+            offers_fetch: false,
             fetches_loans: false,
             queues,
             domain,
@@ -141,6 +143,10 @@ unsafe impl Fabric for RcFabric {
 
     fn pool_opener(&mut self) -> PoolOpener {
         self.loans.pool_opener(&self.domain)
+    }
+
+    fn deregister_pool(&mut self) {
+        self.loans.deregister_pool();
     }
 
     fn expose_loan(&mut self, loan: &mut Outgoing<'_>) -> Result<bool> {

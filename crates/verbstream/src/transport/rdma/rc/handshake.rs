@@ -156,7 +156,8 @@ fn start(
     ticket: Option<PeerPermit>,
 ) -> Result<Connection> {
     fabric.choose_proof(beacon.map(|Beacon { address, key }| RemoteAddress { address, key }))?;
-    fabric.fetches_loans = config.features.shared_with(hello.features).contains(Features::FETCH);
+    fabric.offers_fetch = config.features.contains(Features::FETCH);
+    fabric.fetches_loans = fabric.offers_fetch && hello.features.contains(Features::FETCH);
     let (link, watch) = match fabric.queues.member() {
         Some(member) => {
             // Our packets leave from buffers of that length.

@@ -8,25 +8,31 @@ use verbstream_proto::PoolAddress;
 use verbstream_verbs::{Memory, RemoteAccess, RemoteAddress};
 
 use super::fabric::RcFabric;
-use super::loans::Loans;
 use super::remote::RcRemote;
 use crate::link::{PeerLoans, SharedEngine};
 use crate::nic::or_lower;
 use crate::remote::Access;
-use crate::{Error, Result, blocking};
+use crate::{Error, ErrorKind, Result, blocking};
 
 pub(super) async fn open(engine: SharedEngine<RcFabric>, peer: PeerLoans) -> Result<PoolAddress> {
-    let (is_fetched, is_shared, domain) = {
+    let (is_fetched, offers_fetch, is_shared, domain) = {
         let mut engine = engine.lock();
-        let RcFabric { loans, queues, domain, .. } = engine.fabric()?;
-        (matches!(loans, Loans::Fetched(_)), queues.member().is_some(), domain.clone())
+        let RcFabric { fetches_loans, offers_fetch, queues, domain, .. } = engine.fabric()?;
+        (*fetches_loans, *offers_fetch, queues.member().is_some(), domain.clone())
     };
+    // Or any peer could get leave to write, by saying that it cannot lend in the safer way.
+    if offers_fetch && !is_fetched {
+        return Err(unsupported("its device lacks sound memory windows or reads"));
+    }
     let memory = Arc::new(Memory::new(peer.pool_len).map_err(Error::verbs)?);
     let pool = memory.clone();
     let start = if is_shared && !is_fetched {
         // Every peer of the queue could write to a plain region.
-        let remote = RcRemote::new(&engine, &Handle::current())?;
-        remote.grant(memory, Access::WRITE, |_, _, start, _| start).await
+        let remote = blocking(move || match domain.has_windows().map_err(Error::verbs)? {
+            true => RcRemote::new(&engine, &Handle::current()),
+            false => Err(unsupported("a queue of many peers needs memory windows to take loans")),
+        });
+        remote.await?.grant(memory, Access::WRITE, |_, _, start, _| start).await
     } else {
         blocking(move || {
             let access = if is_fetched { RemoteAccess::NONE } else { RemoteAccess::WRITE };
@@ -42,4 +48,8 @@ pub(super) async fn open(engine: SharedEngine<RcFabric>, peer: PeerLoans) -> Res
     // a message unless `copy_payloads` is on, which offers no pool.
     unsafe { peer.pool.open(pool, peer.pool_len, !is_fetched) };
     Ok(if is_fetched { PoolAddress::default() } else { PoolAddress { address, key } })
+}
+
+fn unsupported(text: &str) -> Error {
+    Error::new(ErrorKind::Unsupported, text)
 }

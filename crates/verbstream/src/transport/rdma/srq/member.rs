@@ -15,8 +15,7 @@ use super::shared::SharedReceives;
 use crate::connection::PeerPermit;
 use crate::link::{Packet, SlotKeeper};
 use crate::nic::register;
-use crate::transport::rdma::one_sided::is_one_sided;
-use crate::transport::rdma::requests::slot_of;
+use crate::transport::rdma::requests::{is_of_link, slot_of};
 use crate::{Error, ErrorKind, Result, lock};
 
 /// A member's reserve and allotment. They return once the queue pair is gone and no run reads a slot.
@@ -201,9 +200,7 @@ impl SrqMember {
         self.polled.clear();
         std::mem::swap(&mut self.polled, &mut pending.completions);
         let outcome = pool.fault.clone().map_or(Ok(()), Err);
-        let is_sent = |it: &&WorkCompletion| {
-            it.status().is_success() && slot_of(it).is_none() && !is_one_sided(it)
-        };
+        let is_sent = |it: &&WorkCompletion| it.status().is_success() && is_of_link(it);
         if let Some(sent) = self.polled.iter().filter(is_sent).map(WorkCompletion::id).max() {
             let done = self.staged.partition_point(|&(id, _)| id <= sent);
             let buffers = self.staged.drain(..done).map(|(_, buffer)| buffer);

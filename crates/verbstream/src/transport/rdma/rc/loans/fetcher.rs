@@ -13,8 +13,8 @@ use crate::error::{Error, Result};
 use crate::link::{Completion, PeerLoans};
 use crate::nic::post_error;
 use crate::recv::PeerPool;
+use crate::transport::rdma::requests::LOAN_READ;
 
-pub(super) const READ_ID: u64 = 1 << 60;
 /// Reads in flight. At their longest they cover 400 Gb/s at 20 µs.
 pub(super) const MAX_READS: usize = 4;
 const READ_LENS: RangeInclusive<usize> = 8 << 10..=256 << 10;
@@ -134,7 +134,7 @@ impl Fetcher {
                     address: loan.address.wrapping_add(*posted as u64),
                     key: loan.key,
                 };
-                let read = SendRequest::read(READ_ID, landing, *offset + *posted, len, from);
+                let read = SendRequest::read(LOAN_READ, landing, *offset + *posted, len, from);
                 // SAFETY: nothing uses a reserved range until it has landed, and the region outlives
                 // the queue pair.
                 unsafe { sends.post_one(read.signalled(true)) }.map_err(post_error)?;

@@ -8,6 +8,7 @@ use super::fetcher::{self, Fetcher};
 use super::lender::{self, Lender};
 use crate::error::Result;
 use crate::link::PeerLoans;
+use crate::transport::rdma::requests::{LOAN_READ, LOAN_STEP};
 
 pub(crate) struct Fetching {
     pub(crate) lender: Lender,
@@ -25,12 +26,12 @@ impl Fetching {
     /// Whether `completion` is of one of its requests.
     #[inline]
     pub(crate) fn owns(completion: &WorkCompletion) -> bool {
-        matches!(completion.id(), fetcher::READ_ID | lender::STEP_ID)
+        matches!(completion.id(), LOAN_READ | LOAN_STEP)
     }
 
     pub(crate) fn complete(&mut self, completion: &WorkCompletion) {
         match completion.id() {
-            fetcher::READ_ID => self.fetcher.complete_read(),
+            LOAN_READ => self.fetcher.complete_read(),
             _ => self.lender.complete_step(),
         }
     }

@@ -14,8 +14,8 @@ use crate::error::{Error, Result};
 use crate::link::PoolOpener;
 use crate::nic::{or_lower, post_error};
 use crate::send::{LoanStatuses, MAX_UNFETCHED, Outgoing};
+use crate::transport::rdma::requests::LOAN_STEP;
 
-pub(super) const STEP_ID: u64 = 1 << 61;
 /// Binds and invalidations in flight.
 pub(super) const MAX_STEPS: usize = 2;
 
@@ -116,10 +116,10 @@ impl Lender {
             let request = match step {
                 WindowStep::Bind(index, range) => {
                     self.windows[index].move_to(range).map_err(Error::verbs)?;
-                    SendRequest::bind(STEP_ID, &self.windows[index])
+                    SendRequest::bind(LOAN_STEP, &self.windows[index])
                 }
                 WindowStep::Invalidate(index) => {
-                    SendRequest::invalidate(STEP_ID, &self.windows[index])
+                    SendRequest::invalidate(LOAN_STEP, &self.windows[index])
                 }
             };
             // SAFETY: the windows stay until their requests have completed, or the queue pair has failed.

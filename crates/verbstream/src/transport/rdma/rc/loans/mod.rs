@@ -14,6 +14,7 @@ use verbstream_verbs::raw::SendRequest;
 use verbstream_verbs::{CmId, MemoryRegion, ProtectionDomain, RemoteAddress, Transport};
 
 pub(super) use self::fetching::Fetching;
+use crate::driver::destroy;
 use crate::link::PoolOpener;
 use crate::nic::{or_lower, register};
 
@@ -68,6 +69,14 @@ impl Loans {
             let region = register(&domain, len).map_err(|error| or_lower(error, "loan_pool"))?;
             Ok(pool.get_or_init(|| region).memory().clone())
         })
+    }
+
+    /// No loan was sent from it.
+    pub(super) fn deregister_pool(&mut self) {
+        match self {
+            Self::Fetched(fetching) => destroy(std::mem::take(&mut fetching.lender)),
+            Self::Written { pool, .. } => destroy(std::mem::take(pool)),
+        }
     }
 
     pub(super) fn keep_landing(&mut self, region: MemoryRegion) {
