@@ -34,8 +34,8 @@ pub(crate) fn send_queue(
         max_whole: max_len,
         max_message: max_len,
         immediates: transmitter.carries_immediates(),
-        // About once for each full claim.
         is_shared: false,
+        // About once for each full claim.
         reap_mask: !((SLOT_PAYLOAD / BLOCK) as u64 - 1),
     };
     let outbox = Outbox::new(config);

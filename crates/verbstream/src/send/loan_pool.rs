@@ -196,11 +196,15 @@ impl LoanPool {
     /// Takes room for `len` bytes. Only loans below the serial number `before` are waited for, so
     /// that no stream of later ones can starve the caller. A plain send `is_paced`.
     pub(super) fn take(self: &Arc<Self>, len: usize, before: u64, is_paced: bool) -> Taken {
-        let pool = match (self.memory.get(), if is_paced { self.is_shared() } else { Some(true) }) {
-            (None, _) | (_, None) => return Taken::Later,
-            (Some(Some(pool)), Some(true)) => pool,
-            _ => return Taken::Never,
-        };
+        let Some(memory) = self.memory.get() else { return Taken::Later };
+        let Some(pool) = memory else { return Taken::Never };
+        if is_paced {
+            match self.is_shared() {
+                None => return Taken::Later,
+                Some(false) => return Taken::Never,
+                Some(true) => {}
+            }
+        }
         let books = &mut *lock(&self.books);
         let awaited = |loan: &&SentLoan| {
             loan.serial < before && pool.statuses.get(loan.span.start) != LoanStatus::Kept

@@ -24,6 +24,11 @@ pub(super) fn is_of_link(completion: &WorkCompletion) -> bool {
     completion.id() < LOAN_READ
 }
 
+#[inline]
+pub(super) fn is_one_sided(completion: &WorkCompletion) -> bool {
+    completion.id() & ONE_SIDED != 0
+}
+
 /// How the slots of a send queue are divided. Each takes room in the completion queue too.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Depths {

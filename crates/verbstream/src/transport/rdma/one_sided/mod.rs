@@ -12,4 +12,4 @@ mod state;
 
 pub(super) use abilities::Abilities;
 pub(super) use grants::Grant;
-pub(super) use state::{OneSided, is_one_sided};
+pub(super) use state::OneSided;

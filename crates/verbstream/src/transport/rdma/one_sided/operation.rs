@@ -15,6 +15,7 @@ use crate::{Error, ErrorKind, Result};
 /// A transfer goes in requests of this size, so that at most 8 MiB is ahead of a message, and the
 /// keepalive hears of progress. A guess.
 const PIECE_LEN: usize = 256 * 1024;
+const SMALLEST_MTU: usize = 256;
 
 pub(super) struct Operation {
     pub(super) id: u64,
@@ -65,9 +66,9 @@ impl Operation {
         matches!(self.work, Work::Write(..))
     }
 
-    /// Whether it is a read whose answer may take several packets, at the smallest MTU.
+    /// Whether it is a read whose answer may take several packets.
     pub(super) fn is_long_read(&self) -> bool {
-        matches!(self.work, Work::Read(_)) && self.work.len() > 256
+        matches!(self.work, Work::Read(_)) && self.work.len() > SMALLEST_MTU
     }
 
     /// A byte of its region, if the peer lets us read that.

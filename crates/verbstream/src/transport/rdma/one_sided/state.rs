@@ -25,10 +25,6 @@ use crate::transport::rdma::requests::{Depths, ONE_SIDED, slot_of};
 const REFUSAL_ADVICE: &str = "check that the descriptor came from this peer and that it has not \
                               revoked the region, and connect again";
 
-pub(crate) fn is_one_sided(completion: &WorkCompletion) -> bool {
-    completion.id() & ONE_SIDED != 0
-}
-
 /// What a request in the send queue is for.
 #[derive(Clone, Copy)]
 enum Purpose {

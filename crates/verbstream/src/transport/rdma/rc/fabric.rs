@@ -22,8 +22,8 @@ use crate::link::{
 };
 use crate::nic::{domain, locked_memory_limit, post_error};
 use crate::send::{LoanRoute, Outgoing};
-use crate::transport::rdma::one_sided::{OneSided, is_one_sided};
-use crate::transport::rdma::requests::{receive_request, slot_of};
+use crate::transport::rdma::one_sided::OneSided;
+use crate::transport::rdma::requests::{is_one_sided, receive_request, slot_of};
 use crate::transport::rdma::srq::{SharedReceives, SrqMember};
 
 /// Covers a lone message of 240 bytes. Larger requests make every slot of the send queue larger.
