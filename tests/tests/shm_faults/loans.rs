@@ -82,3 +82,28 @@ async fn a_loan_that_is_returned_twice_is_lent_once(shape: Shape) {
     let second = tx.loan(POOL / 2).await.unwrap();
     assert_eq!([first, second].map(|loan| loan.as_ptr().addr()), [place, place + POOL / 2]);
 }
+
+/// The permissions of the mapping that `bytes` lie in, as the kernel shows them.
+fn permissions(bytes: &[u8]) -> String {
+    let holds = |range: &str| {
+        let (start, end) = range.split_once('-').unwrap();
+        let [start, end] = [start, end].map(|hex| usize::from_str_radix(hex, 16).unwrap());
+        (start..end).contains(&bytes.as_ptr().addr())
+    };
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    let mut lines = maps.lines().map(|line| line.split_once(' ').unwrap());
+    lines.find(|(range, _)| holds(range)).unwrap().1[..4].to_owned()
+}
+
+#[test]
+fn each_end_maps_the_pool_of_the_other_read_only() {
+    run(Flavor::CurrentThread, async {
+        let (mut near, mut far) = Transport::Shm.pair_with(narrow().loan_pool(POOL)).await;
+        for (tx, rx) in [(&near.tx, &mut far.rx), (&far.tx, &mut near.rx)] {
+            let loan = tx.loan(POOL / 4).await.unwrap();
+            assert_eq!(permissions(&loan), "rw-s");
+            tx.send_loan(loan).await.unwrap();
+            assert_eq!(permissions(&rx.recv().await.unwrap().unwrap()), "r--s");
+        }
+    });
+}
