@@ -19,10 +19,16 @@ impl Netem {
 
     /// The script that applies `rule`. It goes below a root that stays, since a packet sent while the
     /// root is swapped fails its Soft-RoCE queue pair. If that is rdma_cm's, nobody connects again.
+    ///
+    /// Behind any root, a packet may leave from another processor than the one before it, and overtake
+    /// that. So one processor receives them all, with room for all that it may fall behind.
     pub fn applying(interface: &str, rule: &str) -> String {
         format!(
-            "tc qdisc show dev {interface} root | grep -q prio || tc qdisc add dev {interface} root handle 1: \
-             prio bands 2 priomap 0 0 0 0 0 0 0 0 0 0 0 0 0 0 0 0
+            "tc qdisc show dev {interface} root | grep -q prio || {{
+                 sysctl -qw net.core.netdev_max_backlog=65536
+                 for n in 0 1; do echo 1 >/sys/class/net/lab$n/queues/rx-0/rps_cpus; done
+                 tc qdisc add dev {interface} root handle 1: prio bands 2 priomap 0 0 0 0 0 0 0 0 0 0 0 0 0 0 0 0
+             }}
              tc qdisc add dev {interface} parent 1:1 netem {rule}\n"
         )
     }

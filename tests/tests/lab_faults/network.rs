@@ -1,12 +1,13 @@
 //! A link that is slow, one that loses, delays and reorders packets, and one that is cut.
 
 use std::collections::HashSet;
+use std::fs;
 use std::time::Duration;
 
 use futures::future::join_all;
 use tokio::join;
 use verbstream::remote::{Access, Region};
-use verbstream::{Config, Error, ErrorKind, SendQueue};
+use verbstream::{Config, Error, ErrorKind, SendQueue, Wait};
 use verbstream_tests::*;
 
 use crate::ends::*;
@@ -29,6 +30,7 @@ faults!(
 // iWARP has no atomics, and a plain peer there answers no probe.
 faults!(roce;
     a_cut_link_fails_a_plain_sender: CurrentThread [plain],
+    a_mended_link_keeps_packets_in_order: MultiThread [connection],
     a_bad_link_runs_each_remote_operation_once: CurrentThread [connection],
     a_read_among_lost_messages_is_whole_or_fails: CurrentThread [connection],
     memory_is_exposed_behind_lost_packets: CurrentThread [connection, queue],
@@ -345,4 +347,27 @@ async fn a_cut_link_ends_a_handshake_in_the_set_time(kind: Kind) {
         server = kind.serve(&Config::new(), lab::server_ip(), 0).await;
     }
     server.assert_serves().await;
+}
+
+/// Tests under a card's profile rely on it, since nothing there guards against a repeated bind.
+async fn a_mended_link_keeps_packets_in_order(kind: Kind) {
+    const COUNT: u64 = 1000;
+    let overtaken = || {
+        [lab::client_device(), lab::server_device()].map(|device| {
+            let counters = format!("/sys/class/infiniband/{device}/ports/1/hw_counters");
+            fs::read_to_string(format!("{counters}/out_of_seq_request")).unwrap()
+        })
+    };
+    impair("delay 1ms").await;
+    configure(MEND).await;
+    let Flow { near, far, .. } = kind.open(&Config::new().wait(Wait::Sleep)).await;
+    let before = overtaken();
+    let exchange = |End { mut rx, tx }| async move {
+        let messages = (0..COUNT).map(|n| patterned(n, 8 * KIB));
+        join!(tx.send_batch(messages), expect_numbers(&mut rx, 0..COUNT)).0.unwrap();
+        (rx, tx)
+    };
+    let _ends =
+        tokio::try_join!(tokio::spawn(exchange(near)), tokio::spawn(exchange(far))).unwrap();
+    assert_eq!(overtaken(), before);
 }
