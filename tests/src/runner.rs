@@ -48,9 +48,17 @@ fn run_boxed(flavor: Flavor, test: BoxFuture<'static, ()>) {
     }
 }
 
-/// Makes a test of each named `async fn(Transport)` for every transport and runtime.
+/// Makes a test of each named `async fn(Transport)` for every transport and runtime. A list that
+/// starts with `one_thread:` is of tests that no driver may run ahead of.
 #[macro_export]
 macro_rules! conformance {
+    (one_thread: $($test:ident),+ $(,)?) => {$(
+        mod $test {
+            $crate::case!($test, shm_current_thread, Shm, CurrentThread);
+            $crate::case!($test, tcp_current_thread, Tcp, CurrentThread);
+            $crate::case!($test, rdma_current_thread, Rdma, CurrentThread);
+        }
+    )+};
     ($($test:ident),+ $(,)?) => {$(
         mod $test {
             $crate::case!($test, shm_current_thread, Shm, CurrentThread);

@@ -9,10 +9,13 @@ use verbstream_tests::*;
 conformance!(
     the_end_mark_waits_for_a_claim_that_another_thread_is_filling,
     a_large_try_send_is_delivered_before_the_end_mark,
-    a_shutdown_behind_a_large_try_send_has_a_deadline,
-    a_shutdown_fails_if_the_receiver_leaves_during_a_large_try_send,
     a_flush_behind_a_permit_and_a_full_window_ends_with_the_commit,
     discard_clears_what_waits_behind_a_large_message,
+);
+// A link puts a large message together while nobody receives, so a second thread could finish it.
+conformance!(one_thread:
+    a_shutdown_behind_a_large_try_send_has_a_deadline,
+    a_shutdown_fails_if_the_receiver_leaves_during_a_large_try_send,
 );
 
 async fn the_end_mark_waits_for_a_claim_that_another_thread_is_filling(transport: Transport) {

@@ -21,8 +21,9 @@ conformance!(
     a_large_try_send_survives_a_request_for_its_context_during_shutdown,
     no_permit_gets_ahead_of_the_rest_of_a_large_try_send,
     a_large_try_send_that_races_with_permits_is_sent_or_refused,
-    waiters_behind_a_large_try_send_are_refused_at_shutdown,
 );
+// A link puts a large message together while nobody receives, so a second thread could finish it.
+conformance!(one_thread: waiters_behind_a_large_try_send_are_refused_at_shutdown);
 
 /// Gives the number of each message, after checking its bytes.
 fn read_to_end(mut rx: RecvQueue) -> JoinHandle<Vec<u64>> {
@@ -173,13 +174,18 @@ async fn a_large_try_send_survives_a_request_for_its_context_during_shutdown(tra
 
 async fn no_permit_gets_ahead_of_the_rest_of_a_large_try_send(transport: Transport) {
     let (tx, mut rx) = transport.one_way_with(narrow()).await;
+    // Nothing passes an open permit, so no room comes free before the reservation is in line.
+    let (blocker, mut sent) = (tx.reserve(8).await.unwrap(), 0);
+    while tx.try_send(&patterned(sent, KIB)).is_ok() {
+        sent += 1;
+    }
     let filler = fill(&tx).await;
     let reserve = Parked::new(tx.reserve(tx.max_reserve())).await;
-    drop(filler);
-    // The window empties while the reservation, which is first in line, is not polled.
-    while rx.discard().unwrap().messages > 0 {
-        tx.flush().await.unwrap();
-    }
+    drop((filler, blocker));
+    // The window empties while the reservation, which was woken as first in line, is not polled.
+    expect_numbers(&mut rx, 0..sent).await;
+    assert_eq!(rx.waiting().unwrap(), 0);
+    tx.flush().await.unwrap();
     let accepted = tx.try_send(&patterned(1000, MIB)).is_ok();
     let received = read_to_end(rx);
     let _permit = reserve.woken().await.unwrap();
