@@ -1,4 +1,4 @@
-//! Promise 10, checked by the compiler.
+//! Promise 10, and what else the compiler knows of the public types.
 
 use std::time::Duration;
 
@@ -112,4 +112,17 @@ fn streams_and_the_sink_are_send_sync_and_unpin() {
     compiles(|rx: RecvQueue| stream::<Message>(rx.into_stream()));
     compiles(|rx: RecvQueue| stream::<Vec<Message>>(rx.into_batches(1)));
     compiles(|tx: SendQueue| sink(tx.into_sink()));
+}
+
+/// A task keeps the room of its largest future for life, and a debug build copies it on the stack.
+#[test]
+fn the_futures_that_open_an_address_are_small() {
+    let (config, addr) = (Config::new(), "shm://unused");
+    let sizes = [
+        size_of_val(&config.connect(addr)),
+        size_of_val(&config.listen(addr)),
+        size_of_val(&config.bind(addr)),
+        size_of_val(&config.sender(addr)),
+    ];
+    assert!(sizes.iter().all(|&size| size <= 2048), "{sizes:?}");
 }

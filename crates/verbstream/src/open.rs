@@ -42,7 +42,7 @@ async fn connect(config: Config, addr: Addr) -> Result<Connection> {
         }
     };
     let span = tracing::info_span!("connection", %addr, role = "connect");
-    within_handshake_timeout(&config, attempt).instrument(span).await
+    within_handshake_timeout(&config, Box::pin(attempt)).instrument(span).await
 }
 
 async fn bind(config: Config, addr: Addr) -> Result<RecvQueue> {
@@ -71,6 +71,7 @@ async fn sender(config: Config, addr: Addr) -> Result<SendQueue> {
     }
 }
 
+// Each future holds the state of every transport. Boxed, it does not swell the caller's task.
 impl Config {
     /// [`Listener::bind`] with these settings, which also apply to each accepted connection.
     pub fn listen<A: ToAddr>(
@@ -78,7 +79,7 @@ impl Config {
         addr: A,
     ) -> impl Future<Output = Result<Listener>> + Send + use<A> {
         let (config, addr) = (self.clone(), addr.to_addr());
-        async move { listen(config.for_address()?, addr?).await }
+        async move { Box::pin(listen(config.for_address()?, addr?)).await }
     }
 
     /// [`Connection::connect`] with these settings.
@@ -87,7 +88,7 @@ impl Config {
         addr: A,
     ) -> impl Future<Output = Result<Connection>> + Send + use<A> {
         let (config, addr) = (self.clone(), addr.to_addr());
-        async move { connect(config.for_address()?, addr?).await }
+        async move { Box::pin(connect(config.for_address()?, addr?)).await }
     }
 
     /// [`RecvQueue::bind`] with these settings.
@@ -96,7 +97,7 @@ impl Config {
         addr: A,
     ) -> impl Future<Output = Result<RecvQueue>> + Send + use<A> {
         let (config, addr) = (self.clone(), addr.to_addr());
-        async move { bind(config.for_address()?, addr?).await }
+        async move { Box::pin(bind(config.for_address()?, addr?)).await }
     }
 
     /// [`SendQueue::connect`] with these settings.
@@ -105,7 +106,7 @@ impl Config {
         addr: A,
     ) -> impl Future<Output = Result<SendQueue>> + Send + use<A> {
         let (config, addr) = (self.clone(), addr.to_addr());
-        async move { sender(config.for_address()?, addr?).await }
+        async move { Box::pin(sender(config.for_address()?, addr?)).await }
     }
 
     /// [`Connection::pair`] with these settings at both ends.
