@@ -13,17 +13,26 @@ use crate::ends::SLACK;
 const LOOK_EVERY: Duration = Duration::from_millis(20);
 /// For Tokio's and the allocator's own caches.
 const HEAP_NOISE: usize = 192 * KIB;
-/// The same, and thread stacks. One send context is 256 KiB.
+/// The same, with an arena for each thread. One send context is 256 KiB.
 const RESIDENT_NOISE: usize = 4 * MIB;
 
-fn status(field: &str) -> usize {
-    let status = fs::read_to_string("/proc/self/status").unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
-    line.split_whitespace().next().unwrap().parse::<usize>().unwrap() * KIB
+/// Sums the lines of `text` that give `field` in KiB.
+fn bytes_in(text: &str, field: &str) -> usize {
+    let values = text.lines().filter_map(|line| line.strip_prefix(field));
+    values.map(|kib| kib.trim_end_matches("kB").trim().parse::<usize>().unwrap() * KIB).sum()
+}
+
+/// Anonymous memory, but for thread stacks, which grow with whatever a thread happens to run.
+fn resident_bytes() -> usize {
+    let smaps = fs::read_to_string("/proc/self/smaps").unwrap();
+    let mappings = Vec::from_iter(smaps.split("VmFlags:"));
+    let is_guard_page = |it: &str| it.contains(" ---p ") && bytes_in(it, "Size:") == 4 * KIB;
+    let others = mappings.windows(2).filter(|pair| !is_guard_page(pair[0]));
+    others.map(|pair| bytes_in(pair[1], "Anonymous:")).sum()
 }
 
 pub(crate) fn locked_bytes() -> usize {
-    status("VmPin:")
+    bytes_in(&fs::read_to_string("/proc/self/status").unwrap(), "VmPin:")
 }
 
 /// Waits until no memory is registered.
@@ -78,7 +87,7 @@ impl Census {
             exact: Exact { resources, threads, locked: locked_bytes() },
             descriptors,
             heap: heap.uordblks + heap.hblkhd,
-            resident: status("RssAnon:"),
+            resident: resident_bytes(),
         }
     }
 
