@@ -4,7 +4,7 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Barrier};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::FutureExt;
 use tokio::task::{JoinHandle, JoinSet, coop, yield_now};
@@ -108,8 +108,11 @@ async fn large_sends_that_one_task_polls_slowly_all_finish(transport: Transport)
 
 async fn a_send_is_polled_a_few_times_however_many_writers_wait(transport: Transport) {
     const WRITERS: usize = 2000;
+    /// A woken writer that a stalled thread leaves unpolled for this long has all others woken.
+    const GRACE: Duration = Duration::from_millis(50);
     let (tx, mut rx) = transport.one_way_with(narrow().wait(Wait::Sleep)).await;
     let (polls, mut writers) = (Arc::new(AtomicUsize::new(0)), JoinSet::new());
+    let start = Instant::now();
     for tx in std::iter::repeat_n(tx, WRITERS) {
         let polls = polls.clone();
         writers.spawn(async move {
@@ -129,8 +132,8 @@ async fn a_send_is_polled_a_few_times_however_many_writers_wait(transport: Trans
     }
     assert!(writers.join_all().await.iter().all(Result::is_ok));
     assert_eq!(rx.stats().messages, 17 * WRITERS as u64);
-    let polls = polls.load(Relaxed);
-    assert!(polls < 8 * WRITERS, "{WRITERS} writers were polled {polls} times");
+    let (polls, graces) = (polls.load(Relaxed), start.elapsed().div_duration_f64(GRACE) as usize);
+    assert!(polls < (8 + graces) * WRITERS, "{WRITERS} writers were polled {polls} times");
 }
 
 /// Fails unless a loop of `call` returns to the runtime.
