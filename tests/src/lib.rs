@@ -6,6 +6,7 @@
 
 mod errors;
 pub mod lab;
+mod memory;
 mod messages;
 mod netem;
 mod parked;
@@ -15,6 +16,7 @@ pub mod shm_socket;
 mod transport;
 
 pub use errors::assert_error;
+pub use memory::{bytes_in, locked_bytes, status_bytes};
 pub use messages::{
     KIB, MIB, expect_end, expect_numbers, number, numbered, numbers, overfill, patterned, queue,
 };

@@ -74,9 +74,7 @@ fn an_idle_ring_and_pool_are_freed_but_for_what_is_unread_or_kept() {
 }
 
 fn anonymous_kib() -> usize {
-    let status = fs::read_to_string("/proc/self/status").unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
-    line.trim_end_matches("kB").trim().parse().unwrap()
+    status_bytes("RssAnon:") / KIB
 }
 
 #[test]

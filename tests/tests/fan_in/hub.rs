@@ -8,12 +8,6 @@ use verbstream_tests::*;
 
 use crate::server::Server;
 
-fn locked_bytes() -> usize {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let line = status.lines().find(|line| line.starts_with("VmPin:")).unwrap();
-    line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() * KIB
-}
-
 #[test]
 #[ignore = "needs an RDMA device"]
 fn further_peers_lock_no_memory_in_the_server() {

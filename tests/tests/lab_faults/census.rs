@@ -5,7 +5,7 @@ use std::fs;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use verbstream_tests::{KIB, MIB, lab};
+use verbstream_tests::{KIB, MIB, bytes_in, lab, locked_bytes};
 
 use crate::ends::SLACK;
 
@@ -16,23 +16,15 @@ const HEAP_NOISE: usize = 192 * KIB;
 /// The same, with an arena for each thread. One send context is 256 KiB.
 const RESIDENT_NOISE: usize = 4 * MIB;
 
-/// Sums the lines of `text` that give `field` in KiB.
-fn bytes_in(text: &str, field: &str) -> usize {
-    let values = text.lines().filter_map(|line| line.strip_prefix(field));
-    values.map(|kib| kib.trim_end_matches("kB").trim().parse::<usize>().unwrap() * KIB).sum()
-}
-
 /// Anonymous memory, but for thread stacks, which grow with whatever a thread happens to run.
 fn resident_bytes() -> usize {
     let smaps = fs::read_to_string("/proc/self/smaps").unwrap();
-    let mappings = Vec::from_iter(smaps.split("VmFlags:"));
+    // Each mapping ends with a line of flags.
+    let (listed, _) = smaps.rsplit_once("VmFlags:").unwrap();
+    let mappings = Vec::from_iter(listed.split("VmFlags:"));
     let is_guard_page = |it: &str| it.contains(" ---p ") && bytes_in(it, "Size:") == 4 * KIB;
     let others = mappings.windows(2).filter(|pair| !is_guard_page(pair[0]));
     others.map(|pair| bytes_in(pair[1], "Anonymous:")).sum()
-}
-
-pub(crate) fn locked_bytes() -> usize {
-    bytes_in(&fs::read_to_string("/proc/self/status").unwrap(), "VmPin:")
 }
 
 /// Waits until no memory is registered.

@@ -7,7 +7,6 @@ use tokio::runtime::Builder;
 use verbstream::{Config, ErrorKind};
 use verbstream_tests::*;
 
-use crate::census::locked_bytes;
 use crate::ends::*;
 use crate::isolation::configure;
 use crate::network::{CUT, MEND, impair};

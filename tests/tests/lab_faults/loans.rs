@@ -6,7 +6,7 @@ use tokio::join;
 use verbstream::{RecvQueue, SendQueue};
 use verbstream_tests::*;
 
-use crate::census::{locked_bytes, unlocked_to};
+use crate::census::unlocked_to;
 use crate::ends::*;
 use crate::profiles::small;
 use crate::shim;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use verbstream::{Config, ErrorKind, SendQueue};
 use verbstream_tests::*;
 
-use crate::census::{locked_bytes, unlocked};
+use crate::census::unlocked;
 use crate::child::{Child, Role};
 use crate::ends::*;
 

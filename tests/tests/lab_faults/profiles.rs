@@ -9,7 +9,7 @@ use verbstream::remote::{Access, Region};
 use verbstream::{Config, ErrorKind, RecvQueue, Result, SendQueue, Wait};
 use verbstream_tests::*;
 
-use crate::census::{locked_bytes, unlocked};
+use crate::census::unlocked;
 use crate::child::{CROWD, Child, Role};
 use crate::ends::*;
 use crate::limits::become_nobody_with;

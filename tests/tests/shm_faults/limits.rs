@@ -1,6 +1,6 @@
 //! Limits on file size, address space and descriptors. Each test has a process of its own.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::process::Command;
 use std::time::Duration;
 use std::{env, iter};
@@ -34,9 +34,7 @@ impl Limit {
     }
 
     fn address_space(spare: usize) -> Self {
-        let status = fs::read_to_string("/proc/self/status").unwrap();
-        let size = status.split("VmSize:").nth(1).unwrap().split_whitespace().next().unwrap();
-        Self::new(Resource::As, size.parse::<usize>().unwrap() * KIB + spare)
+        Self::new(Resource::As, status_bytes("VmSize:") + spare)
     }
 }
 

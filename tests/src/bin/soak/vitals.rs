@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
-use std::{fs, process, thread};
+use std::{process, thread};
+
+use verbstream_tests::{KIB, status_bytes};
 
 const STALL: Duration = Duration::from_secs(30);
 /// The allocator keeps a few large messages' worth. A leak of one byte for each message is above
@@ -55,7 +57,5 @@ impl Vitals {
 }
 
 fn resident_kib() -> u64 {
-    let status = fs::read_to_string("/proc/self/status").unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
-    line.trim_end_matches("kB").trim().parse().unwrap()
+    (status_bytes("VmRSS:") / KIB) as u64
 }
