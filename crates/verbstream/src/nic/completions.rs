@@ -2,7 +2,7 @@
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
 use std::task::{Context, Poll, ready};
 
 use verbstream_cq::Notifier;
@@ -14,7 +14,8 @@ use crate::error::{Error, Result};
 pub(crate) const POLL_LEN: usize = 32;
 
 pub(crate) struct Completions {
-    events: Arc<CompletionEvents>,
+    notifier: Notifier,
+    channel: CompletionChannel,
     queue: Arc<CompletionQueue>,
     polled: Box<[WorkCompletion; POLL_LEN]>,
     /// How many of `polled` were only peeked at, and so come first in the next drain.
@@ -26,13 +27,8 @@ impl Completions {
         let channel = CompletionChannel::new(device).map_err(Error::verbs)?;
         let queue = CompletionQueue::with_channel(&channel, depth as u32).map_err(Error::verbs)?;
         let polled = Box::new([WorkCompletion::default(); POLL_LEN]);
-        let events = CompletionEvents { notifier: notifier(&channel)?, channel, unread: 0.into() };
-        Ok(Self { events: Arc::new(events), queue: Arc::new(queue), polled, peeked: 0 })
-    }
-
-    /// For an owner that keeps system calls away from the lock that this is under.
-    pub(crate) fn events(&self) -> &Arc<CompletionEvents> {
-        &self.events
+        let notifier = notifier(&channel)?;
+        Ok(Self { notifier, channel, queue: Arc::new(queue), polled, peeked: 0 })
     }
 
     /// For making queue pairs. Leave polling and arming to this.
@@ -78,43 +74,17 @@ impl Completions {
         }
     }
 
-    /// Asks for one notification.
+    /// Asks for one notification. mlx5 and others ignore this while an event is unread, so after an
+    /// event only [`poll_notified`](Self::poll_notified) may lead here.
     pub(crate) fn arm(&self) -> Result<()> {
         self.queue.arm().map_err(|error| Error::verbs(error).into_fatal())
     }
 
     /// Consumes a notification, or has `cx` woken by the next.
     pub(crate) fn poll_notified(&self, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        let CompletionEvents { notifier, channel, .. } = &*self.events;
-        let taken = ready!(notifier.poll_notified(cx, || Ok(channel.take_events())));
+        let taken = ready!(self.notifier.poll_notified(cx, || Ok(self.channel.take_events())));
         let taken = taken.map_err(|_| Error::runtime_gone())?;
         Poll::Ready(taken.map(drop).map_err(|error| Error::verbs(error).into_fatal()))
-    }
-}
-
-/// A completion channel whose events are noticed at once, and read later.
-///
-/// Each event gives epoll an edge, read or not. But reading an event before its edge is noticed would
-/// lose that edge, so only as many are read as were noticed.
-pub(crate) struct CompletionEvents {
-    notifier: Notifier,
-    channel: CompletionChannel,
-    /// Relaxed: it is only a count.
-    unread: AtomicUsize,
-}
-
-impl CompletionEvents {
-    /// Like [`Completions::poll_notified`], with no system call. [`read`](Self::read) must follow.
-    pub(crate) fn poll_noticed(&self, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        let noticed = self.notifier.poll_notified(cx, || Ok(self.unread.fetch_add(1, Relaxed)));
-        noticed.map_ok(drop).map_err(|_| Error::runtime_gone())
-    }
-
-    /// Takes the events that were noticed off the kernel's list.
-    pub(crate) fn read(&self) -> Result<()> {
-        (0..self.unread.swap(0, Relaxed))
-            .try_for_each(|_| self.channel.take_event().map(drop))
-            .map_err(|error| Error::verbs(error).into_fatal())
     }
 }
 

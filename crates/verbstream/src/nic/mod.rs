@@ -8,7 +8,7 @@ mod events;
 mod memory;
 
 pub(crate) use cm::Cm;
-pub(crate) use completions::{CompletionEvents, Completions, POLL_LEN};
+pub(crate) use completions::{Completions, POLL_LEN};
 pub(crate) use dial::dial;
 pub(crate) use errors::{device_removed, post_error};
 pub(crate) use events::Events;

@@ -307,7 +307,7 @@ unsafe impl Fabric for RcFabric {
 
     fn poll_notified(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         match &self.queues {
-            Queues::Own(own) => own.completions.events().poll_noticed(cx),
+            Queues::Own(own) => own.completions.poll_notified(cx),
             Queues::Shared(member) => member.poll_notified(cx).map(Ok),
         }
     }

@@ -170,7 +170,7 @@ fn start(
     let [local_addr, addr] =
         [events.cm.id.local_addr(), events.cm.id.peer_addr()].map(|addr| addr.map(rdma_addr));
     let peer = PeerInfo { transport: Transport::Rdma, addr, cred: None };
-    let monitor = RcMonitor::new(&fabric, events);
+    let monitor = RcMonitor::new(events);
     let setup = Setup { fabric, link, hello, peer, watch, ticket, open_remote: Some(remote::open) };
     Ok(Connection { device, local_addr, ..link::start(config, setup, monitor)? })
 }

@@ -1,7 +1,7 @@
 //! What the driver of a connection hears from rdma_cm and from the device.
 
 use std::pin::Pin;
-use std::sync::Arc;
+
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -10,45 +10,37 @@ use verbstream_proto::PoolAddress;
 
 use super::fabric::RcFabric;
 use super::landing;
-use super::queues::Queues;
+
 use crate::driver::destroy;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::{Monitor, PeerLoans, SharedEngine};
-use crate::nic::{CompletionEvents, Events};
+use crate::nic::Events;
 use crate::transport::rdma::srq::SrqMember;
 
 /// A peer that was killed never answers, so this is how late its remote operations fail. A guess.
 const ANSWER_LIMIT: Duration = Duration::from_secs(1);
 
 pub(super) struct RcMonitor {
-    /// Unless the completion queue is shared.
-    completion_events: Option<Arc<CompletionEvents>>,
     events: Events,
     /// A disconnect, and the end of the wait for the answers that it may have overtaken.
     hang_up: Option<(Error, Pin<Box<Sleep>>)>,
 }
 
 impl RcMonitor {
-    pub(super) fn new(fabric: &RcFabric, events: Events) -> Self {
-        let completion_events = match &fabric.queues {
-            Queues::Own(own) => Some(own.completions.events().clone()),
-            Queues::Shared(_) => None,
-        };
-        Self { completion_events, events, hang_up: None }
+    pub(super) fn new(events: Events) -> Self {
+        Self { events, hang_up: None }
     }
 }
 
 impl Monitor<RcFabric> for RcMonitor {
     fn poll_fault(&mut self, cx: &mut Context<'_>, engine: &SharedEngine<RcFabric>) -> Poll<Error> {
-        let read = self.completion_events.as_ref().map_or(Ok(()), |events| events.read());
         let (error, limit) = match &mut self.hang_up {
             Some(hang_up) => hang_up,
-            None => match (self.events.poll_fault(cx), read) {
-                (Poll::Ready(error), _) if error.kind() == ErrorKind::PeerLost => {
+            None => match ready!(self.events.poll_fault(cx)) {
+                error if error.kind() == ErrorKind::PeerLost => {
                     self.hang_up.insert((error, Box::pin(sleep(ANSWER_LIMIT))))
                 }
-                (Poll::Pending, Err(error)) => return Poll::Ready(error),
-                (fault, _) => return fault,
+                error => return Poll::Ready(error),
             },
         };
         // A disconnect travels apart from the queue pair's packets, so it can overtake the refusal

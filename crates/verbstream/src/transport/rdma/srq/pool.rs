@@ -30,7 +30,7 @@ pub(super) struct SrqPool {
     /// Without `receives`, the slots that no member has.
     pub(super) unposted: Vec<usize>,
     packet_len: usize,
-    completions: Completions,
+    pub(super) completions: Completions,
     /// The next completion will notify.
     pub(super) is_armed: bool,
     pub(super) member_polls: u64,

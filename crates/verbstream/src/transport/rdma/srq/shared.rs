@@ -2,6 +2,7 @@
 
 use std::future::poll_fn;
 use std::sync::{Arc, Mutex, Weak, mpsc};
+use std::task::Poll;
 
 use tokio::task::AbortHandle;
 use verbstream_verbs::raw::SharedReceiveQueue;
@@ -10,7 +11,7 @@ use verbstream_verbs::{CompletionQueue, Device, DeviceEvents, MemoryRegion, Prot
 use super::pool::SrqPool;
 use super::sizes::{SrqSizes, Terms};
 use crate::link::Standby;
-use crate::nic::{CompletionEvents, Completions, domain, locked_memory_limit, needing, register};
+use crate::nic::{Completions, domain, locked_memory_limit, needing, register};
 use crate::transport::rdma::requests::{Depths, register_beacon};
 use crate::{Config, Error, ErrorKind, Result, lock};
 
@@ -99,7 +100,7 @@ impl SharedReceives {
         let sizes = SrqSizes::new(terms);
         tracing::debug!(?sizes, "made the shared queues of a device");
         let polled = Completions::new(device, sizes.completions())?;
-        let (completions, notices) = (polled.queue().clone(), polled.events().clone());
+        let completions = polled.queue().clone();
         let receives = terms
             .has_srq
             .then(|| SharedReceiveQueue::new(&domain, &completions, sizes.slots() as u32));
@@ -114,7 +115,7 @@ impl SharedReceives {
         let beacon = register_beacon(&domain).map_err(explain)?;
         let pool =
             Arc::new(Mutex::new(SrqPool::new(sizes, receives.clone(), slots.clone(), polled)));
-        let task = tokio::spawn(route_completions(notices, Arc::downgrade(&pool))).abort_handle();
+        let task = tokio::spawn(route_completions(Arc::downgrade(&pool))).abort_handle();
         Ok(Self {
             sizes,
             receives,
@@ -154,24 +155,30 @@ impl Drop for SharedReceives {
 
 /// Hands members their completions whenever the device notifies. It keeps the queue armed, except
 /// while members are polling it.
-async fn route_completions(events: Arc<CompletionEvents>, pool: Weak<Mutex<SrqPool>>) {
+async fn route_completions(pool: Weak<Mutex<SrqPool>>) {
     let mut standby = Standby::new();
-    loop {
-        let noticed = poll_fn(|cx| {
-            let noticed = events.poll_noticed(cx);
-            if let Some(pool) = pool.upgrade() {
-                let mut pool = lock(&pool);
-                pool.is_armed &= noticed.is_pending();
-                if !standby.holds(cx, pool.member_polls) {
-                    pool.arm();
-                } else if noticed.is_ready() {
-                    pool.route(None);
+    poll_fn(|cx| {
+        let Some(pool) = pool.upgrade() else { return Poll::Ready(()) };
+        loop {
+            // Members arm too, so the events are read under their lock.
+            let mut pool = lock(&pool);
+            let is_notified = match pool.completions.poll_notified(cx) {
+                Poll::Ready(Err(error)) => {
+                    pool.fail(error);
+                    return Poll::Ready(());
                 }
+                polled => polled.is_ready(),
+            };
+            pool.is_armed &= !is_notified;
+            if !standby.holds(cx, pool.member_polls) {
+                pool.arm();
+            } else if is_notified {
+                pool.route(None);
             }
-            noticed
-        });
-        if let Err(error) = noticed.await.and_then(|()| events.read()) {
-            return pool.upgrade().into_iter().for_each(|pool| lock(&pool).fail(error.clone()));
+            if !is_notified {
+                return Poll::Pending;
+            }
         }
-    }
+    })
+    .await;
 }
