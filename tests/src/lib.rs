@@ -5,6 +5,7 @@
 //! [`Transport`] and two lines to that macro.
 
 mod errors;
+mod gvisor;
 pub mod lab;
 mod memory;
 mod messages;

@@ -1,13 +1,15 @@
 //! Clients that must never become peers.
 
 use std::io::Read;
-use std::os::unix::net::UnixStream;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::pin::pin;
 use std::thread;
 use std::time::Duration;
 
 use rustix::fs::SealFlags;
 use rustix::process::Uid;
 use tokio::task::spawn_blocking;
+use verbstream::{Config, ErrorKind};
 use verbstream_proto::{HELLO_LEN, HandshakeError, Hello, Refusal};
 use verbstream_tests::*;
 
@@ -19,7 +21,11 @@ in_both_shapes!(
     a_broken_hello_or_unsafe_memory_is_refused,
     #[ignore = "needs an RDMA device lab, where it is root and can become another user"]
     the_listener_itself_refuses_another_user,
+    #[ignore = "needs an RDMA device lab, where it is root and can become another user"]
+    another_user_is_refused_though_the_socket_names_our_own,
 );
+
+imitate_gvisor!();
 
 pub(crate) async fn assert_refused(mut socket: UnixStream, case: &str) -> Refusal {
     let mut answer = [0; HELLO_LEN];
@@ -82,4 +88,29 @@ async fn the_listener_itself_refuses_another_user(shape: Shape) {
     });
     assert_eq!(assert_refused(stranger.join().unwrap(), "another user").await, Refusal::OtherUser);
     assert_admits_only_the_next(&mut host).await;
+}
+
+async fn another_user_is_refused_though_the_socket_names_our_own(shape: Shape) {
+    IS_GVISOR.set(true);
+    the_listener_itself_refuses_another_user(shape).await;
+}
+
+#[test]
+fn a_client_waits_for_room_in_the_backlog() {
+    run(Flavor::CurrentThread, async {
+        let addr = Transport::Shm.free_address().to_string();
+        let listener = UnixListener::bind_addr(&shm_socket::address(&addr)).unwrap();
+        rustix::net::listen(&listener, 0).unwrap();
+        let _first = UnixStream::connect_addr(&listener.local_addr().unwrap()).unwrap();
+
+        let hasty = Config::new().handshake_timeout(Duration::from_millis(20));
+        let error = hasty.connect(&*addr).await.unwrap_err();
+        assert_error(&error, ErrorKind::TimedOut, &["handshake_timeout"]);
+
+        let mut connect = pin!(verbstream::Connection::connect(&*addr));
+        assert!(futures::poll!(&mut connect).is_pending());
+        let hang_up_on_both = spawn_blocking(move || listener.incoming().take(2).count());
+        assert_eq!(connect.await.unwrap_err().kind(), ErrorKind::PeerLost);
+        assert_eq!(hang_up_on_both.await.unwrap(), 2);
+    });
 }

@@ -29,21 +29,26 @@ impl PeerInfo {
 
 /// The credentials of a peer when it connected or began to listen, as the kernel gives them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct PeerCred(pub(crate) tokio::net::unix::UCred);
+pub struct PeerCred {
+    pub(crate) uid: u32,
+    pub(crate) gid: u32,
+    /// 0 if our PID namespace lacks it.
+    pub(crate) pid: i32,
+}
 
 impl PeerCred {
     /// Its effective user.
     pub fn uid(&self) -> u32 {
-        self.0.uid()
+        self.uid
     }
 
     /// Its effective group.
     pub fn gid(&self) -> u32 {
-        self.0.gid()
+        self.gid
     }
 
     /// Its process, unless that is outside this PID namespace.
     pub fn pid(&self) -> Option<u32> {
-        self.0.pid().filter(|&pid| pid > 0).map(i32::cast_unsigned)
+        (self.pid > 0).then_some(self.pid.cast_unsigned())
     }
 }

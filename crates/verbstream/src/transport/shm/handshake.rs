@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use rustix::io::Errno;
 use tokio::io::Interest;
@@ -32,6 +33,9 @@ use crate::{
     Config, Connection, Error, ErrorKind, PeerCred, PeerInfo, RecvQueue, Result, Transport,
 };
 
+/// The longest pause between tries at a full backlog. A guess.
+const MAX_DIAL_PAUSE: Duration = Duration::from_millis(64);
+
 /// What this end receives through.
 struct OwnSegment {
     segment: Arc<Segment>,
@@ -58,6 +62,7 @@ struct PeerSegment {
     segment: Arc<Segment>,
     waker: PeerWaker,
     process: PeerProcess,
+    cred: PeerCred,
 }
 
 impl PeerSegment {
@@ -66,12 +71,13 @@ impl PeerSegment {
         (file, pool_len): (impl AsFd, usize),
         eventfd: Foreign,
         process: PeerProcess,
+        cred: PeerCred,
     ) -> Result<Self> {
         if !matches!(eventfd.kind, Kind::Eventfd | Kind::Unknown) {
             return Err(Error::violation(Violation("its eventfd is another kind of descriptor")));
         }
         let segment = Segment::open(file, hello.depth, pool_len)?;
-        Ok(Self { hello, segment, waker: PeerWaker::new(eventfd), process })
+        Ok(Self { hello, segment, waker: PeerWaker::new(eventfd), process, cred })
     }
 }
 
@@ -125,8 +131,23 @@ impl Acceptor for ShmAcceptor {
     }
 }
 
+/// Waits for room in the listener's backlog, of which the kernel gives no notice. The caller's
+/// timeout ends that.
+async fn dial(path: &str) -> io::Result<UnixStream> {
+    let mut pause = Duration::from_millis(1);
+    loop {
+        match UnixStream::connect(path).await {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                tokio::time::sleep(pause).await
+            }
+            outcome => return outcome,
+        }
+        pause = MAX_DIAL_PAUSE.min(2 * pause);
+    }
+}
+
 pub(crate) async fn connect(config: &Config, name: &str) -> Result<Connection> {
-    match UnixStream::connect(socket_path(name)).await {
+    match dial(&socket_path(name)).await {
         Ok(stream) => greet(config, Socket::new(stream)).await,
         Err(error) => Err(connect_error(name, error).await),
     }
@@ -148,7 +169,7 @@ pub(crate) async fn connect_to_file(config: &Config, path: &str) -> Result<Conne
         Error::new(kind, format_args!("cannot connect to shm+unix://{path}: {error}; {remedy}"))
             .caused_by(error)
     };
-    greet(config, Socket::new(UnixStream::connect(path).await.map_err(explain)?)).await
+    greet(config, Socket::new(dial(path).await.map_err(explain)?)).await
 }
 
 async fn greet(config: &Config, socket: Socket) -> Result<Connection> {
@@ -159,8 +180,10 @@ async fn greet(config: &Config, socket: Socket) -> Result<Connection> {
     let outbound = match inbound.offer(config, &socket).await {
         Err(error) if error.kind() != ErrorKind::PeerLost => return Err(error),
         _ => {
-            receive_hello(&socket, &mut [0; HELLO_LEN], |hello| config.pool_shared_with(hello))
-                .await?
+            receive_hello(config, &socket, &mut [0; HELLO_LEN], |hello| {
+                config.pool_shared_with(hello)
+            })
+            .await?
         }
     };
     assemble(config, socket, inbound, outbound, None)
@@ -190,7 +213,8 @@ async fn accept(config: Config, admission: Arc<Admission>, socket: Socket) -> Re
     // Our hello makes the peer's `connect` succeed, so all that can fail comes before it.
     let prepared = async {
         user::check_peer(&socket, &config.allowed_uids)?;
-        let outbound = receive_hello(&socket, &mut hello, |_| 0).await?;
+        identify_senders(&socket, true);
+        let outbound = receive_hello(&config, &socket, &mut hello, |_| 0).await?;
         let ticket = admission.admit(&config).await?;
         let inbound = OwnSegment::create(&config, config.pool_shared_with(&outbound.hello))?;
         inbound.offer(&config, &socket).await?;
@@ -210,6 +234,8 @@ async fn accept(config: Config, admission: Arc<Admission>, socket: Socket) -> Re
 
 pub(crate) fn pair(config: &Config) -> Result<(Connection, Connection)> {
     let failed = |error| Error::io("cannot make a pair of connections", error);
+    let (near, far) = UnixStream::pair().map_err(failed)?;
+    let cred = user::peer_of(&near)?;
     let direction = |pool_len| {
         let inbound = OwnSegment::create(config, pool_len)?;
         let eventfd = Foreign::new(inbound.wakeups.descriptor().try_clone().map_err(failed)?);
@@ -218,10 +244,10 @@ pub(crate) fn pair(config: &Config) -> Result<(Connection, Connection)> {
             (&inbound.file, pool_len),
             eventfd,
             PeerProcess::Unwatched,
+            cred,
         )?;
         Ok::<_, Error>((inbound, outbound))
     };
-    let (near, far) = UnixStream::pair().map_err(failed)?;
     let pool_len = config.pool_shared_with(&config.hello());
     let ((near_in, far_out), (far_in, near_out)) = (direction(0)?, direction(pool_len)?);
     Ok((
@@ -244,7 +270,7 @@ fn assemble(
     let control_socket =
         ControlSocket::new(socket, Outbox::new(config), &mut inbox, &inbound.segment, pools);
     let idle = IdleTimer::new(outbound.segment.credit_bell());
-    let cred = control_socket.socket.peer_cred().ok().map(PeerCred);
+    let cred = Some(outbound.cred);
     let max_message = config.max_message_size.min(outbound.hello.max_message_size);
     let tx =
         wire::send_queue(control_socket.clone(), outbound.segment, outbound.waker, max_message)?;
@@ -275,6 +301,7 @@ async fn send_hello(
 
 /// `pool_len` gives the size of the pools that the peer's memory may have.
 async fn receive_hello(
+    config: &Config,
     socket: &Socket,
     hello: &mut [u8],
     pool_len: impl FnOnce(&Hello) -> usize,
@@ -287,6 +314,7 @@ async fn receive_hello(
         return Err(socket_error(io::ErrorKind::BrokenPipe.into()));
     }
     let hello = Hello::decode(&hello[..received.len]).map_err(Error::handshake)?;
+    let cred = user::identify(socket, received.sender, &config.allowed_uids)?;
     let descriptors = &mut received.descriptors.0;
     if descriptors.len() < 2 && received.truncated {
         return Err(Error::io("cannot take the peer's shared memory", Errno::MFILE));
@@ -303,7 +331,8 @@ async fn receive_hello(
         hello,
         (file, pool_len(&hello)),
         eventfd,
-        PeerProcess::new(received.pid, received.pidfd)?,
+        PeerProcess::new(received.sender.map_or(0, |sender| sender.pid), received.pidfd)?,
+        cred,
     )
 }
 

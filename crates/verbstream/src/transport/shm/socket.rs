@@ -12,6 +12,7 @@ use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown
 use tokio::net::UnixStream;
 
 use super::foreign::close_elsewhere;
+use crate::PeerCred;
 
 /// From Linux 6.5. Neither libc nor rustix has it.
 const SCM_PIDFD: c_int = 4;
@@ -30,9 +31,9 @@ pub(super) struct Received {
     pub(super) descriptors: Descriptors,
     /// Descriptors were lost, since this process may open no more.
     pub(super) truncated: bool,
-    /// The sending process, while [`identify_senders`] is on. 0 if our PID namespace lacks it.
-    pub(super) pid: i32,
-    /// The same, from kernels that can pass it.
+    /// The sending process, while [`identify_senders`] is on.
+    pub(super) sender: Option<PeerCred>,
+    /// The same process, from kernels that can pass it.
     pub(super) pidfd: Option<Result<OwnedFd, Errno>>,
 }
 
@@ -82,7 +83,10 @@ impl Socket {
                         .descriptors
                         .0
                         .extend(all.iter().map(|&fd| OwnedFd::from_raw_fd(fd))),
-                    (libc::SCM_CREDENTIALS, &[pid, ..]) => received.pid = pid,
+                    (libc::SCM_CREDENTIALS, &[pid, uid, gid]) => {
+                        let (uid, gid) = (uid.cast_unsigned(), gid.cast_unsigned());
+                        received.sender = Some(PeerCred { uid, gid, pid });
+                    }
                     (SCM_PIDFD, &[fd]) if fd >= 0 => {
                         received.pidfd = Some(Ok(OwnedFd::from_raw_fd(fd)))
                     }

@@ -3,18 +3,45 @@
 use std::path::Path;
 use std::{fs, io};
 
+use rustix::process::{geteuid, getuid};
 use tokio::net::UnixStream;
 use verbstream_proto::{HandshakeError, Refusal};
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, PeerCred, Result};
 
 /// The kernel's default for `kernel.overflowuid`.
 const OVERFLOW_UID: u32 = 65534;
 
 /// Fails unless the other end of `socket` is known to run as this user, or as one of `allowed`.
 pub(super) fn check_peer(socket: &UnixStream, allowed: &[u32]) -> Result<()> {
+    check(peer_of(socket)?.uid, allowed)
+}
+
+/// Who is at the other end of `socket`, whose hello came from `sender`. Fails as [`check_peer`] does.
+///
+/// gVisor before November 2025 answers `SO_PEERCRED` with the caller's own credentials, so that
+/// answer needs a second witness. No other does, and a listener may have changed its user since.
+pub(super) fn identify(
+    socket: &UnixStream,
+    sender: Option<PeerCred>,
+    allowed: &[u32],
+) -> Result<PeerCred> {
+    let peer = peer_of(socket)?;
+    // Linux gives a sender's real user, which need not be the effective one.
+    let is_us = |sender: &PeerCred| sender.pid == peer.pid && sender.uid == getuid().as_raw();
+    match sender.filter(|sender| peer.pid() == Some(std::process::id()) && !is_us(sender)) {
+        Some(sender) => check(sender.uid, allowed).map(|()| sender),
+        None => Ok(peer),
+    }
+}
+
+pub(super) fn peer_of(socket: &UnixStream) -> Result<PeerCred> {
     let peer = socket.peer_cred().map_err(|error| Error::io("cannot identify the peer", error))?;
-    if peer.uid() == own_uid()? || (allowed.contains(&peer.uid()) && is_one_user(peer.uid())?) {
+    Ok(PeerCred { uid: peer.uid(), gid: peer.gid(), pid: peer.pid().unwrap_or(0) })
+}
+
+fn check(uid: u32, allowed: &[u32]) -> Result<()> {
+    if uid == own_uid()? || (allowed.contains(&uid) && is_one_user(uid)?) {
         return Ok(());
     }
     Err(Error::handshake(HandshakeError::Refused(Refusal::OtherUser)))
@@ -28,7 +55,7 @@ fn is_one_user(uid: u32) -> Result<bool> {
 
 /// Our user, unless others can read as the same.
 pub(super) fn own_uid() -> Result<u32> {
-    let uid = rustix::process::geteuid().as_raw();
+    let uid = geteuid().as_raw();
     if is_one_user(uid)? {
         return Ok(uid);
     }
