@@ -11,6 +11,8 @@ const INSIDE: &str = "VERBSTREAM_TEST_IN_NAMESPACE";
 /// The least that TCP has.
 const LINK_TIMEOUT: Duration = Duration::from_secs(2);
 
+imitate_gvisor!();
+
 pub(crate) fn shell(script: &str) {
     assert!(Command::new("sh").args(["-ec", script]).status().unwrap().success(), "{script}");
 }
@@ -76,6 +78,20 @@ fn a_cut_link_is_an_error_after_what_had_arrived() {
         assert!(cut.elapsed() < 4 * LINK_TIMEOUT);
         expect_numbers(&mut rx, 0..3).await;
         assert_eq!(rx.recv().await.unwrap_err().kind(), ErrorKind::TimedOut);
+    });
+}
+
+#[test]
+fn a_cut_link_is_found_without_the_kernels_counters() {
+    in_namespace("links::a_cut_link_is_found_without_the_kernels_counters", async {
+        IS_GVISOR.set(true);
+        let (_peer, End { rx: _rx, tx }) = connect(Config::new()).await;
+        // A peer that reads nothing is not dead, which only the passing of the timeout can show.
+        tx.send_batch(vec![[0; 16 * KIB]; 15]).await.unwrap();
+        assert!(timeout(LINK_TIMEOUT * 3 / 2, tx.closed()).await.is_err());
+        shell("ip neighbour replace 192.0.2.1 dev near lladdr 02:00:00:00:00:01");
+        let error = timeout(4 * LINK_TIMEOUT, tx.closed()).await.unwrap();
+        assert_error(&error, ErrorKind::TimedOut, &["link_timeout"]);
     });
 }
 

@@ -180,7 +180,7 @@ unsafe impl Fabric for TcpFabric {
     }
 
     fn tick(&mut self, _: &mut Link) -> Result<()> {
-        let tick = self.liveness.tick(self.socket.as_fd());
+        let tick = self.liveness.tick(self.socket.as_fd(), self.link_timeout);
         match tick.map_err(|error| Error::io("cannot query a socket", error))? {
             Tick::Dead => {
                 Err(Error::timed_out("the link did not answer", self.link_timeout, "link_timeout"))

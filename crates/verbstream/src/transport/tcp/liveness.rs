@@ -1,11 +1,14 @@
 //! Tells a dead link from a peer that is slow or stopped, by whether its kernel still answers.
 //!
-//! `TCP_USER_TIMEOUT` cannot, since it also ends a connection whose window stays closed.
+//! `TCP_USER_TIMEOUT` cannot, since it also ends a connection whose window stays closed. So it serves
+//! only where `TCP_INFO` lacks the counters, as under gVisor.
 #![allow(unsafe_code)]
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::time::Duration;
 
+use rustix::net::sockopt::set_tcp_user_timeout;
 use verbstream_proto::{Keepalive, Tick};
 
 /// At a closed window only the kernel's probes are answered, and it sends them up to two minutes
@@ -35,7 +38,7 @@ pub(super) struct Liveness {
 }
 
 impl Liveness {
-    pub(super) fn tick(&mut self, socket: BorrowedFd<'_>) -> io::Result<Tick> {
+    pub(super) fn tick(&mut self, socket: BorrowedFd<'_>, timeout: Duration) -> io::Result<Tick> {
         // SAFETY: it is all integers.
         let mut info: TcpInfo = unsafe { std::mem::zeroed() };
         let mut len = size_of::<TcpInfo>() as libc::socklen_t;
@@ -43,6 +46,13 @@ impl Liveness {
         // SAFETY: `info` has room for `len` bytes.
         if unsafe { libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, out, &mut len) } != 0 {
             return Err(io::Error::last_os_error());
+        }
+        // The handshake's segments would have counted.
+        if (info.segments_in, self.segments_in) == (0, 0) {
+            // One tick passes before a probe, and one is left for the kernel's timers.
+            let patience = timeout / Keepalive::TICKS * (Keepalive::TICKS - 2);
+            set_tcp_user_timeout(socket, patience.as_millis().min(i32::MAX as u128) as u32)?;
+            return Ok(Tick::Probe);
         }
         let is_window_closed = match len as usize == size_of::<TcpInfo>() {
             true => info.peer_window == 0,

@@ -12,7 +12,7 @@ use rustix::net::{SendAncillaryBuffer, SendFlags, send, sendmsg};
 use verbstream_proto::{CONTROL_LEN, MAX_CONTEXTS, PREFIX_LEN, length_prefix, loan_prefix};
 use verbstream_verbs::Memory;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::link::{Body, Request};
 use crate::send::Outgoing;
 
@@ -239,5 +239,10 @@ impl Outbound {
 #[cold]
 pub(super) fn broken(error: impl Into<io::Error>) -> Error {
     let error = error.into();
+    if error.kind() == io::ErrorKind::TimedOut {
+        let text = "the kernel gave up on a link that did not answer; check that the peer runs and \
+                    can be reached, or raise `Config::link_timeout`";
+        return Error::fatal(ErrorKind::TimedOut, text).caused_by(error);
+    }
     Error::peer_lost(&error).caused_by(error)
 }
