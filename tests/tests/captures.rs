@@ -239,3 +239,26 @@ fn a_silent_fifo_holds_up_no_runtime_and_is_closed_with_the_queue() {
         assert_eq!(watched[0].revents(), PollFlags::ERR, "the reading end is still open");
     }
 }
+
+/// The released `verbstream capture` wrote these files, of packets sent over loopback.
+#[tokio::test]
+async fn stored_captures_are_read_whole() {
+    for (name, host, first_time) in [
+        ("version-1-ipv4", "127.0.0.1", 1_798_700_907_980_987_117),
+        ("version-1-ipv6", "[::1]", 1_798_700_907_994_758_527),
+    ] {
+        let addr = format!("pcap://{}/stored-captures/{name}.pcapng", env!("CARGO_MANIFEST_DIR"));
+        let mut rx = RecvQueue::bind(addr).await.unwrap();
+        let ends = [5000, 7148].map(|port| format!("{host}:{port}").parse().ok());
+        let mut times = Vec::new();
+        for len in [0, 1, 2, 3, 100, 2001] {
+            let packet = rx.recv().await.unwrap().unwrap();
+            assert_eq!(packet, Vec::from_iter((0..len).map(|at| (at % 251) as u8)));
+            assert_eq!([packet.source(), packet.destination()], ends);
+            times.push(packet.timestamp().unwrap());
+        }
+        assert!(times.is_sorted() && times[0] == UNIX_EPOCH + Duration::from_nanos(first_time));
+        assert!(rx.recv().await.unwrap().is_none());
+        assert_eq!(rx.stats().drops.total(), 0);
+    }
+}
