@@ -74,6 +74,7 @@ void add_completion(struct queue_pair *queue_pair, struct ibv_wc wc) {
     *entry(queue, queue->added++) = (struct completion){wc, queue_pair};
     if (queue->armed)
         raise_event(&LIVE(channel, queue->verbs.channel)->events, 0, &queue->object);
+    queue->has_unread_event |= queue->armed;
     queue->armed = false;
 }
 
@@ -101,13 +102,15 @@ int poll_cq(struct ibv_cq *cq, int room, struct ibv_wc *wc) {
     return count;
 }
 
-/* What is in the queue already raises no event. */
+/* What is in the queue already raises no event. As on a ConnectX, an arm carries a number that only
+ * reading an event advances, so one that is made before the last event was read has no effect. */
 int req_notify_cq(struct ibv_cq *cq, int solicited_only) {
     LOCKED;
     REQUIRE(cq->channel, "a completion queue with no channel was armed");
     REQUIRE(!solicited_only, "no frame is solicited");
     int error = refusal("ibv_req_notify_cq");
-    LIVE(completion_queue, cq)->armed |= !error;
+    struct completion_queue *queue = LIVE(completion_queue, cq);
+    queue->armed |= !error && !queue->has_unread_event;
     return error;
 }
 
@@ -116,7 +119,9 @@ int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, void 
     struct event event;
     if (!take_event(&LIVE(channel, channel)->events, &event))
         return -1;
-    *cq = &((struct completion_queue *)event.subject)->verbs;
+    struct completion_queue *queue = (struct completion_queue *)event.subject;
+    queue->has_unread_event = false;
+    *cq = &queue->verbs;
     *cq_context = (*cq)->cq_context;
     return 0;
 }

@@ -131,7 +131,7 @@ struct completion_queue {
     struct ibv_cq verbs;
     struct completion *ring;
     uint64_t added, polled;
-    bool armed, overrun;
+    bool armed, overrun, has_unread_event;
 };
 
 struct receive {

@@ -62,9 +62,12 @@ int main(int argc, char **argv) {
     struct ibv_flow *flow = ibv_create_flow(qp, &rule.attr);
 
     ibv_req_notify_cq(cq, 0);
-    for (int count = 0; count < 3; count++)
+    for (int count = 0; count < 3; count++) {
         if (test_device_inject(frame, 60, false) != (count < 2 ? ARRIVAL_RECEIVED : ARRIVAL_LOST))
             return 1;
+        /* The first frame's event is unread, so this must bring no second one. */
+        ibv_req_notify_cq(cq, 0);
+    }
     if (MISUSE("post-before-poll"))
         post(qp, mr, 128);
     void *cq_context;
