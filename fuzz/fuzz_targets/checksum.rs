@@ -1,9 +1,7 @@
 //! Any Ethernet frame, to the check of its checksums on the raw-packet path of `udp://`.
 #![no_main]
 
-#[path = "../../crates/verbstream/src/transport/udp/verbs/checksum.rs"]
-mod checksum;
-
+use verbstream_udp::checksum;
 use verbstream_udp::frame::Frame;
 
 fn is_right(frame: &[u8]) -> bool {

@@ -54,7 +54,7 @@ enum Path {
 pub(crate) struct Receiving {
     #[command(flatten)]
     route: Route,
-    /// Require this receive path for udp:// [default: verbs if available, else kernel]
+    /// Require this receive path for udp:// [default: verbs if available, except for groups]
     #[arg(long)]
     path: Option<Path>,
     /// The longest udp:// payload; longer ones are dropped [default: 9000]

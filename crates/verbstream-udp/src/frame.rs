@@ -1,7 +1,7 @@
 //! Finds the UDP packet in a frame, in place and with no allocation.
 //!
-//! Checksums are not verified: a card has checked them already, and a capture made on the sending
-//! host holds packets whose checksums the card had yet to fill in.
+//! That leaves [checksums](crate::checksum) unverified: a card may have checked them, and a capture
+//! made on the sending host holds packets whose checksums the card had yet to fill in.
 
 use std::net::{IpAddr, SocketAddr};
 

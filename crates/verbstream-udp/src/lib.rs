@@ -3,6 +3,7 @@
 
 #[cfg(feature = "pcap")]
 pub mod capture;
+pub mod checksum;
 pub mod frame;
 pub mod pace;
 pub mod socket;

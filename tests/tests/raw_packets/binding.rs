@@ -15,6 +15,7 @@ use crate::wire::Wire;
 
 on_test_device![
     the_card_is_chosen_by_default_with_8192_slots,
+    by_default_a_group_is_not_taken_from_other_programs,
     insisting_on_the_kernel_leaves_the_card_alone,
     the_slots_are_cut_to_the_limits_of_the_device,
     the_default_slots_are_cut_to_half_of_locked_memory,
@@ -33,6 +34,21 @@ async fn the_card_is_chosen_by_default_with_8192_slots(card: Card) {
     send(card, 0..8192);
     assert_eq!(card.inject(&numbered(8192)), Arrival::Lost);
     expect(&mut rx, 0..8192).await;
+}
+
+async fn by_default_a_group_is_not_taken_from_other_programs(card: Card) {
+    let (config, wire) = (Config::new().interface(INTERFACE), Wire::new(WIRE));
+    for (group, beside) in [("239.1.2.3:7000", ""), ("[ff15::4]:7000", ",192.0.2.1:7001")] {
+        let other = config.clone().udp_path(UdpPath::Kernel);
+        let mut other = other.bind(format!("udp://{group}")).await.unwrap();
+        let mut rx = config.bind(format!("udp://{group}{beside}")).await.unwrap();
+        let frame = Packet::new(group, 5_u32.to_be_bytes()).frame();
+        assert_eq!(card.inject(&frame), Arrival::Unmatched);
+        wire.send(&frame);
+        expect(&mut other, 5..6).await;
+        expect(&mut rx, 5..6).await;
+        assert_kernel(&rx, "other programs");
+    }
 }
 
 async fn insisting_on_the_kernel_leaves_the_card_alone(card: Card) {
@@ -126,12 +142,14 @@ async fn destinations_that_no_exact_rule_fits_fall_back(_: Card) {
     for (address, kind, why) in [
         ("udp://0.0.0.0:7000", ErrorKind::Unsupported, "wildcard"),
         ("udp://192.0.2.255:7000", ErrorKind::Unsupported, "no interface has"),
-        ("udp://239.1.1.1:7000", ErrorKind::Unsupported, "Config::interface"),
         ("udp://192.0.2.1:7000,127.0.0.1:7000", ErrorKind::Unsupported, "several interfaces"),
         ("udp://127.0.0.1:7000", ErrorKind::NoDevice, "lo is not an Ethernet interface"),
     ] {
         falls_back(address, Config::new(), kind, why).await;
     }
+    let error =
+        Config::new().udp_path(UdpPath::Verbs).bind("udp://239.1.1.1:7000").await.unwrap_err();
+    assert_error(&error, ErrorKind::Unsupported, &["Config::interface"]);
 }
 
 async fn a_group_is_joined_and_the_port_is_held_until_the_queue_goes(card: Card) {

@@ -2,13 +2,13 @@
 
 use std::thread;
 
-use tokio::runtime::Builder;
+use tokio::runtime::{Builder, Runtime};
 use verbstream::{ErrorKind, RecvQueue};
 use verbstream_tests::{Parked, assert_error};
 
 use crate::card::{Arrival, Card};
 use crate::frames::Packet;
-use crate::support::{ADDRESS, LOCAL, bind, expect, number, numbered, send};
+use crate::support::{LOCAL, bind, expect, number, numbered, send};
 
 on_test_device![
     a_post_that_fails_part_way,
@@ -35,8 +35,19 @@ async fn expect_failure(card: Card, rx: &mut RecvQueue, why: &str) {
     card.idle().await;
 }
 
+/// A queue whose driver does not run.
+fn on_an_idle_runtime() -> (Runtime, RecvQueue) {
+    let bind = || {
+        let runtime = Builder::new_current_thread().enable_all().build().unwrap();
+        let rx = runtime.block_on(bind(8));
+        (runtime, rx)
+    };
+    thread::spawn(bind).join().unwrap()
+}
+
 async fn a_post_that_fails_part_way(card: Card) {
-    let mut rx = bind(8).await;
+    // A driver would let go of the card before the posted slots were tried.
+    let (runtime, mut rx) = on_an_idle_runtime();
     send(card, 0..8);
     card.refuse(c"ibv_post_recv", 2, libc::EINVAL);
     expect(&mut rx, 0..5).await;
@@ -44,6 +55,7 @@ async fn a_post_that_fails_part_way(card: Card) {
     assert_eq!(card.inject(&numbered(10)), Arrival::Lost);
     expect(&mut rx, 5..10).await;
     expect_failure(card, &mut rx, "cannot post").await;
+    runtime.shutdown_background();
 }
 
 async fn a_post_that_fails_and_blames_no_request(card: Card) {
@@ -75,7 +87,8 @@ async fn after_an_event(card: Card, fault: fn(Card), why: &str) {
     let receive = Parked::new(rx.next_batch_exact(200)).await;
     send(card, 3..150);
     fault(card);
-    assert_eq!(card.inject(&numbered(150)), Arrival::Lost);
+    // The driver may have removed the rule by now.
+    assert_ne!(card.inject(&numbered(150)), Arrival::Received);
     let batch = receive.woken().await.unwrap().unwrap();
     card.idle().await;
     assert!(batch.iter().map(number).eq(0..150));
@@ -124,17 +137,14 @@ async fn a_failed_poll(card: Card) {
 }
 
 async fn a_failed_arming(card: Card) {
-    let mut rx = bind(8).await;
     card.refuse(c"ibv_req_notify_cq", 0, libc::EIO);
+    let mut rx = bind(8).await;
     expect_failure(card, &mut rx, "cannot arm").await;
 }
 
 async fn a_lost_runtime(card: Card) {
-    let on_its_own_runtime = || {
-        let runtime = Builder::new_current_thread().enable_all().build().unwrap();
-        runtime.block_on(RecvQueue::bind(ADDRESS)).unwrap()
-    };
-    let mut rx = thread::spawn(on_its_own_runtime).join().unwrap();
+    let (runtime, mut rx) = on_an_idle_runtime();
+    runtime.shutdown_background();
     send(card, 0..3);
     expect(&mut rx, 0..3).await;
     assert_error(&rx.recv().await.unwrap_err(), ErrorKind::Closed, &["runtime"]);

@@ -3,7 +3,7 @@
 use std::net::UdpSocket;
 use std::time::SystemTime;
 
-use verbstream::RecvQueue;
+use verbstream::{Config, RecvQueue, UdpPath, Wait};
 use verbstream_tests::Parked;
 
 use crate::card::{Arrival, Card};
@@ -18,7 +18,7 @@ on_test_device![
     a_frame_of_the_whole_mtu_fits_under_two_tags,
     drops_are_counted_by_cause_and_their_slots_come_back,
     checksums_are_checked_unless_the_card_vouches_for_them,
-    packets_that_go_past_the_card_are_counted,
+    packets_that_go_past_the_card_are_delivered,
 ];
 
 /// No room, too long, malformed and fragment.
@@ -140,22 +140,31 @@ async fn checksums_are_checked_unless_the_card_vouches_for_them(card: Card) {
     }
 }
 
-async fn packets_that_go_past_the_card_are_counted(card: Card) {
-    let mut rx = bind(8).await;
-    // A card may match no fragment at all, and the kernel then puts them together.
-    let wire = Wire::new(WIRE);
-    Packet::new(LOCAL, [1; 2000]).fragments(1480).iter().for_each(|frame| wire.send(frame));
-    while drops(&rx) != [0, 0, 0, 1] {
-        assert_eq!(rx.waiting().unwrap(), 0);
-    }
+async fn packets_that_go_past_the_card_are_delivered(card: Card) {
+    let (wire, local) = (Wire::new(WIRE), UdpSocket::bind("192.0.2.1:0").unwrap());
+    for wait in [Wait::Sleep, Wait::Adaptive, Wait::Busy] {
+        let mut rx = Config::new().slots(8).wait(wait).bind(ADDRESS).await.unwrap();
+        assert_eq!(rx.udp().unwrap().path(), UdpPath::Verbs);
+        // As through another port of a bond, and many times the slots.
+        for round in 0..30 {
+            let receive = Parked::new(expect(&mut rx, round..round + 1)).await;
+            wire.send(&numbered(round));
+            receive.woken().await;
+            send(card, round..round + 1);
+            expect(&mut rx, round..round + 1).await;
+        }
+        // A card may match no fragment at all, and the kernel then puts them together.
+        Packet::new(LOCAL, [1; 2000]).fragments(1480).iter().for_each(|frame| wire.send(frame));
+        assert_eq!(*rx.recv().await.unwrap().unwrap(), [1; 2000]);
 
-    let watcher = rx.watcher();
-    let receive =
-        tokio::spawn(Parked::new(async move { expect(&mut rx, 0..1).await }).await.woken());
-    UdpSocket::bind("192.0.2.1:0").unwrap().send_to(b"from this machine", LOCAL).unwrap();
-    while watcher.stats().drops.fragment != 2 {
-        tokio::task::yield_now().await;
+        local.send_to(b"from this machine", LOCAL).unwrap();
+        // A task that never yields hears of nothing.
+        let packet = std::iter::repeat_with(|| rx.try_recv()).find_map(Result::ok).unwrap();
+        assert_eq!(
+            (&*packet, packet.source()),
+            (&b"from this machine"[..], local.local_addr().ok())
+        );
+        local.send_to(b"unwanted", LOCAL).unwrap();
+        assert_eq!((rx.discard().unwrap().messages, drops(&rx)), (1, [0; 4]));
     }
-    send(card, 0..1);
-    receive.await.unwrap();
 }

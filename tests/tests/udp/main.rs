@@ -19,6 +19,7 @@ macro_rules! on_each_runtime {
     )+};
 }
 
+mod absence;
 mod binding;
 mod interfaces;
 mod mishaps;

@@ -135,7 +135,7 @@ async fn a_packet_longer_than_a_slot_is_counted() {
 }
 
 async fn every_packet_is_received_or_counted() {
-    for slots in [2, 8192] {
+    for slots in [2, 64] {
         let mut rx = kernel().slots(slots).socket_buffer(20_000).bind(LOOPBACK).await.unwrap();
         let tx = sender(kernel().udp_offload(false), destinations(&rx)[0]).await;
         for sent in [500, 1000] {

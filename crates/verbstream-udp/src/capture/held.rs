@@ -15,6 +15,8 @@ pub(super) struct Doubt {
     pub(super) ends: Ends,
     /// The number of the frame that completed it.
     pub(super) frame: u64,
+    /// How many pieces it has, if its checksum is bad. It then waits for as long as it may.
+    pub(super) bad_pieces: Option<u64>,
 }
 
 #[derive(Default)]
@@ -39,15 +41,15 @@ impl Held {
     /// These hosts have got on to another packet.
     pub(super) fn confirm(&mut self, ends: Ends) {
         for (.., doubt) in &mut self.0 {
-            doubt.take_if(|doubt| doubt.ends == ends);
+            doubt.take_if(|doubt| doubt.ends == ends && doubt.bad_pieces.is_none());
         }
     }
 
-    /// The oldest packet and its payload, unless it has to wait for frames after number `frame`.
-    pub(super) fn pop(&mut self, frame: u64) -> Option<(Packet<'static>, Vec<u8>)> {
+    /// The oldest packet, its payload and its doubt, unless it has to wait for frames after number `frame`.
+    pub(super) fn pop(&mut self, frame: u64) -> Option<(Packet<'static>, Vec<u8>, Option<Doubt>)> {
         self.0
             .front()
             .filter(|(.., doubt)| doubt.is_none_or(|doubt| frame - doubt.frame >= MAX_FRAMES))?;
-        self.0.pop_front().map(|(packet, payload, _)| (packet, payload))
+        self.0.pop_front()
     }
 }

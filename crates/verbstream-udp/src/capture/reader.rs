@@ -44,7 +44,8 @@ enum Format {
 /// Up to 256 fragmented packets are put together at once, in up to 24 MiB. One is given up after
 /// 30 s of the capture's time or 32,768 further fragments, or when its pieces disagree or seem to be
 /// of two packets. One that no checksum vouches for waits for up to 64 more frames, which may show
-/// that, if its pieces came out of order or it is its sender's first with a bad checksum.
+/// that, if its pieces came out of order or its checksum is bad. A bad one is then dropped, unless
+/// its sender has shown two bad checksums and no good one.
 pub struct Reader<R> {
     input: Input<R>,
     /// `None` after the end or an error.
@@ -127,7 +128,13 @@ impl<R: Read> Reader<R> {
     pub fn next_packet(&mut self) -> Result<Option<Packet<'_>>, Error> {
         let Found { packet, is_copy, payload } = loop {
             let frame = if self.format.is_some() { self.frames } else { u64::MAX };
-            if let Some((packet, payload)) = self.held.pop(frame) {
+            if let Some((packet, payload, doubt)) = self.held.pop(frame) {
+                if let Some(Doubt { ends, bad_pieces: Some(pieces), .. }) = doubt
+                    && !self.reassembly.excuses(ends)
+                {
+                    self.tally.drops.fragment += pieces;
+                    continue;
+                }
                 self.copy = payload;
                 break Found { packet, is_copy: true, payload: 0..self.copy.len() };
             }
@@ -172,7 +179,11 @@ impl<R: Read> Reader<R> {
             tally.drops.fragment += withdrawn.map_or(0, |packet| packet.lost);
             let whole = progress.whole?;
             self.held.confirm(ends);
-            doubt = whole.ticket.map(|ticket| Doubt { ticket, ends, frame: self.frames }).or(doubt);
+            let (frame_number, bad_pieces) = (self.frames, whole.bad_pieces);
+            doubt = whole
+                .ticket
+                .map(|ticket| Doubt { ticket, ends, frame: frame_number, bad_pieces })
+                .or(doubt);
             whole.bytes.clone_into(&mut self.copy);
             is_copy = true;
             let contents = Contents::of_reassembled(ends, whole.protocol, &self.copy);

@@ -4,7 +4,7 @@
 //! fill the holes of the next. Three things guard against that:
 //!
 //! - A whole packet is remembered, so that late copies of its pieces are known as copies.
-//! - The UDP checksum decides, where the sender's checksums are sound.
+//! - The UDP checksum decides, unless the sender's checksums prove to be always wrong.
 //! - Otherwise a packet whose pieces came out of order is only *doubtful*. It is withdrawn if the
 //!   next fragment shows that its latest pieces began another packet.
 
@@ -13,10 +13,10 @@ use std::mem::take;
 use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
-use super::checksum;
 use super::partial::{Partial, Streak};
 use super::tally::Tally;
 use super::tunnel::Network;
+use crate::checksum;
 use crate::frame::{Fragment, UDP};
 
 /// Packets in pieces or remembered, of up to 64 KiB each. A guess: one for each sender is usual.
@@ -50,15 +50,20 @@ impl Moment {
 #[derive(Default)]
 struct Flow {
     has_good_checksums: bool,
-    /// As after a capture was anonymised or edited.
-    has_bad_checksums: bool,
-    /// Its first packet, if that had a bad checksum and no other has come yet.
-    first_bad: Option<Withdrawal>,
+    /// How many different packets came whole with a bad checksum.
+    bad_checksums: u64,
     reuses_identifiers: bool,
     /// Some packet has come from its first piece to its last.
     sends_upwards: bool,
     /// The number of the fragment that began the newest whole packet.
     newest_whole: u64,
+}
+
+impl Flow {
+    /// As after a capture was anonymised or edited. One bad checksum alone shows nothing.
+    fn has_only_bad_checksums(&self) -> bool {
+        !self.has_good_checksums && self.bad_checksums > 1
+    }
 }
 
 struct Entry {
@@ -78,6 +83,8 @@ struct Entry {
     is_contested: bool,
     /// If it was given out as doubtful: its ticket, its pieces, and the latest of them.
     doubt: Option<(u64, u64, Streak)>,
+    /// It was given out with a bad checksum.
+    is_bad: bool,
 }
 
 /// A doubtful packet that has proved to be pieced from two.
@@ -100,6 +107,8 @@ pub(super) struct Whole<'a> {
     pub(super) bytes: &'a [u8],
     /// It has one if it is doubtful.
     pub(super) ticket: Option<u64>,
+    /// How many pieces it has, if its checksum is bad.
+    pub(super) bad_pieces: Option<u64>,
 }
 
 #[derive(Default)]
@@ -150,8 +159,7 @@ impl Reassembly {
         }
         entry.latest = now;
         entry.partial.insert(fragment, if is_late { Duration::MAX } else { pause });
-        let is_whole =
-            entry.partial.is_whole() && entry.finish(flow, &mut progress.withdrawn, tally);
+        let is_whole = entry.partial.is_whole() && entry.finish(flow, tally);
 
         let mut index = index;
         if entry.started.0 == now.0 {
@@ -159,13 +167,19 @@ impl Reassembly {
             index = self.entries.len();
             self.entries.extend(entry);
         }
-        let Entry { partial, doubt, .. } = &self.entries[index];
+        let Entry { partial, doubt, is_bad, .. } = &self.entries[index];
         progress.whole = partial.protocol.filter(|_| is_whole).map(|protocol| Whole {
             protocol,
             bytes: &partial.bytes,
             ticket: doubt.as_ref().map(|doubt| doubt.0),
+            bad_pieces: doubt.as_ref().filter(|_| *is_bad).map(|doubt| doubt.1),
         });
         progress
+    }
+
+    /// Whether the capture has so far shown that the checksums between `ends` are always wrong.
+    pub(super) fn excuses(&self, ends: Ends) -> bool {
+        self.flows.get(&ends).is_some_and(Flow::has_only_bad_checksums)
     }
 
     /// A packet may be seen on two networks, but pieces that disagree there are of two packets.
@@ -208,6 +222,7 @@ impl Reassembly {
             is_split: false,
             is_contested: false,
             doubt: None,
+            is_bad: false,
         });
         self.entries.len() - 1
     }
@@ -277,12 +292,7 @@ impl Entry {
     }
 
     /// Every byte has come. Returns false if they are, or may well be, of two packets.
-    fn finish(
-        &mut self,
-        flow: &mut Flow,
-        withdrawn: &mut Option<Withdrawal>,
-        tally: &mut Tally,
-    ) -> bool {
+    fn finish(&mut self, flow: &mut Flow, tally: &mut Tally) -> bool {
         let (pieces, streak) = (self.partial.pieces, take(&mut self.partial.streak));
         let is_udp = self.partial.protocol == Some(UDP);
         let checksum = is_udp.then(|| checksum::verify(self.ends, &self.partial.bytes)).flatten();
@@ -290,7 +300,7 @@ impl Entry {
         let is_mixed = match checksum {
             _ if self.is_done => false,
             Some(true) => false,
-            Some(false) if !flow.has_bad_checksums => flow.has_good_checksums || is_suspect,
+            Some(false) if !flow.has_only_bad_checksums() => flow.has_good_checksums || is_suspect,
             _ => self.is_split && flow.reuses_identifiers,
         };
         if is_mixed {
@@ -299,21 +309,13 @@ impl Entry {
             self.is_contested = false;
             return false;
         }
-        // A lone bad checksum before good ones was not the capture's fault.
-        if let Some(first) = flow.first_bad.take()
-            && checksum == Some(true)
-        {
-            (*withdrawn, flow.has_bad_checksums) = (Some(first), false);
-        }
-        if checksum == Some(false) && !flow.has_bad_checksums {
-            flow.first_bad = Some(Withdrawal { ticket: self.latest.0, lost: pieces });
-        }
+        self.is_bad = checksum == Some(false);
         flow.has_good_checksums |= checksum == Some(true);
-        flow.has_bad_checksums |= checksum == Some(false);
+        flow.bad_checksums += u64::from(self.is_bad && !self.is_done);
         flow.sends_upwards |= !is_suspect && !self.is_done && !self.partial.is_out_of_order;
         flow.newest_whole = flow.newest_whole.max(self.started.0);
-        let is_doubtful = checksum != Some(true)
-            && (is_suspect || self.partial.is_out_of_order || flow.first_bad.is_some());
+        let is_doubtful =
+            checksum != Some(true) && (is_suspect || self.partial.is_out_of_order || self.is_bad);
         self.doubt = is_doubtful.then_some((self.latest.0, pieces, streak));
         self.partial.rewind();
         (self.is_done, self.is_split, self.started) = (true, false, self.latest);

@@ -4,9 +4,9 @@ use std::io::{self, Write};
 use std::net::{IpAddr, SocketAddr};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use super::checksum::checksum;
 use super::link::RAW_IP;
 use super::pcapng::{BYTE_ORDER_MAGIC, ENHANCED_PACKET, INTERFACE, SECTION, TIME_RESOLUTION};
+use crate::checksum::checksum;
 use crate::frame::{IPV4_HEADER, IPV6_HEADER, UDP, UDP_HEADER};
 
 const HOP_LIMIT: u8 = 64;

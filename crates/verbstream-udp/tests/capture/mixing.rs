@@ -161,3 +161,23 @@ fn a_capture_whose_checksums_are_all_wrong_is_read() {
         sender.expect(&outcome, 0..12, 0);
     }
 }
+
+#[test]
+fn a_bad_checksum_is_dropped_unless_all_of_its_senders_are() {
+    let sender = Sender { identifiers: 1, has_checksums: true, is_backwards: false, piece_len: 48 };
+    let mixture = |n| vec![sender.pieces(n).remove(0), sender.pieces(n + 1).remove(1)];
+    let (good, others) = (sender.pieces(9), vec![ip(9, b"other"); 100]);
+    let without_checksum = Sender { has_checksums: false, ..sender }.pieces(9);
+    for (frames, delivered, lost) in [
+        (vec![mixture(0)], 0, 2),
+        (vec![mixture(0), mixture(0)], 0, 4),
+        (vec![mixture(0), others.clone(), good.clone()], 101, 2),
+        (vec![mixture(0), without_checksum], 1, 2),
+        (vec![mixture(0), mixture(2), good.clone()], 1, 4),
+        (vec![mixture(0), mixture(2), good, others, mixture(4)], 101, 6),
+    ] {
+        let outcome = read(&pcap(RAW, &frames.concat()));
+        assert_eq!((outcome.payloads.len(), outcome.drops), (delivered, [0, 0, lost]));
+        assert!(outcome.payloads.iter().all(|payload| *payload == [9; LEN] || payload == b"other"));
+    }
+}

@@ -22,7 +22,8 @@ impl Config {
     }
 
     /// Insists on one path for a `udp://` receiver, so that binding fails if it cannot be had. By
-    /// default the verbs path is tried, and then the kernel's.
+    /// default the verbs path is tried, and then the kernel's. A group takes the verbs path only if this
+    /// says so, since **other programs on the host then no longer get its packets**.
     pub fn udp_path(mut self, path: UdpPath) -> Self {
         self.udp.path = Some(path);
         self
@@ -38,7 +39,7 @@ impl Config {
         self
     }
 
-    /// The kernel's buffer for each `udp://` socket, which holds packets between receive calls:
+    /// The kernel's buffer for each `udp://` socket, which holds packets until they get a slot:
     /// 8 MiB by default, and under 1 GiB. Without `CAP_NET_ADMIN` the kernel cuts it to
     /// `net.core.rmem_max`, or for a sender to `net.core.wmem_max`.
     pub fn socket_buffer(mut self, bytes: usize) -> Self {

@@ -2,6 +2,7 @@
 
 mod binding;
 mod destination;
+mod driver;
 mod errors;
 mod interface;
 mod kernel;

@@ -4,10 +4,11 @@ use std::net::SocketAddr;
 
 use super::binding::UdpBinding;
 use super::destination::Destination;
+use super::kernel::SocketDevice;
 use super::link_monitor::LinkMonitor;
-use super::{kernel, verbs};
+use super::{driver, verbs};
 use crate::addr::{AddrKind, MAX_TARGETS, Target, Targets, first_success};
-use crate::{Addr, Config, ErrorKind, RecvQueue, Result, UdpPath, blocking};
+use crate::{Addr, Config, Error, ErrorKind, RecvQueue, Result, UdpPath, blocking};
 
 pub(crate) async fn bind(config: &Config, targets: &Targets) -> Result<RecvQueue> {
     let (mut destinations, mut further) = (Vec::new(), Vec::new());
@@ -59,22 +60,40 @@ fn bind_further(config: &Config, addresses: Vec<SocketAddr>, destinations: &mut 
 }
 
 /// Picks the path. This blocks.
-fn open(config: &Config, local: Addr, mut destinations: Vec<Destination>) -> Result<RecvQueue> {
+fn open(config: &Config, local: Addr, destinations: Vec<Destination>) -> Result<RecvQueue> {
     let monitor = LinkMonitor::start(destinations.iter().map(|each| &each.socket));
-    let addresses = destinations.iter().map(|each| each.socket.local_addr()).collect();
-    let verbs = match config.udp.path {
+    let addresses = Vec::from_iter(destinations.iter().map(|each| each.socket.local_addr()));
+    let card = match config.udp.path {
         Some(UdpPath::Kernel) => Err("`Config::udp_path` asks for it".to_owned()),
-        insisted => match verbs::open(config, &mut destinations) {
-            Err(error) if insisted.is_some() => return Err(error.at(local)),
-            tried => tried.map_err(|error| format!("the verbs path cannot be had: {error}")),
-        },
+        Some(UdpPath::Verbs) => {
+            Ok(verbs::open(config, &destinations).map_err(|error| error.at(&local))?)
+        }
+        // The kernel never sees what a flow rule matches.
+        None if addresses.iter().any(|address| address.ip().is_multicast()) => Err(
+            "the verbs path would take a group from other programs; `Config::udp_path` allows that"
+                .to_owned(),
+        ),
+        None => verbs::open(config, &destinations)
+            .map_err(|error| format!("the verbs path cannot be had: {error}")),
     };
-    let (mut queue, path, reason, socket_buffer) = match verbs {
-        Ok((queue, reason)) => (queue, UdpPath::Verbs, reason, None),
+    let granted = destinations[0]
+        .socket
+        .buffer()
+        .map_err(|error| Error::io("cannot query a UDP socket", error))?;
+    if let Some(asked) = config.udp.socket_buffer.filter(|&asked| granted < asked) {
+        tracing::warn!(asked, granted, "the socket buffer was cut; raise net.core.rmem_max");
+    }
+    let sockets = destinations.into_iter().map(|each| each.socket).collect();
+    let sockets = SocketDevice::new(config, sockets, monitor).map_err(|error| error.at(&local))?;
+    let (mut queue, path, reason, socket_buffer) = match card {
+        Ok((card, reason)) => {
+            let slots = card.slots.pool.slots();
+            let device = verbs::PacketDevice::new(card, sockets);
+            (driver::start(config, device, slots), UdpPath::Verbs, reason, None)
+        }
         Err(reason) => {
-            let sockets = destinations.into_iter().map(|each| each.socket).collect();
-            let (queue, granted) =
-                kernel::open(config, sockets, monitor).map_err(|error| error.at(&local))?;
+            sockets.populate();
+            let queue = driver::start(config, sockets, config.udp.slot_count());
             (queue, UdpPath::Kernel, reason, Some(granted))
         }
     };

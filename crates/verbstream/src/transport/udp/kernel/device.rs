@@ -4,37 +4,16 @@ use std::collections::VecDeque;
 use std::io;
 use std::task::{Context, Poll};
 
-use verbstream_cq::{Discarded, Drained, Prefetch};
+use verbstream_cq::{Discarded, Drained, Prefetch, Signal};
 use verbstream_udp::socket::RecvSocket;
 
 use super::reader::SocketReader;
 use super::sockets::Sockets;
-use crate::driver::Lifecycle;
-use crate::recv::{Run, SlotDevice, SlotPool, SlotSource};
+use crate::recv::{Run, SlotDevice, SlotPool};
 use crate::transport::udp::link_monitor::LinkMonitor;
-use crate::{Config, Error, RecvQueue, Result};
+use crate::{Config, Error, Result, Wait};
 
-/// A queue over `sockets`, and the buffer that each was granted. This blocks.
-pub(in crate::transport::udp) fn open(
-    config: &Config,
-    sockets: Vec<RecvSocket>,
-    monitor: Option<LinkMonitor>,
-) -> Result<(RecvQueue, usize)> {
-    let ready = VecDeque::with_capacity(sockets.len());
-    let sockets = Sockets::new(config, sockets)
-        .map_err(|error| Error::io("cannot wait on a UDP socket", error))?;
-    let granted = sockets.all[0].buffer;
-    if let Some(asked) = config.udp.socket_buffer.filter(|&asked| granted < asked) {
-        tracing::warn!(asked, granted, "the socket buffer was cut; raise net.core.rmem_max");
-    }
-    let reader = SocketReader::new(config)?;
-    let device =
-        SocketDevice { sockets: Some(sockets), monitor, ready, next: 0, quiet: false, reader };
-    let source = SlotSource::new(device, config.udp.slot_count(), Lifecycle::new(), config);
-    Ok((RecvQueue::new(source, config), granted))
-}
-
-struct SocketDevice {
+pub(in crate::transport::udp) struct SocketDevice {
     /// `None` once it is unbound.
     sockets: Option<Sockets>,
     monitor: Option<LinkMonitor>,
@@ -44,10 +23,54 @@ struct SocketDevice {
     next: usize,
     /// The last drain saw every socket empty, and no notification was consumed since.
     quiet: bool,
+    /// Nobody consumes notifications, so `quiet` says nothing about what has come since.
+    is_busy_polled: bool,
+    /// The last drain ran out of slots. A socket that has filled up since gives no notification.
+    is_starved: bool,
+    /// Notifies when a slot is free again after that.
+    fed: Signal,
     reader: SocketReader,
 }
 
 impl SocketDevice {
+    /// This blocks.
+    pub(in crate::transport::udp) fn new(
+        config: &Config,
+        sockets: Vec<RecvSocket>,
+        monitor: Option<LinkMonitor>,
+    ) -> Result<Self> {
+        Ok(Self {
+            ready: VecDeque::with_capacity(sockets.len()),
+            sockets: Some(
+                Sockets::new(config, sockets)
+                    .map_err(|error| Error::io("cannot wait on a UDP socket", error))?,
+            ),
+            monitor,
+            next: 0,
+            quiet: false,
+            is_busy_polled: config.wait == Wait::Busy,
+            is_starved: false,
+            fed: Signal::new(),
+            reader: SocketReader::new(config)?,
+        })
+    }
+
+    /// Gives the slots their pages before the first burst. This blocks.
+    pub(in crate::transport::udp) fn populate(&self) {
+        self.reader.populate();
+    }
+
+    /// Like [`SlotDevice::drain`], but it always asks the kernel.
+    pub(in crate::transport::udp) fn sweep(
+        &mut self,
+        buffer: &mut Prefetch<Run>,
+    ) -> Result<Drained> {
+        let links = self.check_links();
+        let drained = self.read(buffer).map_err(read_error)?;
+        // What had arrived comes first.
+        if self.quiet { links.map(|()| drained) } else { Ok(drained) }
+    }
+
     #[inline]
     fn check_links(&self) -> Result<()> {
         self.monitor.as_ref().map_or(Ok(()), LinkMonitor::check)
@@ -68,6 +91,7 @@ impl SocketDevice {
             let socket = &mut sockets.all[index];
             let Some((count, more)) = self.reader.read(socket, buffer)? else {
                 // A slot that comes back, or `make_room`, leads to another drain.
+                self.is_starved = true;
                 socket.count_drops(buffer.drops());
                 self.ready.drain(..).for_each(|rest| sockets.all[rest].count_drops(buffer.drops()));
                 return Ok(Drained::Empty);
@@ -91,10 +115,20 @@ impl SlotDevice for SocketDevice {
     }
 
     fn drain(&mut self, buffer: &mut Prefetch<Run>) -> Result<Drained> {
-        let links = self.check_links();
-        let drained = self.read(buffer).map_err(read_error)?;
-        // What had arrived comes first.
-        if self.quiet { links.map(|()| drained) } else { Ok(drained) }
+        // The driver wants no message: it stops at `Config::prefetch`, and waits for a notification.
+        if !buffer.is_short() && (buffer.is_full() || (self.is_quiet() && !self.is_busy_polled)) {
+            return Ok(Drained::Empty);
+        }
+        self.sweep(buffer)
+    }
+
+    #[inline]
+    fn refill(&mut self, _: bool) -> Result<()> {
+        if self.is_starved && self.reader.store.pool.room() > 0 {
+            self.is_starved = false;
+            self.fed.notify();
+        }
+        Ok(())
     }
 
     fn discard(&mut self, buffer: &mut Prefetch<Run>, total: &mut Discarded) -> Result<bool> {
@@ -114,6 +148,7 @@ impl SlotDevice for SocketDevice {
         let Some(sockets) = &self.sockets else { return Poll::Pending };
         let notified = match &self.monitor {
             Some(monitor) if monitor.poll_notified(cx).is_ready() => Poll::Ready(Ok(())),
+            _ if self.fed.poll_notified(cx).is_ready() => Poll::Ready(Ok(())),
             _ => sockets.poll_notified(cx),
         };
         self.quiet &= notified.is_pending();

@@ -60,11 +60,6 @@ impl SocketReader {
             let text = format!("{error}; lower `Config::slots` or `Config::slot_size`");
             Error::new(ErrorKind::Io, text)
         })?;
-        for advice in [Advice::LinuxHugepage, Advice::LinuxPopulateWrite] {
-            // SAFETY: neither changes the mapping's contents. A kernel may lack either.
-            let _ =
-                unsafe { madvise(memory.as_ptr().cast(), memory.len().min(MAX_POPULATED), advice) };
-        }
         let store = PacketStore {
             // SAFETY: the mapping is new, and this module writes only taken slots.
             pool: unsafe { SlotPool::new(Arc::new(memory), slots, stride) },
@@ -75,6 +70,16 @@ impl SocketReader {
         };
         let (reader, offered) = (Reader::new(MAX_WIDTH), Vec::with_capacity(MAX_BUFFERS));
         Ok(Self { reader, offered, width: MIN_WIDTH, store })
+    }
+
+    /// This blocks.
+    pub(super) fn populate(&self) {
+        let first = self.store.pool.bytes(0);
+        let len = (first.len() * self.store.pool.slots()).min(MAX_POPULATED);
+        for advice in [Advice::LinuxHugepage, Advice::LinuxPopulateWrite] {
+            // SAFETY: neither changes the mapping's contents. A kernel may lack either.
+            let _ = unsafe { madvise(first.as_ptr().cast(), len, advice) };
+        }
     }
 
     /// Reads `socket` once, unless no slot is free. Returns how many arrivals came, and whether it

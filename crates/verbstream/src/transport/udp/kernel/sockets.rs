@@ -23,7 +23,7 @@ pub(super) struct BoundSocket {
     pub(super) inner: RecvSocket,
     pub(super) guess: ScatterGuess,
     /// What the kernel granted.
-    pub(super) buffer: usize,
+    buffer: usize,
     /// The kernel may join packets (GRO).
     is_coalescing: bool,
     /// The kernel's count of drops, when it was last asked.

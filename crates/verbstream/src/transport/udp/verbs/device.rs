@@ -11,13 +11,16 @@ use verbstream_verbs::{
 };
 
 use super::frames::FrameParser;
-use super::strays::StraySockets;
 use crate::nic::{Completions, POLL_LEN, ReceiveSlots};
 use crate::recv::{Run, SlotDevice, SlotPool};
+use crate::transport::udp::kernel::SocketDevice;
 use crate::{Error, ErrorKind, Result};
 
 /// A card writes whole cache lines fastest.
 const CACHE_LINE: usize = 64;
+/// A task that never yields hears no notification, so the sockets are read after this many polls and
+/// frames. A guess, at which the system call is lost in their cost.
+const SWEEP_INTERVAL: usize = 4096;
 
 /// Whatever the longest payload is, since a frame that overflows its slot fails the queue pair.
 pub(super) fn slot_len(port: &EthernetPort) -> usize {
@@ -25,12 +28,12 @@ pub(super) fn slot_len(port: &EthernetPort) -> usize {
 }
 
 /// The queue pair comes before the slots, so that it stops using them before they go.
-pub(super) struct PacketQueue {
+pub(in crate::transport::udp) struct PacketQueue {
     flows: Vec<Flow>,
     qp: PacketPair,
     completions: Completions,
     events: DeviceEvents,
-    pub(super) slots: ReceiveSlots,
+    pub(in crate::transport::udp) slots: ReceiveSlots,
     parser: FrameParser,
 }
 
@@ -103,44 +106,55 @@ impl PacketQueue {
     }
 }
 
-/// The card, and the sockets that hold its addresses.
-pub(super) struct PacketDevice {
-    pub(super) queue: PacketQueue,
-    /// `None` once it is unbound.
-    pub(super) strays: Option<StraySockets>,
+/// The card, and the sockets that hold its addresses. Those get what no rule matches: packets from this
+/// machine, from another port of a bond or a bridge, and in fragments.
+pub(in crate::transport::udp) struct PacketDevice {
+    queue: PacketQueue,
+    sockets: SocketDevice,
+    until_sweep: usize,
 }
 
 impl PacketDevice {
-    fn read(
+    pub(in crate::transport::udp) fn new(queue: PacketQueue, sockets: SocketDevice) -> Self {
+        Self { queue, sockets, until_sweep: 0 }
+    }
+
+    /// Says how many frames the card had.
+    fn read_card(
         &mut self,
         buffer: &mut Prefetch<Run>,
         discarded: Option<&mut Discarded>,
-    ) -> Result<()> {
+    ) -> Result<usize> {
         // These are the faults that no completion reports. Looking makes no system call.
         let events = std::iter::from_fn(|| self.queue.events.try_next()).try_for_each(judge);
-        let frames = self.queue.read(buffer, discarded);
-        if let (Some(strays), Ok(frames)) = (&mut self.strays, &frames) {
-            buffer.drops().fragment += strays.count(*frames);
-        }
-        events.and(frames.map(drop))
+        events.and(self.queue.read(buffer, discarded))
     }
 }
 
 impl SlotDevice for PacketDevice {
     fn pools(&mut self) -> impl Iterator<Item = &mut SlotPool> {
-        std::iter::once(&mut self.queue.slots.pool)
+        std::iter::once(&mut self.queue.slots.pool).chain(self.sockets.pools())
     }
 
     fn drain(&mut self, buffer: &mut Prefetch<Run>) -> Result<Drained> {
-        self.read(buffer, None).map(|()| Drained::Empty)
+        let frames = self.read_card(buffer, None)?;
+        self.until_sweep = self.until_sweep.saturating_sub(frames + 1);
+        if self.until_sweep > 0 && self.sockets.is_quiet() {
+            return Ok(Drained::Empty);
+        }
+        let before = buffer.len();
+        let drained = self.sockets.sweep(buffer);
+        self.until_sweep = if buffer.len() > before { 0 } else { SWEEP_INTERVAL };
+        drained
     }
 
-    fn refill(&mut self, _: bool) -> Result<()> {
-        self.queue.post_free()
+    fn refill(&mut self, urgent: bool) -> Result<()> {
+        self.sockets.refill(urgent).and(self.queue.post_free())
     }
 
     fn discard(&mut self, buffer: &mut Prefetch<Run>, total: &mut Discarded) -> Result<bool> {
-        self.read(buffer, Some(total)).map(|()| true)
+        self.read_card(buffer, Some(total))?;
+        self.sockets.discard(buffer, total)
     }
 
     fn arm(&mut self) -> Result<()> {
@@ -151,16 +165,16 @@ impl SlotDevice for PacketDevice {
         while let Poll::Ready(event) = self.queue.events.poll_next(cx) {
             judge(event)?;
         }
-        let has_strays = self.strays.as_mut().is_some_and(|strays| strays.poll_notified(cx));
+        let sockets = self.sockets.poll_notified(cx)?;
         match self.queue.completions.poll_notified(cx) {
-            Poll::Pending if has_strays => Poll::Ready(Ok(())),
+            Poll::Pending => sockets.map(Ok),
             notified => notified,
         }
     }
 
     fn unbind(&mut self) {
         self.queue.flows.clear();
-        self.strays = None;
+        self.sockets.unbind();
     }
 }
 

@@ -5,9 +5,9 @@ use std::ops::Range;
 use std::time::SystemTime;
 
 use verbstream_cq::Drops;
+use verbstream_udp::checksum;
 use verbstream_udp::frame::Frame;
 
-use super::checksum;
 use crate::recv::Metadata;
 
 /// The scope of a multicast group, in the low bits of its first segment, that ends at the link.

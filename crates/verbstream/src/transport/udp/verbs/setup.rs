@@ -6,45 +6,36 @@ use rustix::process::{Resource, getrlimit};
 use verbstream_udp::socket::Interface;
 use verbstream_verbs::{EthernetPort, FlowRule};
 
-use super::device::{PacketDevice, PacketQueue, slot_len};
+use super::device::{PacketQueue, slot_len};
 use super::frames::FrameParser;
-use super::strays::StraySockets;
-use crate::driver::Lifecycle;
 use crate::nic::or_lower;
-use crate::recv::SlotSource;
 use crate::transport::udp::destination::Destination;
-use crate::{Config, Error, ErrorKind, RecvQueue, Result};
+use crate::{Config, Error, ErrorKind, Result};
 
 /// With fewer than these by default, a socket's buffer rides out a pause better. A guess.
 const FEWEST_DEFAULT_SLOTS: usize = 256;
 
-/// A queue on the verbs path, and a phrase that names its device; or why there can be none.
-///
-/// It takes the destinations only if it succeeds. This blocks.
+/// A queue pair that takes the destinations' packets, and a phrase that names its device; or why there
+/// can be none. This blocks.
 pub(in crate::transport::udp) fn open(
     config: &Config,
-    destinations: &mut Vec<Destination>,
-) -> Result<(RecvQueue, String)> {
+    destinations: &[Destination],
+) -> Result<(PacketQueue, String)> {
     let interface = common_interface(destinations)?;
     let port = EthernetPort::of_interface(interface).map_err(Error::verbs)?;
-    let mut strays = StraySockets::new(destinations.iter().map(|each| &each.socket))
-        .map_err(|error| Error::io("cannot wait on a UDP socket", error))?;
     let max_len = config.udp.slot_size.min(config.max_message_size);
     let mut queue = fit(config, &port, FrameParser { max_len, interface })?;
-    for destination in &*destinations {
+    for destination in destinations {
         let rule = FlowRule::udp(destination.socket.local_addr());
         queue.steer(destination.source.map_or(rule, |source| rule.source(source)))?;
     }
-    strays.take_over(destinations.drain(..).map(|each| each.socket));
     let reason = format!(
         "{} has a raw-packet queue pair on port {} of {}",
         port.interface,
         port.number,
         port.device.name()
     );
-    let slots = queue.slots.pool.slots();
-    let device = PacketDevice { queue, strays: Some(strays) };
-    Ok((RecvQueue::new(SlotSource::new(device, slots, Lifecycle::new(), config), config), reason))
+    Ok((queue, reason))
 }
 
 /// The index of the interface that every destination is on.
