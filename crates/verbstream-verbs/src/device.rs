@@ -4,7 +4,7 @@
 
 use std::ffi::CStr;
 use std::os::fd::BorrowedFd;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
 use crate::cm::OwnedId;
 use crate::device_events::{DeviceEvents, Dispatcher, Interest};
@@ -34,6 +34,8 @@ struct Context {
     transport: Transport,
     locality: Locality,
     dispatcher: Arc<Dispatcher>,
+    /// Whether a memory window could be made, once that was tried.
+    makes_windows: OnceLock<bool>,
 }
 
 /// The family of wire protocols that a device speaks.
@@ -231,6 +233,10 @@ impl Device {
         self.context.locality
     }
 
+    pub(crate) fn makes_windows(&self) -> &OnceLock<bool> {
+        &self.context.makes_windows
+    }
+
     pub(crate) fn verbs(&self) -> &'static Verbs {
         self.context.verbs
     }
@@ -284,6 +290,7 @@ impl Context {
             },
             locality: Locality::of(&folder),
             dispatcher: Arc::default(),
+            makes_windows: OnceLock::new(),
         }
     }
 }

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::any::Any;
+use std::io;
 use std::ptr::{self, NonNull};
 
 use crate::error::{Error, Result, errno};
@@ -21,6 +22,7 @@ pub struct Memory {
     start: *mut u8,
     len: usize,
     mapped_len: usize,
+    placement_errno: Option<i32>,
     /// Keeps the bytes alive, if they are not a mapping of ours.
     owner: Option<Box<dyn Any + Send + Sync>>,
 }
@@ -40,9 +42,7 @@ impl Memory {
                 isize::MAX
             )));
         }
-        // SAFETY: sysconf has no preconditions.
-        let page_size = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
-        let mapped_len = len.next_multiple_of(page_size);
+        let mapped_len = len.next_multiple_of(page_size());
         let protection = libc::PROT_READ | libc::PROT_WRITE;
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
         // SAFETY: a new mapping at an address of the kernel's choice overlaps nothing.
@@ -50,13 +50,13 @@ impl Memory {
         if start == libc::MAP_FAILED {
             return Err(Error::os(format_args!("map {len} bytes"), errno()));
         }
-        Ok(Self { start: start.cast(), len, mapped_len, owner: None })
+        Ok(Self { start: start.cast(), len, mapped_len, placement_errno: None, owner: None })
     }
 
     /// Like [`new`](Self::new), on `node` and in huge pages as far as the system allows.
     pub(crate) fn placed(len: usize, node: Option<u32>, huge_pages: bool) -> Result<Self> {
         let is_huge = huge_pages && len >= HUGE_PAGE_LEN;
-        let memory = if is_huge { Self::aligned(len, HUGE_PAGE_LEN) } else { Self::new(len) }?;
+        let mut memory = if is_huge { Self::aligned(len, HUGE_PAGE_LEN) } else { Self::new(len) }?;
         let (start, len) = (memory.start.cast::<libc::c_void>(), memory.mapped_len);
         if is_huge {
             // SAFETY: the mapping is ours, and the advice changes none of its bytes.
@@ -65,9 +65,10 @@ impl Memory {
         if let Some(nodes) = node.and_then(|node| 1_u64.checked_shl(node)) {
             let (policy, bits) = (libc::MPOL_PREFERRED as libc::c_long, 65 as libc::c_long);
             // SAFETY: as above, and the kernel reads one bit fewer of `nodes` than it is told.
-            unsafe {
+            let bound = unsafe {
                 libc::syscall(libc::SYS_mbind, start, len, policy, &raw const nodes, bits, 0)
             };
+            memory.placement_errno = (bound != 0).then(errno);
         }
         Ok(memory)
     }
@@ -89,6 +90,9 @@ impl Memory {
     /// Wraps `bytes`, which `owner` keeps alive. It is dropped once no device can reach them, on any
     /// thread, and leaked if a device refuses to let go.
     ///
+    /// Before Linux 5.13 or rdma-core 35, only whole pages can be registered: a child of `fork` loses
+    /// every page that a registration touches.
+    ///
     /// # Errors
     ///
     /// If `bytes` is empty.
@@ -105,7 +109,13 @@ impl Memory {
         if len == 0 {
             return Err(Error::invalid("cannot register 0 bytes; pass at least 1"));
         }
-        Ok(Self { start, len, mapped_len: len, owner: Some(Box::new(owner)) })
+        Ok(Self {
+            start,
+            len,
+            mapped_len: len,
+            placement_errno: None,
+            owner: Some(Box::new(owner)),
+        })
     }
 
     /// The first byte. It is valid for reads and writes of [`len`](Self::len) bytes while `self`
@@ -122,6 +132,15 @@ impl Memory {
         self.len
     }
 
+    /// Why it could not be put on its device's NUMA node, if that failed.
+    pub fn placement_error(&self) -> Option<io::Error> {
+        self.placement_errno.map(io::Error::from_raw_os_error)
+    }
+
+    pub(crate) fn has_whole_pages(&self) -> bool {
+        (self.start.addr() | self.mapped_len).is_multiple_of(page_size())
+    }
+
     pub(crate) fn mapped_len(&self) -> usize {
         self.mapped_len
     }
@@ -134,6 +153,11 @@ impl Drop for Memory {
             unsafe { libc::munmap(self.start.cast(), self.mapped_len) };
         }
     }
+}
+
+fn page_size() -> usize {
+    // SAFETY: sysconf has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
 /// `RLIMIT_MEMLOCK` in bytes, unless it is unlimited.
@@ -169,6 +193,13 @@ mod tests {
         );
         // SAFETY: nothing else uses the mapping.
         unsafe { memory.as_ptr().write_bytes(1, memory.mapped_len()) };
+    }
+
+    #[test]
+    fn memory_that_cannot_be_placed_says_why() {
+        let is_misplaced =
+            |node| Memory::placed(1, node, false).unwrap().placement_error().is_some();
+        assert_eq!([None, Some(63)].map(is_misplaced), [false, true]);
     }
 
     #[test]

@@ -32,6 +32,12 @@ impl MemoryRegion {
         memory: Arc<Memory>,
         flags: c_uint,
     ) -> Result<Self> {
+        if domain.device().verbs().hides_pages() && !memory.has_whole_pages() {
+            return Err(Error::invalid(
+                "cannot register part of a page, since this system's protection against `fork` would \
+                 hide the rest of it from a child; pass whole pages, or use Linux 5.13 and rdma-core 35",
+            ));
+        }
         let register = domain.device().verbs().ibv_reg_mr;
         let open_to_peers = flags & !sys::IBV_ACCESS_RELAXED_ORDERING != 0;
         // A peer must not reach the rest of the last page.

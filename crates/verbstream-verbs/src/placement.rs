@@ -2,7 +2,8 @@
 
 use std::fs;
 
-/// How [`ProtectionDomain::allocate`](crate::ProtectionDomain::allocate) makes memory.
+/// How [`ProtectionDomain::allocate`](crate::ProtectionDomain::allocate) makes memory, and how a
+/// domain may open it to peers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Placement {
@@ -11,6 +12,8 @@ pub struct Placement {
     pub relaxed_ordering: bool,
     /// Asks for transparent huge pages, for memory of 2 MiB or more.
     pub huge_pages: bool,
+    /// The domain [has no windows](crate::ProtectionDomain::has_windows), whatever its device claims.
+    pub avoids_windows: bool,
 }
 
 /// What is near a device. A software device has nothing.

@@ -6,9 +6,7 @@ use std::sync::Arc;
 
 use crate::memory_window::OwnedWindow;
 use crate::sys::{self, Handle};
-use crate::{
-    Device, Error, ErrorKind, Memory, MemoryRegion, MemoryWindow, Placement, RemoteAccess, Result,
-};
+use crate::{Device, Error, Memory, MemoryRegion, MemoryWindow, Placement, RemoteAccess, Result};
 
 /// A protection domain: its queue pairs can use its memory regions, and no others. Clones share it.
 #[derive(Clone, Debug)]
@@ -50,7 +48,7 @@ impl ProtectionDomain {
 
     /// [Registers](Self::register) `len` new bytes, which lie on the device's NUMA node if that has room.
     pub fn allocate(&self, len: usize) -> Result<MemoryRegion> {
-        let Placement { relaxed_ordering, huge_pages } = self.0.placement;
+        let Placement { relaxed_ordering, huge_pages, .. } = self.0.placement;
         let memory = Memory::placed(len, self.device().locality().node, huge_pages)?;
         let flags = if relaxed_ordering { sys::IBV_ACCESS_RELAXED_ORDERING } else { 0 };
         MemoryRegion::new(self, Arc::new(memory), flags)
@@ -76,12 +74,14 @@ impl ProtectionDomain {
         MemoryWindow::new(self, memory, access)
     }
 
-    /// Whether [`window`](Self::window) works, which it finds out by making one.
+    /// Whether [`window`](Self::window) works, unless the domain's [`Placement`] rules windows out.
+    ///
+    /// The first call on a device finds out by making one. Cards refuse in many ways, so any failure
+    /// means no.
     pub fn has_windows(&self) -> Result<bool> {
-        match self.device().limits()?.has_windows.then(|| OwnedWindow::new(self)) {
-            Some(Err(error)) if error.kind() != ErrorKind::Unsupported => Err(error),
-            made => Ok(matches!(made, Some(Ok(_)))),
-        }
+        let is_claimed = !self.0.placement.avoids_windows && self.device().limits()?.has_windows;
+        Ok(is_claimed
+            && *self.device().makes_windows().get_or_init(|| OwnedWindow::new(self).is_ok()))
     }
 
     /// The device that the domain is on.

@@ -87,10 +87,15 @@ impl Client<'_> {
         tx.send(&serde_json::to_vec(&step)?).await?;
         let descriptor = parse::<Result<Vec<u8>, Refusal>>(&next(rx).await?)??;
         let passed = match step {
-            Step::Connect | Step::FanIn => (format!("over {transport}"), None),
+            Step::Connect | Step::FanIn => {
+                (format!("over {transport}, with a window of {} slots", rx.capacity()), None)
+            }
             Step::Sizes => sizes(tx, rx).await?,
             Step::LargeMessage => {
-                echo(tx, rx, 1, LARGE_LEN).await.map(|()| ("4 MiB each way".into(), None))?
+                echo(tx, rx, 1, LARGE_LEN).await?;
+                let route =
+                    if rx.stats().copied == 0 { "through a pool" } else { "copied in pieces" };
+                (format!("4 MiB each way, {route}"), None)
             }
             Step::ReadAndWrite => read_and_write(tx, Descriptor::from_bytes(&descriptor)?).await?,
             Step::Atomics => atomics(tx, Descriptor::from_bytes(&descriptor)?).await?,
@@ -125,11 +130,12 @@ impl Client<'_> {
             anyhow::Ok(connection)
         };
         let mut connections = try_join_all((0..PEERS).map(peer)).await?;
+        let packet = connections[0].split().1.max_reserve() >> 10;
         self.last = connections.pop();
         for mut connection in connections {
             connection.split().1.shutdown().await?;
         }
-        Ok((format!("{PEERS} peers in one queue"), None))
+        Ok((format!("{PEERS} peers in one queue, with packets of {packet} KiB"), None))
     }
 }
 

@@ -5,9 +5,8 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
-use verbstream_verbs::Device;
+use verbstream_verbs::{Device, LockBudget};
 
 use crate::devices::Abilities;
 
@@ -67,6 +66,8 @@ pub(super) struct Host {
     pub(super) kernel: String,
     /// In bytes; none if it is unlimited.
     pub(super) locked_memory_limit: Option<u64>,
+    /// What can really be locked and why, in words. It decides the windows and pools.
+    pub(super) locked_memory: String,
     pub(super) device: Option<String>,
     pub(super) firmware: Option<String>,
     pub(super) abilities: Option<Abilities>,
@@ -78,10 +79,12 @@ impl Host {
         let read = |path: &str| {
             Some(fs::read_to_string(path).ok()?.trim().to_owned()).filter(|it| !it.is_empty())
         };
+        let budget = LockBudget::now();
         Self {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             kernel: read("/proc/sys/kernel/osrelease").unwrap_or_default(),
-            locked_memory_limit: getrlimit(Resource::Memlock).current,
+            locked_memory_limit: budget.limit.map(|limit| limit as u64),
+            locked_memory: budget.to_string(),
             device: device.map(str::to_owned),
             firmware: device.and_then(|name| read(&format!("/sys/class/infiniband/{name}/fw_ver"))),
             abilities: device.and_then(|name| Abilities::of(&Device::open(name).ok()?)),
@@ -94,8 +97,7 @@ impl Host {
 /// need. They do so on another thread, and nothing tells when.
 pub(super) async fn unlocked() {
     for _ in 0..100 {
-        let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-        if !status.lines().any(|line| line.starts_with("VmPin:") && !line.ends_with(" 0 kB")) {
+        if LockBudget::now().pinned == 0 {
             return;
         }
         tokio::time::sleep(Duration::from_millis(10)).await;

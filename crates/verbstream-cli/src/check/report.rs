@@ -70,15 +70,12 @@ impl fmt::Display for Report {
         }
         for (end, host) in [("connecting", &self.connecting), ("listening", &self.listening)] {
             let Some(host) = host else { continue };
-            let limit = host
-                .locked_memory_limit
-                .map_or("unlimited".to_owned(), |limit| format!("{} KiB", limit >> 10));
             writeln!(f)?;
             line(
                 f,
                 format_args!(
-                    "The {end} end: verbstream {}, Linux {}, locked memory {limit}",
-                    host.version, host.kernel
+                    "The {end} end: verbstream {}, Linux {}, locked memory {}",
+                    host.version, host.kernel, host.locked_memory
                 ),
             )?;
             if let Some((device, abilities)) = host.device.as_ref().zip(host.abilities) {

@@ -3,13 +3,12 @@
 use std::fs;
 
 use rustix::fs::{Access, access};
-use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 use serde::Serialize;
-use verbstream_verbs::{CmChannel, Error, ErrorKind};
+use verbstream_verbs::{CmChannel, Error, ErrorKind, LockBudget};
 
 /// What the defaults are made to fit.
-const USUAL_LOCKED_MEMORY: u64 = 8 << 20;
+const USUAL_LOCKED_MEMORY: usize = 8 << 20;
 const INSTALL: &str =
     "sudo apt install librdmacm1 ibverbs-providers   (Fedora: sudo dnf install librdmacm)";
 const LOAD_MODULES: &str =
@@ -94,9 +93,7 @@ pub(super) fn port_down(device: &str, port: u8, interface: Option<&str>) -> Obst
 pub(super) fn of_this_process() -> Vec<Obstacle> {
     let held = capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective);
     let mut found = Vec::new();
-    let limit =
-        getrlimit(Resource::Memlock).current.filter(|_| !held.contains(CapabilitySet::IPC_LOCK));
-    if let Some(limit) = limit.filter(|&limit| limit < USUAL_LOCKED_MEMORY) {
+    if let Some(limit) = LockBudget::now().room().filter(|&limit| limit < USUAL_LOCKED_MEMORY) {
         let cause =
             format!("only {} KiB may be locked, and one connection takes 1,500 KiB", limit >> 10);
         let remedy = "sudo prlimit --pid $$ --memlock=unlimited   (for good: memlock in /etc/security/limits.conf)";

@@ -54,6 +54,28 @@ fn a_sound_device_passes_within_the_usual_locked_memory() {
     assert_eq!(having(&report, "pass").len(), 9, "{report}");
     assert_eq!(report["listening"]["device"], "rxe1");
     assert_eq!(report["connecting"]["abilities"]["memory_windows"], true);
+    assert_says(
+        &report,
+        &["64 slots", "copied in pieces", "packets of 2 KiB", "8192 KiB by `ulimit -l`"],
+    );
+}
+
+#[test]
+#[ignore = "needs a RoCE device"]
+fn root_gets_the_fast_sizes_under_the_same_limit_and_is_told_why() {
+    let report = under(
+        &["prlimit", "--memlock=8388608"],
+        "check rdma://192.0.2.2:0 --from 192.0.2.1 --json",
+    )
+    .finish()
+    .assert(0, "")
+    .json();
+    assert_says(&report, &["128 slots", "through a pool", "packets of 16 KiB", "CAP_IPC_LOCK"]);
+}
+
+#[track_caller]
+fn assert_says(report: &Value, parts: &[&str]) {
+    assert!(parts.iter().all(|part| report.to_string().contains(part)), "{report}");
 }
 
 #[test]

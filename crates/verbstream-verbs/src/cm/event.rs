@@ -136,6 +136,12 @@ impl CmEvent {
                     let remedy = "the device has no multicast; send to each receiver, or use the kernel's UDP";
                     Error::explained(ErrorKind::Unsupported, action, left_over, remedy)
                 }
+                (-1, libc::ENODEV) => {
+                    let remedy = "the route leads to a device that this process cannot open; pass its \
+                                  /dev/infiniband/uverbs* node to the container, or install its provider \
+                                  (ibverbs-providers on Debian)";
+                    Error::explained(ErrorKind::NoDevice, action, left_over, remedy)
+                }
                 (-1, _) => {
                     let text = format!(
                         "cannot {action}: librdmacm gives no cause; see `dmesg` for the driver's"
@@ -189,6 +195,7 @@ mod tests {
             (sys::RDMA_CM_EVENT_CONNECT_ERROR, sys::RDMA_CM_EVENT_MULTICAST_ERROR);
         assert_eq!([connect, join].map(|event| kind(event, -1, 0)), [ErrorKind::Other; 2]);
         assert_eq!(kind(join, -1, libc::EOPNOTSUPP), ErrorKind::Unsupported);
+        assert_eq!(kind(sys::RDMA_CM_EVENT_ADDR_ERROR, -1, libc::ENODEV), ErrorKind::NoDevice);
         assert_eq!(kind(connect, -libc::EACCES, 0), ErrorKind::PermissionDenied);
     }
 }

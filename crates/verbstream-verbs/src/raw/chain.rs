@@ -65,6 +65,7 @@ impl WorkRequest for sys::ibv_recv_wr {
 /// Space for the longest chain that a queue can take, allocated once.
 pub(super) struct Chain<R> {
     links: Vec<(R, sys::ibv_sge)>,
+    max_per_call: usize,
 }
 
 // SAFETY: the pointers in the links are set and followed within one exclusive borrow.
@@ -83,7 +84,12 @@ enum Outcome {
 
 impl<R: WorkRequest> Chain<R> {
     pub(super) fn new(depth: u32) -> Self {
-        Self { links: Vec::with_capacity(depth as usize) }
+        Self { links: Vec::with_capacity(depth as usize), max_per_call: usize::MAX }
+    }
+
+    /// Has longer chains posted in several calls.
+    pub(super) fn in_calls_of(self, max_per_call: usize) -> Self {
+        Self { max_per_call, ..self }
     }
 
     /// Posts `requests` up to the first invalid one. `post` is given the head and `bad_wr`.
@@ -92,13 +98,17 @@ impl<R: WorkRequest> Chain<R> {
         &mut self,
         target: &impl Target,
         mut requests: impl Iterator<Item = Result<(R, sys::ibv_sge)>>,
-        post: impl FnOnce(*mut R, *mut *mut R) -> c_int,
+        mut post: impl FnMut(*mut R, *mut *mut R) -> c_int,
     ) -> Result<usize, PostError> {
         self.links.clear();
         let valid = target
             .admit()
             .and_then(|()| requests.try_for_each(|link| link.map(|link| self.links.push(link))));
-        let posted = post_links(&mut self.links, target, post)?;
+        let mut posted = 0;
+        for links in self.links.chunks_mut(self.max_per_call) {
+            posted += post_links(links, target, &mut post)
+                .map_err(|error| PostError { posted: posted + error.posted, ..error })?;
+        }
         valid.map(|()| posted).map_err(|error| PostError { posted, error })
     }
 

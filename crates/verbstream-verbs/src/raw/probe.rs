@@ -1,9 +1,9 @@
 //! Finds out what a device does, by trying it.
 
-use std::fs;
-
 use super::control::{OwnedQueuePair, Receives, Via};
-use crate::{Capacity, CompletionQueue, Device, ErrorKind, ProtectionDomain, Result, Transport};
+use crate::{
+    Capacity, CompletionQueue, Device, ErrorKind, LockBudget, ProtectionDomain, Result, Transport,
+};
 
 /// What a device can do. Unlike its [limits](Device::limits), this does not go by its claims.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -11,7 +11,7 @@ use crate::{Capacity, CompletionQueue, Device, ErrorKind, ProtectionDomain, Resu
 pub struct Abilities {
     /// Reliable-connection queue pairs.
     pub has_connections: bool,
-    /// Unreliable-datagram queue pairs.
+    /// Unreliable-datagram queue pairs that rdma_cm can address, which EFA's are not.
     pub has_datagrams: bool,
     /// Type-2 memory windows.
     pub has_windows: bool,
@@ -45,7 +45,7 @@ impl Device {
         let connected = inline_size(Receives::Own(&completions))?;
         Ok(Abilities {
             has_connections: connected.is_some(),
-            has_datagrams: self.transport() != Transport::Iwarp
+            has_datagrams: self.transport() == Transport::InfiniBand
                 && inline_size(Receives::Datagrams(&completions))?.is_some(),
             has_windows: domain.has_windows()?,
             inline_size: connected.unwrap_or(0),
@@ -63,18 +63,12 @@ impl ProtectionDomain {
         let (completions, port) =
             (CompletionQueue::new(device, entries.saturating_mul(3))?, device.port(1)?);
         for trial in &mut trials {
-            let (before, receives) = (pinned_bytes(), Receives::Own(&completions));
+            let (before, receives) = (LockBudget::now().pinned, Receives::Own(&completions));
             let _made =
                 OwnedQueuePair::create(Via::Hand(&port), self, &completions, receives, capacity)?;
-            *trial = pinned_bytes().saturating_sub(before);
+            *trial = LockBudget::now().pinned.saturating_sub(before);
         }
         trials.sort_unstable();
         Ok(trials[1])
     }
-}
-
-fn pinned_bytes() -> usize {
-    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let line = status.lines().find_map(|line| line.strip_prefix("VmPin:")).unwrap_or_default();
-    line.trim_end_matches("kB").trim().parse().map_or(0, |kib: usize| kib << 10)
 }

@@ -9,6 +9,9 @@ use super::chain::Chain;
 use super::control::OwnedQueuePair;
 use crate::{Error, MemoryRegion, ProtectionDomain, Result, sys};
 
+/// mana counts a call's receives in 8 bits, and rings no doorbell for 256.
+const MAX_PER_CALL: usize = 128;
+
 /// A place for one incoming message.
 #[derive(Clone, Copy, Debug)]
 pub struct ReceiveRequest<'a> {
@@ -44,10 +47,13 @@ pub struct ReceiveQueue {
 
 impl ReceiveQueue {
     pub(super) fn new(queue_pair: Arc<OwnedQueuePair>) -> Self {
-        Self { chain: Chain::new(queue_pair.capacity.receives), queue_pair }
+        Self {
+            chain: Chain::new(queue_pair.capacity.receives).in_calls_of(MAX_PER_CALL),
+            queue_pair,
+        }
     }
 
-    /// Posts `requests` as one chain, of at most the queue's depth, and says how many that was.
+    /// Posts `requests` in order, at most the queue's depth, and says how many that was.
     ///
     /// Keep no more receives outstanding (posted, and their completions not yet polled) than that
     /// depth. The completion queue has no room for more, and may overrun.

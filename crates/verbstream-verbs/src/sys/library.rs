@@ -102,6 +102,9 @@ symbol_table!(RdmaCm {
 type QueryGid =
     unsafe extern "C" fn(*mut ibv_context, u32, u32, *mut ibv_gid_entry, u32, usize) -> c_int;
 
+/// Set while the library is loaded.
+static HIDES_PAGES: OnceLock<bool> = OnceLock::new();
+
 impl Verbs {
     pub(crate) fn get() -> Result<&'static Self> {
         static TABLE: OnceLock<Result<Verbs>> = OnceLock::new();
@@ -115,6 +118,11 @@ impl Verbs {
         unsafe { self.library.get("_ibv_query_gid_ex") }.ok().map(|query| *query)
     }
 
+    /// Whether registering memory hides each page that it touches from a child of `fork`.
+    pub(crate) fn hides_pages(&self) -> bool {
+        HIDES_PAGES.get() == Some(&true)
+    }
+
     /// On older kernels a `fork` would move registered pages from under the device.
     fn protect_against_fork(&self) {
         type Query = unsafe extern "C" fn() -> ibv_fork_status;
@@ -122,10 +130,9 @@ impl Verbs {
         unsafe {
             // Absent before rdma-core 35.
             let query = self.library.get::<Query>("ibv_is_fork_initialized");
-            if !query.is_ok_and(|query| query() == IBV_FORK_UNNEEDED) {
-                // This fails if other code has registered memory already; its choice then stands.
-                (self.ibv_fork_init)();
-            }
+            let is_needed = !query.is_ok_and(|query| query() == IBV_FORK_UNNEEDED);
+            // This fails if other code has registered memory already; its choice then stands.
+            HIDES_PAGES.get_or_init(|| is_needed && (self.ibv_fork_init)() == 0);
         }
     }
 }

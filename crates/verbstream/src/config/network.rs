@@ -25,7 +25,7 @@ pub(super) const ACK_TIMEOUTS_PER_LINK_TIMEOUT: u32 = 24;
 pub(crate) struct NetworkSettings {
     pub(crate) traffic_class: Option<u8>,
     pub(crate) service_level: Option<u8>,
-    pub(super) ack_timeout: Option<Duration>,
+    pub(crate) ack_timeout: Option<Duration>,
     pub(super) send_window: Option<usize>,
     pub(super) is_wide: bool,
     pub(crate) placement: Placement,

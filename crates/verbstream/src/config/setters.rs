@@ -139,7 +139,7 @@ impl Config {
     /// [`link_timeout`](Self::link_timeout), which gives 537 ms.
     ///
     /// On a lossy network, a shorter one shortens the stall after a burst's last packet is lost. But
-    /// seven timeouts in a row end the connection.
+    /// seven timeouts in a row end the connection. Setting it needs Linux 5.1.
     pub fn ack_timeout(mut self, timeout: Duration) -> Self {
         self.network.ack_timeout = Some(timeout);
         self
@@ -150,7 +150,7 @@ impl Config {
     /// peer's [`queue_depth`](Self::queue_depth) must cover them too. Plain mode and the replies of a
     /// fan-in queue over verbs have sizes of their own.
     ///
-    /// The default is 256 KiB. Where locked memory is unlimited and `queue_depth` is not set, an
+    /// The default is 256 KiB. Where locked memory can be spared and `queue_depth` is not set, an
     /// `rdma://` connection takes 2 MiB for its first context, and 128 slots.
     pub fn send_window(mut self, bytes: usize) -> Self {
         self.network.send_window = Some(bytes);
@@ -169,6 +169,14 @@ impl Config {
     /// address translations. Off by default.
     pub fn huge_pages(mut self, is_huge: bool) -> Self {
         self.network.placement.huge_pages = is_huge;
+        self
+    }
+
+    /// Whether `rdma://` uses memory windows on a device that offers them. On by default. Turn it off for
+    /// a card whose windows fail. Large messages are then written by their sender, which is trusted
+    /// not to change them, and a fan-in queue's end cannot expose memory.
+    pub fn memory_windows(mut self, uses_windows: bool) -> Self {
+        self.network.placement.avoids_windows = !uses_windows;
         self
     }
 }

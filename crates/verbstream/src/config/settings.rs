@@ -104,8 +104,8 @@ impl Config {
 
     /// The receive window, in slots of 16 KiB: 64 by default, from 1 to 4,096. Many small messages
     /// share a slot. Over verbs each slot is locked memory; over shared memory the window is
-    /// rounded up to a power of two. Over `rdma://` the default is 128 where locked memory is
-    /// unlimited. Over `rdma-ud://` a slot is one datagram, and the default 512.
+    /// rounded up to a power of two. Over `rdma://` the default is 128 where locked memory can
+    /// be spared. Over `rdma-ud://` a slot is one datagram, and the default 512.
     /// In [plain](Self::plain) mode it is one message. `udp://` has [`slots`](Self::slots) in its place.
     pub fn queue_depth(mut self, slots: usize) -> Self {
         self.queue_depth = slots;
@@ -151,8 +151,9 @@ impl Config {
     /// one, of the smaller of the two ends' sizes. It takes memory only as it is used.
     ///
     /// Over `rdma://` a pool is locked whole, at both ends, at its first use. So unless this is set,
-    /// large messages are copied where locked memory is limited, as on any transport where address
-    /// space is. Over `rdma://` and `tcp://` they are also copied in a queue of many peers, whose
+    /// it shrinks to leave half of `ulimit -l` free, and large messages are copied where that leaves
+    /// none, as on any transport where address space is limited.
+    /// Over `rdma://` and `tcp://` they are also copied in a queue of many peers, whose
     /// [`spill_limit`](Self::spill_limit) does not count the pools that this setting gives each peer.
     pub fn loan_pool(mut self, bytes: usize) -> Self {
         self.loan_pool = Some(bytes);
@@ -160,8 +161,8 @@ impl Config {
     }
 
     /// How many peers a [queue of many](crate::Listener::into_recv_queue) takes at once: by default 4,096
-    /// over `shm://` and `tcp://`, and 256 over `rdma://`; from 1 to 65,536. Over verbs each has a
-    /// reserve of locked memory, and fewer peers get larger packets.
+    /// over `shm://` and `tcp://`, and over `rdma://` 256 or what the device has room for; from 1 to 65,536.
+    /// Over verbs each has a reserve of locked memory, and fewer peers get larger packets.
     pub fn max_peers(mut self, peers: usize) -> Self {
         self.max_peers = Some(peers);
         self

@@ -2,12 +2,11 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, Once};
 
-use rustix::process::{Resource, getrlimit};
 use verbstream_proto::MAX_CONTEXTS;
 use verbstream_verbs::raw::{ReceiveRequest, SendRequest};
-use verbstream_verbs::{Device, Memory, MemoryRegion, ProtectionDomain};
+use verbstream_verbs::{Device, LockBudget, Memory, MemoryRegion, ProtectionDomain};
 
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
@@ -16,9 +15,17 @@ use crate::recv::SlotPool;
 /// The largest page of a supported machine. Memory is locked in whole pages.
 const MAX_PAGE_LEN: usize = 64 << 10;
 
-/// The limit on locked memory. Where there is none, the defaults take more of it, for speed.
-pub(crate) fn locked_memory_limit() -> Option<usize> {
-    getrlimit(Resource::Memlock).current.map(|limit| limit as usize)
+/// Runs `lock`, which locks `len` bytes only for speed, if the limit can [spare](LockBudget::spare) them.
+pub(crate) fn if_spare<T>(len: usize, lock: impl FnOnce() -> Result<T>) -> Result<T> {
+    /// Keeps two callers from counting on the same bytes.
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = LockBudget::now().room().map(|_| crate::lock(&TURN));
+    let budget = LockBudget::now();
+    if budget.spare() < len {
+        let text = format!("{len} more bytes would lock over half of the limit, which is {budget}");
+        return Err(Error::new(ErrorKind::LockedMemory, text));
+    }
+    lock()
 }
 
 /// A protection domain whose buffers are placed as `config` asks.
@@ -28,7 +35,14 @@ pub(crate) fn domain(device: &Device, config: &Config) -> Result<ProtectionDomai
 
 /// Locks `len` new bytes, so it blocks.
 pub(crate) fn register(domain: &ProtectionDomain, len: usize) -> Result<MemoryRegion> {
-    domain.allocate(len).map_err(Error::verbs)
+    static MISPLACED: Once = Once::new();
+    let region = domain.allocate(len).map_err(Error::verbs)?;
+    if let Some(error) = region.memory().placement_error() {
+        MISPLACED.call_once(|| {
+            tracing::warn!(%error, "buffers may lie off the card's NUMA node; a container needs `--cap-add SYS_NICE`");
+        });
+    }
+    Ok(region)
 }
 
 /// Adds to an error about locked memory the `setting` that decides how much is locked.

@@ -12,6 +12,4 @@ pub(crate) use completions::{Completions, POLL_LEN};
 pub(crate) use dial::dial;
 pub(crate) use errors::{device_removed, post_error};
 pub(crate) use events::Events;
-pub(crate) use memory::{
-    ReceiveSlots, SendRegions, domain, locked_memory_limit, needing, or_lower, register,
-};
+pub(crate) use memory::{ReceiveSlots, SendRegions, domain, if_spare, needing, or_lower, register};

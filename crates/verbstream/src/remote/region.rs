@@ -32,6 +32,10 @@ impl Region {
     /// `owner` is dropped, on any thread, once no handle and no device can reach the bytes. It is
     /// leaked if a device refuses to let go of them.
     ///
+    /// Before Linux 5.13 or rdma-core 35, a child of `fork` loses every page that a registration
+    /// touches. There, exposing or registering anything but whole pages fails with
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput).
+    ///
     /// ```
     /// # use std::ptr::NonNull;
     /// # use verbstream::remote::Region;

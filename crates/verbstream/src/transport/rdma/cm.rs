@@ -20,7 +20,12 @@ pub(super) fn negotiate(
     config: &Config,
     read_depth: u8,
 ) -> Result<ConnectParams<'static>> {
-    id.set_ack_timeout(config.device_ack_timeout()).map_err(Error::verbs)?;
+    match id.set_ack_timeout(config.device_ack_timeout()).map_err(Error::verbs) {
+        // Before Linux 5.1 the path's own timeout must do.
+        Err(error)
+            if error.kind() == ErrorKind::Unsupported && config.network.ack_timeout.is_none() => {}
+        outcome => outcome?,
+    }
     let (initiator, responder) = id.max_read_depths().map_err(Error::verbs)?;
     Ok(ConnectParams::new()
         .initiator_depth(initiator.min(read_depth))

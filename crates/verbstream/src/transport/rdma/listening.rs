@@ -35,7 +35,7 @@ impl Listening {
     /// Deals with one event.
     fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         self.removals.iter().for_each(|removals| removals.watch(cx));
-        let (key, event) = ready!(self.cm.poll_keyed(cx))?;
+        let (key, event) = ready!(self.cm.poll_slow_event(cx))?;
         match event {
             CmEvent::ConnectRequest { id, private_data } if self.waiting.len() < BACKLOG => {
                 self.waiting.push_back((id, private_data));

@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 use verbstream_proto::{CONTROL_LEN, Features, Link, PACKET_LEN, Violation};
 use verbstream_verbs::raw::{self, SendRequest};
 use verbstream_verbs::{
-    Capacity, CmId, Memory, Opcode, ProtectionDomain, RemoteAddress, Status, Transport,
+    Capacity, CmId, LockBudget, Memory, Opcode, ProtectionDomain, RemoteAddress, Status, Transport,
     WorkCompletion,
 };
 
@@ -20,7 +20,7 @@ use crate::link::{
     Body, Completion, Fabric, Packet, PeerLoans, PoolOpener, Proof, Request, SendContexts,
     SlotKeeper, Traits,
 };
-use crate::nic::{domain, locked_memory_limit, post_error};
+use crate::nic::{domain, if_spare, post_error};
 use crate::send::{LoanRoute, Outgoing};
 use crate::transport::rdma::one_sided::OneSided;
 use crate::transport::rdma::requests::{is_one_sided, receive_request, slot_of};
@@ -33,6 +33,9 @@ const CHAINS_IN_FLIGHT: usize = 3;
 /// Polls of the completion queue between the drains of a spin: about 0.3 µs on a card. A guess.
 const WATCH_POLLS: usize = 8;
 
+/// A smaller pool would hold few messages that the window does not. A guess.
+const MIN_DEFAULT_POOL: usize = 4 << 20;
+
 /// The queue pair comes before the regions, so that it stops using them before they go.
 pub(super) struct RcFabric {
     /// Made on first use. Its windows must go before the queue pair.
@@ -43,6 +46,8 @@ pub(super) struct RcFabric {
     /// This end has offered to fetch loans, and so have both.
     pub(super) offers_fetch: bool,
     pub(super) fetches_loans: bool,
+    /// The user asked for no pool, so one is locked only if the memory can be spared by then.
+    pub(super) has_default_pool: bool,
     pub(super) queues: Queues,
     pub(super) domain: ProtectionDomain,
     slot_memory: Arc<Memory>,
@@ -82,6 +87,7 @@ impl RcFabric {
             loans: Loans::default(),
             offers_fetch: false,
             fetches_loans: false,
+            has_default_pool: false,
             queues,
             domain,
             slot_memory,
@@ -92,10 +98,13 @@ impl RcFabric {
     }
 
     /// `config`, with what this end offers for loans. It blocks.
-    pub(super) fn offer_loans(&self, id: &CmId, config: &Config) -> Result<Config> {
+    pub(super) fn offer_loans(&mut self, id: &CmId, config: &Config) -> Result<Config> {
         let mut config = config.clone();
-        if locked_memory_limit().is_some() || self.queues.member().is_some() {
-            config = config.without_default_pool();
+        if config.loan_pool.is_none() {
+            // There is one for each direction.
+            let len = config.pool_len().min(1 << (LockBudget::now().spare() / 2).max(1).ilog2());
+            config.offers_loans &= len >= MIN_DEFAULT_POOL && self.queues.member().is_none();
+            (config.loan_pool, self.has_default_pool) = (Some(len), true);
         }
         let offers_pool = config.pool_shared_with(&config.hello()) > 0;
         if offers_pool && can_fetch(&self.domain, id).map_err(Error::verbs)? {
@@ -142,7 +151,8 @@ unsafe impl Fabric for RcFabric {
     }
 
     fn pool_opener(&mut self) -> PoolOpener {
-        self.loans.pool_opener(&self.domain)
+        let open = self.loans.pool_opener(&self.domain);
+        if self.has_default_pool { Box::new(|len| if_spare(len, || open(len))) } else { open }
     }
 
     fn deregister_pool(&mut self) {

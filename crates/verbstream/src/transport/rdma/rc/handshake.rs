@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use verbstream_proto::{Beacon, Features, HELLO_LEN, HandshakeError, Hello, Link, Refusal, Role};
-use verbstream_verbs::{CmId, ConnectParams, RemoteAddress};
+use verbstream_verbs::{CmId, ConnectParams, LockBudget, RemoteAddress};
 
 use super::fabric::RcFabric;
 use super::monitor::RcMonitor;
@@ -12,17 +12,20 @@ use super::remote;
 use crate::connection::{PeerPermit, Watch};
 use crate::link::{self, Setup};
 use crate::listener::Admission;
-use crate::nic::{Cm, Events, dial, locked_memory_limit};
+use crate::nic::{Cm, Events, dial, if_spare};
 use crate::transport::rdma::cm::{
     READ_DEPTH, RETRY_FOR_EVER, check_path, negotiate, rdma_addr, reject,
 };
 use crate::transport::rdma::requests::Depths;
 use crate::transport::rdma::srq::SrqRegistry;
-use crate::{Config, Connection, Error, PeerInfo, Result, Transport, Wait, blocking};
+use crate::{Config, Connection, Error, ErrorKind, PeerInfo, Result, Transport, Wait, blocking};
 
 /// A peer that overspends takes receives that it shares with others. They then repeat their sends
 /// after this time, for as long as it takes.
 const SHARED_RNR_TIMER: Duration = Duration::from_millis(1);
+
+/// What a connection with the wide defaults locks, with a card's rings.
+const WIDE_LEN: usize = 4608 << 10;
 
 /// Where the token of `auto://` is in the private data, with or without a beacon.
 const TOKEN_OFFSET: usize = HELLO_LEN + Beacon::LEN;
@@ -49,17 +52,11 @@ fn beacon_of(fabric: &RcFabric) -> Option<Beacon> {
     Some(Beacon { address, key })
 }
 
-/// `config`, with the defaults of a connection that has queues of its own.
-fn for_own_queues(config: &Config) -> Config {
-    if locked_memory_limit().is_none() { config.clone().widened() } else { config.clone() }
-}
-
 /// `cm` has a route to the peer.
 pub(crate) async fn connect(config: &Config, cm: Cm) -> Result<Connection> {
-    let settings = for_own_queues(config);
+    let settings = config.clone();
     let prepared = blocking(move || {
-        let (fabric, params) = prepare(&settings, &cm.id, None)?;
-        let config = fabric.offer_loans(&cm.id, &settings)?;
+        let (config, fabric, params) = prepare(&settings, &cm.id, None)?;
         Events::new(&fabric.qp.control, cm).map(|events| (config, fabric, events, params))
     });
     let (config, fabric, events, params) = prepared.await?;
@@ -83,7 +80,7 @@ pub(crate) async fn accept(
     let peer = Greeting::decode(private_data).map_err(|error| refuse(&cm.id, error))?;
     let ticket = admission.admit(&config).await.map_err(|error| refuse(&cm.id, error))?;
     // A queue spins as its user asked. A task for each peer must not.
-    let config = if ticket.is_some() { config.wait(Wait::Sleep) } else { for_own_queues(&config) };
+    let config = if ticket.is_some() { config.wait(Wait::Sleep) } else { config };
     let sharing = ticket.clone().map(|ticket| (srqs, ticket));
     let (config, fabric, mut events) = blocking(move || answer(&config, cm, peer, sharing)).await?;
     events.established(explain_rejection).await?;
@@ -100,9 +97,8 @@ fn answer(
     sharing: Sharing,
 ) -> Result<(Config, RcFabric, Events)> {
     check_path(&cm.id, config, &Refusal::Mtu.encode())?;
-    let (fabric, params) =
+    let (config, fabric, params) =
         prepare(config, &cm.id, sharing).map_err(|error| refuse(&cm.id, error))?;
-    let config = fabric.offer_loans(&cm.id, config).map_err(|error| refuse(&cm.id, error))?;
     let events = Events::new(&fabric.qp.control, cm)?;
     let (id, member) = (&events.cm.id, fabric.queues.member());
     let hello = member.map_or(config.hello(), |member| Hello {
@@ -123,21 +119,46 @@ pub(crate) fn refuse(id: &CmId, error: Error) -> Error {
     reject(id, &error.refusal().encode(), error)
 }
 
-/// Makes one end, with its receives posted, before the peer can send. This blocks.
+/// Makes one end, with its receives posted, before the peer can send, and gives the settings that it
+/// offers. This blocks.
 fn prepare(
     config: &Config,
     id: &CmId,
     sharing: Sharing,
-) -> Result<(RcFabric, ConnectParams<'static>)> {
+) -> Result<(Config, RcFabric, ConnectParams<'static>)> {
     let Some((srqs, ticket)) = sharing else {
         // Credits make receiver-not-ready retries needless, so none is allowed.
         let params = negotiate(id, config, READ_DEPTH)?.rnr_retry_count(0);
-        return Ok((RcFabric::new(id, config)?, params));
+        let (config, mut fabric) = with_own_queues(config, id)?;
+        let config = fabric.offer_loans(id, &config)?;
+        tracing::debug!(
+            locked_memory = %LockBudget::now(),
+            queue_depth = config.queue_depth,
+            send_window = config.network.context_len(0),
+            loan_pool = config.pool_shared_with(&config.hello()),
+            "sized the connection"
+        );
+        return Ok((config, fabric, params));
     };
     let params =
         negotiate(id, config, Depths::SHARED.remote as u8)?.rnr_retry_count(RETRY_FOR_EVER);
     let srq = srqs.on(&id.device().map_err(Error::verbs)?, config)?;
-    Ok((RcFabric::sharing(id, srq, ticket)?, params))
+    let mut fabric = RcFabric::sharing(id, srq, ticket)?;
+    Ok((fabric.offer_loans(id, config)?, fabric, params))
+}
+
+/// Takes the wide defaults if their memory can be spared, and really is granted.
+fn with_own_queues(config: &Config, id: &CmId) -> Result<(Config, RcFabric)> {
+    let wide = config.clone().widened();
+    if wide.queue_depth != config.queue_depth {
+        match if_spare(WIDE_LEN, || RcFabric::new(id, &wide)) {
+            Err(error) if error.kind() == ErrorKind::LockedMemory => {
+                tracing::info!(%error, "taking the small windows; raise `ulimit -l` for more speed");
+            }
+            made => return Ok((wide, made?)),
+        }
+    }
+    Ok((config.clone(), RcFabric::new(id, config)?))
 }
 
 fn explain_rejection(error: verbstream_verbs::Error, private_data: &[u8]) -> Error {

@@ -10,15 +10,22 @@ use verbstream_verbs::{Memory, RemoteAccess, RemoteAddress};
 use super::fabric::RcFabric;
 use super::remote::RcRemote;
 use crate::link::{PeerLoans, SharedEngine};
-use crate::nic::or_lower;
+use crate::nic::{if_spare, or_lower};
 use crate::remote::Access;
 use crate::{Error, ErrorKind, Result, blocking};
 
 pub(super) async fn open(engine: SharedEngine<RcFabric>, peer: PeerLoans) -> Result<PoolAddress> {
-    let (is_fetched, offers_fetch, is_shared, domain) = {
+    let (is_fetched, offers_fetch, is_shared, is_default, domain) = {
         let mut engine = engine.lock();
-        let RcFabric { fetches_loans, offers_fetch, queues, domain, .. } = engine.fabric()?;
-        (*fetches_loans, *offers_fetch, queues.member().is_some(), domain.clone())
+        let RcFabric { fetches_loans, offers_fetch, has_default_pool, queues, domain, .. } =
+            engine.fabric()?;
+        (
+            *fetches_loans,
+            *offers_fetch,
+            queues.member().is_some(),
+            *has_default_pool,
+            domain.clone(),
+        )
     };
     // Or any peer could get leave to write, by saying that it cannot lend in the safer way.
     if offers_fetch && !is_fetched {
@@ -36,7 +43,9 @@ pub(super) async fn open(engine: SharedEngine<RcFabric>, peer: PeerLoans) -> Res
     } else {
         blocking(move || {
             let access = if is_fetched { RemoteAccess::NONE } else { RemoteAccess::WRITE };
-            let region = domain.register_remote(memory, access).map_err(Error::verbs)?;
+            let len = memory.len();
+            let register = || domain.register_remote(memory, access).map_err(Error::verbs);
+            let region = if is_default { if_spare(len, register) } else { register() }?;
             let start = region.remote_address();
             engine.lock().fabric()?.loans.keep_landing(region);
             Ok(start)

@@ -71,6 +71,13 @@ impl SrqMember {
         ticket: PeerPermit,
         id: &CmId,
     ) -> Result<(raw::QueuePair, Self)> {
+        // A device with short queues has fewer places than there are tickets.
+        let full = || {
+            Error::new(ErrorKind::Overflow, "the device's queues have no place for another peer")
+        };
+        if lock(&srq.pool).free_indices.is_empty() {
+            return Err(full());
+        }
         // An empty poll frees the room that earlier queue pairs had in the completion queue.
         srq.refresh();
         let (completions, capacity) = (&srq.completions, srq.sizes.terms.capacity());
@@ -82,9 +89,6 @@ impl SrqMember {
         };
         let qp = qp.map_err(Error::verbs)?;
         let mut pool = lock(&srq.pool);
-        // There are as many members as tickets.
-        let full =
-            || Error::new(ErrorKind::Overflow, "every place is taken; raise `Config::max_peers`");
         let index = pool.free_indices.pop().ok_or_else(full)?;
         pool.routes.insert(qp.control.number(), index);
         let signal = pool.pending[index].signal.clone();

@@ -6,12 +6,14 @@ use std::task::Poll;
 
 use tokio::task::AbortHandle;
 use verbstream_verbs::raw::SharedReceiveQueue;
-use verbstream_verbs::{CompletionQueue, Device, DeviceEvents, MemoryRegion, ProtectionDomain};
+use verbstream_verbs::{
+    CompletionQueue, Device, DeviceEvents, LockBudget, MemoryRegion, ProtectionDomain,
+};
 
 use super::pool::SrqPool;
 use super::sizes::{SrqSizes, Terms};
 use crate::link::Standby;
-use crate::nic::{Completions, domain, locked_memory_limit, needing, register};
+use crate::nic::{Completions, domain, needing, register};
 use crate::transport::rdma::requests::{Depths, register_beacon};
 use crate::{Config, Error, ErrorKind, Result, lock};
 
@@ -83,22 +85,47 @@ pub(crate) struct SharedReceives {
 }
 
 impl SharedReceives {
-    fn new(device: &Device, config: &Config, _locked: mpsc::Sender<()>) -> Result<Self> {
-        let domain = domain(device, config)?;
+    fn new(device: &Device, config: &Config, locked: mpsc::Sender<()>) -> Result<Self> {
+        let (domain, limits) = (domain(device, config)?, device.limits().map_err(Error::verbs)?);
+        let budget = LockBudget::now();
         let mut terms = Terms {
             members: config.max_peers.unwrap_or(MAX_PEERS),
             window_len: config.window_bytes(),
-            has_srq: device.limits().map_err(Error::verbs)?.max_shared_queues > 0,
+            has_srq: limits.max_shared_queues > 0,
             sends: Depths::queue_for_shared(device),
-            limit: locked_memory_limit(),
+            room: budget.room(),
             ring_len: 0,
         };
-        if terms.limit.is_some() {
+        if terms.room.is_some() {
             // What fails here fails again below, with a better explanation.
             terms.ring_len = domain.ring_len(terms.capacity()).unwrap_or(0);
         }
-        let sizes = SrqSizes::new(terms);
-        tracing::debug!(?sizes, "made the shared queues of a device");
+        let make = |sizes: SrqSizes| {
+            let sizes = if config.max_peers.is_none() { sizes.within(&limits) } else { sizes };
+            Self::with_sizes(domain.clone(), sizes, locked.clone())
+        };
+        let [first, smaller @ ..] = SrqSizes::choices(terms, budget);
+        let made = smaller.into_iter().fold(make(first), |made, sizes| match made {
+            Err(error) if error.kind() == ErrorKind::LockedMemory => make(sizes),
+            made => made,
+        })?;
+        tracing::info!(
+            locked_memory = %budget,
+            max_peers = made.sizes.terms.members,
+            packet_len = made.sizes.packet_len,
+            copies_replies = made.sizes.is_staged(),
+            "sized the shared queues of {}",
+            device.name()
+        );
+        Ok(made)
+    }
+
+    fn with_sizes(
+        domain: ProtectionDomain,
+        sizes: SrqSizes,
+        _locked: mpsc::Sender<()>,
+    ) -> Result<Self> {
+        let (device, terms) = (domain.device(), sizes.terms);
         let polled = Completions::new(device, sizes.completions())?;
         let completions = polled.queue().clone();
         let receives = terms

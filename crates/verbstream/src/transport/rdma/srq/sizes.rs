@@ -4,19 +4,18 @@ use std::ops::Range;
 
 use verbstream_proto::{CONTROL_LEN, Link, MAX_DEPTH, SLOT_PAYLOAD};
 use verbstream_ring::BLOCK;
-use verbstream_verbs::Capacity;
+use verbstream_verbs::{Capacity, DeviceLimits, LockBudget};
 
 use crate::transport::rdma::requests::Depths;
 
-/// What the peers' reserves may take together. It decides the size of a packet.
-const RESERVES_LEN: usize = 4 << 20;
-/// The same where locked memory is unlimited: full packets for up to 340 peers.
-const WIDE_RESERVES_LEN: usize = 32 << 20;
+/// What the peers' reserves may take together: half of the room, within these bounds. It decides the
+/// size of a packet, and the upper bound gives full packets to 340 peers.
+const MIN_RESERVES_LEN: usize = 4 << 20;
+const MAX_RESERVES_LEN: usize = 32 << 20;
 /// The least that the protocol allows.
 const MIN_PAYLOAD: usize = 1024;
 const MIN_CONTEXT_LEN: usize = 64 << 10;
 const PACKETS_PER_CONTEXT: usize = 16;
-/// A lower limit is taken for this, since a process may hold `CAP_IPC_LOCK`.
 const USUAL_LIMIT: usize = 8 << 20;
 /// Left for doorbell pages, remote memory and the like.
 const HEADROOM: usize = 512 << 10;
@@ -25,7 +24,7 @@ const USUAL_RING_LEN: usize = 8 << 10;
 /// The most that cards lock for each entry of a completion queue or a shared receive queue.
 const ENTRY_LEN: usize = 64;
 /// Without a shared receive queue, a peer's own has room for this allotment, or where locked memory is
-/// unlimited for the next. Each entry takes one of the completion queue too.
+/// plentiful for the next. Each entry takes one of the completion queue too.
 const MAX_OWN_ALLOTMENT: usize = 24;
 const MAX_WIDE_OWN_ALLOTMENT: usize = 64;
 
@@ -37,8 +36,8 @@ pub(super) struct Terms {
     pub(super) has_srq: bool,
     /// The depth of each peer's send queue.
     pub(super) sends: usize,
-    /// On locked memory.
-    pub(super) limit: Option<usize>,
+    /// The memory that can be locked, unless there is plenty.
+    pub(super) room: Option<usize>,
     /// What each peer's queue pair was measured to lock.
     pub(super) ring_len: usize,
 }
@@ -51,7 +50,7 @@ impl Terms {
     }
 
     fn max_allotment(self) -> usize {
-        match (self.has_srq, self.limit) {
+        match (self.has_srq, self.room) {
             (true, _) => MAX_DEPTH - 1,
             (false, Some(_)) => MAX_OWN_ALLOTMENT,
             (false, None) => MAX_WIDE_OWN_ALLOTMENT,
@@ -69,33 +68,62 @@ pub(super) struct SrqSizes {
 }
 
 impl SrqSizes {
+    /// The sizes to try in turn, since the kernel may grant less than `budget` promises.
+    pub(super) fn choices(terms: Terms, budget: LockBudget) -> [Self; 3] {
+        let wide = Self::new(Terms { room: None, ..terms });
+        let is_spare = wide.locked() + terms.members * wide.context_len() <= budget.spare();
+        let within = |room| Self::new(Terms { room, ..terms });
+        let first = if is_spare { wide } else { within(budget.room()) };
+        let usual = within(Some(budget.room().unwrap_or(usize::MAX).min(USUAL_LIMIT)));
+        [first, usual, Self::smallest(usual.terms)]
+    }
+
+    fn sized(terms: Terms, payload: usize, pool_len: usize) -> Self {
+        Self { terms, packet_len: payload + BLOCK, lendable: pool_len / payload }
+    }
+
+    fn smallest(terms: Terms) -> Self {
+        Self::sized(terms, MIN_PAYLOAD, terms.window_len / 16)
+    }
+
     /// The largest sizes that fit. The pool shrinks first, since the packets decide `max_reserve`.
-    pub(super) fn new(terms: Terms) -> Self {
-        let sized = |payload: usize, pool_len: usize| Self {
-            terms,
-            packet_len: payload + BLOCK,
-            lendable: pool_len / payload,
-        };
-        let reserves_len = terms.limit.map_or(WIDE_RESERVES_LEN, |_| RESERVES_LEN);
+    fn new(terms: Terms) -> Self {
+        let reserves_len =
+            (terms.room.unwrap_or(usize::MAX) / 2).clamp(MIN_RESERVES_LEN, MAX_RESERVES_LEN);
         let fitting = reserves_len / (terms.members * Link::POOLED_SLOTS);
         let payload = 1 << fitting.clamp(MIN_PAYLOAD, SLOT_PAYLOAD).ilog2();
-        let Some(limit) = terms.limit else {
+        let Some(room) = terms.room else {
             // Without a shared queue, an idle peer keeps its allotment until it sends again.
-            return sized(payload, terms.window_len * if terms.has_srq { 2 } else { 16 });
+            return Self::sized(
+                terms,
+                payload,
+                terms.window_len * if terms.has_srq { 2 } else { 16 },
+            );
         };
-        let budget = limit.max(USUAL_LIMIT) - HEADROOM;
-        let least = if terms.ring_len > 0 { MIN_PAYLOAD } else { payload };
+        // Rings are locked as peers come. Without them, registering shows at once what does not fit.
+        let (room, least) =
+            if terms.ring_len > 0 { (room, MIN_PAYLOAD) } else { (room.max(USUAL_LIMIT), payload) };
         let payloads = std::iter::successors(Some(payload), |it| (*it > least).then_some(it / 2));
-        let mut choices = payloads
-            .flat_map(|payload| [1, 2, 4].map(|part| sized(payload, terms.window_len / part)));
-        let smallest = sized(least, terms.window_len / 16);
-        // Far beyond the limit, the user must have another way to lock memory.
-        let last_resort = if smallest.locked() < budget + budget / 4 {
-            smallest
-        } else {
-            sized(least, terms.window_len)
+        let mut choices = payloads.flat_map(|payload| {
+            [1, 2, 4].map(|part| Self::sized(terms, payload, terms.window_len / part))
+        });
+        choices.find(|sizes| sizes.locked() + HEADROOM <= room).unwrap_or(Self::sized(
+            terms,
+            least,
+            terms.window_len / 16,
+        ))
+    }
+
+    /// The same for as many of the members as the device's queues have entries for.
+    pub(super) fn within(mut self, limits: &DeviceLimits) -> Self {
+        let is_too_deep = |sizes: Self| {
+            sizes.completions() > limits.max_completion_queue_depth as usize
+                || sizes.terms.has_srq && sizes.slots() > limits.max_shared_queue_depth as usize
         };
-        choices.find(|sizes| sizes.locked() <= budget).unwrap_or(last_resort)
+        while self.terms.members > 1 && is_too_deep(self) {
+            self.terms.members -= 1;
+        }
+        self
     }
 
     /// An upper estimate, with every peer connected.
@@ -129,7 +157,7 @@ impl SrqSizes {
     /// Whether packets are copied to send buffers. That spares locking each peer's send context.
     #[inline]
     pub(super) fn is_staged(self) -> bool {
-        self.terms.limit.is_some()
+        self.terms.room.is_some()
     }
 
     /// Each member owns the send buffer of its own number, and these are for any.
@@ -161,7 +189,7 @@ mod tests {
         window_len: 1 << 20,
         has_srq: true,
         sends: 32,
-        limit: Some(USUAL_LIMIT),
+        room: Some(USUAL_LIMIT),
         ring_len: 0,
     };
 
@@ -191,11 +219,15 @@ mod tests {
     }
 
     #[test]
-    fn packets_shrink_only_for_large_rings_and_grow_without_a_limit() {
+    fn packets_shrink_only_for_large_rings_and_grow_with_the_room() {
         assert_eq!(
             [8 << 10, 20 << 10].map(|ring_len| payload(Terms { ring_len, ..USUAL })),
             [2048, 1024]
         );
-        assert_eq!(payload(Terms { limit: None, ..USUAL }), 16384);
+        assert_eq!(
+            [16 << 20, 64 << 20].map(|room| payload(Terms { room: Some(room), ..USUAL })),
+            [4096, 16384]
+        );
+        assert_eq!(payload(Terms { room: None, ..USUAL }), 16384);
     }
 }
