@@ -3,6 +3,10 @@
 mod guide;
 mod support;
 
+use std::time::{Duration, Instant};
+
+use verbstream::Config;
+
 use crate::support::{Server, example, on_each_transport, output};
 
 async fn demo_shows_batches_backlog_and_rate(addr: &str) {
@@ -81,3 +85,30 @@ on_each_transport!(
     pipeline_shouts_the_warnings,
     give_way_pauses_for_requests,
 );
+
+/// The server runs under each profile of `lab/profiles.c` that has connections, with numbered arms.
+#[tokio::test]
+#[ignore = "needs a RoCE device"]
+async fn echo_server_answers_every_50_ms_on_each_card() {
+    /// Far above an emulated round trip, and half of the 2 s after which the link's tick would answer.
+    const STALL: Duration = Duration::from_secs(1);
+    let lines = include_str!("../../lab/profiles.c").lines();
+    let cards = lines.filter_map(|line| line.strip_prefix("    {\"")?.split('"').next());
+    let cards = Vec::from_iter(cards.filter(|&card| card != "efa"));
+    assert!(cards.contains(&"mlx5") && std::env::var("LD_PRELOAD").unwrap().contains("shim"));
+    for card in cards {
+        let mut command = example("echo_server");
+        let server =
+            Server::spawn(command.arg("rdma://192.0.2.2:0").env("LAB_PROFILE", card)).await;
+        let config = Config::new().local_addr([192, 0, 2, 1].into());
+        let (mut rx, tx) = config.connect(server.addr.as_str()).await.unwrap().into_split();
+        for n in 0..10_u8 {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+            let sent = Instant::now();
+            tx.send(&[n]).await.unwrap();
+            let answer = tokio::time::timeout(STALL, rx.recv()).await;
+            assert!(sent.elapsed() < STALL, "request {n} stalled under {card}");
+            assert_eq!(answer.unwrap().unwrap().unwrap(), [n]);
+        }
+    }
+}

@@ -33,7 +33,11 @@ pub(crate) struct Server {
 
 impl Server {
     pub(crate) async fn start(name: &str, arguments: &[&str]) -> Self {
-        let mut process = example(name).args(arguments).stdout(Stdio::piped()).spawn().unwrap();
+        Self::spawn(example(name).args(arguments)).await
+    }
+
+    pub(crate) async fn spawn(command: &mut Command) -> Self {
+        let mut process = command.stdout(Stdio::piped()).spawn().unwrap();
         let mut output = BufReader::new(process.stdout.take().unwrap()).lines();
         let line = output.next_line().await.unwrap().expect("the server did not start");
         Self { process, addr: line.strip_prefix("listening on ").unwrap().into(), output }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use verbstream::{Config, ErrorKind, TryRecvError};
 use verbstream_tests::*;
+use verbstream_verbs::LockBudget;
 
 /// Longer than any test may run.
 const FOR_EVER: Duration = Duration::from_secs(3600);
@@ -185,5 +186,6 @@ async fn stats_count_what_was_handed_over(transport: Transport) {
 
 async fn capacity_is_the_queue_depth(transport: Transport) {
     let (client, server) = transport.connect(Config::new(), Config::new().queue_depth(16)).await;
-    assert_eq!((client.rx.capacity(), server.rx.capacity()), (64, 16));
+    let is_wide = transport == Transport::Rdma && LockBudget::now().spare() > 4 * MIB;
+    assert_eq!((client.rx.capacity(), server.rx.capacity()), (if is_wide { 128 } else { 64 }, 16));
 }

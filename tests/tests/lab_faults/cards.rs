@@ -1,11 +1,12 @@
 //! What a card may do and a software device does not, through the shim.
 
+use std::ptr::NonNull;
 use std::time::Duration;
 
 use futures::future::join_all;
 use tokio::join;
 use verbstream::remote::{Access, Region};
-use verbstream::{Config, Error, ErrorKind, RecvQueue};
+use verbstream::{Config, Error, ErrorKind, RecvQueue, Wait};
 use verbstream_tests::*;
 
 use crate::census::unlocked;
@@ -16,6 +17,10 @@ use crate::removal::strike_waiters;
 use crate::shim::{self, Posts, Refusal};
 
 faults!(
+    each_message_wakes_a_sleeping_receiver: CurrentThread [connection, queue, plain, datagrams],
+    each_message_wakes_one_on_another_thread: MultiThread [connection, queue],
+    an_old_kernel_connects_unless_an_ack_timeout_is_set: CurrentThread [connection, queue, plain],
+    an_old_kernel_registers_only_whole_pages: CurrentThread [connection],
     slots_that_only_a_poll_frees_never_run_out: MultiThread [connection, queue, plain, datagrams],
     sends_posted_in_part_fail_the_sender_after_whole_messages: CurrentThread [connection, plain, datagrams],
     receives_posted_in_part_fail_the_receiver: CurrentThread [connection, queue, plain, datagrams],
@@ -54,6 +59,51 @@ async fn fault_under_load(kind: Kind, near: &End, far: &mut RecvQueue) -> Error 
         }
     };
     within(Duration::from_secs(2), "failing", failing).await
+}
+
+async fn each_message_wakes_a_sleeping_receiver(kind: Kind) {
+    // No tick of the link comes in time to cover for a lost wake-up.
+    let config = narrow().wait(Wait::Sleep).link_timeout(Duration::from_secs(3600));
+    let Flow { mut near, mut far, .. } = kind.open(&config).await;
+    for (from, to) in [(&near.tx, &mut far.rx), (&far.tx, &mut near.rx)] {
+        for n in 0..8 {
+            let receiving = Parked::new(expect_numbers(to, n..n + 1)).await;
+            from.send(&numbered(n)).await.unwrap();
+            soon("waking", receiving.woken()).await;
+        }
+    }
+}
+
+async fn each_message_wakes_one_on_another_thread(kind: Kind) {
+    each_message_wakes_a_sleeping_receiver(kind).await;
+}
+
+async fn an_old_kernel_connects_unless_an_ack_timeout_is_set(kind: Kind) {
+    shim::age_kernel();
+    let mut server = kind.serve(&narrow(), lab::server_ip(), 0).await;
+    server.assert_serves().await;
+    let config = narrow().ack_timeout(Duration::from_millis(60));
+    let error = kind.dial(&config, server.port).await.unwrap_err();
+    assert_error(&error, ErrorKind::Unsupported, &["ack timeout"]);
+}
+
+/// Its protection against `fork` hides whole pages from a child, with whatever else is on them.
+#[allow(unsafe_code)]
+async fn an_old_kernel_registers_only_whole_pages(kind: Kind) {
+    shim::age_kernel();
+    let Flow { near, far: _far, .. } = kind.open(&narrow()).await;
+    let memory = near.tx.remote_memory().unwrap();
+    for (range, is_whole) in [(0..8 * KIB, true), (0..100, false), (8..4 * KIB + 8, false)] {
+        let mut owner = Region::new(8 * KIB).unwrap();
+        // SAFETY: a region's bytes do not move with it, and nothing else has them.
+        let region = unsafe { Region::from_raw_parts(NonNull::from(&mut owner[range]), owner) };
+        match memory.expose(region.unwrap(), Access::READ).await {
+            Ok(_) => assert!(is_whole),
+            Err(error) if is_whole => panic!("{error}"),
+            Err(error) => assert_error(&error, ErrorKind::InvalidInput, &["whole pages", "fork"]),
+        }
+    }
+    drop(memory.expose(Region::new(100).unwrap(), Access::READ).await.unwrap());
 }
 
 async fn slots_that_only_a_poll_frees_never_run_out(kind: Kind) {

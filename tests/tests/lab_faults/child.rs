@@ -114,7 +114,7 @@ impl Child {
     pub(crate) fn start(role: Role) -> Self {
         let mut command = Command::new(env::current_exe().unwrap());
         command.args(env::args().skip(1)).env(ROLE, format!("{role:?}")).stdout(Stdio::null());
-        Self(command.env("LD_PRELOAD", shim::built()).spawn().unwrap())
+        Self(command.spawn().unwrap())
     }
 
     /// Waits until it has stopped itself.

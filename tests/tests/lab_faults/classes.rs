@@ -1,5 +1,6 @@
-//! The class of service, the path's MTU, and which thread connects a queue pair.
+//! The class of service, the path's MTU, and which thread makes the slow calls.
 
+use std::net::Ipv4Addr;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
@@ -15,7 +16,7 @@ faults!(roce;
     packets_carry_the_traffic_class: CurrentThread [connection, queue, plain, datagrams],
     hand_connected_and_kernel_packets_carry_it_too: CurrentThread [plain],
     the_queue_pair_gets_the_service_level_and_the_ack_timeout: CurrentThread [connection, plain],
-    no_queue_pair_is_connected_on_the_runtimes_thread: CurrentThread [connection, queue, plain],
+    no_slow_call_is_made_on_the_runtimes_thread: CurrentThread [connection, queue, plain],
     a_peer_with_a_larger_mtu_is_refused_and_told_why: CurrentThread [connection, queue, plain],
 );
 
@@ -61,9 +62,8 @@ async fn packets_carry_the_traffic_class(kind: Kind) {
 
 async fn hand_connected_and_kernel_packets_carry_it_too(_: Kind) {
     let config = Config::new().traffic_class(CLASS);
-    let endpoint = async |ip: std::net::Ipv4Addr| {
-        config.clone().local_addr(ip.into()).endpoint().await.unwrap()
-    };
+    let endpoint =
+        async |ip: Ipv4Addr| config.clone().local_addr(ip.into()).endpoint().await.unwrap();
     let (near, far) = (endpoint(lab::client_ip()).await, endpoint(lab::server_ip()).await);
     let (ours, theirs) = (near.details(), far.details());
     let (mut near, mut far) =
@@ -91,9 +91,10 @@ async fn the_queue_pair_gets_the_service_level_and_the_ack_timeout(kind: Kind) {
     assert_marked(&near.tx, &mut far.rx).await;
 }
 
-async fn no_queue_pair_is_connected_on_the_runtimes_thread(kind: Kind) {
-    kind.serve(&narrow(), lab::server_ip(), 0).await.assert_serves().await;
-    assert_eq!(shim::modified_here(), 0);
+async fn no_slow_call_is_made_on_the_runtimes_thread(kind: Kind) {
+    // A wildcard listener opens a device only when it reads a request.
+    kind.serve(&narrow(), Ipv4Addr::UNSPECIFIED, 0).await.assert_serves().await;
+    assert_eq!(shim::blocked_here(), 0);
 }
 
 async fn a_peer_with_a_larger_mtu_is_refused_and_told_why(kind: Kind) {

@@ -8,8 +8,8 @@ use std::{env, fs};
 use tempfile::NamedTempFile;
 use verbstream_tests::{Flavor, lab};
 
+use crate::child;
 use crate::ends::Kind;
-use crate::{child, shim};
 
 /// Set in the inner process, to the script that undoes its changes.
 const UNDO: &str = "LAB_FAULTS_UNDO";
@@ -30,7 +30,6 @@ where
     let output = Command::new(env::current_exe().unwrap())
         .args(["--ignored", "--exact", "--nocapture", path.split_once("::").unwrap().1])
         .env(UNDO, undo.path())
-        .env("LD_PRELOAD", shim::built())
         // What a thread has cached would count as memory in use.
         .env("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0")
         .process_group(0)

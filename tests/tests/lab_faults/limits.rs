@@ -10,8 +10,13 @@ use verbstream_tests::*;
 use crate::census::unlocked;
 use crate::child::{Child, Role};
 use crate::ends::*;
+use crate::shim;
 
 faults!(
+    a_large_limit_gives_wide_windows_until_half_is_used: CurrentThread [connection],
+    a_larger_limit_gives_larger_packets: CurrentThread [queue],
+    default_pools_leave_half_of_the_limit_free: CurrentThread [connection],
+    what_cannot_be_registered_after_all_is_made_smaller: CurrentThread [connection, queue],
     loans_are_copied_where_locked_memory_is_scarce: CurrentThread [connection],
     both_ends_fit_in_eight_mebibytes: CurrentThread [connection, queue, plain, datagrams],
     a_listener_short_of_locked_memory_names_what_is_enough: CurrentThread [connection, queue, plain],
@@ -42,6 +47,52 @@ fn amount(error: &Error, word: &str) -> usize {
 async fn both_ends_fit_in_eight_mebibytes(kind: Kind) {
     become_nobody_with(8 * MIB);
     kind.serve(&Config::new(), lab::server_ip(), 0).await.assert_serves().await;
+}
+
+async fn a_large_limit_gives_wide_windows_until_half_is_used(_: Kind) {
+    become_nobody_with(24 * MIB);
+    let (first, second) = (Transport::Rdma.pair().await, Transport::Rdma.pair().await);
+    let depths = [&first.0, &first.1, &second.0, &second.1].map(|end| end.rx.capacity());
+    assert_eq!(depths, [128, 128, 64, 64]);
+}
+
+async fn a_larger_limit_gives_larger_packets(kind: Kind) {
+    become_nobody_with(8 * MIB);
+    for (mebibytes, packet) in [(8, 2 * KIB), (20, 4 * KIB), (64, 16 * KIB)] {
+        limit(Resource::Memlock, mebibytes * MIB);
+        let flow = kind.open(&narrow()).await;
+        assert_eq!(flow.near.tx.max_reserve(), packet, "under {mebibytes} MiB");
+        drop(flow);
+        unlocked().await;
+    }
+}
+
+async fn default_pools_leave_half_of_the_limit_free(_: Kind) {
+    become_nobody_with(64 * MIB);
+    let config = Config::new().queue_depth(2).send_window(64 * KIB);
+    let mut pairs = Vec::new();
+    for _ in 0..4 {
+        pairs.push(Transport::Rdma.one_way_with(config.clone()).await);
+    }
+    let mut copied = Vec::new();
+    for (tx, rx) in &mut pairs {
+        let mut loan = tx.loan(100 * KIB).await.unwrap();
+        loan.copy_from_slice(&patterned(1, 100 * KIB));
+        tokio::join!(tx.send_loan(loan), expect_numbers(rx, 1..2)).0.unwrap();
+        copied.push(tx.stats().copied_loans);
+    }
+    // Each pool is 8 MiB, at both ends.
+    assert_eq!(copied, [0, 1, 1, 1]);
+    assert!(locked_bytes() <= 32 * MIB);
+}
+
+async fn what_cannot_be_registered_after_all_is_made_smaller(kind: Kind) {
+    shim::limit_regions(2 * MIB);
+    let Flow { near, mut far, .. } = kind.open(&Config::new()).await;
+    let packet = if kind == Kind::Queue { KIB } else { 16 * KIB };
+    assert_eq!((near.rx.capacity(), near.tx.max_reserve()), (64, packet));
+    let large = patterned(0, MIB);
+    tokio::join!(near.tx.send(&large), expect_numbers(&mut far.rx, 0..1)).0.unwrap();
 }
 
 async fn loans_are_copied_where_locked_memory_is_scarce(_: Kind) {

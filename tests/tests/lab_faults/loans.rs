@@ -15,6 +15,8 @@ faults!(no_peer_can_read_a_pool: CurrentThread [connection, queue]);
 faults!(roce;
     with_sound_windows_no_peer_can_write_to_a_pool_either: MultiThread [connection, queue],
     a_peer_that_will_not_fetch_gets_no_pool_to_write_to: CurrentThread [connection],
+    windows_that_cannot_be_bound_can_be_turned_off: CurrentThread [connection],
+    a_windows_key_may_wrap: CurrentThread [connection],
     a_refused_sender_unlocks_its_pool: CurrentThread [queue],
     without_windows_a_queue_refuses_loans_and_sends_its_own: CurrentThread [queue],
 );
@@ -72,6 +74,29 @@ async fn a_peer_that_will_not_fetch_gets_no_pool_to_write_to(kind: Kind) {
     shim::hide_fetch();
     assert_eq!(exchange_loans(kind).await, [COUNT, COUNT]);
     assert_eq!(shim::longest_open(), [0, 0]);
+}
+
+async fn windows_that_cannot_be_bound_can_be_turned_off(kind: Kind) {
+    shim::impose("mana_windows");
+    let Flow { near, mut far, .. } =
+        kind.open(&small().loan_pool(POOL).memory_windows(false)).await;
+    let mut loan = near.tx.loan(100 * KIB).await.unwrap();
+    loan.copy_from_slice(&patterned(0, 100 * KIB));
+    join!(near.tx.send_loan(loan), expect_numbers(&mut far.rx, 0..1)).0.unwrap();
+    assert_eq!(near.tx.stats().copied_loans, 0);
+}
+
+/// A key has 256 values, and loans that go one at a time share one or two windows.
+async fn a_windows_key_may_wrap(kind: Kind) {
+    shim::impose("mlx5");
+    let config = small().loan_pool(POOL).link_timeout(Duration::from_secs(60));
+    let Flow { near, mut far, .. } = kind.open(&config).await;
+    for n in 0..600 {
+        let mut loan = near.tx.loan(17 * KIB).await.unwrap();
+        loan.copy_from_slice(&patterned(n, 17 * KIB));
+        join!(near.tx.send_loan(loan), expect_numbers(&mut far.rx, n..n + 1)).0.unwrap();
+    }
+    assert_eq!((near.tx.stats().copied_loans, shim::longest_open()), (0, [0, 0]));
 }
 
 async fn a_refused_sender_unlocks_its_pool(kind: Kind) {

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use futures::future::join_all;
-use rustix::process::{Resource, Rlimit, setrlimit};
 use tokio::join;
 use verbstream::remote::{Access, Region};
 use verbstream::{Config, ErrorKind, RecvQueue, Result, SendQueue, Wait};
 use verbstream_tests::*;
+use verbstream_verbs::Device;
 
 use crate::census::unlocked;
 use crate::child::{CROWD, Child, Role};
@@ -42,6 +42,8 @@ profiles!(roce:
     mlx5_shallow [Windows, Datagrams, Multicast],
     bnxt_re [Atomics, Datagrams],
     irdma [Datagrams, Multicast],
+    irdma_windows [Windows, Datagrams, Multicast],
+    irdma_false_windows [Datagrams, Multicast],
     mana [],
     hns [Atomics, Datagrams],
 );
@@ -53,11 +55,13 @@ faults!(roce;
     a_full_queue_fits_with_the_rings_of_bnxt_re: CurrentThread [queue],
     a_full_queue_fits_without_shared_receives: CurrentThread [queue],
     many_peers_share_a_small_pool_of_reads: CurrentThread [queue],
+    a_chain_of_256_receives_reaches_the_card: CurrentThread [connection],
+    a_default_queue_takes_the_peers_that_its_device_has_room_for: CurrentThread [queue],
     more_than_a_window_holds_is_refused_and_ends_nothing: CurrentThread [queue],
 );
 faults!(
     peers_without_shared_receives_borrow_and_return_slots: MultiThread [queue],
-    without_a_limit_the_windows_are_wide: MultiThread [connection, queue],
+    as_root_the_windows_are_wide: MultiThread [connection, queue],
 );
 
 /// A client that locks little, since it shares the limit with its server here.
@@ -169,6 +173,27 @@ async fn a_device_without_connections_says_so(kind: Kind) {
     shim::impose("efa");
     let server = kind.serve(&Config::new(), lab::server_ip(), 0).await;
     works_if(false, kind.dial(&Config::new(), server.port).await, "reliable connections");
+    let abilities = Device::open(lab::server_device()).unwrap().abilities().unwrap();
+    assert!(!abilities.has_connections && !abilities.has_datagrams);
+}
+
+async fn a_chain_of_256_receives_reaches_the_card(kind: Kind) {
+    shim::impose("mana");
+    kind.serve(&Config::new().queue_depth(248), lab::server_ip(), 0).await.assert_serves().await;
+}
+
+async fn a_default_queue_takes_the_peers_that_its_device_has_room_for(kind: Kind) {
+    shim::impose("mana");
+    let server = kind.serve(&small(), lab::server_ip(), 0).await;
+    let mut ends = Vec::new();
+    let error = loop {
+        match kind.dial(&small(), server.port).await {
+            Ok(end) => ends.push(end),
+            Err(error) => break error,
+        }
+    };
+    assert!((32..64).contains(&ends.len()), "peer {} was refused: {error}", ends.len());
+    assert_error(&error, ErrorKind::ConnectionRefused, &[]);
 }
 
 async fn takes_a_crowd(profile: &str, kind: Kind, peers: u64) {
@@ -230,8 +255,8 @@ async fn peers_without_shared_receives_borrow_and_return_slots(kind: Kind) {
     }
 }
 
-async fn without_a_limit_the_windows_are_wide(kind: Kind) {
-    setrlimit(Resource::Memlock, Rlimit { current: None, maximum: None }).unwrap();
+/// The lab's limit is 8 MiB, and does not bind root.
+async fn as_root_the_windows_are_wide(kind: Kind) {
     let config = Config::new().max_peers(if kind == Kind::Queue { 100 } else { 1 });
     let Flow { mut near, mut far, .. } =
         kind.open(&config.relaxed_ordering(true).huge_pages(true)).await;

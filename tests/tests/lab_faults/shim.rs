@@ -1,35 +1,9 @@
-//! Builds `shim.c`, and calls its controls.
+//! Calls the controls of `lab/shim.c`, which `lab/test` preloads.
 #![allow(unsafe_code)]
 
 use std::ffi::{CString, c_char, c_int};
-use std::path::{Path, PathBuf};
-use std::process::Command;
-use std::sync::OnceLock;
-use std::{env, fs};
 
 use libloading::os::unix::Library;
-
-/// Set by the shim itself, to its own path.
-const LOADED: &str = "LAB_FAULTS_SHIM";
-
-pub(crate) fn built() -> &'static Path {
-    static PATH: OnceLock<PathBuf> = OnceLock::new();
-    PATH.get_or_init(|| env::var_os(LOADED).map_or_else(build, PathBuf::from))
-}
-
-fn build() -> PathBuf {
-    let folder = Path::new(env!("CARGO_TARGET_TMPDIR"));
-    fs::create_dir_all(folder).unwrap();
-    let path = folder.join("lab-faults-shim.so");
-    let status = Command::new("cc")
-        .args(["-std=gnu11", "-Wall", "-Wextra", "-shared", "-fPIC", "-o"])
-        .arg(&path)
-        .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/lab_faults/shim.c"))
-        .args(["-Wl,--no-as-needed", "-libverbs", "-lrdmacm"])
-        .status();
-    assert!(status.unwrap().success(), "the shim needs gcc, libibverbs-dev and librdmacm-dev");
-    path
-}
 
 /// The shim keeps the pointer, so the string is never freed.
 fn name(device: &str) -> *const c_char {
@@ -41,7 +15,7 @@ macro_rules! call {
         // SAFETY: the signature is the shim's, and the strings are static.
         unsafe {
             let function = Library::this().get::<unsafe extern "C" fn($($kind),*) $(-> $result)?>(stringify!($name));
-            function.expect("the shim should be loaded")($($value),*)
+            function.expect("the shim is not loaded; run this with lab/test")($($value),*)
         }
     };
 }
@@ -104,17 +78,28 @@ pub(crate) fn longest_open() -> [usize; 2] {
     [0, 1].map(|is_write| call!(shim_longest_open(is_write => c_int) -> usize))
 }
 
-/// Has the devices behave as the card of that name, in `profiles.c`. Call it before any is used.
+/// Has the devices behave as the card of that name, in `lab/profiles.c`. Call it before any is used.
 pub(crate) fn impose(profile: &str) {
     call!(shim_impose(name(profile) => *const c_char));
 }
 
-/// How often this thread has made a queue pair ready to receive, or set its timer for that.
-pub(crate) fn modified_here() -> u32 {
-    call!(shim_modified_here() -> u32)
+/// How often this thread has made a call that can take a card milliseconds: opened a device, resolved a
+/// route, made a queue pair ready to receive, or set its timer for that.
+pub(crate) fn blocked_here() -> u32 {
+    call!(shim_blocked_here() -> u32)
 }
 
 /// The service level and the exponent of the ack timeout that a queue pair was last given.
 pub(crate) fn last_path() -> (u8, u8) {
     (call!(shim_service_level() -> u8), call!(shim_ack_timeout() -> u8))
+}
+
+/// Has the kernel seem too old to set an ack timeout, or to fork safely. Call it before any device is used.
+pub(crate) fn age_kernel() {
+    call!(shim_age_kernel());
+}
+
+/// Makes longer registrations fail, whatever the process may lock.
+pub(crate) fn limit_regions(len: usize) {
+    call!(shim_limit_regions(len => usize));
 }

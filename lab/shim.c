@@ -1,8 +1,6 @@
-/* Preloaded over the real libraries, to show what software devices do not. shim.rs describes the
- * controls.
- *
- * At all times, a send queue has just the slots that were asked for, and frees one only when the
- * completion of that request or of a later one is polled. */
+/* Preloaded over the real libraries in every process of lab/test, to keep the rules that cards have and
+ * the software devices do not. docs/internals/lab.md lists them, and tests/tests/lab_faults/shim.rs
+ * describes the controls. LAB_PROFILE names a card of profiles.c. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
@@ -18,6 +16,7 @@
 #include <sys/param.h>
 
 #define REAL(name) ((typeof(&name))dlvsym(RTLD_NEXT, #name, "IBVERBS_1.1"))
+#define REAL_CM(name) ((typeof(&name))dlsym(RTLD_NEXT, #name))
 
 #include "profiles.c"
 
@@ -30,13 +29,26 @@ struct pair {
     /* Requests posted, and those whose slots are free again. */
     uint64_t posted, freed;
     uint32_t depth;
+    /* How many more receives it takes. */
+    uint32_t receive_room;
+    bool signals_all;
     bool signalled[];
+};
+
+struct queue {
+    struct queue *next;
+    struct ibv_cq *cq;
+    /* It was armed, and no event has been read since. */
+    bool awaits_read;
+    /* Its queue pairs come of `ibv_create_qp`. The shim does not see those of the extended call. */
+    bool has_known_pairs;
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 /* Both devices have the same driver. */
 static struct ibv_context_ops driver;
 static struct pair *pairs;
+static struct queue *queues;
 static uint32_t most_slots;
 static struct { const char *device; enum posts posts; enum refusal how; } refusal;
 /* The keys of completion queues that give nothing more. Unlike addresses, they are never reused. */
@@ -45,26 +57,42 @@ static size_t stalled_count;
 static const char *_Atomic doomed;
 static _Atomic bool stop_in_handshake;
 static _Atomic uint64_t hidden_features;
-static _Thread_local uint32_t modified_here;
+static _Atomic bool lacks_ack_timeout, protects_forks;
+static _Thread_local uint32_t blocked_here;
 static struct { _Atomic uint8_t service_level, ack_timeout; } last;
 
 static bool is(struct ibv_context *context, const char *device) {
     return device && strcmp(context->device->name, device) == 0;
 }
 
-/* Keeps the shim out of the commands that a test runs. */
-__attribute__((constructor)) static void hide(void) {
-    setenv("LAB_FAULTS_SHIM", getenv("LD_PRELOAD"), 1);
-    unsetenv("LD_PRELOAD");
+__attribute__((constructor)) static void start(void) {
     if (getenv("LAB_PROFILE"))
         shim_impose(getenv("LAB_PROFILE"));
 }
 
 /* A lookup in a handle ignores what is preloaded, so this hands out the shim, which links both. */
 void *dlopen(const char *file, int flags) {
-    if (file && (strcmp(file, "libibverbs.so.1") == 0 || strcmp(file, "librdmacm.so.1") == 0))
-        file = getenv("LAB_FAULTS_SHIM");
+    Dl_info shim;
+    bool is_wrapped = file && (strcmp(file, "libibverbs.so.1") == 0 || strcmp(file, "librdmacm.so.1") == 0);
+    if (is_wrapped && dladdr(start, &shim))
+        file = shim.dli_fname;
     return ((typeof(&dlopen))dlsym(RTLD_NEXT, "dlopen"))(file, flags);
+}
+
+static struct queue **find_queue(struct ibv_cq *cq) {
+    struct queue **link = &queues;
+    while (*link && (*link)->cq != cq)
+        link = &(*link)->next;
+    return link;
+}
+
+static struct queue *queue_of(struct ibv_cq *cq) {
+    struct queue **link = find_queue(cq);
+    if (!*link) {
+        *link = malloc(sizeof **link);
+        **link = (struct queue){.cq = cq};
+    }
+    return *link;
 }
 
 static struct pair **find(struct ibv_context *context, uint32_t number) {
@@ -99,13 +127,15 @@ static bool takes_refusal(struct ibv_context *context, enum posts posts, bool is
 
 static int post_within_slots(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad) {
     struct pair *pair = *find(qp->context, qp->qp_num);
+    if (!pair)
+        return driver.post_send(qp, wr, bad);
     for (struct ibv_send_wr *each = wr; each; each = each->next) {
-        int code = pair->posted - pair->freed == pair->depth ? ENOMEM : profile_post_send(each);
+        int code = pair->posted - pair->freed == pair->depth ? ENOMEM : profile_post_send(qp, each);
         if (code) {
             *bad = wr;
             return code;
         }
-        pair->signalled[pair->posted++ % pair->depth] = each->send_flags & IBV_SEND_SIGNALED;
+        pair->signalled[pair->posted++ % pair->depth] = pair->signals_all || (each->send_flags & IBV_SEND_SIGNALED);
     }
     if (pair->posted - pair->freed > most_slots)
         most_slots = pair->posted - pair->freed;
@@ -119,9 +149,25 @@ static int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_
     return outcome;
 }
 
+static int receive_within_slots(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad) {
+    struct pair *pair = *find(qp->context, qp->qp_num);
+    if (!pair)
+        return driver.post_recv(qp, wr, bad);
+    uint32_t count = 0;
+    for (struct ibv_recv_wr *each = wr; each; each = each->next)
+        count++;
+    int code = count > pair->receive_room ? ENOMEM : profile_post(qp);
+    if (code) {
+        *bad = wr;
+        return code;
+    }
+    pair->receive_room -= count;
+    return has(COUNTS_RECEIVES_IN_8_BITS) && count % 256 == 0 ? 0 : driver.post_recv(qp, wr, bad);
+}
+
 static int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad) {
     pthread_mutex_lock(&lock);
-    int outcome = POST(qp->context, RECEIVES, driver.post_recv(qp, wr, bad));
+    int outcome = POST(qp->context, RECEIVES, receive_within_slots(qp, wr, bad));
     pthread_mutex_unlock(&lock);
     return outcome;
 }
@@ -133,23 +179,76 @@ static int post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *wr, struct ibv
     return outcome;
 }
 
+/* Frees the slots that a completion stands for, and spoils the fields that a card leaves unwritten. */
+static void complete(struct pair *pair, struct ibv_wc *wc) {
+    if (wc->status != IBV_WC_SUCCESS) {
+        /* It may have been a receive. */
+        pair->receive_room++;
+        wc->opcode = IBV_WC_RECV;
+        wc->byte_len = 64;
+        wc->wc_flags = ~0u;
+    } else if (wc->opcode & IBV_WC_RECV) {
+        pair->receive_room++;
+    } else {
+        while (pair->freed < pair->posted && !pair->signalled[pair->freed++ % pair->depth])
+            continue;
+        if (wc->opcode == IBV_WC_SEND || wc->opcode == IBV_WC_RDMA_WRITE)
+            wc->byte_len = 64;
+    }
+}
+
 static int poll_cq(struct ibv_cq *cq, int room, struct ibv_wc *into) {
     pthread_mutex_lock(&lock);
     for (size_t index = 0; index < stalled_count; index++)
         if (stalled[index] == cq->cq_context)
             room = 0;
-    int count = room ? driver.poll_cq(cq, room, into) : 0;
-    for (struct ibv_wc *each = into; each < into + count; each++) {
-        bool is_send = each->status == IBV_WC_SUCCESS && !(each->opcode & IBV_WC_RECV);
-        struct pair *pair = is_send ? *find(cq->context, each->qp_num) : NULL;
-        while (pair && pair->freed < pair->posted && !pair->signalled[pair->freed++ % pair->depth])
-            continue;
+    int count = 0, polled = 0;
+    while (count < room && (polled = driver.poll_cq(cq, 1, &into[count])) > 0) {
+        struct pair *pair = *find(cq->context, into[count].qp_num);
+        if (pair)
+            complete(pair, &into[count]);
+        if (pair || !has(DESTROYS_COMPLETIONS) || !queue_of(cq)->has_known_pairs)
+            count++;
     }
     pthread_mutex_unlock(&lock);
-    return count;
+    return polled < 0 ? polled : count;
+}
+
+/* On mlx5 and others an arm carries a number, which only reading an event advances. An arm that
+ * repeats the number has no effect, even if the event has fired. */
+static int req_notify_cq(struct ibv_cq *cq, int solicited_only) {
+    pthread_mutex_lock(&lock);
+    struct queue *queue = queue_of(cq);
+    bool is_repeated = queue->awaits_read;
+    queue->awaits_read = true;
+    typeof(driver.req_notify_cq) arm = driver.req_notify_cq;
+    pthread_mutex_unlock(&lock);
+    return is_repeated ? 0 : arm(cq, solicited_only);
+}
+
+int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, void **key) {
+    int result = REAL(ibv_get_cq_event)(channel, cq, key);
+    if (result == 0) {
+        pthread_mutex_lock(&lock);
+        queue_of(*cq)->awaits_read = false;
+        pthread_mutex_unlock(&lock);
+    }
+    return result;
+}
+
+int ibv_destroy_cq(struct ibv_cq *cq) {
+    pthread_mutex_lock(&lock);
+    struct queue **link = find_queue(cq), *queue = *link;
+    if (queue)
+        *link = queue->next;
+    pthread_mutex_unlock(&lock);
+    free(queue);
+    unlock_ring(cq);
+    return REAL(ibv_destroy_cq)(cq);
 }
 
 struct ibv_context *ibv_open_device(struct ibv_device *device) {
+    blocked_here++;
     struct ibv_context *context = REAL(ibv_open_device)(device);
     if (context) {
         pthread_mutex_lock(&lock);
@@ -159,19 +258,21 @@ struct ibv_context *ibv_open_device(struct ibv_device *device) {
         context->ops.post_recv = post_recv;
         context->ops.post_srq_recv = post_srq_recv;
         context->ops.poll_cq = poll_cq;
+        context->ops.req_notify_cq = req_notify_cq;
         profile_open(context);
     }
     return context;
 }
 
 struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *attr) {
-    uint32_t depth = attr->cap.max_send_wr;
+    uint32_t depth = attr->cap.max_send_wr, receives = attr->cap.max_recv_wr;
     struct ibv_qp *qp = profile_create_qp(domain, attr);
     if (qp) {
         struct pair *pair = malloc(sizeof *pair + depth);
         pthread_mutex_lock(&lock);
-        *pair = (struct pair){.next = pairs, .qp = qp, .depth = depth};
+        *pair = (struct pair){.next = pairs, .qp = qp, .depth = depth, .receive_room = receives, .signals_all = attr->sq_sig_all};
         pairs = pair;
+        queue_of(attr->send_cq)->has_known_pairs = queue_of(attr->recv_cq)->has_known_pairs = true;
         pthread_mutex_unlock(&lock);
     }
     return qp;
@@ -180,7 +281,8 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *att
 int ibv_destroy_qp(struct ibv_qp *qp) {
     pthread_mutex_lock(&lock);
     struct pair **link = find(qp->context, qp->qp_num), *pair = *link;
-    *link = pair->next;
+    if (pair)
+        *link = pair->next;
     pthread_mutex_unlock(&lock);
     free(pair);
     unlock_ring(qp);
@@ -196,7 +298,7 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask) {
     if (mask & IBV_QP_TIMEOUT)
         last.ack_timeout = attr->timeout;
     if (is_connecting || (mask & IBV_QP_MIN_RNR_TIMER))
-        modified_here++;
+        blocked_here++;
     return profile_modify_qp(qp, attr, mask) ?: REAL(ibv_modify_qp)(qp, attr, mask);
 }
 
@@ -216,6 +318,24 @@ int rdma_get_cm_event(struct rdma_event_channel *channel, struct rdma_cm_event *
 }
 
 void shim_hide_features(uint64_t bits) { hidden_features = bits; }
+
+int rdma_resolve_route(struct rdma_cm_id *id, int timeout) {
+    blocked_here++;
+    return REAL_CM(rdma_resolve_route)(id, timeout);
+}
+
+int rdma_set_option(struct rdma_cm_id *id, int level, int name, void *value, size_t len) {
+    if (!lacks_ack_timeout || level != RDMA_OPTION_ID || name != RDMA_OPTION_ID_ACK_TIMEOUT)
+        return REAL_CM(rdma_set_option)(id, level, name, value, len);
+    errno = ENOSYS;
+    return -1;
+}
+
+enum ibv_fork_status ibv_is_fork_initialized(void) {
+    return protects_forks ? IBV_FORK_ENABLED : ((typeof(&ibv_is_fork_initialized))dlsym(RTLD_NEXT, __func__))();
+}
+
+void shim_age_kernel(void) { lacks_ack_timeout = protects_forks = true; }
 
 void shim_refuse(const char *device, enum posts posts, enum refusal how) {
     pthread_mutex_lock(&lock);
@@ -247,12 +367,16 @@ void shim_stop_in_handshake(void) { stop_in_handshake = true; }
 /* The longest regions that any queue pair of their domain could read, and write. */
 static _Atomic size_t longest_open[2];
 
+static _Atomic size_t longest_region = SIZE_MAX;
+
+void shim_limit_regions(size_t len) { longest_region = len; }
+
 #undef ibv_reg_mr
 struct ibv_mr *ibv_reg_mr(struct ibv_pd *domain, void *start, size_t len, int access) {
     for (int is_write = 0; is_write < 2; is_write++)
         if (access & (is_write ? IBV_ACCESS_REMOTE_WRITE : IBV_ACCESS_REMOTE_READ))
             longest_open[is_write] = MAX(longest_open[is_write], len);
-    return REAL(ibv_reg_mr)(domain, start, len, access);
+    return len > longest_region ? refused(ENOMEM) : REAL(ibv_reg_mr)(domain, start, len, access);
 }
 
 size_t shim_longest_open(int is_write) { return longest_open[is_write]; }
@@ -264,7 +388,7 @@ uint32_t shim_most_slots(void) {
     return most;
 }
 
-uint32_t shim_modified_here(void) { return modified_here; }
+uint32_t shim_blocked_here(void) { return blocked_here; }
 
 uint8_t shim_service_level(void) { return last.service_level; }
 

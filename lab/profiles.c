@@ -24,6 +24,20 @@ enum quirk {
     RESERVES_KEY_0 = 1 << 14,
     /* All its queue pairs draw their incoming reads from one pool. */
     POOLS_READS = 1 << 15,
+    /* Destroying a queue pair takes its completions out of their queues. */
+    DESTROYS_COMPLETIONS = 1 << 16,
+    /* It refuses posts to a queue pair that the program has moved to the error state. */
+    REFUSES_AFTER_ERROR = 1 << 17,
+    /* It never hears of a chain of 256 receives. */
+    COUNTS_RECEIVES_IN_8_BITS = 1 << 18,
+    /* It allocates windows, and refuses to bind one. */
+    CANNOT_BIND = 1 << 19,
+    /* It claims windows, and its firmware refuses one as invalid. */
+    INVALID_WINDOWS = 1 << 20,
+    /* Its completion queues hold 4,096 entries. */
+    SHORT_COMPLETION_QUEUES = 1 << 21,
+    /* It is neither InfiniBand nor iWARP, so rdma_cm does not serve it. */
+    OWN_TRANSPORT = 1 << 22,
 };
 
 /* Room for 8 connections at the greatest depth, and for 32 at a quarter of it. */
@@ -37,17 +51,20 @@ static const struct profile {
     /* The least that a send queue locks, and what it and a completion queue lock for each entry. */
     size_t least_ring, send_entry, completion_entry;
 } profiles[] = {
-    {"mlx5", BINDS_UP_TO_2_GIB, 316, 16, 16, PAGE, 256, 64},
-    {"mlx5_shallow", BINDS_UP_TO_2_GIB | NO_ATOMICS, 0, 1, 1, PAGE, 256, 64},
-    {"bnxt_re", FALSE_WINDOWS | NO_MULTICAST, 96, 126, 126, 20 * KIB, 128, 32},
-    {"irdma", NO_SRQ | ONLY_TYPE_1_WINDOWS | NO_ATOMICS, 101, 255, 127, PAGE, 256, 64},
-    {"irdma_iwarp", NO_SRQ | ONLY_TYPE_1_WINDOWS | NO_ATOMICS | NO_DATAGRAMS | REPORTS_DEPTH_0, 101, 255, 127, PAGE, 256, 64},
+    {"mlx5", DESTROYS_COMPLETIONS | BINDS_UP_TO_2_GIB, 316, 16, 16, PAGE, 256, 64},
+    {"mlx5_shallow", DESTROYS_COMPLETIONS | BINDS_UP_TO_2_GIB | NO_ATOMICS, 0, 1, 1, PAGE, 256, 64},
+    {"bnxt_re", DESTROYS_COMPLETIONS | FALSE_WINDOWS | NO_MULTICAST, 96, 126, 126, 20 * KIB, 128, 32},
+    {"irdma_windows", DESTROYS_COMPLETIONS | NO_SRQ | NO_ATOMICS, 101, 8, 8, PAGE, 256, 64},
+    {"irdma_false_windows", DESTROYS_COMPLETIONS | NO_SRQ | INVALID_WINDOWS | NO_ATOMICS, 101, 8, 8, PAGE, 256, 64},
+    {"irdma", DESTROYS_COMPLETIONS | NO_SRQ | ONLY_TYPE_1_WINDOWS | NO_ATOMICS, 101, 255, 127, PAGE, 256, 64},
+    {"irdma_iwarp", DESTROYS_COMPLETIONS | NO_SRQ | ONLY_TYPE_1_WINDOWS | NO_ATOMICS | NO_DATAGRAMS | REPORTS_DEPTH_0, 101, 255, 127, PAGE, 256, 64},
     {"cxgb4", ONLY_TYPE_1_WINDOWS | NO_ATOMICS | NO_DATAGRAMS | REPORTS_DEPTH_0 | RESERVES_KEY_0 | POOLS_READS, 280, 32, 32, PAGE, 256, 64},
-    {"erdma", NO_SRQ | NO_WINDOWS | NO_DATAGRAMS, 96, 128, 128, PAGE, 128, 32},
-    {"mana", NO_SRQ | NO_WINDOWS | NO_ATOMICS | NO_DATAGRAMS | CANNOT_QUERY_QP | NO_MESSAGE_LIMIT | IGNORES_INLINE, 512, 16, 16, PAGE, 128, 64},
-    {"hns", NO_WINDOWS | NO_MULTICAST | LOWERS_INLINE, 0, 1, 1, PAGE, 64, 32},
+    {"erdma", REFUSES_AFTER_ERROR | NO_SRQ | NO_WINDOWS | NO_DATAGRAMS, 96, 128, 128, PAGE, 128, 32},
+    {"mana", REFUSES_AFTER_ERROR | COUNTS_RECEIVES_IN_8_BITS | SHORT_COMPLETION_QUEUES | NO_SRQ | NO_WINDOWS | NO_ATOMICS | NO_DATAGRAMS | CANNOT_QUERY_QP | NO_MESSAGE_LIMIT | IGNORES_INLINE, 512, 16, 16, PAGE, 128, 64},
+    {"mana_windows", CANNOT_BIND | NO_SRQ | NO_ATOMICS | NO_DATAGRAMS, 512, 16, 16, PAGE, 128, 64},
+    {"hns", DESTROYS_COMPLETIONS | NO_WINDOWS | NO_MULTICAST | LOWERS_INLINE, 0, 1, 1, PAGE, 64, 32},
     {"qedr", NO_WINDOWS | NO_DATAGRAMS, 256, 16, 16, PAGE, 64, 32},
-    {"efa", NO_SRQ | NO_WINDOWS | NO_ATOMICS | NO_CONNECTIONS, 32, 0, 0, PAGE, 64, 32},
+    {"efa", OWN_TRANSPORT | NO_SRQ | NO_WINDOWS | NO_ATOMICS | NO_CONNECTIONS, 32, 0, 0, PAGE, 64, 32},
 };
 
 /* Set before the libraries are first used. */
@@ -132,6 +149,8 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attr) 
     unsigned type_2 = IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
     if (has(NO_WINDOWS | ONLY_TYPE_1_WINDOWS))
         attr->device_cap_flags &= ~(type_2 | (has(NO_WINDOWS) ? IBV_DEVICE_MEM_WINDOW : 0));
+    if (has(SHORT_COMPLETION_QUEUES))
+        attr->max_cqe = 4096;
     if (has(NO_SRQ))
         attr->max_srq = attr->max_srq_wr = attr->max_srq_sge = 0;
     if (has(NO_ATOMICS))
@@ -168,11 +187,6 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *context, int entries, void *key
         return cq;
     REAL(ibv_destroy_cq)(cq);
     return refused(ENOMEM);
-}
-
-int ibv_destroy_cq(struct ibv_cq *cq) {
-    unlock_ring(cq);
-    return REAL(ibv_destroy_cq)(cq);
 }
 
 struct ibv_srq *ibv_create_srq(struct ibv_pd *domain, struct ibv_srq_init_attr *attr) {
@@ -225,8 +239,18 @@ static int profile_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int ma
     return taken > READ_POOL ? ENOMEM : 0;
 }
 
+/* Gives the error for a post to a queue pair whose state the card would refuse. */
+static int profile_post(struct ibv_qp *qp) {
+    return has(REFUSES_AFTER_ERROR) && qp->state == IBV_QPS_ERR ? EINVAL : 0;
+}
+
 /* Gives the error for a request that the card would refuse. */
-static int profile_post_send(struct ibv_send_wr *wr) {
+static int profile_post_send(struct ibv_qp *qp, struct ibv_send_wr *wr) {
+    /* On iWARP the kernel moves the state, and the library does not learn of it. */
+    if (qp->context->device->transport_type == IBV_TRANSPORT_IB && qp->state < IBV_QPS_RTS)
+        return EINVAL;
+    if (has(CANNOT_BIND) && wr->opcode == IBV_WR_BIND_MW)
+        return EINVAL;
     size_t len = wr->num_sge ? wr->sg_list->length : 0;
     if (has(IGNORES_INLINE))
         wr->send_flags &= ~IBV_SEND_INLINE;
@@ -235,10 +259,19 @@ static int profile_post_send(struct ibv_send_wr *wr) {
     if (has(BINDS_UP_TO_2_GIB) && wr->opcode == IBV_WR_BIND_MW && wr->bind_mw.bind_info.length > 1ul << 31)
         return EOPNOTSUPP;
     bool is_one_sided = wr->opcode == IBV_WR_RDMA_WRITE || wr->opcode == IBV_WR_RDMA_READ;
-    return has(RESERVES_KEY_0) && is_one_sided && wr->wr.rdma.rkey == 0 ? EINVAL : 0;
+    return has(RESERVES_KEY_0) && is_one_sided && wr->wr.rdma.rkey == 0 ? EINVAL : profile_post(qp);
+}
+
+static struct ibv_mw *refuse_window(struct ibv_pd *domain, enum ibv_mw_type type) {
+    (void)domain, (void)type;
+    return refused(EINVAL);
 }
 
 static void profile_open(struct ibv_context *context) {
+    if (has(OWN_TRANSPORT))
+        context->device->transport_type = IBV_TRANSPORT_UNSPECIFIED;
+    if (has(INVALID_WINDOWS))
+        context->ops.alloc_mw = refuse_window;
     if (has(NO_WINDOWS | ONLY_TYPE_1_WINDOWS | FALSE_WINDOWS))
         context->ops.alloc_mw = NULL;
 }
