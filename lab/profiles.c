@@ -247,7 +247,7 @@ static int profile_post(struct ibv_qp *qp) {
 /* Gives the error for a request that the card would refuse. */
 static int profile_post_send(struct ibv_qp *qp, struct ibv_send_wr *wr) {
     /* On iWARP the kernel moves the state, and the library does not learn of it. */
-    if (qp->context->device->transport_type == IBV_TRANSPORT_IB && qp->state < IBV_QPS_RTS)
+    if (profile && qp->context->device->transport_type == IBV_TRANSPORT_IB && qp->state < IBV_QPS_RTS)
         return EINVAL;
     if (has(CANNOT_BIND) && wr->opcode == IBV_WR_BIND_MW)
         return EINVAL;

@@ -29,7 +29,7 @@ struct pair {
     /* Requests posted, and those whose slots are free again. */
     uint64_t posted, freed;
     uint32_t depth;
-    /* How many more receives it takes. */
+    /* How many more receives it takes under a profile. Without one, tests overrun queues on purpose. */
     uint32_t receive_room;
     bool signals_all;
     bool signalled[];
@@ -156,7 +156,7 @@ static int receive_within_slots(struct ibv_qp *qp, struct ibv_recv_wr *wr, struc
     uint32_t count = 0;
     for (struct ibv_recv_wr *each = wr; each; each = each->next)
         count++;
-    int code = count > pair->receive_room ? ENOMEM : profile_post(qp);
+    int code = profile && count > pair->receive_room ? ENOMEM : profile_post(qp);
     if (code) {
         *bad = wr;
         return code;

@@ -91,12 +91,7 @@ impl Client<'_> {
                 (format!("over {transport}, with a window of {} slots", rx.capacity()), None)
             }
             Step::Sizes => sizes(tx, rx).await?,
-            Step::LargeMessage => {
-                echo(tx, rx, 1, LARGE_LEN).await?;
-                let route =
-                    if rx.stats().copied == 0 { "through a pool" } else { "copied in pieces" };
-                (format!("4 MiB each way, {route}"), None)
-            }
+            Step::LargeMessage => large_message(tx, rx).await?,
             Step::ReadAndWrite => read_and_write(tx, Descriptor::from_bytes(&descriptor)?).await?,
             Step::Atomics => atomics(tx, Descriptor::from_bytes(&descriptor)?).await?,
             Step::Rate => stream(tx, rx, 64, 64)
@@ -158,6 +153,16 @@ async fn sizes(tx: &SendQueue, rx: &mut RecvQueue) -> Result<Passed> {
         count += 1;
     }
     Ok((format!("{count} lengths from 0 to 16,385 bytes, each way"), None))
+}
+
+/// A loan waits for its pool, whereas a first `send` would be copied while that is being locked.
+async fn large_message(tx: &SendQueue, rx: &mut RecvQueue) -> Result<Passed> {
+    let mut loan = tx.loan(LARGE_LEN).await?;
+    fill(&mut loan, 1);
+    tx.send_loan(loan).await?;
+    verify(&next(rx).await?, 1, LARGE_LEN)?;
+    let route = if tx.stats().copied_loans == 0 { "through a pool" } else { "in pieces, copied" };
+    Ok((format!("4 MiB each way; ours went {route}"), None))
 }
 
 async fn read_and_write(tx: &SendQueue, region: Descriptor) -> Result<Passed> {

@@ -54,10 +54,7 @@ fn a_sound_device_passes_within_the_usual_locked_memory() {
     assert_eq!(having(&report, "pass").len(), 9, "{report}");
     assert_eq!(report["listening"]["device"], "rxe1");
     assert_eq!(report["connecting"]["abilities"]["memory_windows"], true);
-    assert_says(
-        &report,
-        &["64 slots", "copied in pieces", "packets of 2 KiB", "8192 KiB by `ulimit -l`"],
-    );
+    assert_says(&report, &["64 slots", "in pieces", "packets of 2 KiB", "8192 KiB by `ulimit -l`"]);
 }
 
 #[test]
