@@ -25,4 +25,4 @@ pub use netem::Netem;
 pub use parked::{Parked, poll_once};
 pub use peer::Peer;
 pub use runner::{Flavor, run};
-pub use transport::{End, Transport, narrow};
+pub use transport::{End, Transport, narrow, usual};

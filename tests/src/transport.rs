@@ -2,6 +2,7 @@
 
 use std::process;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use verbstream::{Config, Connection, Listener, RecvQueue, SendQueue};
 
@@ -34,9 +35,15 @@ impl From<Connection> for End {
     }
 }
 
+/// The default settings, but with no keepalive while a test lasts. Its probe would find what nobody
+/// was woken for, and so hide a lost wake-up.
+pub fn usual() -> Config {
+    Config::new().link_timeout(Duration::from_secs(3600))
+}
+
 /// A window of 128 KiB, which a test can fill and lap cheaply. Large messages go through it too.
 pub fn narrow() -> Config {
-    Config::new().queue_depth(8).loan_pool(0)
+    usual().queue_depth(8).loan_pool(0)
 }
 
 impl Transport {
@@ -61,9 +68,9 @@ impl Transport {
         }
     }
 
-    /// A listener with the default settings.
+    /// A listener with the [`usual`] settings.
     pub async fn listen(self) -> Listener {
-        Listener::bind(self.free_address().as_str()).await.unwrap()
+        usual().listen(self.free_address().as_str()).await.unwrap()
     }
 
     /// A client and a server, each with settings of its own.
@@ -84,9 +91,9 @@ impl Transport {
         self.connect(config.clone(), config).await
     }
 
-    /// A client and a server with the default settings.
+    /// A client and a server with the [`usual`] settings.
     pub async fn pair(self) -> (End, End) {
-        self.pair_with(Config::new()).await
+        self.pair_with(usual()).await
     }
 
     /// The direction from client to server. The other two halves are dropped.
@@ -95,8 +102,8 @@ impl Transport {
         (client.tx, server.rx)
     }
 
-    /// [`one_way_with`](Self::one_way_with) the default settings.
+    /// [`one_way_with`](Self::one_way_with) the [`usual`] settings.
     pub async fn one_way(self) -> (SendQueue, RecvQueue) {
-        self.one_way_with(Config::new()).await
+        self.one_way_with(usual()).await
     }
 }

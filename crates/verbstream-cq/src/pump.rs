@@ -20,8 +20,8 @@ impl<S: CompletionSource> Pump<S> {
         Self { queue, slot: SleeperSlot::new(Interest::Notifications) }
     }
 
-    /// Drains the source, and has `cx` woken by its next notification. It goes on after the end
-    /// of the messages, and is ready only if the source can no longer be waited on.
+    /// Drains the source if it has notified, and has `cx` woken by its next notification. It goes on
+    /// after the end of the messages, and is ready only if the source can no longer be waited on.
     pub fn poll_drain(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
         self.queue.poll_pump(cx, &mut self.slot)
     }

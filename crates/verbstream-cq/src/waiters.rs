@@ -105,6 +105,14 @@ impl SleeperSlot {
         }
     }
 
+    /// If it has not been woken since it was registered, gives it `waker` and returns `true`.
+    pub(crate) fn renew(&self, waker: &Waker) -> bool {
+        let Some((waiters, key)) = &self.taken else { return false };
+        let mut sleepers = lock(&waiters.sleepers);
+        let sleeper = sleepers.iter_mut().find(|sleeper| sleeper.key == *key);
+        sleeper.map(|sleeper| sleeper.waker.clone_from(waker)).is_some()
+    }
+
     pub(crate) fn leave(&mut self) {
         if let Some((waiters, key)) = &self.taken {
             waiters.take(|sleeper| sleeper.key == *key);

@@ -1,6 +1,7 @@
 //! A stream that was cut short never looks whole (promise 5).
 
-use verbstream::{Config, ErrorKind, RecvQueue};
+use verbstream::{ErrorKind, RecvQueue};
+use verbstream_tests::usual;
 use verbstream_tests::*;
 
 conformance!(
@@ -66,7 +67,7 @@ async fn a_panic_after_a_shutdown_or_beside_a_live_clone_is_a_clean_end(transpor
 async fn abort_on_drop_leaves_the_end_mark_to_shutdown(transport: Transport) {
     for shuts_down in [true, false] {
         let (End { tx, .. }, End { mut rx, .. }) =
-            transport.connect(Config::new().abort_on_drop(true), Config::new()).await;
+            transport.connect(usual().abort_on_drop(true), usual()).await;
         tx.send_batch((0..100).map(|n| patterned(n, KIB))).await.unwrap();
         if shuts_down {
             tx.shutdown().await.unwrap();

@@ -3,7 +3,8 @@
 use bytes::Bytes;
 use futures::{SinkExt, StreamExt};
 use std::time::Duration;
-use verbstream::{Config, ErrorKind, TryRecvError, TrySendError};
+use verbstream::{ErrorKind, TryRecvError, TrySendError};
+use verbstream_tests::usual;
 use verbstream_tests::*;
 
 conformance!(
@@ -69,8 +70,7 @@ async fn a_message_above_the_limit_is_refused_by_every_call(transport: Transport
 }
 
 async fn the_peers_limit_applies_to_what_is_sent_to_it(transport: Transport) {
-    let (client, mut server) =
-        transport.connect(Config::new(), Config::new().max_message_size(100)).await;
+    let (client, mut server) = transport.connect(usual(), usual().max_message_size(100)).await;
     let error = client.tx.send(&[0; 101]).await.unwrap_err();
     assert_error(&error, ErrorKind::MessageTooLarge, &["101", "100", "max_message_size"]);
     assert_eq!(client.tx.max_reserve(), 100);
@@ -79,7 +79,7 @@ async fn the_peers_limit_applies_to_what_is_sent_to_it(transport: Transport) {
 }
 
 async fn send_batch_sends_what_precedes_a_message_above_the_limit(transport: Transport) {
-    let (tx, mut rx) = transport.one_way_with(Config::new().max_message_size(100)).await;
+    let (tx, mut rx) = transport.one_way_with(usual().max_message_size(100)).await;
     let messages = [patterned(0, 8), patterned(1, 100), patterned(2, 101), patterned(3, 8)];
     assert_eq!(tx.send_batch(messages).await.unwrap_err().kind(), ErrorKind::MessageTooLarge);
     tx.shutdown().await.unwrap();
@@ -102,9 +102,9 @@ async fn reserving_more_than_max_reserve_is_refused(transport: Transport) {
 async fn a_setting_out_of_range_is_named(transport: Transport) {
     let listener = transport.listen().await;
     let settings = [
-        ("queue_depth", Config::new().queue_depth(0)),
-        ("queue_depth", Config::new().queue_depth(usize::MAX)),
-        ("max_message_size", Config::new().max_message_size(usize::MAX)),
+        ("queue_depth", usual().queue_depth(0)),
+        ("queue_depth", usual().queue_depth(usize::MAX)),
+        ("max_message_size", usual().max_message_size(usize::MAX)),
     ];
     for (name, config) in settings {
         let error = config.listen(transport.free_address().as_str()).await.unwrap_err();

@@ -3,7 +3,8 @@
 use std::future::poll_fn;
 use std::time::Duration;
 
-use verbstream::{Config, ErrorKind, TryRecvError};
+use verbstream::{ErrorKind, TryRecvError};
+use verbstream_tests::usual;
 use verbstream_tests::*;
 use verbstream_verbs::LockBudget;
 
@@ -185,7 +186,7 @@ async fn stats_count_what_was_handed_over(transport: Transport) {
 }
 
 async fn capacity_is_the_queue_depth(transport: Transport) {
-    let (client, server) = transport.connect(Config::new(), Config::new().queue_depth(16)).await;
+    let (client, server) = transport.connect(usual(), usual().queue_depth(16)).await;
     let is_wide = transport == Transport::Rdma && LockBudget::now().spare() > 4 * MIB;
     assert_eq!((client.rx.capacity(), server.rx.capacity()), (if is_wide { 128 } else { 64 }, 16));
 }

@@ -1,7 +1,8 @@
 //! Listening and connecting.
 
 use futures::future::join_all;
-use verbstream::{Addr, Config, ErrorKind, Listener};
+use verbstream::{Addr, ErrorKind, Listener};
+use verbstream_tests::usual;
 use verbstream_tests::*;
 
 conformance!(
@@ -27,7 +28,7 @@ async fn local_addr_can_be_printed_parsed_and_connected_to(transport: Transport)
     assert_eq!(parsed, listener.local_addr());
     assert_eq!(parsed.port().is_some_and(|port| port > 0), transport != Transport::Shm);
     let accept = Parked::new(listener.accept()).await;
-    let _client = transport.client(Config::new()).connect(text.as_str()).await.unwrap();
+    let _client = transport.client(usual()).connect(text.as_str()).await.unwrap();
     accept.woken().await.unwrap();
 }
 
@@ -89,14 +90,14 @@ async fn connecting_where_nobody_listens_is_refused(transport: Transport) {
         Transport::Rdma => format!("rdma://{}:7", lab::server_ip()),
         Transport::Tcp => "tcp://127.0.0.1:1".to_owned(),
     };
-    let error = transport.client(Config::new()).connect(nobody.as_str()).await.unwrap_err();
+    let error = transport.client(usual()).connect(nobody.as_str()).await.unwrap_err();
     assert_error(&error, ErrorKind::ConnectionRefused, &["listen"]);
 }
 
 async fn each_end_knows_itself_and_its_peer(transport: Transport) {
     let listener = transport.listen().await;
     let addr = listener.local_addr();
-    let mut client = transport.client(Config::new()).connect(&addr).await.unwrap();
+    let mut client = transport.client(usual()).connect(&addr).await.unwrap();
     let mut server = listener.accept().await.unwrap();
     assert_eq!(server.local_addr(), Some(&addr));
     let info = server.peer_info();
@@ -116,7 +117,7 @@ async fn incoming_gives_a_byte_stream_for_each_peer(transport: Transport) {
     let (addr, mut incoming) = (listener.local_addr(), listener.into_incoming());
     for n in 0..2 {
         let next = Parked::new(incoming.next()).await;
-        let mut client = transport.client(Config::new()).connect(&addr).await.unwrap();
+        let mut client = transport.client(usual()).connect(&addr).await.unwrap();
         queue(client.split().1, n..n + 1).await;
         let mut stream = next.woken().await.unwrap().unwrap();
         assert_eq!(stream.peer_info().transport(), client.transport());

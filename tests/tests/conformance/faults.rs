@@ -4,6 +4,7 @@ use std::io;
 
 use futures::StreamExt;
 use verbstream::{Config, ErrorKind, TryRecvError, TrySendError};
+use verbstream_tests::usual;
 use verbstream_tests::*;
 
 conformance!(
@@ -25,14 +26,14 @@ async fn from_child(transport: Transport, config: Config, count: u64) -> (Peer, 
 }
 
 async fn a_peer_that_shuts_down_and_exits_gives_the_end(transport: Transport) {
-    let (peer, End { mut rx, tx: _tx }) = from_child(transport, Config::new(), 100).await;
+    let (peer, End { mut rx, tx: _tx }) = from_child(transport, usual(), 100).await;
     peer.finish().await;
     expect_numbers(&mut rx, 0..100).await;
     expect_end(&mut rx).await;
 }
 
 async fn what_a_killed_peer_sent_comes_before_an_error_that_repeats(transport: Transport) {
-    let (peer, End { mut rx, tx }) = from_child(transport, Config::new(), 100).await;
+    let (peer, End { mut rx, tx }) = from_child(transport, usual(), 100).await;
     peer.kill().await;
     let batch = rx.next_batch_exact(200).await.unwrap().unwrap();
     assert_eq!(numbers(&batch), Vec::from_iter(0..100));
@@ -53,7 +54,7 @@ async fn what_a_killed_peer_sent_comes_before_an_error_that_repeats(transport: T
 }
 
 async fn a_killed_peer_is_an_error_for_every_waiter(transport: Transport) {
-    let (peer, End { mut rx, tx }) = from_child(transport, Config::new(), 0).await;
+    let (peer, End { mut rx, tx }) = from_child(transport, usual(), 0).await;
     let (watcher, own) = (rx.watcher(), tx.with_own_context().unwrap());
     let endless = || std::iter::repeat([0; KIB]);
     let receive = Parked::new(rx.next_batch(1)).await;
@@ -71,12 +72,12 @@ async fn a_killed_peer_is_an_error_for_every_waiter(transport: Transport) {
 }
 
 async fn a_stream_yields_a_fatal_error_once_and_ends(transport: Transport) {
-    let (peer, End { rx, tx: _tx }) = from_child(transport, Config::new(), 1).await;
+    let (peer, End { rx, tx: _tx }) = from_child(transport, usual(), 1).await;
     peer.kill().await;
     let items = rx.into_stream().map(|item| item.map(|m| number(&m)).map_err(|e| e.kind()));
     assert_eq!(items.collect::<Vec<_>>().await, [Ok(0), Err(ErrorKind::PeerLost)]);
 
-    let (peer, End { rx, tx: _tx }) = from_child(transport, Config::new(), 1).await;
+    let (peer, End { rx, tx: _tx }) = from_child(transport, usual(), 1).await;
     peer.kill().await;
     let items = rx.into_batches(8).map(|item| item.map(|b| b.len()).map_err(|e| e.kind()));
     assert_eq!(items.collect::<Vec<_>>().await, [Ok(1), Err(ErrorKind::PeerLost)]);
@@ -85,7 +86,7 @@ async fn a_stream_yields_a_fatal_error_once_and_ends(transport: Transport) {
 async fn a_stopped_peer_is_not_a_dead_one(transport: Transport) {
     let timeout = std::time::Duration::from_secs(1);
     let (peer, End { mut rx, tx: _tx }) =
-        from_child(transport, Config::new().link_timeout(timeout), 0).await;
+        from_child(transport, usual().link_timeout(timeout), 0).await;
     peer.stop();
     // Nothing may happen here, and only the passing of the link's timeout can show that.
     assert!(tokio::time::timeout(timeout * 3 / 2, rx.recv()).await.is_err());

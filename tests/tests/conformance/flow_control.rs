@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use tokio::task::{coop, yield_now};
-use verbstream::{Config, SendQueue, TryRecvError, TrySendError};
+use verbstream::{SendQueue, TryRecvError, TrySendError};
+use verbstream_tests::usual;
 use verbstream_tests::*;
 
 conformance!(
@@ -136,14 +137,13 @@ async fn small_sends_do_not_starve_a_large_one(transport: Transport) {
 }
 
 async fn ends_of_different_depths_agree(transport: Transport) {
-    let (mut client, mut server) =
-        transport.connect(narrow(), Config::new().queue_depth(100)).await;
+    let (mut client, mut server) = transport.connect(narrow(), usual().queue_depth(100)).await;
     tokio::join!(stream(&client.tx), expect_numbers(&mut server.rx, all()));
     tokio::join!(stream(&server.tx), expect_numbers(&mut client.rx, all()));
 }
 
 async fn the_smallest_window_carries_every_size(transport: Transport) {
-    let (tx, mut rx) = transport.one_way_with(Config::new().queue_depth(1)).await;
+    let (tx, mut rx) = transport.one_way_with(usual().queue_depth(1)).await;
     let messages = (0..34).map(|n| patterned(n, 8 << (n / 2)));
     let (sent, ()) = tokio::join!(tx.send_batch(messages), expect_numbers(&mut rx, 0..34));
     sent.unwrap();

@@ -3,7 +3,8 @@
 use std::sync::mpsc;
 use std::time::Duration;
 
-use verbstream::{Config, ErrorKind};
+use verbstream::ErrorKind;
+use verbstream_tests::usual;
 use verbstream_tests::*;
 
 conformance!(
@@ -66,7 +67,7 @@ async fn a_shutdown_fails_if_the_receiver_leaves_during_a_large_try_send(transpo
 
 async fn a_flush_behind_a_permit_and_a_full_window_ends_with_the_commit(transport: Transport) {
     // No keepalive comes in time to cover for a lost wake-up.
-    let config = Config::new().queue_depth(1).link_timeout(Duration::from_secs(3600));
+    let config = usual().queue_depth(1).link_timeout(Duration::from_secs(3600));
     let (tx, mut rx) = transport.one_way_with(config).await;
     tx.send(&numbered(0)).await.unwrap();
     tx.flush().await.unwrap();

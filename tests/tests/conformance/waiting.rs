@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use tokio::task::yield_now;
-use verbstream::{Config, Wait};
+use verbstream::Wait;
+use verbstream_tests::usual;
 use verbstream_tests::*;
 
 const MODES: [Wait; 3] = [Wait::Sleep, Wait::Adaptive, Wait::Busy];
@@ -75,7 +76,7 @@ async fn an_idle_receiver_does_not_poll(transport: Transport) {
     const SPAN: Duration = Duration::from_millis(500);
     let stays_idle = async |wait| {
         // So that no keepalive is due during the test.
-        let config = Config::new().wait(wait).link_timeout(Duration::from_secs(600));
+        let config = usual().wait(wait).link_timeout(Duration::from_secs(600));
         let (_client, mut server) = transport.pair_with(config).await;
         let watcher = server.rx.watcher();
         let receiver = tokio::spawn(async move { server.rx.recv().await });

@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 
 use futures::FutureExt;
 use tokio::task::{JoinHandle, JoinSet, coop, yield_now};
-use verbstream::{Config, ErrorKind, RecvQueue, SendQueue, TrySendError, Wait};
+use verbstream::{ErrorKind, RecvQueue, SendQueue, TrySendError, Wait};
+use verbstream_tests::usual;
 use verbstream_tests::*;
 
 conformance!(
@@ -150,7 +151,7 @@ async fn assert_gives_way<F: Future>(name: &str, mut call: impl FnMut() -> F) {
 async fn every_call_that_is_always_ready_gives_way(transport: Transport) {
     // Over verbs, both ends must fit in 8 MiB of locked memory.
     let depth = if transport == Transport::Rdma { 128 } else { 1024 };
-    let config = Config::new().queue_depth(depth).max_message_size(MIB);
+    let config = usual().queue_depth(depth).max_message_size(MIB);
     let (tx, _rx) = transport.one_way_with(config).await;
     let too_large = vec![0; 2 * MIB];
     assert_gives_way("batches", || tx.send_batch([[0; 64]; 64])).await;

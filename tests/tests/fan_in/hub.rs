@@ -2,17 +2,18 @@
 
 use std::time::Duration;
 
+use verbstream::ErrorKind;
 use verbstream::remote::{Access, Descriptor, Region};
-use verbstream::{Config, ErrorKind};
 use verbstream_tests::*;
 
 use crate::server::Server;
+use verbstream_tests::usual;
 
 #[test]
 #[ignore = "needs an RDMA device"]
 fn further_peers_lock_no_memory_in_the_server() {
     run(Flavor::CurrentThread, async {
-        let server = Server::start(Transport::Rdma, Config::new()).await;
+        let server = Server::start(Transport::Rdma, usual()).await;
         let before = locked_bytes();
         let mut children = vec![server.join_child(1).await];
         let with_one = locked_bytes();
@@ -54,7 +55,7 @@ fn a_newcomer_borrows_what_idle_peers_had() {
 #[ignore = "needs a RoCE device"]
 fn memory_exposed_to_one_peer_is_closed_to_another() {
     run(Flavor::CurrentThread, async {
-        let mut server = Server::start(Transport::Rdma, Config::new()).await;
+        let mut server = Server::start(Transport::Rdma, usual()).await;
         let ((id, mut owner), (_, other)) = (server.join().await, server.join().await);
         let tx = server.peers.sender(id).unwrap();
         let mut region = Region::new(64).unwrap();
@@ -78,7 +79,7 @@ fn memory_exposed_to_one_peer_is_closed_to_another() {
 #[ignore = "needs an iWARP device"]
 fn without_windows_a_queue_exposes_nothing() {
     run(Flavor::CurrentThread, async {
-        let server = Server::start(Transport::Rdma, Config::new()).await;
+        let server = Server::start(Transport::Rdma, usual()).await;
         let (id, _client) = server.join().await;
         let memory = server.peers.sender(id).unwrap().remote_memory().unwrap();
         let error = memory.expose(Region::new(64).unwrap(), Access::READ).await.unwrap_err();

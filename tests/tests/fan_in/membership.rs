@@ -1,9 +1,10 @@
 //! Joins, leaves, faults and the limit on peers.
 
-use verbstream::{Config, ErrorKind, PeerEvent, TryRecvError};
+use verbstream::{ErrorKind, PeerEvent, TryRecvError};
 use verbstream_tests::*;
 
 use crate::server::Server;
+use verbstream_tests::usual;
 
 conformance!(
     a_peer_leaves_after_its_last_message_and_the_queue_goes_on,
@@ -17,7 +18,7 @@ conformance!(
 );
 
 async fn a_peer_leaves_after_its_last_message_and_the_queue_goes_on(transport: Transport) {
-    let mut server = Server::start(transport, Config::new()).await;
+    let mut server = Server::start(transport, usual()).await;
     let (first, mut client) = server.join().await;
     queue(&client.tx, 0..10).await;
     client.tx.shutdown().await.unwrap();
@@ -36,7 +37,7 @@ async fn a_peer_leaves_after_its_last_message_and_the_queue_goes_on(transport: T
 }
 
 async fn a_leave_and_a_death_are_reported_while_nobody_receives(transport: Transport) {
-    let server = Server::start(transport, Config::new().prefetch(0)).await;
+    let server = Server::start(transport, usual().prefetch(0)).await;
     let (leaver, child) = server.join_child(0).await;
     child.finish().await;
     assert_eq!(server.went().await, (leaver, None));
@@ -46,7 +47,7 @@ async fn a_leave_and_a_death_are_reported_while_nobody_receives(transport: Trans
 }
 
 async fn a_dead_peers_messages_come_and_its_fault_is_only_an_event(transport: Transport) {
-    let mut server = Server::start(transport, Config::new()).await;
+    let mut server = Server::start(transport, usual()).await;
     let (_, survivor) = server.join().await;
     let (victim, child) = server.join_child(1000).await;
     child.kill().await;
@@ -58,7 +59,7 @@ async fn a_dead_peers_messages_come_and_its_fault_is_only_an_event(transport: Tr
 }
 
 async fn a_peer_beyond_the_limit_is_refused_until_one_leaves(transport: Transport) {
-    let mut server = Server::start(transport, Config::new().max_peers(2)).await;
+    let mut server = Server::start(transport, usual().max_peers(2)).await;
     let (_stayer, (mut id, mut client)) = (server.join().await, server.join().await);
     assert_error(&server.connect().await.unwrap_err(), ErrorKind::ConnectionRefused, &["place"]);
     let Some(PeerEvent::Refused { error, .. }) = server.peers.next_event().await else {
@@ -95,7 +96,7 @@ async fn a_disconnected_peer_is_stopped_both_ways(transport: Transport) {
 
 async fn a_peer_that_connected_before_the_queue_was_made_joins_it(transport: Transport) {
     let listener = transport.listen().await;
-    let client = transport.client(Config::new()).connect(listener.local_addr()).await.unwrap();
+    let client = transport.client(usual()).connect(listener.local_addr()).await.unwrap();
     let End { rx: mut replies, tx } = client.into();
     queue(&tx, 0..100).await;
     let mut rx = listener.into_recv_queue();
@@ -118,12 +119,12 @@ async fn dropping_the_queue_fails_every_peer_and_frees_the_address(transport: Tr
     assert!(peers.next_event().await.is_none());
     expect_end(&mut client.rx).await;
     assert_eq!(client.tx.shutdown().await.unwrap_err().kind(), ErrorKind::PeerClosed);
-    let refused = transport.client(Config::new()).connect(addr).await.unwrap_err();
+    let refused = transport.client(usual()).connect(addr).await.unwrap_err();
     assert_eq!(refused.kind(), ErrorKind::ConnectionRefused);
 }
 
 async fn a_kept_message_can_be_answered_after_its_peer_has_left(transport: Transport) {
-    let mut server = Server::start(transport, Config::new()).await;
+    let mut server = Server::start(transport, usual()).await;
     let (id, mut client) = server.join().await;
     client.tx.send(b"question").await.unwrap();
     client.tx.shutdown().await.unwrap();

@@ -12,6 +12,7 @@ use verbstream::{Config, ErrorKind, PeerId, Peers, RecvQueue, SendQueue, TryRecv
 use verbstream_tests::*;
 
 use crate::server::Server;
+use verbstream_tests::usual;
 
 conformance!(random_calls_and_pauses_keep_every_byte_in_order);
 
@@ -180,11 +181,11 @@ async fn round(transport: Transport, config: Config, seed: u64) {
 
 async fn random_calls_and_pauses_keep_every_byte_in_order(transport: Transport) {
     let configs = [
-        Config::new(),
+        usual(),
         narrow().prefetch(0),
         narrow().copy_payloads(true),
         narrow().spill_limit(64 * KIB).prefetch(100),
-        Config::new().queue_depth(1),
+        usual().queue_depth(1),
     ];
     // A device is emulated, and far slower.
     let rounds = if matches!(transport, Transport::Shm) { 10 } else { 2 };

@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 
 use futures::future::join_all;
-use verbstream::{Config, ErrorKind, Wait};
+use verbstream::{ErrorKind, Wait};
 use verbstream_tests::*;
 
 use crate::server::Server;
+use verbstream_tests::usual;
 
 conformance!(
     each_peer_keeps_its_order_and_gets_its_own_replies,
@@ -45,7 +46,7 @@ async fn each_peer_keeps_its_order_and_gets_its_own_replies(transport: Transport
 }
 
 async fn an_idle_peer_wakes_a_sleeping_receiver(transport: Transport) {
-    let mut server = Server::start(transport, Config::new().wait(Wait::Sleep)).await;
+    let mut server = Server::start(transport, usual().wait(Wait::Sleep)).await;
     let clients = [server.join().await, server.join().await, server.join().await];
     for (id, client) in clients.iter().cycle().take(30) {
         let next = Parked::new(server.rx.recv()).await;
@@ -55,7 +56,7 @@ async fn an_idle_peer_wakes_a_sleeping_receiver(transport: Transport) {
 }
 
 async fn a_watcher_counts_an_idle_peers_message_without_the_runtime(transport: Transport) {
-    let mut server = Server::start(transport, Config::new().wait(Wait::Sleep)).await;
+    let mut server = Server::start(transport, usual().wait(Wait::Sleep)).await;
     let (_other, (_, client)) = (server.join().await, server.join().await);
     let watcher = server.rx.watcher();
     drop(Parked::new(server.rx.recv()).await);

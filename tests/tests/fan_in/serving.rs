@@ -8,6 +8,7 @@ use verbstream::{Config, ErrorKind, PeerId, TryRecvError};
 use verbstream_tests::*;
 
 use crate::server::Server;
+use verbstream_tests::usual;
 
 conformance!(
     a_batch_is_answered_peer_by_peer_and_in_order,
@@ -51,7 +52,7 @@ async fn a_paused_peer_is_neither_given_nor_counted_and_loses_nothing(transport:
 }
 
 async fn a_pause_takes_back_what_was_fetched_ahead(transport: Transport) {
-    let mut server = Server::start(transport, Config::new()).await;
+    let mut server = Server::start(transport, usual()).await;
     let (id, client) = server.join().await;
     tokio::join!(queue(&client.tx, 0..200), server.rx.wait_for(200)).1.unwrap();
     for n in 0..200 {
@@ -207,7 +208,7 @@ async fn joins_and_leaves_are_heard_while_the_queue_is_full(transport: Transport
 }
 
 async fn a_pause_holds_while_another_thread_counts(transport: Transport) {
-    let mut server = Server::start(transport, Config::new()).await;
+    let mut server = Server::start(transport, usual()).await;
     let (id, client) = server.join().await;
     tokio::join!(queue(&client.tx, 0..4000), server.rx.wait_for(4000)).1.unwrap();
     let (watcher, done) = (server.rx.watcher(), Arc::new(AtomicBool::new(false)));

@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 
-use verbstream::{Config, PeerId, TrySendError};
+use verbstream::{PeerId, TrySendError};
 use verbstream_tests::*;
 
 use crate::server::Server;
+use verbstream_tests::usual;
 
 conformance!(
     busy_peers_get_equal_shares,
@@ -55,7 +56,7 @@ async fn a_peer_that_never_reads_holds_up_no_other_reply(transport: Transport) {
 }
 
 async fn a_slow_receiver_slows_a_flood_in_bounded_memory(transport: Transport) {
-    let mut server = Server::start(transport, Config::new().queue_depth(8)).await;
+    let mut server = Server::start(transport, usual().queue_depth(8)).await;
     let (_, client) = server.join().await;
     let messages = || (0..2048).map(|n| patterned(n, KIB));
     let mut flood = Parked::new(client.tx.send_batch(messages())).await;
@@ -80,7 +81,7 @@ async fn busy_peers(server: &mut Server, count: usize, each: usize) -> Vec<(Peer
 }
 
 async fn busy_peers_get_equal_shares(transport: Transport) {
-    let mut server = Server::start(transport, Config::new()).await;
+    let mut server = Server::start(transport, usual()).await;
     let _peers = busy_peers(&mut server, 4, 4000).await;
     let mut shares = HashMap::<_, usize>::new();
     for _ in 0..80 {
@@ -92,7 +93,7 @@ async fn busy_peers_get_equal_shares(transport: Transport) {
 }
 
 async fn a_quiet_peer_waits_for_one_turn_of_each_busy_one(transport: Transport) {
-    let mut server = Server::start(transport, Config::new()).await;
+    let mut server = Server::start(transport, usual()).await;
     let (id, quiet) = server.join().await;
     let _peers = busy_peers(&mut server, 4, 4000).await;
     server.rx.next_batch(64).await.unwrap();
@@ -105,7 +106,7 @@ async fn a_quiet_peer_waits_for_one_turn_of_each_busy_one(transport: Transport) 
 }
 
 async fn a_quiet_peer_does_not_wait_for_the_whole_of_a_long_batch(transport: Transport) {
-    let mut server = Server::start(transport, Config::new()).await;
+    let mut server = Server::start(transport, usual()).await;
     let _peers = busy_peers(&mut server, 4, 4000).await;
     let (id, quiet) = server.join().await;
     server.rx.waiting().unwrap();

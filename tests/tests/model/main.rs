@@ -17,6 +17,7 @@ use verbstream::{Config, TrySendError, Wait};
 use verbstream_tests::*;
 
 use crate::direction::Direction;
+use verbstream_tests::usual;
 
 conformance!(a_large_try_send_behind_a_permit_does_not_hold_up_a_shutdown);
 
@@ -24,13 +25,13 @@ const STEPS: usize = 400;
 
 #[test]
 fn random_calls_match_the_model_over_shm() {
-    check(Transport::Shm, 0..200, &Config::new());
+    check(Transport::Shm, 0..200, &usual());
 }
 
 #[test]
 #[ignore = "needs an RDMA device"]
 fn random_calls_match_the_model_over_rdma() {
-    check(Transport::Rdma, 0..12, &Config::new());
+    check(Transport::Rdma, 0..12, &usual());
 }
 
 #[test]
@@ -39,7 +40,7 @@ fn random_calls_match_the_model_over_a_bad_link() {
     let _link =
         ["lab0", "lab1"].map(|end| Netem::on(end, "rate 20mbit delay 2ms loss 1% reorder 5%"));
     // The link's timeout also sets how long RoCE takes to repeat a lost packet.
-    let config = Config::new().link_timeout(Duration::from_secs(6));
+    let config = usual().link_timeout(Duration::from_secs(6));
     check(Transport::Rdma, 0..6, &config.close_timeout(Duration::from_secs(30)));
 }
 

@@ -170,6 +170,10 @@ impl<S: CompletionSource> Queue<S> {
             yield_now(cx);
             return Poll::Pending;
         }
+        // Its task has another reason to run, such as a timer, which must not cover for a lost wake-up.
+        if locked.state.armed && slot.renew(cx.waker()) {
+            return Poll::Pending;
+        }
         let slept = locked.poll_sleep(cx, slot, |locked| match locked.drain(0) {
             Drained::More => Look::More,
             _ => Look::Empty,

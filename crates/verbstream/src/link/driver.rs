@@ -172,7 +172,7 @@ impl<F: Fabric, M: Monitor<F>> LinkDriver<F, M> {
             (Poll::Pending, Some(monitor)) => monitor.poll_fault(cx, &self.watch.engine),
             (polled, _) => polled,
         });
-        // Draining comes first, so that a tick judges the link by all that has arrived.
+        // Notifications come first, so that a tick judges the link by all that has arrived.
         tokio::select! {
             biased;
             error = fault => return Err(error),

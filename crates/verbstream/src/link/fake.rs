@@ -51,7 +51,7 @@ pub(super) struct Device {
     stages: [VecDeque<(Request, Option<Vec<u8>>)>; 3],
     completed: u64,
     events: VecDeque<Event>,
-    is_armed: bool,
+    pub(super) is_armed: bool,
     signal: Signal,
     pub(super) held: Option<Step>,
     pub(super) arms: usize,

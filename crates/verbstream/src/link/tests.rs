@@ -170,6 +170,17 @@ async fn an_idle_link_lives_and_a_dead_one_fails_within_the_timeout() {
     }
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_tick_does_not_cover_for_a_lost_wake_up() {
+    let (network, [mut client, mut server]) = Network::connect(Proof::Completion, &config(8));
+    network.run(0);
+    let receiving = tokio::spawn(async move { server.split().0.recv().await });
+    sleep(SOON).await;
+    network.devices()[1].is_armed = false;
+    client.split().1.send(b"unnoticed").await.unwrap();
+    assert!(timeout(config(8).link_timeout / 2, receiving).await.is_err());
+}
+
 /// One message each way, in a tenth of a grace. With `sleeps`, each receiver sleeps until it comes.
 async fn round_trip(network: &Network, ends: &mut [Connection; 2], sleeps: bool) {
     for _ in 0..2 {
