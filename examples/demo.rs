@@ -9,7 +9,7 @@ use std::error::Error;
 use std::time::{Duration, Instant};
 
 use tokio::process::Command;
-use verbstream::{Config, Listener, RecvQueue};
+use verbstream::{Connection, Listener, RecvQueue};
 
 const MESSAGE_LEN: usize = 64;
 const BATCH: usize = 64;
@@ -48,7 +48,7 @@ async fn start(addr: &str) -> Result {
 
 async fn send(addr: &str) -> Result {
     const CHUNK: u64 = 4096;
-    let (_rx, tx) = Config::new().abort_on_drop(true).connect(addr).await?.into_split();
+    let (_rx, tx) = Connection::connect(addr).await?.into_split();
     let (start, mut sent) = (Instant::now(), 0);
     while start.elapsed() < RUN_TIME {
         tx.send_batch((sent..sent + CHUNK).map(numbered)).await?;

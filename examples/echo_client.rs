@@ -4,12 +4,12 @@
 //!
 //! The address is `shm://echo`, or the server's `rdma://HOST:PORT`.
 
-use verbstream::{Config, Result};
+use verbstream::{Connection, Result};
 
 #[tokio::main]
 async fn main() -> Result<()> {
     let addr = std::env::args().nth(1).unwrap_or_else(|| "shm://echo".into());
-    let (mut rx, tx) = Config::new().abort_on_drop(true).connect(addr).await?.into_split();
+    let (mut rx, tx) = Connection::connect(addr).await?.into_split();
 
     let send = async {
         for n in 1..=3 {

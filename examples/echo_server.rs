@@ -4,13 +4,12 @@
 //!
 //! The address is `shm://echo`, or one such as `rdma://0.0.0.0:7471`.
 
-use verbstream::{Config, Connection, Result};
+use verbstream::{Connection, Listener, Result};
 
 #[tokio::main]
 async fn main() -> Result<()> {
     let addr = std::env::args().nth(1).unwrap_or_else(|| "shm://echo".into());
-    // An echo that fails half way then gives its client an error, and not the end of the stream.
-    let listener = Config::new().abort_on_drop(true).listen(addr).await?;
+    let listener = Listener::bind(addr).await?;
     println!("listening on {}", listener.local_addr());
     loop {
         let connection = listener.accept().await?;

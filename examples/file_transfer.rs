@@ -18,7 +18,7 @@ use sha2::{Digest, Sha256};
 use tokio::fs::File;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use verbstream::remote::{Access, Descriptor, Region};
-use verbstream::{Config, Message, RecvQueue};
+use verbstream::{Connection, Listener, Message, RecvQueue};
 
 const PART_LEN: usize = 1 << 20;
 const PARTS_EXPOSED: usize = 3;
@@ -42,7 +42,7 @@ async fn serve(addr: &str, path: &str) -> Result {
     let mut file =
         File::open(path).await.map_err(|error| format!("cannot open {path}: {error}"))?;
     let len = file.metadata().await?.len();
-    let listener = Config::new().abort_on_drop(true).listen(addr).await?;
+    let listener = Listener::bind(addr).await?;
     println!("listening on {}", listener.local_addr());
     let (mut rx, tx) = listener.accept().await?.into_split();
     let memory = tx.remote_memory()?;
@@ -69,7 +69,7 @@ async fn serve(addr: &str, path: &str) -> Result {
 }
 
 async fn fetch(addr: &str, path: &str) -> Result {
-    let (mut rx, tx) = Config::new().abort_on_drop(true).connect(addr).await?.into_split();
+    let (mut rx, tx) = Connection::connect(addr).await?.into_split();
     let memory = tx.remote_memory()?;
     let pool = memory.pool(READS_IN_FLIGHT, READ_LEN).await?;
     let len = u64::from_le_bytes(next(&mut rx).await?[..].try_into()?);

@@ -5,7 +5,7 @@
 //!
 //! The address is `shm://frames`, or any other of a connection, such as `auto://HOST:PORT`.
 
-use verbstream::{Config, Listener, Result};
+use verbstream::{Connection, Listener, Result};
 
 const WIDTH: usize = 1280;
 const HEIGHT: usize = 720;
@@ -28,7 +28,7 @@ async fn main() -> Result<()> {
 
 /// Draws each frame in the memory that the viewer will read.
 async fn film(addr: &str) -> Result<()> {
-    let (_, tx) = Config::new().abort_on_drop(true).connect(addr).await?.into_split();
+    let (_, tx) = Connection::connect(addr).await?.into_split();
     for number in 0..FRAMES {
         let mut frame = tx.loan(WIDTH * HEIGHT).await?;
         frame.fill(0);

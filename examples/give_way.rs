@@ -20,7 +20,7 @@ const WORK: Duration = Duration::from_millis(5);
 #[tokio::main]
 async fn main() -> Result<()> {
     let addr = std::env::args().nth(1).unwrap_or_else(|| "shm://give-way".into());
-    let config = Config::new().abort_on_drop(true);
+    let config = Config::new();
     let listener = config.listen(addr).await?;
     let (rx, tx) = config.connect(listener.local_addr()).await?.into_split();
     let peer = download(listener.accept().await?);

@@ -17,7 +17,7 @@ const LOG: [&str; 5] =
 #[tokio::main]
 async fn main() -> Result<()> {
     let addr = std::env::args().nth(1).unwrap_or_else(|| "shm://pipeline".into());
-    let config = Config::new().abort_on_drop(true);
+    let config = Config::new();
     let listener = config.listen(addr).await?;
     let (mut rx, tx) = config.connect(listener.local_addr()).await?.into_split();
 
@@ -34,7 +34,7 @@ async fn main() -> Result<()> {
 }
 
 /// The end of the stream closes the sink, which the client sees as the end of its own. An error
-/// drops the sink, which under `abort_on_drop` the client sees as an error.
+/// drops the sink, which the client sees as an error.
 async fn shout_warnings(connection: Connection) -> Result<()> {
     let (rx, tx) = connection.into_split();
     rx.into_stream()

@@ -19,7 +19,7 @@ pub(crate) const WINDOW_SLOTS: usize = 8;
 
 /// If the server fails, its clients get an error and not the end of their answers.
 pub(crate) fn config() -> Config {
-    Config::new().queue_depth(WINDOW_SLOTS).max_message_size(MAX_REQUEST).abort_on_drop(true)
+    Config::new().queue_depth(WINDOW_SLOTS).max_message_size(MAX_REQUEST)
 }
 
 /// Answers until `stop` is ready. Clients then have `grace` to finish, and the rest are aborted.

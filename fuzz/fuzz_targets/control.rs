@@ -8,7 +8,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     for message in bytes.chunks(CONTROL_LEN) {
         // The last byte is reserved, so it can say what this end does meanwhile.
         if message.last() == Some(&1) {
-            session.end();
+            session.end(verbstream_proto::Ending::Finished);
         }
         let Ok(control) = Control::decode(message) else { return };
         assert_eq!(Control::decode(&control.encode()), Ok(control));

@@ -68,7 +68,7 @@ impl End {
             5 => _ = self.link.send_data(0),
             6 => self.link.ask_for_credit([Urgency::Flush, Urgency::Close][usize::from(value & 1)]),
             7 => self.link.withhold_credit(value & 1 == 1),
-            8 => self.link.session.end(),
+            8 => self.link.session.end(verbstream_proto::Ending::Finished),
             9 if self.is_pooled => self.link.shrink_allotment(usize::from(value % 8)),
             _ => self.transmit(),
         }

@@ -17,12 +17,7 @@ use verbstream_verbs::{
 };
 
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(2);
-const HELLO: Hello = Hello {
-    depth: 8,
-    max_message_size: MIB,
-    packet_len: verbstream_proto::PACKET_LEN,
-    features: verbstream_proto::Features::NONE,
-};
+const HELLO: Hello = Hello::new(8, MIB);
 
 fn hello_of_version_99() -> [u8; HELLO_LEN] {
     let mut hello = HELLO.encode();

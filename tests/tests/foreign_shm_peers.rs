@@ -66,21 +66,6 @@ fn a_listener_of_another_version_is_named_with_its_version() {
 }
 
 #[test]
-fn unknown_features_are_neither_offered_nor_minded() {
-    run(Flavor::CurrentThread, async {
-        let answer = |impostor: &mut Impostor| {
-            assert_eq!(impostor.hello[24..], [0; 8]);
-            impostor.hello[24..].fill(0xff);
-            impostor.mirror();
-        };
-        let (connected, _impostor) = Impostor::meet(narrow(), answer).await;
-        let mut end = End::from(connected.unwrap());
-        queue(&end.tx, 0..3).await;
-        expect_numbers(&mut end.rx, 0..3).await;
-    });
-}
-
-#[test]
 fn a_listener_of_another_protocol_is_incompatible() {
     let answer = |impostor: &mut Impostor| impostor.socket.write_all(b"220 ready\r\n").unwrap();
     assert_connect_fails(answer, ErrorKind::Incompatible, &["protocol", "address"]);

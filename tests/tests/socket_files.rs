@@ -140,6 +140,21 @@ fn two_users_connect_only_if_each_admits_the_other() {
             let mut server = listener.accept().await.unwrap();
             assert_eq!(server.peer_info().cred().unwrap().uid(), 1000);
             expect_numbers(server.split().0, 0..3).await;
+            assert_eq!(server.split().0.stats().copied, 3, "that user could change what we read");
+
+            let listener = Config::new()
+                .allow_uids([1000])
+                .copy_payloads(false)
+                .listen(Transport::Shm.free_address())
+                .await
+                .unwrap();
+            let _trusted = Peer::start(
+                Command::new(PEER).arg(listener.local_addr().to_string()).args(&admitted[1..]),
+            )
+            .await;
+            let mut server = End::from(listener.accept().await.unwrap());
+            expect_numbers(&mut server.rx, 0..3).await;
+            assert_eq!(server.rx.stats().copied, 0);
         }
     });
 }

@@ -39,6 +39,25 @@ impl fmt::Display for ChecksFailed {
 
 impl std::error::Error for ChecksFailed {}
 
+/// `recv` has stopped before the last message.
+#[derive(Debug)]
+pub(crate) struct Unwritten {
+    pub(crate) written: u64,
+    pub(crate) sent: u64,
+}
+
+impl fmt::Display for Unwritten {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "the receiver wrote {} of {} messages; check its --count",
+            self.written, self.sent
+        )
+    }
+}
+
+impl std::error::Error for Unwritten {}
+
 pub(crate) fn status(outcome: Result<()>) -> ExitCode {
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     // Only our own output gives a bare `io::Error` of this kind: its reader has had enough.
@@ -56,7 +75,7 @@ pub(crate) fn status(outcome: Result<()>) -> ExitCode {
     ExitCode::from(match error.downcast_ref::<verbstream::Error>() {
         Some(error) => of_kind(error.kind()),
         None if error.is::<Usage>() => USAGE,
-        None if error.is::<ChecksFailed>() => LINK,
+        None if error.is::<ChecksFailed>() || error.is::<Unwritten>() => LINK,
         None if error.is::<verbstream_udp::capture::Error>() => CAPTURE,
         None => FAILURE,
     })

@@ -7,6 +7,7 @@ use clap::{Args, ValueEnum};
 use verbstream::{Addr, Config, Connection, RecvQueue, SendQueue, SendStats, UdpPath};
 
 use crate::exit::Usage;
+use crate::receipt;
 use crate::report::{note, with_flags};
 
 pub(crate) fn is_connection(addr: &Addr) -> bool {
@@ -68,7 +69,22 @@ pub(crate) struct Receiving {
 impl Receiving {
     /// Over a connection, it waits for the first peer.
     pub(crate) async fn open(&self, addr: &Addr, offload: bool) -> Result<RecvQueue> {
-        let config = self.route.config().udp_offload(offload);
+        Ok(self.open_with(self.route.config().udp_offload(offload), addr).await?.0)
+    }
+
+    /// [`open`](Self::open), and the way back to a peer that waits for a receipt.
+    pub(crate) async fn open_for_receipt(
+        &self,
+        addr: &Addr,
+    ) -> Result<(RecvQueue, Option<SendQueue>)> {
+        self.open_with(self.route.config().tag(receipt::TAG), addr).await
+    }
+
+    async fn open_with(
+        &self,
+        config: Config,
+        addr: &Addr,
+    ) -> Result<(RecvQueue, Option<SendQueue>)> {
         let mut config = self.slot_size.into_iter().fold(config, Config::slot_size);
         if let Some(path) = self.path {
             config = config.udp_path(match path {
@@ -83,7 +99,13 @@ impl Receiving {
             config = config.port_filter(self.port.clone());
         }
         if is_connection(addr) {
-            return Ok(accept(&config, addr).await?.into_split().0);
+            let connection = accept(&config, addr).await?;
+            let wants_receipt = connection.peer_tag() == receipt::TAG;
+            let (rx, tx) = connection.into_split();
+            if !wants_receipt {
+                tx.finish();
+            }
+            return Ok((rx, wants_receipt.then_some(tx)));
         }
         let rx = config.bind(addr).await?;
         if let Some(local) = rx.local_addr().filter(|_| addr.scheme() != "pcap") {
@@ -92,7 +114,7 @@ impl Receiving {
         if let Some(binding) = rx.udp() {
             note(format_args!("on the {} path: {}", binding.path(), with_flags(binding.reason())));
         }
-        Ok(rx)
+        Ok((rx, None))
     }
 }
 
@@ -102,23 +124,32 @@ pub(crate) async fn accept(config: &Config, addr: &Addr) -> Result<Connection> {
     Ok(listener.accept().await?)
 }
 
-/// Only a shutdown sends its end mark, so a command that fails does not look finished to its peer.
-pub(crate) async fn open_sender(config: &Config, addr: &Addr) -> Result<SendQueue> {
-    Ok(match addr.scheme() {
+pub(crate) struct Sender {
+    pub(crate) tx: SendQueue,
+    /// Only if the peer is `recv`.
+    receipt: Option<RecvQueue>,
+}
+
+pub(crate) async fn open_sender(config: &Config, addr: &Addr) -> Result<Sender> {
+    let (receipt, tx) = match addr.scheme() {
         "pcap" => {
             bail!(Usage(format!("{addr} can only be read; write one with `verbstream capture -w`")))
         }
         _ if is_connection(addr) => {
-            config.clone().abort_on_drop(true).connect(addr).await?.into_split().1
+            receipt::expect(config.clone().tag(receipt::TAG).connect(addr).await?)
         }
-        _ => config.sender(addr).await?,
-    })
+        _ => (None, config.sender(addr).await?),
+    };
+    Ok(Sender { tx, receipt })
 }
 
 /// Delivers what was sent, and then the end mark if `outcome` is a success, or else aborts.
-pub(crate) async fn finish(tx: &SendQueue, outcome: Result<()>) -> Result<()> {
+pub(crate) async fn finish(Sender { tx, receipt }: Sender, outcome: Result<()>) -> Result<()> {
     if outcome.is_ok() {
         tx.shutdown().await?;
+        if let Some(receipt) = receipt {
+            receipt::check(receipt, tx.stats().messages).await?;
+        }
     } else {
         // The first failure is the one to report.
         let _ = tx.flush().await;

@@ -12,6 +12,7 @@ mod exit;
 mod interrupt;
 mod link;
 mod pace;
+mod receipt;
 mod recv;
 mod replay;
 mod report;

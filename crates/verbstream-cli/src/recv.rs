@@ -10,6 +10,7 @@ use verbstream::{Addr, Batch, RecvQueue};
 use crate::backlog::{self, BATCH};
 use crate::interrupt::Interrupt;
 use crate::link::{Receiving, is_connection};
+use crate::receipt;
 use crate::report::{Drops, Skipped, note};
 use crate::stdio::Blocking;
 
@@ -39,9 +40,13 @@ impl Recv {
         } else {
             Interrupt::catch().map(Some)
         }?;
-        let mut rx = self.receiving.open(&self.addr, true).await?;
+        let (mut rx, back) = self.receiving.open_for_receipt(&self.addr).await?;
         let has_ended = self.copy(&mut rx, interrupt).await?;
         let (stats, skipped) = (rx.stats(), Skipped::sum(rx.skipped()));
+        drop(rx);
+        if let Some(back) = back {
+            receipt::give(back, stats.messages).await;
+        }
         let drops = Drops::sum([stats.drops]);
         if drops.total() > 0 {
             note(drops);

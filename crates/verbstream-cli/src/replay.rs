@@ -63,7 +63,8 @@ impl Replay {
         if !self.port.is_empty() {
             reader = reader.port_filter(self.port.clone());
         }
-        let tx = open_sender(&self.route.config(), &self.addr).await?;
+        let sender = open_sender(&self.route.config(), &self.addr).await?;
+        let tx = sender.tx.clone();
 
         let (mut summary, mut schedule, mut gaps, start) =
             (Summary::default(), Schedule::default(), RecordedGaps::default(), Instant::now());
@@ -80,7 +81,7 @@ impl Replay {
             summary.packets += 1;
             summary.bytes += packet.payload.len() as u64;
         };
-        let outcome = finish(&tx, outcome).await;
+        let outcome = finish(sender, outcome).await;
         bar.finish_and_clear();
         let drops = reader.drops();
         summary.drops = Drops {

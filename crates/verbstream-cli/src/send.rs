@@ -20,8 +20,8 @@ const UDP_CHUNK: usize = 1232;
 
 /// Connect, and send stdin as messages
 ///
-/// Over a connection, it succeeds only once the receiver has everything. Datagrams have no
-/// backpressure, so limit them with --rate.
+/// Over a connection, it succeeds only once the receiver has everything, and `recv` has written it.
+/// Datagrams have no backpressure, so limit them with --rate.
 #[derive(Args, Debug)]
 pub(crate) struct Send {
     /// The receiver, such as shm://demo or rdma://192.0.2.2:7471
@@ -45,8 +45,9 @@ pub(crate) struct Send {
 impl Send {
     pub(crate) async fn run(self) -> Result<()> {
         Interrupt::exit_at_once()?;
-        let tx = open_sender(&self.route.config(), &self.addr).await?;
-        finish(&tx, self.send_input(&tx).await).await
+        let sender = open_sender(&self.route.config(), &self.addr).await?;
+        let outcome = self.send_input(&sender.tx).await;
+        finish(sender, outcome).await
     }
 
     async fn send_input(&self, tx: &SendQueue) -> Result<()> {

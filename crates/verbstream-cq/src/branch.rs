@@ -152,10 +152,14 @@ impl<T> Prefetch<T> {
     /// Takes out the selected items that `pick` picks, newest first, each with the number of its
     /// messages that were handed over already.
     ///
-    /// While a consumer holds any item this gives `None`, and if `hide` is set, the selected
+    /// While a consumer holds any item this gives `None`, and `hidden` of the selected
     /// messages are not counted until it is called again.
-    pub fn withdraw(&mut self, hide: bool, pick: impl Fn(&T) -> bool) -> Option<Vec<(T, usize)>> {
-        self.hidden = if self.is_lent && hide { self.selected() } else { 0 };
+    pub fn withdraw(
+        &mut self,
+        hidden: usize,
+        pick: impl Fn(&T) -> bool,
+    ) -> Option<Vec<(T, usize)>> {
+        self.hidden = if self.is_lent { hidden } else { 0 };
         if self.is_lent {
             return None;
         }

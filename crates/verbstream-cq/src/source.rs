@@ -131,6 +131,9 @@ pub trait CompletionSource: Send {
         1024
     }
 
+    /// The last consumer is being dropped, so what is released from now on may not have been dealt with.
+    fn abandon(&mut self) {}
+
     /// Called once, when the last consumer is dropped, with the number of messages left unread.
     fn close(&mut self, unread: usize) {
         let _ = unread;

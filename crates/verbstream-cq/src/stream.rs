@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use tokio::runtime::Handle;
 use tokio::task::coop;
 use tokio::time::{Instant, Sleep, sleep};
 
@@ -36,6 +37,8 @@ pub struct CompletionStream<S: CompletionSource> {
     pub(crate) queue: Arc<Queue<S>>,
     pub(crate) cursor: Cursor<S::Item>,
     caller: Caller,
+    /// Keeps the time for a caller on another executor.
+    runtime: Option<Handle>,
 }
 
 impl<S: CompletionSource> CompletionStream<S> {
@@ -49,7 +52,12 @@ impl<S: CompletionSource> CompletionStream<S> {
         let queue = Arc::new(Queue::new(source, options));
         let mut cursor = Cursor::new();
         cursor.items.reserve(queue.capacity.min(Options::MAX_PREFETCH));
-        Self { queue, cursor, caller: Caller::new(options.wait) }
+        Self {
+            queue,
+            cursor,
+            caller: Caller::new(options.wait),
+            runtime: Handle::try_current().ok(),
+        }
     }
 
     /// Waits for one message, and gives up to `n`. `None` is the end.
@@ -69,7 +77,8 @@ impl<S: CompletionSource> CompletionStream<S> {
     }
 
     /// Waits for `n` messages, or until the oldest has waited `linger` in the pre-fetch buffer,
-    /// or until no more can wait.
+    /// or until no more can wait. It does not linger if neither the caller nor the stream's maker ran
+    /// in a Tokio runtime.
     pub async fn next_batch_within(
         &mut self,
         n: usize,
@@ -363,22 +372,29 @@ impl<S: CompletionSource> CompletionStream<S> {
         mut timer: Pin<&mut Option<Sleep>>,
     ) -> Poll<Result<bool, Error>> {
         if timer.is_none() && !self.holds(n) {
+            let home = self.runtime.clone();
             let served = ready!(self.poll_serve(cx, Demand::up_to(n)))?;
             let Some((mut locked, cursor)) = served else { return Poll::Ready(Ok(false)) };
             let oldest = (locked.len() < n).then(|| locked.oldest_arrival()).flatten();
             let left = oldest
                 .map_or(Duration::ZERO, |oldest| linger.saturating_sub(Instant::now() - oldest));
-            if left.is_zero() {
+            let runtime = (!left.is_zero()).then(|| Handle::try_current().ok().or(home)).flatten();
+            let Some(runtime) = runtime else {
                 locked.lend(n, false, cursor);
                 return Poll::Ready(Ok(true));
-            }
+            };
+            let _entered = runtime.enter();
             timer.set(Some(sleep(left)));
         }
-        if timer.as_mut().as_pin_mut().is_some_and(|timer| timer.poll(cx).is_pending()) {
-            let taken = ready!(self.poll_lend(cx, Demand::exactly(n), n, false));
-            if !taken.as_ref().is_err_and(|error| error.kind() == ErrorKind::Overflow) {
-                timer.set(None);
-                return Poll::Ready(taken);
+        // The messages come first, since a timer panics once its runtime has gone.
+        if let Some(sleep) = timer.as_mut().as_pin_mut() {
+            match self.poll_lend(cx, Demand::exactly(n), n, false) {
+                Poll::Pending => ready!(sleep.poll(cx)),
+                Poll::Ready(Err(error)) if error.kind() == ErrorKind::Overflow => {}
+                taken => {
+                    timer.set(None);
+                    return taken;
+                }
             }
         }
         timer.set(None);
@@ -459,6 +475,7 @@ fn spend_budget(cx: &mut Context<'_>) -> Poll<()> {
 impl<S: CompletionSource> Drop for CompletionStream<S> {
     fn drop(&mut self) {
         let mut locked = self.queue.lock();
+        locked.source().abandon();
         locked.take_back(&mut self.cursor);
         locked.close(0);
     }

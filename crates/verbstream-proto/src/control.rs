@@ -7,6 +7,8 @@ use crate::{
 
 /// The bytes in a control message.
 pub const CONTROL_LEN: usize = 24;
+/// The most bytes in a last word: a control message, and the reason of an abort with its padding.
+pub const LAST_WORD_LEN: usize = CONTROL_LEN + 256;
 
 const END: u8 = 1;
 const END_ACK: u8 = 1 << 1;
@@ -16,6 +18,11 @@ const ABORT: u8 = 1 << 4;
 const FLUSHING: u8 = 1 << 5;
 const CLOSING: u8 = 1 << 6;
 const RECALL: u8 = 1 << 7;
+
+// The flags of byte 18.
+const DROPPED: u8 = 1;
+const STOP: u8 = 1 << 1;
+const LAST_WORD: u8 = 1 << 2;
 
 // No flag is left, so without `ABORT` the context says which `PoolMessage` this is.
 const POOL_REQUEST: u8 = 1;
@@ -31,6 +38,15 @@ pub enum Urgency {
     Close,
 }
 
+/// What an end mark says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// The sending program said that it had finished.
+    Finished,
+    /// It dropped its queue without saying so.
+    Dropped,
+}
+
 /// The receiver was dropped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Gone {
@@ -43,8 +59,12 @@ pub struct Gone {
 /// One control message. It may say several things, or nothing but its credits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Control {
-    /// The end mark: the sender has sent everything.
-    pub end: bool,
+    /// The end mark: all that was accepted has been sent.
+    pub end: Option<Ending>,
+    /// The receiver wants what was accepted so far, and then the end mark.
+    pub stop: bool,
+    /// The connection is aborted, for a reason of so many bytes. They follow, padded to 8.
+    pub reason_len: Option<u8>,
     /// The peer's end mark has arrived.
     pub end_ack: bool,
     /// See [`Gone`].
@@ -61,7 +81,7 @@ pub struct Control {
     /// The sender wants its unused credit back.
     pub(crate) recall: bool,
     /// Credit that the sender gives up.
-    pub(crate) returned: u32,
+    pub(crate) returned: u16,
 }
 
 impl Control {
@@ -72,13 +92,23 @@ impl Control {
         Some(header.flags & (END | FLUSHING | CLOSING) != 0)
     }
 
+    /// The bytes of the whole message, with the reason that follows it.
+    pub fn whole_len(&self) -> usize {
+        CONTROL_LEN + usize::from(self.reason_len.unwrap_or(0)).next_multiple_of(8)
+    }
+
+    /// The reason of an abort, from the `message` that this was decoded from.
+    pub fn reason<'a>(&self, message: &'a [u8]) -> Option<&'a [u8]> {
+        self.reason_len.map(|len| message[CONTROL_LEN..].get(..len.into()).unwrap_or_default())
+    }
+
     /// The bytes to send.
     pub fn encode(&self) -> [u8; CONTROL_LEN] {
         let flag = |set: bool, bit: u8| if set { bit } else { 0 };
         let (context, id) = self.abort.unwrap_or_default();
         let header = PacketHeader {
             kind: CONTROL,
-            flags: flag(self.end, END)
+            flags: flag(self.end.is_some(), END)
                 | flag(self.end_ack, END_ACK)
                 | flag(self.gone.is_some(), GONE)
                 | flag(self.gone.is_some_and(|gone| gone.read_all), READ_ALL)
@@ -99,7 +129,11 @@ impl Control {
         bytes[..PACKET_HEADER_LEN].copy_from_slice(&header.encode());
         bytes[8..12].copy_from_slice(&id.to_le_bytes());
         bytes[12..16].copy_from_slice(&self.gone.map_or(0, |gone| gone.packets).to_le_bytes());
-        bytes[16..20].copy_from_slice(&self.returned.to_le_bytes());
+        bytes[16..18].copy_from_slice(&self.returned.to_le_bytes());
+        bytes[18] = flag(self.end == Some(Ending::Dropped), DROPPED)
+            | flag(self.stop, STOP)
+            | flag(self.reason_len.is_some(), LAST_WORD);
+        bytes[19] = self.reason_len.unwrap_or(0);
         for (field, loan) in bytes[20..].chunks_exact_mut(2).zip(self.loans) {
             let bits = loan.map_or(0, |(first, status)| (first as u16) << 2 | status as u16);
             field.copy_from_slice(&bits.to_le_bytes());
@@ -114,13 +148,17 @@ impl Control {
     /// Reads a control message.
     pub fn decode(bytes: &[u8]) -> Result<Self, Violation> {
         let header = PacketHeader::decode(bytes)?;
-        let (CONTROL, Some(id), Some(packets), Some(returned)) =
-            (header.kind, read_u32(bytes, 8), read_u32(bytes, 12), read_u32(bytes, 16))
-        else {
+        let (CONTROL, Some(id), Some(packets), Some([low, high, more, reason_len]), Some(news)) = (
+            header.kind,
+            read_u32(bytes, 8),
+            read_u32(bytes, 12),
+            read_once(bytes, 16),
+            read_u32(bytes, 20),
+        ) else {
             return Err(Violation("a control message is malformed"));
         };
         let has = |bit: u8| header.flags & bit != 0;
-        let news = read_u32(bytes, 20).unwrap_or(0);
+        let ending = if more & DROPPED == 0 { Ending::Finished } else { Ending::Dropped };
         let pool = match header.context {
             _ if has(ABORT) => None,
             POOL_REQUEST => Some(PoolMessage::Request),
@@ -138,7 +176,9 @@ impl Control {
         Ok(Self {
             loans,
             pool,
-            end: has(END),
+            end: has(END).then_some(ending),
+            stop: more & STOP != 0,
+            reason_len: (more & LAST_WORD != 0).then_some(reason_len),
             end_ack: has(END_ACK),
             gone: has(GONE).then_some(Gone { read_all: has(READ_ALL), packets }),
             abort: has(ABORT).then_some((header.context.into(), id)),
@@ -148,7 +188,7 @@ impl Control {
             control_credits: header.control_credits,
             data_credits: header.data_credits,
             recall: has(RECALL),
-            returned,
+            returned: u16::from_le_bytes([low, high]),
         })
     }
 }

@@ -1,17 +1,19 @@
 //! The handshake: one message each way.
 
+use std::time::Duration;
+
 use crate::loan::PAGE_LEN;
 use crate::{BLOCK, MAX_DEPTH, MAX_MESSAGE_SIZE, PACKET_LEN, read_once, read_u32};
 
-/// The newest wire version that this build speaks.
-pub const VERSION: u16 = 1;
-/// The oldest.
-const OLDEST_VERSION: u16 = 1;
+/// The one wire version that this build speaks.
+pub const VERSION: u16 = 2;
 /// The bytes in a hello. It fits the private data of every rdma_cm transport.
 pub const HELLO_LEN: usize = 32;
 /// A kibibyte of payload, and a block for its headers.
 const MIN_PACKET_LEN: usize = 1024 + BLOCK;
 pub(crate) const MAGIC: [u8; 4] = *b"VBST";
+const MOVES: u8 = 1;
+const FETCHES: u8 = 1 << 1;
 
 /// What one end can receive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,65 +24,16 @@ pub struct Hello {
     pub max_message_size: usize,
     /// The largest packet that it takes on a verbs link: whole blocks, from 1,088 to [`PACKET_LEN`].
     pub packet_len: usize,
-    /// What it offers beyond version 1.
-    pub features: Features,
-}
-
-/// A set of additions to version 1, one bit each. A connection uses only those that are
-/// [`shared_with`](Self::shared_with) its peer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Features(u64);
-
-impl Features {
-    /// Version 1 exactly.
-    pub const NONE: Self = Self(0);
-    /// A [`Beacon`](crate::Beacon) follows the hello. Only iWARP needs one.
-    pub const BEACON: Self = Self(1);
-    /// Over TCP: an [`Offer`](crate::Offer) follows the listener's hello.
-    pub const MOVE: Self = Self(1 << 1);
-    /// Large messages may be loans. The upper 32 bits are then the pool's size, in pages.
-    const LOANS: Self = Self(1 << 2);
-    /// Over verbs: loans are fetched through memory windows. Otherwise their sender writes them.
-    pub const FETCH: Self = Self(1 << 3);
-    /// All that this build offers on every transport.
-    pub const SUPPORTED: Self = Self::NONE;
-
-    /// The set with these bits, known or not.
-    pub const fn from_bits(bits: u64) -> Self {
-        Self(bits)
-    }
-
-    /// The offer of loans, from a pool of up to `len` bytes. With 0 there is none.
-    pub const fn loans(len: usize) -> Self {
-        if len < PAGE_LEN {
-            Self::NONE
-        } else {
-            Self(((len / PAGE_LEN) as u64) << 32 | Self::LOANS.0)
-        }
-    }
-
-    /// The bytes of each direction's pool: the smaller of the two offers.
-    pub fn pool_shared_with(self, peer: Self) -> usize {
-        let pages = (self.0 >> 32).min(peer.0 >> 32) as usize;
-        if self.shared_with(peer).contains(Self::LOANS) { pages * PAGE_LEN } else { 0 }
-    }
-
-    /// These and `more`.
-    #[must_use]
-    pub const fn with(self, more: Self) -> Self {
-        Self(self.0 | more.0)
-    }
-
-    /// Those that both ends offer. No end offers a bit that it does not know, so those drop out.
-    #[must_use]
-    pub const fn shared_with(self, peer: Self) -> Self {
-        Self(self.0 & peer.0)
-    }
-
-    /// Whether it has every one of `features`.
-    pub const fn contains(self, features: Self) -> bool {
-        self.0 & features.0 == features.0
-    }
+    /// The largest pool that its loans may pass through: whole pages, or 0 for none.
+    pub pool_len: usize,
+    /// How long its shutdown waits without progress, to the millisecond.
+    pub close_timeout: Duration,
+    /// Over TCP: it speaks `auto://`. If both ends do, an [`Offer`](crate::Offer) follows the listener's hello.
+    pub moves: bool,
+    /// Over verbs: its device can fetch loans through memory windows.
+    pub fetches: bool,
+    /// A number for the peer's program.
+    pub tag: u16,
 }
 
 /// Why a listener turned a peer away.
@@ -90,7 +43,7 @@ pub enum Refusal {
     Incompatible = 1,
     /// The peer runs as another user.
     OtherUser = 2,
-    /// It lacks memory, descriptors or the like; also any reason of a later version.
+    /// It lacks memory, descriptors or the like.
     Resources = 3,
     /// The path has a larger MTU than its port.
     Mtu = 4,
@@ -103,15 +56,8 @@ pub enum HandshakeError {
     #[error("the peer does not speak the verbstream protocol")]
     OtherProtocol,
     /// The two ends have no version in common.
-    #[error(
-        "the peer speaks wire versions {oldest} to {newest}, and this end {OLDEST_VERSION} to {VERSION}"
-    )]
-    OtherVersion {
-        /// The peer's oldest version.
-        oldest: u16,
-        /// Its newest.
-        newest: u16,
-    },
+    #[error("the wire versions differ: the peer speaks {0}, and this end {VERSION}")]
+    OtherVersion(u16),
     /// A size is outside the protocol's bounds.
     #[error("the peer's queue depth, message size or packet size is outside the protocol's bounds")]
     OutOfBounds,
@@ -121,13 +67,36 @@ pub enum HandshakeError {
 }
 
 impl Hello {
+    /// One that offers no pool, and none of what depends on the transport.
+    pub const fn new(depth: usize, max_message_size: usize) -> Self {
+        let (packet_len, close_timeout) = (PACKET_LEN, Duration::from_secs(10));
+        Self {
+            depth,
+            max_message_size,
+            packet_len,
+            pool_len: 0,
+            close_timeout,
+            moves: false,
+            fetches: false,
+            tag: 0,
+        }
+    }
+
+    /// The bytes of each direction's pool: the smaller of the two offers.
+    pub fn pool_shared_with(&self, peer: &Self) -> usize {
+        self.pool_len.min(peer.pool_len) / PAGE_LEN * PAGE_LEN
+    }
+
     /// The bytes to send.
     pub fn encode(&self) -> [u8; HELLO_LEN] {
         let mut bytes = preamble();
+        bytes[9] = if self.moves { MOVES } else { 0 } | if self.fetches { FETCHES } else { 0 };
+        bytes[10..12].copy_from_slice(&self.tag.to_le_bytes());
         bytes[12..16].copy_from_slice(&(self.depth as u32).to_le_bytes());
         bytes[16..20].copy_from_slice(&(self.max_message_size as u32).to_le_bytes());
         bytes[20..24].copy_from_slice(&(self.packet_len as u32).to_le_bytes());
-        bytes[24..32].copy_from_slice(&self.features.0.to_le_bytes());
+        bytes[24..28].copy_from_slice(&((self.pool_len / PAGE_LEN) as u32).to_le_bytes());
+        bytes[28..].copy_from_slice(&(self.close_timeout.as_millis() as u32).to_le_bytes());
         bytes
     }
 
@@ -137,9 +106,10 @@ impl Hello {
         if bytes[..4] != MAGIC {
             return Err(HandshakeError::OtherProtocol);
         }
-        let [newest, oldest] = [4, 6].map(|at| u16::from_le_bytes([bytes[at], bytes[at + 1]]));
-        if oldest > VERSION || newest < OLDEST_VERSION {
-            return Err(HandshakeError::OtherVersion { oldest, newest });
+        let [newest, oldest, tag] =
+            [4, 6, 10].map(|at| u16::from_le_bytes([bytes[at], bytes[at + 1]]));
+        if !(oldest..=newest).contains(&VERSION) {
+            return Err(HandshakeError::OtherVersion(newest));
         }
         match bytes[8] {
             0 => {}
@@ -148,8 +118,8 @@ impl Hello {
             4 => return Err(HandshakeError::Refused(Refusal::Mtu)),
             _ => return Err(HandshakeError::Refused(Refusal::Resources)),
         }
-        let [depth, max_message_size, packet_len] =
-            [12, 16, 20].map(|at| read_u32(&bytes, at).unwrap_or(0) as usize);
+        let [depth, max_message_size, packet_len, pool_pages, close_millis] =
+            [12, 16, 20, 24, 28].map(|at| read_u32(&bytes, at).unwrap_or(0) as usize);
         if !(1..=MAX_DEPTH).contains(&depth)
             || max_message_size > MAX_MESSAGE_SIZE
             || packet_len < MIN_PACKET_LEN
@@ -158,8 +128,16 @@ impl Hello {
         }
         // A peer may take more than we would send.
         let packet_len = packet_len.min(PACKET_LEN) / BLOCK * BLOCK;
-        let features = Features(read_once(&bytes, 24).map_or(0, u64::from_le_bytes));
-        Ok(Self { depth, max_message_size, packet_len, features })
+        Ok(Self {
+            depth,
+            max_message_size,
+            packet_len,
+            pool_len: pool_pages * PAGE_LEN,
+            close_timeout: Duration::from_millis(close_millis as u64),
+            moves: bytes[9] & MOVES != 0,
+            fetches: bytes[9] & FETCHES != 0,
+            tag,
+        })
     }
 }
 
@@ -176,6 +154,6 @@ fn preamble() -> [u8; HELLO_LEN] {
     let mut bytes = [0; HELLO_LEN];
     bytes[..4].copy_from_slice(&MAGIC);
     bytes[4..6].copy_from_slice(&VERSION.to_le_bytes());
-    bytes[6..8].copy_from_slice(&OLDEST_VERSION.to_le_bytes());
+    bytes[6..8].copy_from_slice(&VERSION.to_le_bytes());
     bytes
 }

@@ -27,11 +27,6 @@ impl Keepalive {
         self.heard = true;
     }
 
-    /// Whether the peer has been silent for longer than an answer should take.
-    pub fn is_overdue(&self) -> bool {
-        self.quiet_ticks >= 2
-    }
-
     /// Reports a tick, and whether an answer is awaited.
     pub fn tick(&mut self, awaiting_completion: bool) -> Tick {
         if std::mem::take(&mut self.heard) {

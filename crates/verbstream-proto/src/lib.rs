@@ -22,12 +22,12 @@ mod stream;
 
 pub use assembler::Assembler;
 pub use beacon::Beacon;
-pub use control::{CONTROL_LEN, Control, Gone, Urgency};
+pub use control::{CONTROL_LEN, Control, Ending, Gone, LAST_WORD_LEN, Urgency};
 pub use frame::{
     Frame, Frames, LOAN_TAG, PIECE_PREFIX, Piece, Span, alike_messages_within, lone_message_tag,
     lone_message_within, write_piece,
 };
-pub use hello::{Features, HELLO_LEN, HandshakeError, Hello, Refusal, VERSION};
+pub use hello::{HELLO_LEN, HandshakeError, Hello, Refusal, VERSION};
 pub use keepalive::{Keepalive, Tick};
 pub use link::{Arrival, Link, Role};
 pub use loan::{
@@ -42,7 +42,8 @@ pub use packet::{
 };
 pub use session::Session;
 pub use stream::{
-    PREFIX_LEN, first_loan, first_packet, length_prefix, loan_prefix, may_start_hello,
+    PREFIX_LEN, first_loan, first_packet, first_progress, length_prefix, loan_prefix,
+    may_start_hello, progress_prefix,
 };
 
 /// The most send contexts in one direction of a connection.

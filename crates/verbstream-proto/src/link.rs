@@ -176,10 +176,16 @@ impl Link {
     pub fn take_repost(&mut self) -> bool {
         let due = self.is_repost_due();
         if due {
-            self.posted_data += std::mem::take(&mut self.free_data);
-            self.posted_control += std::mem::take(&mut self.free_control);
+            self.repost();
         }
         due
+    }
+
+    /// Every free slot is posted now, due or not.
+    #[inline]
+    pub fn repost(&mut self) {
+        self.posted_data += std::mem::take(&mut self.free_data);
+        self.posted_control += std::mem::take(&mut self.free_control);
     }
 
     /// Stops or resumes the return of data credit, to bound what waits outside the slots.

@@ -10,7 +10,7 @@ pub const OFFER_LEN: usize = 48;
 /// Random bytes that tie a connection to the TCP handshake which gave them out.
 pub type Token = [u8; TOKEN_LEN];
 
-/// What a listener sends after its hello, if both hellos have [`MOVE`](crate::Features::MOVE).
+/// What a listener sends after its hello, if both ends [move](crate::Hello::moves).
 ///
 /// Each way has a token of its own, so that whoever poses as the listener on one cannot use another.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -48,7 +48,7 @@ impl Offer {
         bytes
     }
 
-    /// Reads an offer. Ways that this version does not know are left out.
+    /// Reads an offer.
     pub fn decode(bytes: &[u8; OFFER_LEN]) -> Self {
         let [name, shm, rdma] = [4, 16, 28].map(|at| read_once(bytes, at).unwrap_or_default());
         Self {

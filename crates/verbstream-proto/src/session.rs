@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::{Control, Gone, LoanStatus, MAX_CONTEXTS, PoolMessage, Violation};
+use crate::{Control, Ending, Gone, LoanStatus, MAX_CONTEXTS, PoolMessage, Violation};
 
 /// What each end has told the other about stopping. What is still to be said has a bounded size.
 #[derive(Debug, Default)]
@@ -18,15 +18,42 @@ pub struct Session {
     ended: bool,
     end_acked: bool,
     gone: bool,
-    peer_ended: bool,
+    /// We have asked for the peer's end mark.
+    has_stopped_peer: bool,
+    peer_ending: Option<Ending>,
     peer_gone: bool,
+    /// The reason of our abort, with its padding.
+    reason: Option<Box<[u8]>>,
 }
 
 impl Session {
     /// Queues the end mark, once. Everything committed must be on its way.
-    pub fn end(&mut self) {
-        self.unsaid.end |= !std::mem::replace(&mut self.ended, true);
-        self.has_news |= self.unsaid.end;
+    pub fn end(&mut self, ending: Ending) {
+        if !std::mem::replace(&mut self.ended, true) && self.reason.is_none() {
+            (self.unsaid.end, self.has_news) = (Some(ending), true);
+        }
+    }
+
+    /// Queues the request that the peer accept no more messages, and send its end mark.
+    pub fn stop_peer(&mut self) {
+        self.unsaid.stop |=
+            self.is_receiving() && !std::mem::replace(&mut self.has_stopped_peer, true);
+        self.has_news |= self.unsaid.stop;
+    }
+
+    /// Queues our last word, with as much of `reason` as fits. No data follows it.
+    pub fn abort_with(&mut self, reason: &str) {
+        let len = (0..=u8::MAX).rfind(|&len| reason.is_char_boundary(len.into())).unwrap_or(0);
+        let mut padded = reason.as_bytes()[..len.into()].to_vec();
+        padded.resize(padded.len().next_multiple_of(8), 0);
+        self.unsaid = Control { reason_len: Some(len), ..Control::default() };
+        (self.reason, self.peer_gone, self.has_news) = (Some(padded.into()), true, true);
+        self.pool_messages.clear();
+    }
+
+    /// The bytes that follow our last word.
+    pub fn reason(&self) -> &[u8] {
+        self.reason.as_deref().unwrap_or_default()
     }
 
     /// Queues the news that our receiver was dropped.
@@ -43,7 +70,7 @@ impl Session {
     /// Queues news of the peer's loan at granule `first`, in place of any older.
     pub fn report_loan(&mut self, first: usize, status: LoanStatus) {
         // It can send no more, and may hang up at any time.
-        if self.peer_ended || self.gone {
+        if !self.is_receiving() {
             return;
         }
         match self.loans.iter_mut().rfind(|loan| loan.0 == first) {
@@ -63,12 +90,12 @@ impl Session {
 
     /// Takes the peer's message, and queues the acknowledgement of an end mark.
     pub fn receive(&mut self, control: &Control) -> Result<(), Violation> {
-        if control.end_ack && (!self.ended || self.unsaid.end) {
+        if control.end_ack && (!self.ended || self.unsaid.end.is_some()) {
             return Err(Violation("it acknowledged an end mark that was never sent"));
         }
-        self.unsaid.end_ack |= control.end && !self.peer_ended;
+        self.unsaid.end_ack |= control.end.is_some() && !self.peer_ended();
         self.has_news |= self.unsaid.end_ack;
-        self.peer_ended |= control.end;
+        self.peer_ending = self.peer_ending.or(control.end);
         self.end_acked |= control.end_ack;
         self.peer_gone |= control.gone.is_some();
         Ok(())
@@ -105,10 +132,31 @@ impl Session {
     /// Whether the peer's end mark has come.
     #[inline]
     pub fn peer_ended(&self) -> bool {
-        self.peer_ended
+        self.peer_ending.is_some()
     }
 
-    /// Whether the peer's receiver was dropped.
+    /// What that mark said.
+    pub fn peer_ending(&self) -> Option<Ending> {
+        self.peer_ending
+    }
+
+    /// Whether messages may still come, and a receiver wants them.
+    #[inline]
+    pub fn is_receiving(&self) -> bool {
+        !self.peer_ended() && !self.gone
+    }
+
+    /// Whether the end mark that we asked for has yet to come.
+    pub fn awaits_peer_end(&self) -> bool {
+        self.has_stopped_peer && self.is_receiving()
+    }
+
+    /// Whether our end mark is queued or sent.
+    pub fn has_ended(&self) -> bool {
+        self.ended
+    }
+
+    /// Whether the peer's receiver was dropped, or we have aborted.
     #[inline]
     pub fn peer_gone(&self) -> bool {
         self.peer_gone
@@ -118,7 +166,7 @@ impl Session {
     #[inline]
     pub fn is_finished(&self) -> bool {
         // A peer whose receiver is gone needs no end mark.
-        let sending_over = self.end_acked || self.peer_gone;
-        sending_over && (self.peer_ended || self.gone) && self.unsaid == Control::default()
+        let sending_over = (self.end_acked || self.peer_gone) && self.reason.is_none();
+        sending_over && !self.is_receiving() && self.unsaid == Control::default()
     }
 }

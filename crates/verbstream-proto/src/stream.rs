@@ -25,6 +25,18 @@ pub fn first_loan(stream: &[u8]) -> Option<(usize, usize)> {
     Some(((prefix >> 32) as usize, prefix as u32 as usize))
 }
 
+/// A prefix that stands alone, and says how many bytes of the stream have arrived.
+pub fn progress_prefix(received: u64) -> [u8; PREFIX_LEN] {
+    (1 << 62 | received).to_le_bytes()
+}
+
+/// That number, if `stream` starts with such a prefix.
+#[inline]
+pub fn first_progress(stream: &[u8]) -> Option<u64> {
+    let prefix = u64::from_le_bytes(*stream.first_chunk()?);
+    (prefix >> 62 == 1).then_some(prefix ^ 1 << 62)
+}
+
 /// The first packet of `stream`, without its prefix, or `None` if not all of it has come.
 #[inline]
 pub fn first_packet(stream: &[u8]) -> Result<Option<&[u8]>, Violation> {

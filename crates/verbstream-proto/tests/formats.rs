@@ -20,13 +20,10 @@ fn unpack(tag: u64, body: &[u8]) -> Result<Vec<Vec<u8>>, Violation> {
 
 #[test]
 fn a_hello_has_these_bytes_and_may_be_padded() {
-    let hello = Hello {
-        depth: 64,
-        max_message_size: 16 << 20,
-        packet_len: PACKET_LEN,
-        features: Features::NONE,
-    };
-    let mut bytes = b"VBST\x01\0\x01\0\0\0\0\0\x40\0\0\0\0\0\0\x01\x40\x40".to_vec();
+    let hello = Hello::new(64, 16 << 20);
+    let hello = Hello { pool_len: 1 << 20, moves: true, fetches: true, tag: 7, ..hello };
+    let mut bytes =
+        b"VBST\x02\0\x02\0\0\x03\x07\0\x40\0\0\0\0\0\0\x01\x40\x40\0\0\0\x01\0\0\x10\x27".to_vec();
     bytes.resize(HELLO_LEN, 0);
     assert_eq!(hello.encode()[..], bytes);
     bytes.resize(196, 0);
@@ -34,25 +31,8 @@ fn a_hello_has_these_bytes_and_may_be_padded() {
 }
 
 #[test]
-fn features_are_the_last_eight_bytes_and_only_shared_ones_count() {
-    let [old, new, newest] = [1, 1 << 9, 1 << 63].map(Features::from_bits);
-    let features = Features::from_bits(1 << 63 | 1 << 9);
-    let hello = Hello { depth: 1, max_message_size: 0, packet_len: PACKET_LEN, features };
-    assert_eq!(hello.encode()[24..], [0, 2, 0, 0, 0, 0, 0, 0x80]);
-    assert_eq!(Hello::decode(&hello.encode()), Ok(hello));
-
-    let ours = Features::from_bits(1 << 9 | 1);
-    let shared = ours.shared_with(features);
-    assert_eq!([old, new, newest].map(|one| shared.contains(one)), [false, true, false]);
-    assert!(!shared.contains(ours));
-    assert_eq!(ours.shared_with(Features::NONE), Features::NONE);
-    assert_eq!(Features::SUPPORTED.shared_with(Features::from_bits(!0)), Features::SUPPORTED);
-}
-
-#[test]
 fn a_hello_that_cannot_be_used_says_why() {
-    let hello =
-        Hello { depth: 1, max_message_size: 0, packet_len: PACKET_LEN, features: Features::NONE };
+    let hello = Hello::new(1, 0);
     let edited = |at: usize, with: &[u8]| {
         let mut bytes = hello.encode();
         bytes[at..at + with.len()].copy_from_slice(with);
@@ -60,11 +40,8 @@ fn a_hello_that_cannot_be_used_says_why() {
     };
     assert_eq!(edited(0, b"GET "), Err(HandshakeError::OtherProtocol));
     assert_eq!(Hello::decode(b"VBST"), Err(HandshakeError::OtherProtocol));
-    assert_eq!(
-        edited(4, &[3, 0, 2, 0]),
-        Err(HandshakeError::OtherVersion { oldest: 2, newest: 3 })
-    );
-    assert_eq!(edited(4, &[3, 0, 1, 0]), Ok(hello), "a newer peer that still speaks version 1");
+    assert_eq!(edited(4, &[1, 0, 1, 0]), Err(HandshakeError::OtherVersion(1)));
+    assert_eq!(edited(4, &[3, 0, 3, 0]), Err(HandshakeError::OtherVersion(3)));
     assert_eq!(edited(12, &[0]), Err(HandshakeError::OutOfBounds));
     assert_eq!(edited(19, &[0xff]), Err(HandshakeError::OutOfBounds));
     assert_eq!(edited(21, &[0]), Err(HandshakeError::OutOfBounds));
@@ -77,7 +54,7 @@ fn a_hello_that_cannot_be_used_says_why() {
 #[test]
 fn a_control_message_has_these_bytes() {
     let mut session = Session::default();
-    session.end();
+    session.end(verbstream_proto::Ending::Finished);
     session.abort(2, 7);
     session.drop_receiver(Gone { read_all: true, packets: 9 });
     assert_eq!(

@@ -73,7 +73,7 @@ impl Pair {
             packets.push(header.encode().to_vec());
         }
         match (end.urgency, end.to_send) {
-            (Some(Urgency::Close), 0) => end.link.session.end(),
+            (Some(Urgency::Close), 0) => end.link.session.end(verbstream_proto::Ending::Finished),
             (Some(urgency), 1..) => end.link.ask_for_credit(urgency),
             _ => {}
         }

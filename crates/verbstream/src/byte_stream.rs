@@ -15,7 +15,7 @@ use crate::{MessageSink, PeerInfo, RecvQueue, SendQueue};
 /// Each write is one message, and reads run messages together, so the peer may use either a
 /// `ByteStream` or the queues. [`AsyncBufRead`] reads in place. As with TCP, written bytes leave by
 /// themselves and flushing does nothing. Shutting down is [`SendQueue::shutdown`], and leaves
-/// reading open. A read gives 0 bytes only at the peer's end mark; a lost peer is an error.
+/// reading open. Dropping it closes it as it would a socket, except in a panic. A read gives 0 bytes only at the peer's end mark; a lost peer is an error.
 ///
 /// A write takes at most [`SendQueue::max_reserve`] bytes, and uses at least a block of 64, so put a
 /// `BufWriter` before a writer of single bytes. Reads skip empty messages. A lost peer is
@@ -46,6 +46,7 @@ pub struct ByteStream {
 
 impl ByteStream {
     pub(crate) fn new(rx: RecvQueue, tx: SendQueue, peer: PeerInfo) -> Self {
+        tx.finish_on_drop(true);
         Self { reader: ByteReader::new(rx), writer: tx.into_sink(), peer }
     }
 

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use tokio::sync::OwnedSemaphorePermit;
 
 pub use self::peer_info::{PeerCred, PeerInfo};
+use crate::driver::Lifecycle;
 use crate::recv::Membership;
 use crate::{Addr, ByteStream, Config, Error, RecvQueue, Result, SendQueue, Transport};
 
@@ -30,6 +31,7 @@ pub struct Connection {
     pub(crate) local_addr: Option<Addr>,
     pub(crate) peer: PeerInfo,
     pub(crate) private_data: Vec<u8>,
+    pub(crate) peer_tag: u16,
     pub(crate) join_state: JoinState,
 }
 
@@ -40,8 +42,9 @@ pub(crate) type PeerPermit = Arc<OwnedSemaphorePermit>;
 #[derive(Debug)]
 pub(crate) struct JoinState {
     pub(crate) membership: Arc<Membership>,
+    pub(crate) lifecycle: Arc<Lifecycle>,
     pub(crate) watch: Watch,
-    pub(crate) ticket: Option<PeerPermit>,
+    pub(crate) _ticket: Option<PeerPermit>,
 }
 
 /// Where a peer's first message after a sleep shows.
@@ -57,7 +60,28 @@ pub(crate) enum Watch {
 
 impl Connection {
     pub(crate) fn new(rx: RecvQueue, tx: SendQueue, join_state: JoinState, peer: PeerInfo) -> Self {
-        Self { rx, tx, device: None, local_addr: None, peer, private_data: Vec::new(), join_state }
+        Self {
+            rx,
+            tx,
+            device: None,
+            local_addr: None,
+            peer,
+            private_data: Vec::new(),
+            peer_tag: 0,
+            join_state,
+        }
+    }
+
+    /// Its handshake is over. Before that, dropping it never looks like a program that has finished.
+    pub(crate) fn established(self, config: &Config) -> Self {
+        self.tx.finish_on_drop(!config.abort_on_drop);
+        self
+    }
+
+    /// The peer's `Config::tag`.
+    #[doc(hidden)]
+    pub fn peer_tag(&self) -> u16 {
+        self.peer_tag
     }
 
     /// The two directions, borrowed, so that one task can receive and send at once.
@@ -120,5 +144,5 @@ pub(crate) async fn within_handshake_timeout(
         Ok(connection) => tracing::debug!(device = connection.device(), "connected"),
         Err(error) => tracing::warn!(%error, "handshake failed"),
     }
-    outcome
+    outcome.map(|connection| connection.established(config))
 }

@@ -1,11 +1,16 @@
 //! The background task that each connection or datagram endpoint has, and work that may block.
 
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+mod lock;
+mod shared_task;
+
+use std::sync::{Arc, OnceLock, Weak};
 
 use tokio::runtime::Handle;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, SetOnce};
 use tracing::{Instrument, Span};
 
+pub(crate) use self::lock::lock;
+use self::shared_task::SharedTask;
 use crate::error::{Error, ErrorKind, Result};
 
 /// What a driver shares with the user's handles: how the endpoint stopped, and a way to wake it.
@@ -13,13 +18,16 @@ use crate::error::{Error, ErrorKind, Result};
 pub(crate) struct Lifecycle {
     outcome: OnceLock<Result<()>>,
     attention: Notify,
+    task: OnceLock<Weak<SharedTask>>,
+    retired: SetOnce<()>,
     span: Span,
 }
 
 impl Lifecycle {
     /// Its outcome is logged in the current span.
     pub(crate) fn new() -> Arc<Self> {
-        Arc::new(Self { outcome: OnceLock::new(), attention: Notify::new(), span: Span::current() })
+        let (outcome, attention, task, retired) = Default::default();
+        Arc::new(Self { outcome, attention, task, retired, span: Span::current() })
     }
 
     /// `Ok` after an orderly end, and `None` while it runs.
@@ -59,6 +67,16 @@ impl Lifecycle {
     pub(crate) fn wake(&self) {
         self.attention.notify_one();
     }
+
+    /// Has the driver run on any free worker, even if the caller's task never yields.
+    pub(crate) fn hurry(&self) {
+        self.task.get().and_then(Weak::upgrade).inspect(SharedTask::hurry);
+    }
+
+    /// Waits until the driver has ended.
+    pub(crate) async fn retired(&self) {
+        self.retired.wait().await;
+    }
 }
 
 /// What is particular to one kind of background task. Messages never pass through it.
@@ -80,7 +98,7 @@ pub(crate) trait Driver: Send + 'static {
 
 /// Runs `driver` on the current runtime until `lifecycle` has an outcome.
 pub(crate) fn spawn(lifecycle: Arc<Lifecycle>, driver: impl Driver) {
-    let mut task = Task { driver, lifecycle, stopped: false };
+    let mut task = Task { driver, lifecycle: lifecycle.clone(), stopped: false };
     let run = async move {
         while !task.lifecycle.is_over() {
             tokio::select! {
@@ -93,7 +111,7 @@ pub(crate) fn spawn(lifecycle: Arc<Lifecycle>, driver: impl Driver) {
         task.stop();
         task.driver.linger().await;
     };
-    tokio::spawn(run.in_current_span());
+    lifecycle.task.get_or_init(|| SharedTask::spawn(run.in_current_span()));
 }
 
 struct Task<D: Driver> {
@@ -113,6 +131,7 @@ impl<D: Driver> Task<D> {
 impl<D: Driver> Drop for Task<D> {
     fn drop(&mut self) {
         self.stop();
+        let _ = self.lifecycle.retired.set(());
     }
 }
 
@@ -130,10 +149,4 @@ pub(crate) fn destroy(objects: impl Send + 'static) {
     if let Ok(runtime) = Handle::try_current() {
         runtime.spawn_blocking(move || drop(objects));
     }
-}
-
-/// No user code runs under these locks, so poison would only spread one panic to every task.
-#[inline]
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

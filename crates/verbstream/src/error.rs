@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::{fmt, io};
 
-use verbstream_proto::{HandshakeError, Refusal, Violation};
+use verbstream_proto::{Ending, HandshakeError, Refusal, Violation};
 
 /// The result of a call in this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -38,9 +38,9 @@ pub enum ErrorKind {
     Protocol,
     /// The handshake, the close or the link ran out of time.
     TimedOut,
-    /// The peer or the link went away without an end mark.
+    /// The peer or the link went away, or the peer aborted or dropped its sender without finishing.
     PeerLost,
-    /// The peer dropped its receive queue.
+    /// The peer dropped its receive queue, or has disconnected this end.
     PeerClosed,
     /// An operation on remote memory was refused: by its descriptor, which fails only that call, or
     /// by a device, which ends the connection.
@@ -84,6 +84,7 @@ struct Inner {
     kind: ErrorKind,
     fatal: bool,
     text: String,
+    peer_reason: Option<Box<str>>,
     io_kind: Option<io::ErrorKind>,
     os_error: Option<i32>,
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
@@ -106,6 +107,12 @@ impl Error {
         self.0.os_error
     }
 
+    /// The text that the peer gave to [`abort_with`](crate::SendQueue::abort_with). `Display` shows
+    /// it escaped.
+    pub fn peer_reason(&self) -> Option<&str> {
+        self.0.peer_reason.as_deref()
+    }
+
     /// An error of one call.
     pub(crate) fn new(kind: ErrorKind, text: impl fmt::Display) -> Self {
         let text = text.to_string();
@@ -113,6 +120,7 @@ impl Error {
             kind,
             fatal: false,
             text,
+            peer_reason: None,
             io_kind: None,
             os_error: None,
             source: None,
@@ -208,6 +216,21 @@ impl Error {
         Self::fatal(ErrorKind::PeerLost, text)
     }
 
+    pub(crate) fn peer_aborted(reason: &[u8]) -> Self {
+        let reason = String::from_utf8_lossy(reason);
+        let text = format!("the peer aborted the connection, saying {reason:?}; connect again");
+        Self::fatal(ErrorKind::PeerLost, text).with(|inner| inner.peer_reason = Some(reason.into()))
+    }
+
+    /// What a receiver gets after the last message.
+    pub(crate) fn of_ending(ending: Ending) -> Result<()> {
+        let text = "the peer dropped its send queue without saying that it had finished, so more may \
+                    have been meant to come; have it call `shutdown` or `finish` first";
+        (ending == Ending::Finished)
+            .then_some(())
+            .ok_or_else(|| Self::fatal(ErrorKind::PeerLost, text))
+    }
+
     /// What calls would fail with after an orderly end, although by then none is left to make.
     pub(crate) fn closed() -> Self {
         Self::fatal(ErrorKind::Closed, "the connection is closed; connect again")
@@ -240,9 +263,7 @@ impl Error {
             HandshakeError::OtherProtocol | HandshakeError::Refused(Refusal::Incompatible) => {
                 (ErrorKind::Incompatible, "check that the address is a verbstream listener's")
             }
-            HandshakeError::OtherVersion { .. } => {
-                (ErrorKind::Incompatible, "upgrade the older end")
-            }
+            HandshakeError::OtherVersion(_) => (ErrorKind::Incompatible, "upgrade the older end"),
             HandshakeError::OutOfBounds => (ErrorKind::Protocol, "check the peer"),
             HandshakeError::Refused(Refusal::OtherUser) => (
                 ErrorKind::PermissionDenied,

@@ -77,6 +77,7 @@ impl Drop for AcceptorGuard {
 ///
 /// A task, which ends when the listener is dropped, runs up to 128 handshakes at a time, so a slow
 /// peer holds up no other. A peer that fails its handshake is logged and never seen by `accept`.
+/// Dropping the listener aborts the connections that were not accepted.
 ///
 /// ```
 /// use verbstream::{Connection, Listener};
@@ -108,7 +109,8 @@ pub(crate) struct ListenGuard {
     pub(crate) max_peers: usize,
     pub(crate) shared_completions: Option<Refresh>,
     pub(crate) closer: Closer,
-    task: AbortHandle,
+    /// Aborting it ends the handshakes under way too.
+    pub(crate) task: AbortHandle,
 }
 
 /// Closes a listener's socket, and lets the handshakes under way finish.
@@ -144,10 +146,21 @@ impl Stream for Incoming {
     }
 }
 
+/// A connection that the program has yet to take. If it never does, the peer must not think so.
+struct Unaccepted(Option<Connection>);
+
+impl Drop for Unaccepted {
+    fn drop(&mut self) {
+        if let Some(connection) = &self.0 {
+            connection.tx.abort_with("its listener closed without accepting this connection");
+        }
+    }
+}
+
 /// The connections whose handshakes are over.
 pub(crate) struct AcceptQueue {
     acceptor: SharedAcceptor,
-    accepted: Mutex<mpsc::Receiver<Result<Connection>>>,
+    accepted: Mutex<mpsc::Receiver<Result<Unaccepted>>>,
     arrivals: Arc<AcceptWaker>,
 }
 
@@ -204,6 +217,7 @@ impl AcceptQueue {
     /// Only the waker of the latest call is kept.
     fn poll_accept(&self, cx: &mut Context<'_>) -> Poll<Result<Connection>> {
         let accepted = ready!(lock(&self.accepted).poll_recv(cx));
+        let accepted = accepted.and_then(|accepted| accepted.map(|mut it| it.0.take()).transpose());
         Poll::Ready(accepted.unwrap_or_else(|| {
             Err(lock(&self.acceptor).as_ref().err().cloned().unwrap_or_else(Error::runtime_gone))
         }))
@@ -272,7 +286,7 @@ async fn take_requests(
     guard: AcceptorGuard,
     handshakes: &mut JoinSet<()>,
     admission: Arc<Admission>,
-    results: mpsc::Sender<Result<Connection>>,
+    results: mpsc::Sender<Result<Unaccepted>>,
 ) {
     let mut failing = false;
     loop {
@@ -307,6 +321,7 @@ async fn take_requests(
                         connection.local_addr.get_or_insert(local);
                     }
                     if !outcome.as_ref().is_err_and(is_the_peers_fault) {
+                        let outcome = outcome.map(|connection| Unaccepted(Some(connection)));
                         place.send(outcome.map_err(Error::into_passing));
                     }
                 };

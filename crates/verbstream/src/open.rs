@@ -112,7 +112,8 @@ impl Config {
     /// [`Connection::pair`] with these settings at both ends.
     pub fn pair(&self) -> Result<(Connection, Connection)> {
         self.plain.refuse()?;
-        shm::pair(&self.clone().for_address()?)
+        let (near, far) = shm::pair(&self.clone().for_address()?)?;
+        Ok((near.established(self), far.established(self)))
     }
 
     /// The settings, checked for a call whose address decides the device.

@@ -61,14 +61,15 @@ async fn the_second_server_answers_two_transports_at_once() {
 }
 
 #[tokio::test]
-async fn a_stopping_server_still_answers_and_then_aborts_a_client_that_stays() {
+async fn a_stopping_server_answers_what_was_sent_and_then_ends() {
     let steps = async {
         let mut server = Server::start("guide_server", &[&shm("stop")]).await;
         let (mut rx, tx) = Connection::connect(&server.addr).await.unwrap().into_split();
+        tx.send(b"early").await.unwrap();
         server.interrupt().await;
-        tx.send(b"late").await.unwrap();
-        assert_eq!(rx.recv().await.unwrap().unwrap(), "LATE");
-        assert_eq!(rx.recv().await.unwrap_err().kind(), ErrorKind::PeerLost);
+        assert_eq!(rx.recv().await.unwrap().unwrap(), "EARLY");
+        assert!(rx.recv().await.unwrap().is_none());
+        assert_eq!(tx.send(b"late").await.unwrap_err().kind(), ErrorKind::PeerClosed);
         assert_eq!(last_line(server).await, "requests: 1");
     };
     timeout(DEADLINE, steps).await.expect("it hangs");

@@ -1,7 +1,6 @@
 //! A stream that was cut short never looks whole (promise 5).
 
 use verbstream::{ErrorKind, RecvQueue};
-use verbstream_tests::usual;
 use verbstream_tests::*;
 
 conformance!(
@@ -9,7 +8,10 @@ conformance!(
     abort_fails_every_waiter_of_its_own_end,
     a_sender_that_panics_gives_its_messages_and_then_an_error,
     a_panic_after_a_shutdown_or_beside_a_live_clone_is_a_clean_end,
-    abort_on_drop_leaves_the_end_mark_to_shutdown,
+    a_cancelled_sender_ends_its_direction_alone_and_in_an_error,
+    without_abort_on_drop_a_drop_finishes_except_in_a_panic,
+    a_reason_passes_a_full_window,
+    a_connection_that_is_never_accepted_ends_in_an_error,
     closed_waits_until_no_send_can_succeed,
     the_sender_counts_its_messages_and_bytes,
 );
@@ -64,18 +66,67 @@ async fn a_panic_after_a_shutdown_or_beside_a_live_clone_is_a_clean_end(transpor
     expect_end(&mut rx).await;
 }
 
-async fn abort_on_drop_leaves_the_end_mark_to_shutdown(transport: Transport) {
-    for shuts_down in [true, false] {
-        let (End { tx, .. }, End { mut rx, .. }) =
-            transport.connect(usual().abort_on_drop(true), usual()).await;
-        tx.send_batch((0..100).map(|n| patterned(n, KIB))).await.unwrap();
-        if shuts_down {
-            tx.shutdown().await.unwrap();
-        }
-        drop(tx);
-        expect_numbers(&mut rx, 0..100).await;
-        if shuts_down { expect_end(&mut rx).await } else { expect_lost(&mut rx).await }
+async fn a_cancelled_sender_ends_its_direction_alone_and_in_an_error(transport: Transport) {
+    let (End { tx, rx: mut back }, mut server) = transport.pair().await;
+    tx.send_batch((0..100).map(|n| patterned(n, KIB))).await.unwrap();
+    tokio::spawn(async move { tx.closed().await }).abort();
+    expect_numbers(&mut server.rx, 0..100).await;
+    for _ in 0..2 {
+        assert_error(
+            &server.rx.recv().await.unwrap_err(),
+            ErrorKind::PeerLost,
+            &["`shutdown`", "`finish`"],
+        );
     }
+    queue(&server.tx, 0..10).await;
+    server.tx.shutdown().await.unwrap();
+    expect_numbers(&mut back, 0..10).await;
+    expect_end(&mut back).await;
+}
+
+async fn without_abort_on_drop_a_drop_finishes_except_in_a_panic(transport: Transport) {
+    for panics in [false, true] {
+        let (tx, mut rx) = transport.one_way_with(usual().abort_on_drop(false)).await;
+        let sender = tokio::spawn(async move {
+            tx.send_batch((0..100).map(|n| patterned(n, KIB))).await.unwrap();
+            panics.then(|| std::panic::resume_unwind(Box::new("half done")));
+        });
+        assert_eq!(sender.await.is_err(), panics);
+        expect_numbers(&mut rx, 0..100).await;
+        if panics { expect_lost(&mut rx).await } else { expect_end(&mut rx).await }
+    }
+}
+
+async fn a_reason_passes_a_full_window(transport: Transport) {
+    let long = "é".repeat(200);
+    for (reason, seen) in
+        [("", ""), ("disk\n\x1b[2Jfull", "disk\n\x1b[2Jfull"), (&long, &long[..254])]
+    {
+        let (mut client, mut server) = transport.pair_with(narrow()).await;
+        let _full = Parked::new(client.tx.send_batch(overfill())).await;
+        client.tx.abort_with(reason);
+        assert_error(&client.rx.recv().await.unwrap_err(), ErrorKind::Closed, &["abort"]);
+        let error = server.tx.closed().await;
+        assert_eq!((error.kind(), error.peer_reason()), (ErrorKind::PeerLost, Some(seen)));
+        assert!(!error.to_string().contains(char::is_control), "{error}");
+        let error = loop {
+            match server.rx.recv().await {
+                Ok(message) => assert!(message.is_some()),
+                Err(error) => break error,
+            }
+        };
+        assert_eq!(error.peer_reason(), Some(seen));
+    }
+}
+
+async fn a_connection_that_is_never_accepted_ends_in_an_error(transport: Transport) {
+    let listener = usual().abort_on_drop(false).listen(transport.free_address()).await.unwrap();
+    let mut client =
+        End::from(transport.client(usual()).connect(listener.local_addr()).await.unwrap());
+    queue(&client.tx, 0..1).await;
+    drop(listener);
+    expect_lost(&mut client.rx).await;
+    client.tx.shutdown().await.unwrap_err();
 }
 
 async fn closed_waits_until_no_send_can_succeed(transport: Transport) {

@@ -4,7 +4,6 @@ use bytes::Bytes;
 use futures::{SinkExt, StreamExt};
 use std::time::Duration;
 use verbstream::{ErrorKind, TryRecvError, TrySendError};
-use verbstream_tests::usual;
 use verbstream_tests::*;
 
 conformance!(

@@ -4,7 +4,6 @@ use std::future::poll_fn;
 use std::time::Duration;
 
 use verbstream::{ErrorKind, TryRecvError};
-use verbstream_tests::usual;
 use verbstream_tests::*;
 use verbstream_verbs::LockBudget;
 
@@ -166,7 +165,7 @@ async fn next_batch_within_returns_early_at_the_spill_limit(transport: Transport
 
 async fn everything_arrives_with_prefetch_off(transport: Transport) {
     let (tx, mut rx) = transport.one_way_with(narrow().prefetch(0)).await;
-    let sender = tokio::spawn(async move { tx.send_batch(overfill()).await });
+    let sender = tokio::spawn(async move { tx.send_batch(overfill()).await.map(|()| tx.finish()) });
     for n in 0..overfill().len() as u64 {
         assert_eq!(numbers(&rx.next_batch(1).await.unwrap().unwrap()), [n]);
     }

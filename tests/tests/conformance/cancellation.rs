@@ -42,6 +42,7 @@ async fn a_receive_cancelled_at_every_await_point_loses_nothing(transport: Trans
             tx.send(&patterned(n, if n % 100 == 99 { 200 * KIB } else { KIB })).await.unwrap();
             yield_now().await;
         }
+        tx.finish();
     });
     let mut got = Vec::new();
     // 6 calls and 5 lifetimes are coprime, so each call is cut short after 0 to 4 polls.
@@ -145,7 +146,7 @@ async fn a_cancelled_send_some_delivers_nothing(transport: Transport) {
 async fn a_cancelled_send_batch_delivers_a_prefix_of_whole_messages(transport: Transport) {
     let (tx, mut rx) = transport.one_way_with(narrow()).await;
     drop(Parked::new(tx.send_batch(overfill())).await);
-    drop(tx);
+    tx.finish();
     let batch = rx.next_batch_exact(overfill().len()).await.unwrap().unwrap();
     assert!(batch.len() < overfill().len());
     assert!((&batch).into_iter().map(|message| message.payload()).eq(overfill().take(batch.len())));

@@ -8,8 +8,8 @@ conformance!(
     shutdown_ends_the_direction_for_every_clone,
     shutdown_leaves_the_other_direction_open,
     shutdown_fails_a_waiting_send,
-    dropping_the_last_clone_delivers_everything_and_the_end,
-    dropping_a_whole_end_delivers_everything_and_the_end,
+    finish_delivers_everything_and_the_end_without_waiting,
+    dropping_a_finished_end_delivers_everything_and_the_end,
     dropping_the_receiver_fails_the_peers_sends,
     dropping_the_receiver_leaves_its_sender_working,
     handles_that_outlive_their_runtime_fail_and_do_not_hang,
@@ -60,19 +60,20 @@ async fn shutdown_fails_a_waiting_send(transport: Transport) {
     shutdown.await.unwrap().unwrap();
 }
 
-async fn dropping_the_last_clone_delivers_everything_and_the_end(transport: Transport) {
+async fn finish_delivers_everything_and_the_end_without_waiting(transport: Transport) {
     let (tx, mut rx) = transport.one_way().await;
     let clone = tx.clone();
     drop(tx);
     clone.send_batch((0..100).map(|n| patterned(n, KIB))).await.unwrap();
-    drop(clone);
+    clone.finish();
     expect_numbers(&mut rx, 0..100).await;
     expect_end(&mut rx).await;
 }
 
-async fn dropping_a_whole_end_delivers_everything_and_the_end(transport: Transport) {
+async fn dropping_a_finished_end_delivers_everything_and_the_end(transport: Transport) {
     let (client, mut server) = transport.pair().await;
     client.tx.send_batch((0..100).map(|n| patterned(n, KIB))).await.unwrap();
+    client.tx.finish();
     drop(client);
     expect_numbers(&mut server.rx, 0..100).await;
     expect_end(&mut server.rx).await;

@@ -2,7 +2,6 @@
 
 use futures::future::join_all;
 use verbstream::{Addr, ErrorKind, Listener};
-use verbstream_tests::usual;
 use verbstream_tests::*;
 
 conformance!(
@@ -41,6 +40,7 @@ async fn a_listener_keeps_its_clients_apart(transport: Transport) {
     for _ in 0..4 {
         let (mut rx, tx) = listener.accept().await.unwrap().into_split();
         tx.send(&rx.recv().await.unwrap().unwrap()).await.unwrap();
+        tx.finish();
     }
     for (n, client) in (0..).zip(&mut clients) {
         expect_numbers(&mut client.rx, n..n + 1).await;

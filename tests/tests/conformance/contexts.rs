@@ -43,7 +43,7 @@ async fn shutdown_flushes_and_ends_every_context(transport: Transport) {
 }
 
 async fn a_context_keeps_the_direction_open(transport: Transport) {
-    let (tx, mut rx) = transport.one_way().await;
+    let (tx, mut rx) = transport.one_way_with(usual().abort_on_drop(false)).await;
     let own = tx.with_own_context().unwrap();
     drop(tx);
     queue(&own, 0..1).await;

@@ -4,7 +4,6 @@ use std::io;
 
 use futures::StreamExt;
 use verbstream::{Config, ErrorKind, TryRecvError, TrySendError};
-use verbstream_tests::usual;
 use verbstream_tests::*;
 
 conformance!(

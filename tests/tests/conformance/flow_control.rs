@@ -6,7 +6,6 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use tokio::task::{coop, yield_now};
 use verbstream::{SendQueue, TryRecvError, TrySendError};
-use verbstream_tests::usual;
 use verbstream_tests::*;
 
 conformance!(
@@ -39,6 +38,7 @@ async fn a_slow_receiver_slows_the_sender_in_bounded_memory(transport: Transport
             assert!(ahead <= 512 * KIB, "the sender is {ahead} bytes ahead");
             tx.send(&message).await.unwrap();
         }
+        tx.finish();
     });
     for n in all() {
         taken.fetch_add(1, Ordering::SeqCst);

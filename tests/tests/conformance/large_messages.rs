@@ -57,7 +57,7 @@ async fn other_writers_send_between_the_pieces(transport: Transport) {
 }
 
 async fn large_messages_of_several_writers_do_not_mix(transport: Transport) {
-    let (tx, mut rx) = transport.one_way_with(narrow()).await;
+    let (tx, mut rx) = transport.one_way_with(narrow().abort_on_drop(false)).await;
     let mut writers = JoinSet::new();
     for (n, tx) in (0..).zip([tx.clone(), tx.with_own_context().unwrap(), tx]) {
         writers.spawn(async move { tx.send(&patterned(n, MIB)).await.unwrap() });

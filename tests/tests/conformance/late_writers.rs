@@ -4,7 +4,6 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use verbstream::ErrorKind;
-use verbstream_tests::usual;
 use verbstream_tests::*;
 
 conformance!(
@@ -46,15 +45,22 @@ async fn the_end_mark_waits_for_a_claim_that_another_thread_is_filling(transport
 async fn a_large_try_send_is_delivered_before_the_end_mark(transport: Transport) {
     let (tx, mut rx) = transport.one_way_with(narrow()).await;
     tx.try_send(&patterned(7, MIB)).unwrap();
-    drop(tx);
+    tx.finish();
     assert_eq!(rx.recv().await.unwrap().unwrap(), patterned(7, MIB));
     expect_end(&mut rx).await;
 }
 
 async fn a_shutdown_behind_a_large_try_send_has_a_deadline(transport: Transport) {
-    let (tx, _rx) = transport.one_way_with(narrow().close_timeout(Duration::from_millis(1))).await;
-    tx.try_send(&patterned(7, 16 * MIB)).unwrap();
-    assert_error(&tx.shutdown().await.unwrap_err(), ErrorKind::TimedOut, &["close_timeout"]);
+    // Only over shared memory does the rest wait for the peer's program.
+    let is_stuck = transport == Transport::Shm;
+    let limit = Duration::from_millis(if is_stuck { 1 } else { 10_000 });
+    let (tx, _rx) = transport.one_way_with(narrow().close_timeout(limit)).await;
+    tx.try_send(&patterned(7, 2 * MIB)).unwrap();
+    match tx.shutdown().await {
+        Ok(()) => assert!(!is_stuck),
+        Err(error) if is_stuck => assert_error(&error, ErrorKind::TimedOut, &["close_timeout"]),
+        Err(error) => panic!("{error}"),
+    }
 }
 
 async fn a_shutdown_fails_if_the_receiver_leaves_during_a_large_try_send(transport: Transport) {

@@ -210,7 +210,7 @@ async fn a_flushed_loan_survives_an_abort(transport: Transport) {
 /// The loans are more than a device has memory windows for.
 async fn writers_in_both_directions_share_their_pools(transport: Transport) {
     const EACH: u64 = 24;
-    let (client, server) = transport.pair_with(pooled()).await;
+    let (client, server) = transport.pair_with(pooled().abort_on_drop(false)).await;
     let mut tasks = JoinSet::new();
     for End { mut rx, tx } in [client, server] {
         for (writer, tx) in (0..).zip([tx.clone(), tx.with_own_context().unwrap(), tx]) {

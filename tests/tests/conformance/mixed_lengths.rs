@@ -54,6 +54,7 @@ async fn send_all(tx: SendQueue) {
             }
         }
     }
+    tx.finish();
 }
 
 /// Takes some messages, by a call that changes often.
@@ -118,7 +119,7 @@ async fn lone_messages_lap_the_window(transport: Transport) {
         assert!(batch.get(0).unwrap() == sent, "message {n} is wrong");
         assert_eq!((rx.stats().messages, rx.stats().batches), (n + 1, n + 1));
     }
-    drop(tx);
+    tx.finish();
     assert!(rx.next_batch(1).await.unwrap().is_none());
 }
 
@@ -136,7 +137,7 @@ async fn batches_within_are_full_or_have_lingered(transport: Transport) {
     let next = Parked::new(patient.next()).await;
     queue(&tx, 3..5).await;
     assert_eq!(next.woken().await.unwrap().unwrap().len(), 4);
-    drop(tx);
+    tx.finish();
     assert_eq!(number(&patient.next().await.unwrap().unwrap()[0]), 4);
     assert!(patient.next().await.is_none());
 

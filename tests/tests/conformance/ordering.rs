@@ -36,7 +36,7 @@ async fn every_length_around_a_boundary_arrives_whole(transport: Transport) {
         for message in &sent {
             tx.send(message).await?;
         }
-        tx.send_batch(&sent).await
+        tx.send_batch(&sent).await.map(|()| tx.finish())
     });
     for expected in messages.iter().chain(&messages) {
         let message = rx.recv().await.unwrap().unwrap();
@@ -49,7 +49,7 @@ async fn every_length_around_a_boundary_arrives_whole(transport: Transport) {
 async fn each_tasks_messages_keep_their_order(transport: Transport) {
     const WRITERS: u64 = 6;
     const EACH: u64 = 2_000;
-    let (tx, mut rx) = transport.one_way_with(narrow()).await;
+    let (tx, mut rx) = transport.one_way_with(narrow().abort_on_drop(false)).await;
     let mut writers = JoinSet::new();
     for writer in 0..WRITERS {
         let tx = if writer < 4 { tx.clone() } else { tx.with_own_context().unwrap() };

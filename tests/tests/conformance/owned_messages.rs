@@ -49,7 +49,7 @@ async fn poll_recv_wakes_a_hand_written_future(transport: Transport) {
 
 async fn keeping_every_message_stalls_nothing(transport: Transport) {
     let (tx, mut rx) = transport.one_way_with(narrow()).await;
-    let sender = tokio::spawn(async move { tx.send_batch(overfill()).await });
+    let sender = tokio::spawn(async move { tx.send_batch(overfill()).await.map(|()| tx.finish()) });
     let mut kept = Vec::new();
     while let Some(message) = rx.recv().await.unwrap() {
         kept.push(message);

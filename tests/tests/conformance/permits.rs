@@ -34,7 +34,7 @@ async fn a_permit_is_filled_in_place_and_truncated(transport: Transport) {
 }
 
 async fn an_owned_permit_of_the_largest_size_moves_to_another_task(transport: Transport) {
-    let (tx, mut rx) = transport.one_way().await;
+    let (tx, mut rx) = transport.one_way_with(usual().abort_on_drop(false)).await;
     let len = tx.max_reserve();
     let mut permit = tx.reserve_owned(len).await.unwrap();
     // The permit keeps the direction open by itself.

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use tokio::task::yield_now;
 use verbstream::Wait;
-use verbstream_tests::usual;
 use verbstream_tests::*;
 
 const MODES: [Wait; 3] = [Wait::Sleep, Wait::Adaptive, Wait::Busy];
@@ -28,7 +27,7 @@ async fn a_waiting_receiver_is_woken_in_every_mode(transport: Transport) {
             next.woken().await;
         }
         let end = Parked::new(expect_end(&mut rx)).await;
-        drop(tx);
+        tx.finish();
         end.woken().await;
     }
 }

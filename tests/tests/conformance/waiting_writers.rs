@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 use futures::FutureExt;
 use tokio::task::{JoinHandle, JoinSet, coop, yield_now};
 use verbstream::{ErrorKind, RecvQueue, SendQueue, TrySendError, Wait};
-use verbstream_tests::usual;
 use verbstream_tests::*;
 
 conformance!(
@@ -111,7 +110,8 @@ async fn a_send_is_polled_a_few_times_however_many_writers_wait(transport: Trans
     const WRITERS: usize = 2000;
     /// A woken writer that a stalled thread leaves unpolled for this long has all others woken.
     const GRACE: Duration = Duration::from_millis(50);
-    let (tx, mut rx) = transport.one_way_with(narrow().wait(Wait::Sleep)).await;
+    let (tx, mut rx) =
+        transport.one_way_with(narrow().abort_on_drop(false).wait(Wait::Sleep)).await;
     let (polls, mut writers) = (Arc::new(AtomicUsize::new(0)), JoinSet::new());
     let start = Instant::now();
     for tx in std::iter::repeat_n(tx, WRITERS) {

@@ -7,7 +7,6 @@ use verbstream::remote::{Access, Descriptor, Region};
 use verbstream_tests::*;
 
 use crate::server::Server;
-use verbstream_tests::usual;
 
 #[test]
 #[ignore = "needs an RDMA device"]

@@ -1,5 +1,6 @@
 //! Many peers in one queue, over each transport and runtime.
 
+mod endings;
 mod hub;
 mod large_messages;
 mod loans;

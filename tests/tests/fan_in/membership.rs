@@ -4,7 +4,6 @@ use verbstream::{ErrorKind, PeerEvent, TryRecvError};
 use verbstream_tests::*;
 
 use crate::server::Server;
-use verbstream_tests::usual;
 
 conformance!(
     a_peer_leaves_after_its_last_message_and_the_queue_goes_on,
@@ -67,6 +66,7 @@ async fn a_peer_beyond_the_limit_is_refused_until_one_leaves(transport: Transpor
     };
     assert_error(&error, ErrorKind::Overflow, &["max_peers"]);
     for _ in 0..3 {
+        client.tx.finish();
         drop(client);
         assert_eq!(server.went().await, (id, None));
         (id, client) = server.join().await;
@@ -86,10 +86,10 @@ async fn a_disconnected_peer_is_stopped_both_ways(transport: Transport) {
     server.peers.sender(id).unwrap().send(b"goodbye").await.unwrap();
     assert!(server.peers.disconnect(id) && !server.peers.disconnect(id));
     assert_eq!(client.rx.recv().await.unwrap().unwrap(), "goodbye");
-    expect_end(&mut client.rx).await;
     expect_numbers(&mut server.rx, 0..5).await;
     assert_eq!(server.rx.waiting().unwrap(), 0);
     assert_eq!(server.went().await, (id, None));
+    expect_end(&mut client.rx).await;
     let error = client.tx.send_batch(overfill()).await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::PeerClosed);
 }
@@ -117,7 +117,7 @@ async fn dropping_the_queue_fails_every_peer_and_frees_the_address(transport: Tr
     drop(rx);
     assert!(matches!(peers.next_event().await, Some(PeerEvent::Left { .. })));
     assert!(peers.next_event().await.is_none());
-    expect_end(&mut client.rx).await;
+    assert_eq!(client.rx.recv().await.unwrap_err().kind(), ErrorKind::PeerLost);
     assert_eq!(client.tx.shutdown().await.unwrap_err().kind(), ErrorKind::PeerClosed);
     let refused = transport.client(usual()).connect(addr).await.unwrap_err();
     assert_eq!(refused.kind(), ErrorKind::ConnectionRefused);

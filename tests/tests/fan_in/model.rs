@@ -12,7 +12,6 @@ use verbstream::{Config, ErrorKind, PeerId, Peers, RecvQueue, SendQueue, TryRecv
 use verbstream_tests::*;
 
 use crate::server::Server;
-use verbstream_tests::usual;
 
 conformance!(random_calls_and_pauses_keep_every_byte_in_order);
 

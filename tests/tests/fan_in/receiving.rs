@@ -7,7 +7,6 @@ use verbstream::{ErrorKind, Wait};
 use verbstream_tests::*;
 
 use crate::server::Server;
-use verbstream_tests::usual;
 
 conformance!(
     each_peer_keeps_its_order_and_gets_its_own_replies,

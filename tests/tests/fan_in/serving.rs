@@ -8,7 +8,6 @@ use verbstream::{Config, ErrorKind, PeerId, TryRecvError};
 use verbstream_tests::*;
 
 use crate::server::Server;
-use verbstream_tests::usual;
 
 conformance!(
     a_batch_is_answered_peer_by_peer_and_in_order,
@@ -17,7 +16,7 @@ conformance!(
     a_pause_takes_back_what_was_fetched_ahead,
     a_paused_peers_sends_back_up,
     an_aborted_peer_sees_an_error,
-    abort_on_drop_spares_a_peer_that_leaves_in_order,
+    a_peer_that_leaves_in_order_gets_the_end_mark,
     after_stop_accepting_the_queue_ends_with_its_last_peer,
     closed_waits_for_the_last_connection,
     closed_waits_for_a_peer_that_came_before_the_queue,
@@ -39,6 +38,7 @@ async fn a_paused_peer_is_neither_given_nor_counted_and_loses_nothing(transport:
     assert!(server.peers.pause(id));
     assert_eq!(server.rx.watcher().waiting().unwrap(), 0);
     queue(&paused.tx, 10..20).await;
+    paused.tx.finish();
     drop(paused);
     queue(&other.tx, 100..103).await;
     expect_numbers(&mut server.rx, 100..103).await;
@@ -96,8 +96,8 @@ async fn an_aborted_peer_sees_an_error(transport: Transport) {
     assert_eq!(server.went().await, (id, None));
 }
 
-async fn abort_on_drop_spares_a_peer_that_leaves_in_order(transport: Transport) {
-    let server = Server::start(transport, narrow().abort_on_drop(true)).await;
+async fn a_peer_that_leaves_in_order_gets_the_end_mark(transport: Transport) {
+    let server = Server::start(transport, narrow()).await;
     let ((_, mut leaving), (_, mut staying)) = (server.join().await, server.join().await);
     leaving.tx.shutdown().await.unwrap();
     expect_end(&mut leaving.rx).await;
@@ -168,7 +168,7 @@ async fn each_peer_has_its_counts_and_its_identity(transport: Transport) {
     assert_eq!((counts(id), counts(idle)), (Some([5, 40, 15]), Some([0; 3])));
     let info = server.peers.info(id).unwrap();
     assert_eq!(info.cred().is_some(), info.addr().is_none());
-    server.peers.disconnect(id);
+    server.peers.abort(id);
     assert!(counts(id).is_none() && server.peers.info(id).is_none());
 }
 
@@ -183,7 +183,10 @@ async fn a_peer_that_does_not_read_its_replies_is_paused_and_gets_them_all(trans
                 .for_each(|request| request.reply(&patterned(number(&request), 4 * KIB)).unwrap());
         }
     });
-    let pipelining = tokio::spawn(async move { tx.send_batch((0..500).map(numbered)).await });
+    let pipelining =
+        tokio::spawn(
+            async move { tx.send_batch((0..500).map(numbered)).await.map(|()| tx.finish()) },
+        );
     while !peers.stats(id).unwrap().paused {
         tokio::task::yield_now().await;
     }
@@ -203,7 +206,7 @@ async fn joins_and_leaves_are_heard_while_the_queue_is_full(transport: Transport
     queue(&flooder.tx, 0..100).await;
     server.rx.wait_for(100).await.unwrap();
     let (id, visitor) = server.join().await;
-    drop(visitor);
+    visitor.tx.finish();
     assert_eq!(server.went().await, (id, None));
 }
 
@@ -306,11 +309,12 @@ async fn a_flush_and_a_shutdown_wait_for_the_replies_that_are_held(transport: Tr
     let request = server.rx.recv().await.unwrap().unwrap();
     overfill().for_each(|answer| request.reply(&answer).unwrap());
     let tx = server.peers.sender(id).unwrap();
-    let (flush, shutdown) = (Parked::new(tx.flush()).await, Parked::new(tx.shutdown()).await);
+    let flush = Parked::new(tx.flush()).await;
+    tx.finish();
     assert_eq!(request.reply(b"too late").unwrap_err().kind(), ErrorKind::Closed);
     expect_numbers(&mut client.rx, 0..512).await;
     expect_end(&mut client.rx).await;
-    flush.woken().await.and(shutdown.woken().await).unwrap();
+    flush.woken().await.and(tx.shutdown().await).unwrap();
 }
 
 async fn a_batch_is_answered_peer_by_peer_and_in_order(transport: Transport) {

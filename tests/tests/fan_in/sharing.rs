@@ -6,7 +6,6 @@ use verbstream::{PeerId, TrySendError};
 use verbstream_tests::*;
 
 use crate::server::Server;
-use verbstream_tests::usual;
 
 conformance!(
     busy_peers_get_equal_shares,

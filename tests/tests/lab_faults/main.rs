@@ -47,4 +47,3 @@ mod peers;
 mod profiles;
 mod removal;
 mod shim;
-mod version_1;

@@ -58,14 +58,9 @@ pub(crate) fn stop_in_handshake() {
     call!(shim_stop_in_handshake());
 }
 
-/// Makes every peer from now on seem to offer no features, as one of wire version 1 does.
-pub(crate) fn hide_features() {
-    call!(shim_hide_features(u64::MAX => u64));
-}
-
-/// The same for `FETCH` alone.
+/// Makes every peer from now on seem unable to fetch loans.
 pub(crate) fn hide_fetch() {
-    call!(shim_hide_features(1 << 3 => u64));
+    call!(shim_hide_fetch());
 }
 
 /// The most slots that one send queue has had taken.

@@ -1,5 +1,7 @@
 //! Some senders and their receiver: one random step, and the ways to end.
 
+use std::time::Duration;
+
 use fastrand::Rng;
 use futures::future::try_join_all;
 use verbstream::{ErrorKind, Message, PeerEvent, Permit, RecvQueue, SendQueue};
@@ -45,12 +47,13 @@ impl Direction {
             self.ledger.settle(entry, false);
             permit
         }));
-        let ending = self.rng.u8(..3);
+        let peers = self.rx.peers();
+        let ending = self.rng.u8(..if peers.is_some() { 6 } else { 4 });
         println!("ending {ending}");
         match ending {
             0 => {
                 let shutdown = try_join_all(senders.iter().map(SendQueue::shutdown));
-                tokio::join!(shutdown, self.read_to_end()).0.unwrap();
+                tokio::join!(shutdown, self.read_to_end(None)).0.unwrap();
                 for permit in permits {
                     assert_eq!(permit.commit().unwrap_err().kind(), ErrorKind::Closed);
                 }
@@ -60,7 +63,29 @@ impl Direction {
             }
             1 => {
                 drop((senders, permits));
-                self.read_to_end().await;
+                self.read_to_end(Some(ErrorKind::PeerLost)).await;
+            }
+            2 => {
+                senders.iter().for_each(SendQueue::finish);
+                drop((senders, permits));
+                self.read_to_end(None).await;
+            }
+            4 | 5 => {
+                let peers = peers.unwrap();
+                while peers.count() < self.connections {
+                    tokio::task::yield_now().await;
+                }
+                if ending == 4 {
+                    assert!(peers.ids().into_iter().all(|peer| peers.disconnect(peer)));
+                    self.read_to_end(None).await;
+                } else {
+                    // A message that is kept would keep its peer until the grace is over.
+                    self.kept.clear();
+                    tokio::join!(biased; peers.shutdown(Duration::MAX), self.read_to_end(None));
+                }
+                for tx in &senders {
+                    assert_eq!(tx.send(b"late").await.unwrap_err().kind(), ErrorKind::PeerClosed);
+                }
             }
             _ => {
                 drop(self.rx);
@@ -75,7 +100,8 @@ impl Direction {
         }
     }
 
-    async fn read_to_end(&mut self) {
+    /// Each direction must end in `fault`, or else as finished.
+    async fn read_to_end(&mut self, fault: Option<ErrorKind>) {
         let (peers, mut left) = (self.rx.peers(), 0);
         while left < self.connections {
             tokio::select! {
@@ -83,13 +109,17 @@ impl Direction {
                 event = async { peers.as_ref().unwrap().next_event().await }, if peers.is_some() => {
                     match event {
                         Some(PeerEvent::Joined { .. }) => {}
-                        Some(PeerEvent::Left { .. }) => left += 1,
+                        Some(PeerEvent::Left { .. }) if fault.is_none() => left += 1,
+                        Some(PeerEvent::Failed { error, .. }) if Some(error.kind()) == fault => left += 1,
                         other => panic!("{other:?}"),
                     }
                 }
-                batch = self.rx.next_batch(64) => match batch.unwrap() {
-                    Some(batch) => batch.iter().for_each(|message| _ = self.ledger.receive(&message)),
-                    None => left += 1,
+                batch = self.rx.next_batch(64) => match batch {
+                    Ok(Some(batch)) => batch.iter().for_each(|message| _ = self.ledger.receive(&message)),
+                    end => {
+                        assert_eq!(end.err().map(|error| error.kind()), fault);
+                        left = self.connections;
+                    }
                 },
             }
         }

@@ -17,7 +17,6 @@ use verbstream::{Config, TrySendError, Wait};
 use verbstream_tests::*;
 
 use crate::direction::Direction;
-use verbstream_tests::usual;
 
 conformance!(a_large_try_send_behind_a_permit_does_not_hold_up_a_shutdown);
 

@@ -38,7 +38,7 @@ async fn a_full_and_blocking_eventfd_hides_neither_the_end_nor_a_death(shape: Sh
         jam(&rogue.wake_host);
         let outcome = Parked::new(host.outcome(|_| panic!("nothing was sent"))).await;
         let mut control = Control::default();
-        control.end = ends;
+        control.end = ends.then_some(verbstream_proto::Ending::Finished);
         rogue.socket.write_all(&control.encode()).unwrap();
         drop(rogue);
         let expected = if ends { Ok(()) } else { Err(ErrorKind::PeerLost) };

@@ -106,7 +106,7 @@ async fn a_false_end_position_loses_no_message(shape: Shape) {
         put(&rogue.outbound, END, position);
         (0..3).for_each(|n| rogue.send(n));
         let mut control = Control::default();
-        control.end = true;
+        control.end = Some(verbstream_proto::Ending::Finished);
         rogue.socket.write_all(&control.encode()).unwrap();
         drop(rogue);
         let mut seen = Vec::new();

@@ -3,7 +3,7 @@
 use std::os::unix::fs::FileExt;
 
 use verbstream::ErrorKind;
-use verbstream_proto::{Features, LOAN_TAG, LoanFrame, LoanStatus};
+use verbstream_proto::{LOAN_TAG, LoanFrame, LoanStatus};
 use verbstream_tests::*;
 
 use crate::host::{Host, Shape};
@@ -37,7 +37,7 @@ async fn a_false_range_is_an_error_after_the_sound_loans(shape: Shape) {
         (1, 8, "still being read"),
         (9, POOL / 2 + 1, "above the size"),
     ] {
-        let mut rogue = Rogue::offering(&host.addr, Features::loans(POOL)).await;
+        let mut rogue = Rogue::offering(&host.addr, POOL).await;
         let _tx = host.admit().await;
         rogue.outbound.write_all_at(&numbered(7), FIRST_POOL).unwrap();
         name(&mut rogue, 0, 8 * KIB);
@@ -62,14 +62,14 @@ async fn a_loan_with_no_pool_is_an_error(shape: Shape) {
 
 async fn no_peer_can_shrink_the_pools(shape: Shape) {
     let host = start(shape).await;
-    let rogue = Rogue::offering(&host.addr, Features::loans(POOL)).await;
+    let rogue = Rogue::offering(&host.addr, POOL).await;
     assert_eq!(rogue.outbound.metadata().unwrap().len(), FIRST_POOL + 2 * POOL as u64);
     assert!(rogue.outbound.set_len(FIRST_POOL).is_err());
 }
 
 async fn a_loan_that_is_returned_twice_is_lent_once(shape: Shape) {
     let mut host = start(shape).await;
-    let rogue = Rogue::offering(&host.addr, Features::loans(POOL)).await;
+    let rogue = Rogue::offering(&host.addr, POOL).await;
     let tx = host.admit().await;
     let return_all =
         || rogue.inbound.write_all_at(&[LoanStatus::Returned as u8; 2048], STATUSES).unwrap();

@@ -10,7 +10,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use tokio::task::spawn_blocking;
 use verbstream::Addr;
-use verbstream_proto::{Features, HELLO_LEN, Hello, MAX_CONTEXTS, PACKET_LEN, lone_message_tag};
+use verbstream_proto::{HELLO_LEN, Hello, MAX_CONTEXTS, lone_message_tag};
 use verbstream_tests::*;
 
 /// In each ring of a [`narrow`] window.
@@ -25,8 +25,7 @@ pub(crate) const PAYLOAD: u64 = WORDS + 8 * BLOCKS;
 pub(crate) const RING_LEN: u64 = 256 + 72 * BLOCKS;
 pub(crate) const MEMORY_LEN: u64 = CREDIT + MAX_CONTEXTS as u64 * RING_LEN;
 
-pub(crate) const HELLO: Hello =
-    Hello { depth: 8, max_message_size: MIB, packet_len: PACKET_LEN, features: Features::NONE };
+pub(crate) const HELLO: Hello = Hello::new(8, MIB);
 
 pub(crate) struct Rogue {
     pub(crate) socket: UnixStream,
@@ -70,15 +69,15 @@ pub(crate) fn committed(blocks: u64, tag: u64) -> u64 {
 impl Rogue {
     /// Makes a sound handshake with a [`narrow`] listener.
     pub(crate) async fn connect(addr: &Addr) -> Self {
-        Self::offering(addr, Features::NONE).await
+        Self::offering(addr, 0).await
     }
 
-    pub(crate) async fn offering(addr: &Addr, features: Features) -> Self {
+    pub(crate) async fn offering(addr: &Addr, pool_len: usize) -> Self {
         let socket = dial(addr);
         let handshake = spawn_blocking(move || {
             let (inbound, wake_self) = greet(
                 &socket,
-                &Hello { features, ..HELLO }.encode(),
+                &Hello { pool_len, ..HELLO }.encode(),
                 MEMORY_LEN,
                 SealFlags::SHRINK,
             );

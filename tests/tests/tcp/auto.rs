@@ -7,7 +7,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use verbstream::Transport::{self, Rdma, Shm, Tcp};
 use verbstream::{Config, Connection, ErrorKind, Listener};
-use verbstream_proto::{Choice, Features, HELLO_LEN, Hello, OFFER_LEN, Offer, PACKET_LEN};
+use verbstream_proto::{Choice, HELLO_LEN, Hello, OFFER_LEN, Offer};
 use verbstream_tests::{
     Flavor, MIB, Netem, assert_error, expect_end, expect_numbers, lab, lab_tests, number, numbered,
     queue, run,
@@ -93,12 +93,7 @@ fn a_connection_without_the_token_takes_nobodys_place() {
         let listener = config.listen("auto://127.0.0.1:0").await.unwrap();
         let port = listener.local_addr().port().unwrap();
         let mut victim = TcpStream::connect(("127.0.0.1", port)).await.unwrap();
-        let hello = Hello {
-            depth: 4,
-            max_message_size: MIB,
-            packet_len: PACKET_LEN,
-            features: Features::MOVE,
-        };
+        let hello = Hello { moves: true, ..Hello::new(4, MIB) };
         victim.write_all(&hello.encode()).await.unwrap();
         let mut answer = [0; HELLO_LEN + OFFER_LEN];
         victim.read_exact(&mut answer).await.unwrap();

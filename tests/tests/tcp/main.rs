@@ -2,5 +2,6 @@
 
 mod addresses;
 mod auto;
+mod endings;
 mod links;
 mod strangers;

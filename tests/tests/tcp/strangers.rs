@@ -6,13 +6,11 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use verbstream::{Config, Connection, ErrorKind, Listener};
 use verbstream_proto::{
-    Features, HELLO_LEN, Hello, LOAN_TAG, LoanFrame, PACKET_LEN, Refusal, length_prefix,
-    loan_prefix,
+    HELLO_LEN, Hello, LOAN_TAG, LoanFrame, Refusal, length_prefix, loan_prefix,
 };
 use verbstream_tests::*;
 
-const HELLO: Hello =
-    Hello { depth: 4, max_message_size: MIB, packet_len: PACKET_LEN, features: Features::NONE };
+const HELLO: Hello = Hello::new(4, MIB);
 
 async fn stranger(listener: &Listener, bytes: &[u8]) -> TcpStream {
     let port = listener.local_addr().port().unwrap();
@@ -111,7 +109,7 @@ fn a_peer_that_breaks_the_rules_fails_only_its_own_connection() {
 fn a_peer_that_lies_about_a_loan_fails_its_connection() {
     run(Flavor::CurrentThread, async {
         let listener = Transport::Tcp.listen().await;
-        let hello = Hello { features: Features::loans(MIB), ..HELLO }.encode();
+        let hello = Hello { pool_len: MIB, ..HELLO }.encode();
         let bytes_of = |first| [loan_prefix(first, 8), numbered(7)].concat();
         let naming = |len| {
             let mut packet = [&length_prefix(64)[..], &[1, 0, 0, 0, 0, 0, 0, 0]].concat();

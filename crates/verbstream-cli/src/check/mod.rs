@@ -44,7 +44,7 @@ impl Check {
         let usage =
             format!("{addr} has no connections to check; use rdma://, tcp://, auto:// or shm://");
         ensure!(is_connection(addr), Usage(usage));
-        let (config, counters) = (self.route.config().abort_on_drop(true), Counters::read());
+        let (config, counters) = (self.route.config(), Counters::read());
         let (report, refusal) = if self.connect {
             client::run(&config, addr, &counters).await
         } else if self.listen {

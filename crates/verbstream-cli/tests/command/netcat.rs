@@ -96,6 +96,37 @@ fn a_closed_pipe_ends_the_receiver_quietly_and_fails_the_sender() {
 }
 
 #[test]
+fn of_senders_at_once_only_one_whose_line_was_written_succeeds() {
+    for addr in ["tcp://127.0.0.1:0", &shm()].repeat(10) {
+        let mut receiver = start(&format!("recv --lines {addr}"));
+        let send = format!("send --lines {}", receiver.address());
+        let senders =
+            [b'1', b'2', b'3', b'4', b'5', b'6'].map(|line| (line, start(&send).feed([line])));
+        let succeeded = senders
+            .map(|(line, sender)| (sender.finish().status == Some(0)).then_some([line, b'\n']));
+        assert_eq!(
+            receiver.finish().assert(0, "").stdout,
+            Vec::from_iter(succeeded.into_iter().flatten().flatten())
+        );
+    }
+}
+
+#[test]
+fn a_sender_succeeds_only_if_all_of_its_input_was_written() {
+    let to_a_full_disk = ["sh", "-c", r#"exec "$0" "$@" >/dev/full"#];
+    for (prefix, count, status) in [(&[][..], 3, 0), (&[], 2, 4), (&to_a_full_disk, 9, 4)] {
+        for addr in ["tcp://127.0.0.1:0", &shm()] {
+            let mut receiver = under(prefix, &format!("recv --lines --count {count} {addr}"));
+            start(&format!("send --lines {}", receiver.address()))
+                .feed(&b"a\nb\nc"[..])
+                .finish()
+                .assert(status, "");
+            receiver.finish();
+        }
+    }
+}
+
+#[test]
 fn the_exit_status_tells_a_mistake_from_an_absent_peer() {
     run("send sctp://127.0.0.1:1").assert(2, "scheme");
     run("send udp://127.0.0.1:9 --interface none").assert(2, "--interface is \"none\"");

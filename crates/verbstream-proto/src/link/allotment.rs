@@ -15,7 +15,7 @@ pub(super) struct Allotment {
     target: Option<usize>,
     recall_due: bool,
     /// Credit that we have given up, and not yet told the peer of.
-    returned: u32,
+    returned: u16,
 }
 
 impl Allotment {
@@ -29,7 +29,7 @@ impl Allotment {
         self.recall_due || self.returned > 0
     }
 
-    pub(super) fn take_news(&mut self) -> (bool, u32) {
+    pub(super) fn take_news(&mut self) -> (bool, u16) {
         (std::mem::take(&mut self.recall_due), std::mem::take(&mut self.returned))
     }
 }
@@ -90,7 +90,7 @@ impl Link {
         if control.recall && self.data_credits > 1 {
             // One is kept, so that the next message need not wait.
             let unused = std::mem::replace(&mut self.data_credits, 1) - 1;
-            self.allotment.returned = self.allotment.returned.saturating_add(unused as u32);
+            self.allotment.returned = self.allotment.returned.saturating_add(unused as u16);
         }
         Ok(())
     }

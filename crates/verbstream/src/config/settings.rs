@@ -7,7 +7,7 @@ use std::time::Duration;
 use rustix::process::{Resource, getrlimit};
 use verbstream_cq::{Options, Wait};
 use verbstream_proto::{
-    Features, Hello, MAX_DEPTH, MAX_MESSAGE_SIZE, MAX_POOL_LEN, PACKET_LEN, SLOT_PAYLOAD,
+    Hello, MAX_DEPTH, MAX_MESSAGE_SIZE, MAX_POOL_LEN, PACKET_LEN, SLOT_PAYLOAD,
 };
 
 use super::auto::{TokenUse, Transport};
@@ -48,10 +48,12 @@ pub struct Config {
     /// `None` unless it was set, since a default must not lock memory, or take it for many peers.
     pub(crate) loan_pool: Option<usize>,
     pub(crate) offers_loans: bool,
-    /// What the transport adds to the hello.
-    pub(crate) features: Features,
+    /// Whether the device can fetch loans.
+    pub(crate) fetches: bool,
+    pub(crate) tag: u16,
     pub(crate) max_peers: Option<usize>,
-    pub(crate) copy_payloads: bool,
+    /// `None` leaves it to the transport, which knows the peer.
+    pub(crate) copy_payloads: Option<bool>,
     pub(crate) abort_on_drop: bool,
     pub(crate) allowed_uids: Vec<u32>,
     pub(crate) transports: Vec<Transport>,
@@ -78,10 +80,11 @@ impl Config {
             spill_limit: 64 << 20,
             loan_pool: None,
             offers_loans: true,
-            features: Features::SUPPORTED,
+            fetches: false,
+            tag: 0,
             max_peers: None,
-            copy_payloads: false,
-            abort_on_drop: false,
+            copy_payloads: None,
+            abort_on_drop: true,
             allowed_uids: Vec::new(),
             transports: vec![Transport::Shm, Transport::Rdma, Transport::Tcp],
             token: TokenUse::None,
@@ -114,8 +117,8 @@ impl Config {
     }
 
     /// Further users that shared memory admits, as clients or as the listener. Each end must admit
-    /// the other. They are trusted not to rewrite a payload, unless [`copy_payloads`](Self::copy_payloads)
-    /// is on. A later call replaces the list.
+    /// the other. Their messages are [copied](Self::copy_payloads) on arrival.
+    /// A later call replaces the list.
     pub fn allow_uids(mut self, uids: impl IntoIterator<Item = u32>) -> Self {
         self.allowed_uids = uids.into_iter().collect();
         self
@@ -168,22 +171,31 @@ impl Config {
         self
     }
 
-    /// Copies each message to the heap on arrival, so that a `shm://` peer cannot change it while
-    /// it is read. Off by default, since it costs a copy and an allocation for each record. Large
-    /// messages then come in pieces, so that no `shm://` or `rdma://` peer can write to a pool that is
-    /// being read.
+    /// Whether to copy each message to the heap on arrival, so that a `shm://` peer cannot change it
+    /// while it is read. That costs a copy and an allocation for each record, and large messages come
+    /// in pieces. By default only the messages of another user's process are copied.
     pub fn copy_payloads(mut self, copy: bool) -> Self {
-        self.copy_payloads = copy;
+        self.copy_payloads = Some(copy);
         self
     }
 
-    /// Whether dropping the last `SendQueue` without a shutdown aborts the connection, once what was
-    /// sent is delivered. A task that is cancelled or returns early then cannot look finished to its
-    /// peer. Off by default, which sends the end mark.
+    /// What the peer gets after the last message, if the last `SendQueue` is dropped with no
+    /// [`shutdown`](crate::SendQueue::shutdown) or [`finish`](crate::SendQueue::finish). With `true`, the
+    /// default, it is [`PeerLost`](ErrorKind::PeerLost), so a task that is cancelled or returns early
+    /// cannot look finished. With `false` it is `None`, except in a panic. Either way only that
+    /// direction ends.
     ///
-    /// A peer of a fan-in queue that leaves in order still gets its end mark.
+    /// A [`ByteStream`](crate::ByteStream) closes on drop as a socket does, and a fan-in queue finishes
+    /// towards a client that has finished and been answered.
     pub fn abort_on_drop(mut self, abort: bool) -> Self {
         self.abort_on_drop = abort;
+        self
+    }
+
+    /// For the command, whose two ends know each other by it; see `Connection::peer_tag`.
+    #[doc(hidden)]
+    pub fn tag(mut self, tag: u16) -> Self {
+        self.tag = tag;
         self
     }
 
@@ -215,8 +227,8 @@ impl Config {
         self
     }
 
-    /// How long a shutdown waits for its acknowledgement: 10 s by default, from 1 ms to a day.
-    /// While large messages are still crossing a network, it starts again, up to 64 times.
+    /// How long a shutdown, or a disconnect, waits while nothing moves: 10 s by default, from 1 ms to
+    /// a day.
     pub fn close_timeout(mut self, limit: Duration) -> Self {
         self.close_timeout = limit;
         self
@@ -266,12 +278,16 @@ impl Config {
     }
 
     pub(crate) fn hello(&self) -> Hello {
-        let offers = self.offers_loans && !self.copy_payloads;
+        let offers = self.offers_loans && self.copy_payloads != Some(true);
         Hello {
             depth: self.queue_depth,
             max_message_size: self.max_message_size,
             packet_len: PACKET_LEN,
-            features: self.features.with(Features::loans(if offers { self.pool_len() } else { 0 })),
+            pool_len: if offers { self.pool_len() } else { 0 },
+            close_timeout: self.close_timeout,
+            moves: false,
+            fetches: self.fetches,
+            tag: self.tag,
         }
     }
 
@@ -281,7 +297,7 @@ impl Config {
 
     /// The bytes of a pool that is shared with the end that sent `hello`, or 0.
     pub(crate) fn pool_shared_with(&self, hello: &Hello) -> usize {
-        self.hello().features.pool_shared_with(hello.features)
+        self.hello().pool_shared_with(hello)
     }
 
     /// These settings, for where a pool costs too much to have by default.

@@ -23,7 +23,7 @@ pub(super) struct Dispatch<T> {
     pub(super) transmitter: Option<T>,
     pub(super) backlog: Backlog,
     arrivals: Option<Box<Arrivals>>,
-    /// Armed while no notification is to come that would cause another look at the contexts.
+    /// Armed unless datagrams wait already.
     pub(super) bell: SharedDoorbell,
     pub(super) outbox: Arc<Outbox>,
     /// Nothing is transmitted once it is over: after a failure, or a shutdown that is complete.
@@ -87,6 +87,14 @@ impl<T: Transmitter> Dispatch<T> {
         }
     }
 
+    /// What it leaves behind must not wait for the writer's task to yield.
+    pub(super) fn advance_for_writer(&mut self) {
+        self.advance();
+        if self.backlog.has_waiting() || self.backlog.has_unread() {
+            self.lifecycle.hurry();
+        }
+    }
+
     pub(super) fn start_flush(&mut self) -> FlushTicket {
         let ticket = self.backlog.start_flush();
         self.arrivals.iter_mut().for_each(|arrivals| arrivals.wanted = ticket);
@@ -128,11 +136,11 @@ impl<T: Transmitter> Dispatch<T> {
                 self.backlog.accepted(accepted);
             }
             freed |= self.backlog.completed(0);
-            if !self.backlog.is_idle() {
+            if self.backlog.has_waiting() {
                 return Ok(freed);
             }
             self.bell.arm();
-            if !self.backlog.has_unread() {
+            if !self.backlog.is_idle() || !self.backlog.has_unread() {
                 return Ok(freed);
             }
         }

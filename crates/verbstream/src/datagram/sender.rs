@@ -16,7 +16,7 @@ use verbstream_udp::socket::Losses;
 use super::Transmitter;
 use super::dispatch::Dispatch;
 use crate::driver::{self, Driver, destroy};
-use crate::send::{CloseDeadline, FlushTicket, Geometry, Outbox, Wire};
+use crate::send::{CloseDeadline, CloseProgress, FlushTicket, Geometry, Outbox, Wire};
 use crate::{Config, Error, ErrorKind, Result, SendQueue, Wait, lock};
 
 /// A queue whose messages, of up to `max_len` bytes, are one datagram each.
@@ -58,22 +58,28 @@ impl<T: Transmitter> Wire for Sender<T> {
         lock(&self.0).open_context(index)
     }
 
+    /// Behind datagrams in flight it leaves the new ones to the driver, so that they go together.
     fn wake(&self) {
-        lock(&self.0).advance();
+        let mut dispatch = lock(&self.0);
+        if dispatch.backlog.is_idle() {
+            dispatch.advance_for_writer()
+        } else {
+            dispatch.lifecycle.hurry()
+        }
     }
 
     fn reap(&self) {
-        self.wake();
+        lock(&self.0).advance_for_writer();
     }
 
     /// Skipped blocks bring no completion, so they are freed here.
     fn await_credit(&self) {
-        self.wake();
+        self.reap();
     }
 
     fn abort_message(&self, _: usize, _: u32) {}
 
-    fn fail(&self, error: Error) {
+    fn fail(&self, error: Error, _: Option<&str>) {
         lock(&self.0).stop(error);
     }
 
@@ -113,7 +119,7 @@ impl<T: Transmitter> CompletionSource for Notifications<T> {
     type Item = ();
 
     fn drain(&mut self, _: &mut Prefetch<()>) -> io::Result<Drained> {
-        self.0.wake();
+        lock(&self.0.0).advance();
         Ok(Drained::Empty)
     }
 
@@ -144,9 +150,9 @@ impl<T: Transmitter> Driver for SendDriver<T> {
         tokio::select! {
             biased;
             error = poll_fn(|cx| self.pump.poll_drain(cx)) => Err(Error::from_queue(error)),
-            _ = self.deadline.expired(&self.outbox) => {
+            _ = self.deadline.expired(&self.outbox, CloseProgress::default) => {
                 let text = format!(
-                    "the last datagrams did not leave within {:?}; check the link, or raise \
+                    "none of the last datagrams left within {:?}; check the link, or raise \
                      `Config::close_timeout`",
                     self.deadline.limit
                 );

@@ -151,7 +151,7 @@ async fn a_shutdown_whose_datagrams_never_leave_times_out() {
         tx.send(b"stuck").await.unwrap();
         let error = tx.shutdown().await.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::TimedOut);
-        assert!(error.to_string().contains("did not leave"), "{error}");
+        assert!(error.to_string().contains("none of the last datagrams"), "{error}");
         // The transmitter goes although the handle stays.
         while Arc::strong_count(&card.0) > 1 {
             tokio::task::yield_now().await;

@@ -6,7 +6,7 @@ use std::task::{Context, Waker};
 use verbstream_cq::{Branch, CompletionSource, Drained, Prefetch};
 
 use crate::connection::JoinState;
-use crate::recv::{AnySource, HeapQuota, MAX_TURN_RUN, Metadata, Pause, Peer, Run};
+use crate::recv::{AnySource, HeapQuota, MAX_TURN_RUN, Metadata, Pause, Peer, Replies, Run};
 use crate::{Connection, Error, PeerId, Result, SendQueue};
 
 /// Fewer runs than this cannot have made a member's buffers grow.
@@ -37,6 +37,8 @@ pub(super) struct Member {
     pub(super) last_release: u64,
     /// How it stopped. It leaves once its runs are back.
     pub(super) outcome: Option<Result<()>>,
+    /// The queue was dropped with runs of its, which may not have been answered.
+    pub(super) was_abandoned: bool,
     /// `runs_in` at the last audit, and its arrivals when a caller last made room for more.
     audited_runs: u64,
     room_made_at: Option<(u64, u64)>,
@@ -45,7 +47,8 @@ pub(super) struct Member {
 impl Member {
     pub(super) fn new(id: PeerId, index: usize, connection: Connection) -> Self {
         let Connection { rx, tx, join_state, .. } = connection;
-        let peer = Peer::new(id, index, tx.clone(), join_state.membership.clone());
+        let peer =
+            Peer { id, index, replies: Replies::new(tx.clone(), join_state.membership.clone()) };
         Self {
             id,
             branch: Branch::new(rx.stream),
@@ -63,9 +66,20 @@ impl Member {
             checked_at: 0,
             last_release: 0,
             outcome: None,
+            was_abandoned: false,
             audited_runs: 0,
             room_made_at: None,
         }
+    }
+
+    pub(super) fn replies(&self) -> &Arc<Replies> {
+        &self.metadata.peer.as_ref().expect("`new` gave it one").replies
+    }
+
+    /// Whether all that it sent was read and, as far as can be told, answered.
+    pub(super) fn is_answered(&self) -> bool {
+        !self.was_abandoned
+            || self.sender.stats().messages >= self.join_state.membership.received().0
     }
 
     #[inline]

@@ -5,6 +5,7 @@
 //! their messages only as it hands them over, so that it can be fair, and can pause one.
 
 mod budget;
+mod events;
 mod idle_peers;
 mod mailbox;
 mod member;
@@ -13,4 +14,5 @@ mod source;
 mod task;
 mod work_list;
 
-pub use peers::{PeerEvent, PeerStats, Peers};
+pub use events::{PeerEvent, PeerStats};
+pub use peers::Peers;

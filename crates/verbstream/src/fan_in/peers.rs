@@ -3,95 +3,102 @@
 use std::collections::{HashMap, VecDeque};
 use std::fmt;
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
+use tokio::runtime::Handle;
 use tokio::sync::Notify;
+use tokio::task::AbortHandle;
 
+use super::events::{PeerEvent, PeerStats};
 use super::mailbox::FanInShared;
+use super::member::Member;
+use crate::driver::Lifecycle;
 use crate::listener::{Admission, Closer, ListenGuard};
-use crate::recv::{Membership, Pause};
-use crate::send::Outbox;
-use crate::{Addr, Connection, Error, PeerId, PeerInfo, RecvQueue, SendQueue, SendStats, lock};
+use crate::recv::{Membership, Pause, Replies};
+use crate::send::Direction;
+use crate::{Error, PeerId, PeerInfo, RecvQueue, SendQueue, lock};
 
 /// Unread events that are kept, beyond a join and a leave for each of `max_peers`.
 const SPARE_EVENTS: usize = 1024;
 
-/// A change in a queue's peers.
-///
-/// Each peer has one `Joined`, queued before its first message, and then one `Left` or `Failed`,
-/// queued once the batch with its last message has gone back.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub enum PeerEvent {
-    /// A peer has connected.
-    #[non_exhaustive]
-    Joined {
-        /// Who.
-        peer: PeerId,
-        /// Its address, over `rdma://`.
-        addr: Option<Addr>,
-    },
-    /// A peer has sent its end mark, or was [disconnected](Peers::disconnect) or [aborted](Peers::abort).
-    #[non_exhaustive]
-    Left {
-        /// Who.
-        peer: PeerId,
-    },
-    /// A peer has died or broken the protocol, or its link has failed.
-    #[non_exhaustive]
-    Failed {
-        /// Who.
-        peer: PeerId,
-        /// Why.
-        error: Error,
-    },
-    /// This end could not take a peer, such as for want of a place or of locked memory.
-    #[non_exhaustive]
-    Refused {
-        /// Why.
-        error: Error,
-    },
-    /// Events were read too slowly, and the oldest were dropped.
-    #[non_exhaustive]
-    Missed {
-        /// How many.
-        events: u64,
-    },
-}
-
-/// Running totals of one peer.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct PeerStats {
-    /// Its messages that have reached the pre-fetch buffer, whether or not they were read.
-    pub messages: u64,
-    /// Their payload bytes.
-    pub bytes: u64,
-    /// Whether it is paused, by [`Peers::pause`] or until its [replies](crate::Message::reply) leave.
-    pub paused: bool,
-    /// What was sent to it.
-    pub sent: SendStats,
-}
+const SHUTDOWN_REASON: &str = "the server is shutting down, and its grace period is over";
 
 /// One peer, as the user's calls reach it.
 #[derive(Clone)]
 struct PeerHandle {
-    sender: SendQueue,
+    direction: Direction,
+    replies: Weak<Replies>,
     membership: Arc<Membership>,
+    lifecycle: Arc<Lifecycle>,
     info: PeerInfo,
+    /// Its direction has ended, and all of its messages were read.
+    has_left: bool,
+}
+
+impl PeerHandle {
+    fn is_present(&self) -> bool {
+        !((self.has_left || self.membership.is_dismissed()) && self.direction.has_ended())
+    }
+
+    /// Asks for its end mark. Returns whether that is the first time.
+    fn stop(&self) -> bool {
+        let is_first = self.membership.disconnect();
+        if is_first && !self.direction.stop_peer() {
+            self.membership.dismiss();
+        }
+        is_first
+    }
+
+    fn abort(&self, reason: Option<&str>) {
+        self.membership.dismiss();
+        self.direction.abort(reason);
+    }
+}
+
+/// How far a [`Peers::shutdown`] has come, which decides what a late joiner meets.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Phase {
+    #[default]
+    Serving,
+    Disconnecting,
+    Aborting,
+}
+
+impl Phase {
+    fn apply(self, peer: &PeerHandle) {
+        match self {
+            Self::Serving => {}
+            Self::Disconnecting => _ = peer.stop(),
+            Self::Aborting => peer.abort(Some(SHUTDOWN_REASON)),
+        }
+    }
 }
 
 #[derive(Default)]
 struct Roster {
+    /// Each until it has left and its connection is over.
     peers: HashMap<PeerId, PeerHandle>,
-    /// Peers that connected before the listener became a queue, and so have no place.
-    early: Vec<Weak<Outbox>>,
+    phase: Phase,
     stopped_accepting: bool,
+    /// The last handshake is over too.
+    admits_no_more: bool,
     events: VecDeque<PeerEvent>,
     missed: u64,
     closed: bool,
 }
 
+/// Takes a peer off the roster when it is dropped, as it is with its runtime too.
+struct Departure(Peers, PeerId);
+
+impl Drop for Departure {
+    fn drop(&mut self) {
+        let _handle = lock(&self.0.0.roster).peers.remove(&self.1);
+    }
+}
+
 struct PeersState {
+    runtime: Handle,
+    handshakes: AbortHandle,
     closer: Closer,
     admission: Arc<Admission>,
     max_peers: usize,
@@ -102,6 +109,8 @@ struct PeersState {
 }
 
 /// The peers of a queue that [`Listener::into_recv_queue`](crate::Listener::into_recv_queue) made.
+///
+/// A peer is here, and counts, until both of its directions have ended.
 ///
 /// ```
 /// use verbstream::{Connection, Listener, PeerEvent};
@@ -152,36 +161,100 @@ impl Peers {
         }
     }
 
-    /// The way to a peer that has not left. While it is kept, the peer sees no end mark.
+    /// The way to a peer, unless our direction has ended. While it is kept, the peer sees no end mark.
     pub fn sender(&self, peer: PeerId) -> Option<SendQueue> {
-        self.find(peer).map(|handle| handle.sender)
+        self.find(peer)?.direction.sender()
     }
 
-    /// The peers that have joined and not left, oldest first.
+    /// The peers, oldest first.
     pub fn ids(&self) -> Vec<PeerId> {
-        let mut ids: Vec<_> = lock(&self.0.roster).peers.keys().copied().collect();
+        let peers = self.all().into_iter().filter(|(_, handle)| handle.is_present());
+        let mut ids = Vec::from_iter(peers.map(|(peer, _)| peer));
         ids.sort_unstable();
         ids
     }
 
-    /// How many peers have joined and not left.
+    /// How many peers there are.
     pub fn count(&self) -> usize {
-        lock(&self.0.roster).peers.len()
+        lock(&self.0.roster).peers.values().filter(|handle| handle.is_present()).count()
     }
 
-    /// Ends both directions to a peer, and says whether it was there.
+    /// Has a peer's later sends fail. Returns `false` if it is not here, or was disconnected already.
     ///
-    /// Its messages in the pre-fetch buffer are still delivered, and then its sends fail. What was
-    /// sent to it, [replies](crate::Message::reply) included, leaves within
-    /// [`Config::close_timeout`](crate::Config::close_timeout), or that peer gets an error.
+    /// What it had sent is delivered, even if it was paused, and can be answered. It gets EOF once the
+    /// last of those messages is dropped, which ends every [`sender`](Self::sender) too. If that cuts a
+    /// waiting send short, or if nothing moves for [`Config::close_timeout`](crate::Config::close_timeout),
+    /// it gets an error.
     pub fn disconnect(&self, peer: PeerId) -> bool {
-        self.dismiss(peer, |handle| handle.sender.close())
+        let Some(handle) = self.find(peer) else { return false };
+        let replies = handle.replies.upgrade();
+        replies.iter().for_each(|replies| replies.end_direction_on_drop());
+        let is_first = handle.stop();
+        if lock(&self.0.roster).peers.get(&peer).is_some_and(|handle| handle.has_left) {
+            handle.direction.finish_on_drop();
+        }
+        if replies.is_none() {
+            handle.direction.close();
+        }
+        is_first
     }
 
-    /// Like [`disconnect`](Self::disconnect), but as with [`SendQueue::abort`], that peer gets an
-    /// error and no end mark.
+    /// Ends both directions at once, as [`SendQueue::abort`] does, and says whether the peer was here.
+    /// Its messages in the pre-fetch buffer are still delivered.
     pub fn abort(&self, peer: PeerId) -> bool {
-        self.dismiss(peer, |handle| handle.sender.abort())
+        self.find(peer).map(|handle| handle.abort(None)).is_some()
+    }
+
+    /// [`abort`](Self::abort), with a reason as in [`SendQueue::abort_with`].
+    pub fn abort_with(&self, peer: PeerId, reason: &str) -> bool {
+        self.find(peer).map(|handle| handle.abort(Some(reason))).is_some()
+    }
+
+    /// Stops accepting, disconnects every peer, aborts those that remain after `grace`, and returns
+    /// once every connection is over. That is at most 1 s after `grace`.
+    ///
+    /// Go on receiving meanwhile, since a peer remains until its messages are read and dropped. It also
+    /// remains while a [`sender`](Self::sender) is kept, so a long answer may finish.
+    ///
+    /// # Cancel safety
+    ///
+    /// If cancelled, the shutdown goes on in the background.
+    pub async fn shutdown(&self, grace: Duration) {
+        self.stop_accepting();
+        self.enter(Phase::Disconnecting);
+        let peers = self.clone();
+        self.0.runtime.spawn(async move {
+            if tokio::time::timeout(grace, peers.all_gone()).await.is_err() {
+                peers.0.handshakes.abort();
+                peers.enter(Phase::Aborting);
+            }
+        });
+        self.all_gone().await;
+    }
+
+    fn enter(&self, phase: Phase) {
+        let mut roster = lock(&self.0.roster);
+        roster.phase = roster.phase.max(phase);
+        drop(roster);
+        self.all().iter().for_each(|(_, handle)| phase.apply(handle));
+    }
+
+    /// Waits until nobody can join, and every connection is over.
+    async fn all_gone(&self) {
+        self.wait_until(|roster| roster.admits_no_more || roster.closed).await;
+        for (_, handle) in self.all() {
+            handle.lifecycle.retired().await;
+        }
+    }
+
+    async fn wait_until(&self, is_so: impl Fn(&Roster) -> bool) {
+        loop {
+            let changed = self.0.changed.notified();
+            if is_so(&lock(&self.0.roster)) {
+                return;
+            }
+            changed.await;
+        }
     }
 
     /// Has later calls neither give nor count a peer's messages, so that its sends back up. Nothing
@@ -204,50 +277,43 @@ impl Peers {
 
     /// Waits until the queue has ended or is dropped, and its connections are over.
     ///
-    /// When the queue gives `None`, the last answers and end marks may still be on their way, for up
-    /// to [`Config::close_timeout`](crate::Config::close_timeout). A [`sender`](Self::sender) or an
-    /// owned message that is kept holds its connection open, and so holds this up.
+    /// When the queue gives `None`, the last answers and end marks may still be on their way.
+    /// A [`sender`](Self::sender) or an owned message that is kept holds its connection open, and so holds this up.
     ///
     /// # Cancel safety
     ///
     /// It is cancel safe.
     pub async fn closed(&self) {
-        loop {
-            let changed = self.0.changed.notified();
-            if self.is_closed() {
-                break;
-            }
-            changed.await;
-        }
+        self.wait_until(|roster| roster.closed).await;
+        self.all_gone().await;
         self.0.admission.all_free(self.0.max_peers).await;
-        let early = Vec::from_iter(lock(&self.0.roster).early.iter().filter_map(Weak::upgrade));
-        for outbox in early {
-            // It returns once the end mark is acknowledged, or can no longer be.
-            let _ = outbox.wait_until(|| false).await;
-        }
     }
 
-    /// Who a peer is, if it has not left.
+    /// Who a peer is.
     pub fn info(&self, peer: PeerId) -> Option<PeerInfo> {
         self.find(peer).map(|handle| handle.info)
     }
 
-    /// The running totals of a peer that has not left.
+    /// The running totals of a peer.
     pub fn stats(&self, peer: PeerId) -> Option<PeerStats> {
-        let PeerHandle { sender, membership, .. } = self.find(peer)?;
+        let PeerHandle { direction, membership, .. } = self.find(peer)?;
         let (messages, bytes) = membership.received();
-        Some(PeerStats { messages, bytes, paused: membership.is_paused(), sent: sender.stats() })
+        Some(PeerStats { messages, bytes, paused: membership.is_paused(), sent: direction.stats() })
     }
 
     fn find(&self, peer: PeerId) -> Option<PeerHandle> {
-        lock(&self.0.roster).peers.get(&peer).cloned()
+        let handle = lock(&self.0.roster).peers.get(&peer).cloned();
+        handle.filter(PeerHandle::is_present)
     }
 
-    fn dismiss(&self, peer: PeerId, end: fn(&PeerHandle)) -> bool {
-        let Some(handle) = lock(&self.0.roster).peers.remove(&peer) else { return false };
-        handle.membership.dismiss();
-        end(&handle);
-        true
+    fn all(&self) -> Vec<(PeerId, PeerHandle)> {
+        lock(&self.0.roster).peers.iter().map(|(&peer, handle)| (peer, handle.clone())).collect()
+    }
+
+    pub(super) fn admit_no_more(&self) {
+        if !std::mem::replace(&mut lock(&self.0.roster).admits_no_more, true) {
+            self.0.changed.notify_waiters();
+        }
     }
 
     pub(super) fn has_stopped_accepting(&self) -> bool {
@@ -258,6 +324,8 @@ impl Peers {
         let max_peers = listener.max_peers;
         let max_events = 2 * max_peers + SPARE_EVENTS;
         Self(Arc::new(PeersState {
+            runtime: listener.runtime.clone(),
+            handshakes: listener.task.clone(),
             closer: listener.closer.clone(),
             admission: listener.admission.clone(),
             max_peers,
@@ -268,18 +336,37 @@ impl Peers {
         }))
     }
 
-    pub(super) fn add(&self, peer: PeerId, connection: &Connection) {
-        if connection.join_state.ticket.is_none() {
-            lock(&self.0.roster).early.push(connection.tx.outbox());
-        }
-        let (sender, info) = (connection.tx.clone(), connection.peer_info());
-        let (membership, addr) = (connection.join_state.membership.clone(), info.addr.clone());
-        lock(&self.0.roster).peers.insert(peer, PeerHandle { sender, membership, info });
+    pub(super) fn add(&self, member: &Member, info: PeerInfo) {
+        let (peer, addr) = (member.id, info.addr.clone());
+        let handle = PeerHandle {
+            direction: member.sender.direction(),
+            replies: Arc::downgrade(member.replies()),
+            membership: member.join_state.membership.clone(),
+            lifecycle: member.join_state.lifecycle.clone(),
+            info,
+            has_left: false,
+        };
+        let mut roster = lock(&self.0.roster);
+        let phase = roster.phase;
+        roster.peers.insert(peer, handle.clone());
+        drop(roster);
         self.report(PeerEvent::Joined { peer, addr });
+        phase.apply(&handle);
     }
 
+    /// The peer's direction has ended, and its messages are read.
     pub(super) fn remove(&self, peer: PeerId, fault: Option<Error>) {
-        let _sender = lock(&self.0.roster).peers.remove(&peer);
+        let lifecycle = lock(&self.0.roster).peers.get_mut(&peer).map(|handle| {
+            handle.has_left = true;
+            handle.lifecycle.clone()
+        });
+        if let Some(lifecycle) = lifecycle {
+            let departure = Departure(self.clone(), peer);
+            self.0.runtime.spawn(async move {
+                lifecycle.retired().await;
+                drop(departure);
+            });
+        }
         self.report(
             fault.map_or(PeerEvent::Left { peer }, |error| PeerEvent::Failed { peer, error }),
         );

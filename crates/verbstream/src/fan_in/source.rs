@@ -1,5 +1,6 @@
 //! The source of a queue of many peers: which of them to drain, and whose messages come next.
 
+use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -17,7 +18,7 @@ use super::member::Member;
 use super::peers::Peers;
 use super::work_list::WorkList;
 use crate::listener::ListenGuard;
-use crate::recv::{HeapQuota, MAX_TURN_RUN, Pause, Run};
+use crate::recv::{HeapQuota, MAX_TURN_RUN, Run};
 use crate::{Config, Connection, Error, PeerId, Result};
 
 /// Empty drains after which a peer is armed and left alone. Arming costs its sender a system call,
@@ -35,7 +36,8 @@ pub(super) struct FanIn {
     idle_peers: IdlePeers,
     /// The members with messages queued, in the order of their turns: a deficit round robin.
     ready: WorkList,
-    last_selected: usize,
+    /// The member and the count of the latest runs that were selected, oldest first.
+    turns: VecDeque<(usize, usize)>,
     messages_since_look: usize,
     /// The members whose windows may have filled since a caller last made room.
     filling: WorkList,
@@ -48,6 +50,7 @@ pub(super) struct FanIn {
     quota: HeapQuota,
     calls: u64,
     releases: u64,
+    is_dropped: bool,
     spare_mailbox: Mailbox,
     listener_outcome: Option<Result<()>>,
     /// The member that last showed that more may come, which spares a search.
@@ -74,7 +77,7 @@ impl FanIn {
             active: WorkList::default(),
             idle_peers: IdlePeers::default(),
             ready: WorkList::default(),
-            last_selected: 0,
+            turns: VecDeque::new(),
             messages_since_look: 0,
             filling: WorkList::default(),
             pausing: WorkList::default(),
@@ -83,6 +86,7 @@ impl FanIn {
             quota: HeapQuota::new(config.spill_limit),
             calls: 0,
             releases: 0,
+            is_dropped: false,
             spare_mailbox: Mailbox::default(),
             listener_outcome: None,
             last_open: 0,
@@ -136,8 +140,10 @@ impl FanIn {
         self.shared.budget.open(peer, index, join_state.membership.clone());
         join_state.membership.join(peer, index, self.shared.clone());
         self.idle_peers.add(index, &mut join_state.watch);
-        self.peers.add(peer, &connection);
-        self.members.insert(Member::new(peer, index, connection))
+        let info = connection.peer_info();
+        let member = Member::new(peer, index, connection);
+        self.peers.add(&member, info);
+        self.members.insert(member)
     }
 
     #[cold]
@@ -163,17 +169,30 @@ impl FanIn {
 
     /// Gives paused members their selected runs back, unless the consumer holds any run.
     fn withdraw(&mut self, buffer: &mut Prefetch<Run>) {
+        self.forget_read_turns(buffer);
         let is_paused =
             |index| self.members.get(index).is_some_and(|member| member.branch.is_paused());
-        let Some(runs) =
-            buffer.withdraw(is_paused(self.last_selected), |run| is_paused(index_of(run)))
-        else {
-            return;
-        };
+        let hidden = self.turns.iter().filter(|turn| is_paused(turn.0)).map(|turn| turn.1).sum();
+        let Some(runs) = buffer.withdraw(hidden, |run| is_paused(index_of(run))) else { return };
+        self.turns.retain(|turn| !is_paused(turn.0));
         self.withdrawal_due = false;
         for (run, skip) in runs {
             self.members[index_of(&run)].put_back(buffer, &mut self.quota, run, skip);
         }
+    }
+
+    /// Leaves in `turns` only the messages that are not handed over yet.
+    #[inline]
+    fn forget_read_turns(&mut self, buffer: &Prefetch<Run>) {
+        let (mut left, mut kept) = (buffer.selected(), 0);
+        for (_, messages) in self.turns.iter_mut().rev() {
+            if left == 0 {
+                break;
+            }
+            *messages = left.min(*messages);
+            (left, kept) = (left - *messages, kept + 1);
+        }
+        self.turns.drain(..self.turns.len() - kept);
     }
 
     /// Fails the peers that have stalled in a large message, if others wait because of them.
@@ -215,7 +234,7 @@ impl FanIn {
 
     #[inline]
     fn leave_if_done(&mut self, index: usize) {
-        if self.members[index].is_done() {
+        if self.members[index].is_done() && !self.is_dropped {
             self.leave(index);
         }
     }
@@ -226,12 +245,18 @@ impl FanIn {
         self.idle_peers.remove(index, &member.join_state.watch);
         self.shared.budget.close(member.id);
         let (peer, outcome) = (member.id, member.outcome.take());
-        if let Some(Ok(())) = outcome {
-            member.sender.end_on_drop();
+        let membership = &member.join_state.membership;
+        let has_ended =
+            outcome.as_ref().is_some_and(|outcome| outcome.is_ok() || membership.is_disconnected());
+        if std::thread::panicking() {
+            // A task that sends its answers may have the last handle, and knows of no panic.
+            member.sender.finish_on_drop(false);
+        } else if has_ended && member.is_answered() {
+            member.sender.finish_on_drop(true);
         }
         // Our own abort may reach the source before the dismissal does.
-        let fault =
-            outcome.and_then(Result::err).filter(|_| !member.join_state.membership.is_dismissed());
+        let fault = outcome.and_then(Result::err).filter(|_| !membership.is_dismissed());
+        let fault = membership.eviction().or(fault);
         drop(member);
         self.peers.remove(peer, fault);
         // A sleeper may have to hear of the listener's outcome now.
@@ -265,8 +290,8 @@ impl FanIn {
         }
         if member.has_runs() {
             self.filling.push(index);
-        } else if member.is_done() {
-            self.leave(index);
+        } else {
+            self.leave_if_done(index);
         }
         more
     }
@@ -330,7 +355,7 @@ impl FanIn {
         }
         let messages = member.select(buffer, &mut self.quota);
         member.deficit = member.deficit.saturating_sub(messages);
-        self.last_selected = index;
+        self.turns.push_back((index, messages));
         self.messages_since_look += messages;
         let may_have_more = member.has_more || member.drained_in != self.calls;
         if messages > 0 && member.branch.queued() == 0 && may_have_more {
@@ -389,6 +414,7 @@ impl CompletionSource for FanIn {
     fn select(&mut self, buffer: &mut Prefetch<Run>, n: usize) {
         // What arrives meanwhile waits for a later call, so that this one ends.
         let n = n.min(buffer.len());
+        self.forget_read_turns(buffer);
         while buffer.selected() < n {
             if self.messages_since_look >= MESSAGES_BETWEEN_LOOKS {
                 // A member that had nothing at the last drain may have sent since.
@@ -465,6 +491,11 @@ impl CompletionSource for FanIn {
         self.depth
     }
 
+    fn abandon(&mut self) {
+        self.is_dropped = true;
+        self.members.iter_mut().for_each(|(_, member)| member.was_abandoned = member.has_runs());
+    }
+
     fn close(&mut self, unread: usize) {
         self.listen_guard = None;
         self.shared.take(&mut Mailbox::default());
@@ -473,10 +504,7 @@ impl CompletionSource for FanIn {
             // What was unread went back in the last release, unless it was paused.
             let lost = member.has_runs() || (unread > 0 && member.last_release == self.releases);
             member.branch.relay().close(lost.into());
-            // The task that sends its answers has the last handle, and knows of no panic.
-            if std::thread::panicking() && member.join_state.membership.has_pause(Pause::Replies) {
-                member.sender.abort_on_drop();
-            }
+            member.outcome.take_if(|outcome| lost && outcome.is_ok());
             self.leave(index);
         }
         self.peers.close();

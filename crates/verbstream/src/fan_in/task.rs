@@ -98,6 +98,9 @@ impl FanInTask {
             if self.peers.is_closed() {
                 return;
             }
+            if !listening {
+                self.peers.admit_no_more();
+            }
             let next_audit = || audit_at.unwrap_or_else(|| Instant::now() + audit_period);
             audit_at = self.shared.budget.has_line().then(next_audit);
             let next_shrink = || shrink_at.unwrap_or_else(|| Instant::now() + IDLE_PERIOD);
@@ -112,6 +115,7 @@ impl Drop for FanInTask {
         self.shared.post(Notice::NextDrain, |mailbox| {
             mailbox.listener_outcome.get_or_insert_with(|| Err(Error::runtime_gone()));
         });
+        self.peers.admit_no_more();
         if self.peers.is_closed() {
             // A connection that came too late must not live as long as the user's handles.
             self.shared.take(&mut Default::default());

@@ -53,8 +53,8 @@ pub(crate) fn start<F: Fabric>(
     let engine = Engine::new(fabric, link, config, pool_len);
     let protocol = &engine.protocol;
     let (outbox, bell) = (protocol.outbox.clone(), protocol.poster.bell.clone());
-    let join_state = JoinState { membership: protocol.inbox.membership.clone(), watch, ticket };
-    let lifecycle = protocol.lifecycle.clone();
+    let (membership, lifecycle) = (protocol.inbox.membership.clone(), protocol.lifecycle.clone());
+    let join_state = JoinState { membership, lifecycle: lifecycle.clone(), watch, _ticket: ticket };
     let engine = SharedEngine::new(engine);
 
     let source = LinkSource { engine: engine.clone(), lifecycle, depth: config.queue_depth };
@@ -73,5 +73,5 @@ pub(crate) fn start<F: Fabric>(
     })?;
     engine.lock().post();
     driver::spawn(config, engine, &rx, monitor);
-    Ok(Connection::new(rx, tx, join_state, peer))
+    Ok(Connection { peer_tag: hello.tag, ..Connection::new(rx, tx, join_state, peer) })
 }

@@ -1,5 +1,7 @@
 //! The reading side of a link's send contexts.
 
+use verbstream_proto::Ending;
+
 use super::packetizer::Packetizer;
 use crate::send::FlushTicket;
 
@@ -7,8 +9,8 @@ use crate::send::FlushTicket;
 pub(crate) struct SendContexts {
     /// In the order in which they were opened.
     pub(super) open: Vec<Packetizer>,
-    /// A shutdown has begun.
-    pub(crate) closing: bool,
+    /// What the end mark is to say, once a shutdown has begun.
+    pub(crate) ending: Option<Ending>,
 }
 
 impl SendContexts {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at};
+use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at, sleep_until};
 use verbstream_cq::{Pump, Wait, Watcher};
 use verbstream_proto::{Keepalive, PoolAddress, PoolMessage};
 
@@ -21,9 +21,8 @@ use crate::error::{Error, Result};
 use crate::recv::{AnySource, RecvQueue};
 use crate::send::{CloseDeadline, Outbox};
 
-/// A whole pool may be unsent when a shutdown begins, so its deadline starts again while that moves.
-/// This many times let the default pool cross a link of 1 Mbit/s.
-const CLOSE_RESTARTS: u32 = 64;
+/// How long a link outlives an abort, unless the peer hangs up sooner, having heard the reason.
+const LAST_WORD_LIMIT: Duration = Duration::from_secs(1);
 
 /// The part of a transport that only the driver uses, with no lock held.
 pub(crate) trait Monitor<F: Fabric>: Send + Sized + 'static {
@@ -53,9 +52,8 @@ struct LinkDriver<F, M> {
     watch: FabricWatch<F>,
     outbox: Arc<Outbox>,
     deadline: CloseDeadline,
-    /// The progress of loans when the deadline last started, and how often it may start again.
-    loan_progress: u64,
-    restarts_left: u32,
+    /// When to give up on the last word of an abort.
+    abort_ends: Option<Instant>,
     ticks: Interval,
     link_timeout: Duration,
     /// Once the link has stopped. It goes before the monitor.
@@ -145,8 +143,7 @@ pub(super) fn spawn<F: Fabric>(
         },
         outbox,
         deadline: CloseDeadline::new(config.close_timeout),
-        loan_progress: 0,
-        restarts_left: CLOSE_RESTARTS,
+        abort_ends: None,
         ticks,
         link_timeout: config.link_timeout,
         fabric: None,
@@ -156,18 +153,14 @@ pub(super) fn spawn<F: Fabric>(
 }
 
 impl<F: Fabric, M: Monitor<F>> LinkDriver<F, M> {
-    fn restart_deadline(&mut self) -> Option<()> {
-        let progress = self.watch.engine.lock().loan_progress();
-        self.restarts_left = self.restarts_left.checked_sub(1)?;
-        (std::mem::replace(&mut self.loan_progress, progress) != progress)
-            .then(|| self.deadline.restart())
-    }
-
     /// Waits for a tick, or for a fault.
     async fn next_tick(&mut self) -> Result<()> {
-        if !self.deadline.has_started() {
-            self.loan_progress = self.watch.engine.lock().loan_progress();
+        let engine = self.watch.engine.clone();
+        if self.abort_ends.is_none() && engine.lock().protocol.abort.is_some() {
+            self.abort_ends = Some(Instant::now() + LAST_WORD_LIMIT);
+            self.watch.queue.drain();
         }
+        let abort_ends = self.abort_ends;
         let fault = poll_fn(|cx| match (self.watch.poll::<M>(cx), &mut self.monitor) {
             (Poll::Pending, Some(monitor)) => monitor.poll_fault(cx, &self.watch.engine),
             (polled, _) => polled,
@@ -177,7 +170,8 @@ impl<F: Fabric, M: Monitor<F>> LinkDriver<F, M> {
             biased;
             error = fault => return Err(error),
             _ = self.ticks.tick() => {}
-            error = self.deadline.expired(&self.outbox) => return self.restart_deadline().ok_or(error),
+            error = self.deadline.expired(&self.outbox, || engine.lock().close_progress()) => return Err(error),
+            () = sleep_until(abort_ends.unwrap_or_else(Instant::now)), if abort_ends.is_some() => return Err(Error::closed()),
         }
         if !self.watch.engine.lock().tick()? {
             let what = "the link did not answer";

@@ -19,7 +19,10 @@ use crate::config::Config;
 use crate::driver::{Lifecycle, lock};
 use crate::error::{Error, ErrorKind, Result};
 use crate::recv::{Inbox, Run, drain_then_report};
-use crate::send::{Outbox, free_pages};
+use crate::send::{CloseProgress, Outbox, free_pages};
+
+/// No device reads less of a loan between two of its reports.
+const LEAST_FETCHED: u64 = 8 << 10;
 
 /// Locked after the receive queue's lock, and before the outbox's.
 pub(crate) struct SharedEngine<F>(Arc<Mutex<Engine<F>>>);
@@ -51,6 +54,9 @@ pub(crate) struct Engine<F> {
     pub(super) driver_stands_by: bool,
     sending: Activity,
     receiving: Activity,
+    /// How much had come for the receiver, when the close deadline last looked.
+    received: u64,
+    has_reported_end: bool,
 }
 
 /// The part of an [`Engine`] that is the same over every fabric.
@@ -75,6 +81,9 @@ pub(super) struct Protocol {
     has_locked_contexts: bool,
     /// The peer broke the protocol, so its later packets mean nothing.
     distrusted: bool,
+    /// What every call fails with, since either end aborted with a reason. After our own abort the
+    /// link lives on until the peer has heard.
+    pub(super) abort: Option<Error>,
 }
 
 impl<F: Fabric> Engine<F> {
@@ -101,6 +110,7 @@ impl<F: Fabric> Engine<F> {
             proof: traits.proof,
             has_locked_contexts: traits.has_locked_contexts,
             distrusted: false,
+            abort: None,
         };
         let (sending, receiving) = Default::default();
         Self {
@@ -110,13 +120,17 @@ impl<F: Fabric> Engine<F> {
             driver_stands_by: false,
             sending,
             receiving,
+            received: 0,
+            has_reported_end: false,
         }
     }
 
     /// The fabric, while the connection runs.
     pub(crate) fn fabric(&mut self) -> Result<&mut F> {
         match &mut self.fabric {
-            Some(fabric) if !self.protocol.lifecycle.is_over() => Ok(fabric),
+            Some(fabric) if !self.protocol.lifecycle.is_over() && self.protocol.abort.is_none() => {
+                Ok(fabric)
+            }
             _ => Err(self.protocol.fault()),
         }
     }
@@ -151,10 +165,9 @@ impl<F: Fabric> Engine<F> {
             self.poll(buffer);
             Ok(Drained::Empty)
         });
+        let is_open = !self.protocol.link.session.peer_ended() && self.protocol.abort.is_none();
         match drained {
-            Ok(Drained::Empty | Drained::More) if !self.protocol.link.session.peer_ended() => {
-                drained
-            }
+            Ok(Drained::Empty | Drained::More) if is_open => drained,
             _ => self.end_receiving(drained),
         }
     }
@@ -180,21 +193,40 @@ impl<F: Fabric> Engine<F> {
         }
     }
 
-    /// The peer's end mark has come, or `drained` is the outcome of the whole connection.
+    /// The peer's end mark has come, an end has aborted, or `drained` is the outcome of the whole
+    /// connection.
     fn end_receiving(&mut self, drained: Result<Drained>) -> Result<Drained> {
-        let Protocol { link, poster, inbox, outbox, proof, .. } = &mut self.protocol;
+        let Protocol { link, poster, inbox, outbox, proof, abort, lifecycle, .. } =
+            &mut self.protocol;
+        let drained = abort.clone().map_or(drained, Err);
         if let Ok(Drained::Ended) | Err(_) = drained {
             let fault = drained.clone().err().unwrap_or_else(Error::closed);
-            let is_lost = fault.kind() == ErrorKind::PeerLost;
+            let is_lost = fault.kind() == ErrorKind::PeerLost && abort.is_none();
             if is_lost && poster.end_completed && *proof == Proof::Completion {
                 // The peer saw the end and exited before its acknowledgement could leave.
                 outbox.delivered();
             }
             outbox.fail(fault);
-            self.fabric.iter_mut().for_each(F::stop);
+            self.fabric.iter_mut().filter(|_| lifecycle.is_over()).for_each(F::stop);
         }
         inbox.end();
-        if link.session.peer_ended() { Ok(Drained::Ended) } else { drained }
+        match link.session.peer_ending() {
+            None => drained,
+            // The queue keeps its first outcome, and an error would be made for each drain.
+            Some(_) if std::mem::replace(&mut self.has_reported_end, true) => Ok(Drained::Ended),
+            Some(ending) => Error::of_ending(ending).map(|()| Drained::Ended),
+        }
+    }
+
+    /// Ends the connection with `error` for this end, and has the driver see `reason` to the peer.
+    pub(super) fn abort_with(&mut self, error: Error, reason: &str) {
+        let Protocol { link, poster, lifecycle, abort, .. } = &mut self.protocol;
+        if abort.is_none() && !lifecycle.is_over() {
+            (*abort, poster.is_over) = (Some(error), true);
+            link.session.abort_with(reason);
+            lifecycle.wake();
+            self.post();
+        }
     }
 
     /// [`advance`](Self::advance), after a change that the poster has not seen.
@@ -211,8 +243,16 @@ impl<F: Fabric> Engine<F> {
         let fabric = self.fabric.as_mut().filter(|it| !lifecycle.is_over() && !it.is_busy());
         match fabric.map_or(Ok(false), |fabric| poster.post_reply(link, fabric)) {
             Ok(true) => {}
-            Ok(false) => self.post(),
+            Ok(false) => self.post_and_hurry(),
             Err(error) => self.protocol.fail(error),
+        }
+    }
+
+    /// [`post`](Self::post), for a writer. What that leaves behind must not wait for its task to yield.
+    pub(super) fn post_and_hurry(&mut self) {
+        self.post();
+        if self.protocol.poster.has_left_behind || self.fabric.as_ref().is_some_and(F::is_busy) {
+            self.protocol.lifecycle.hurry();
         }
     }
 
@@ -220,7 +260,9 @@ impl<F: Fabric> Engine<F> {
     #[inline]
     pub(super) fn exchange(&mut self, runs: &mut Vec<Run>) -> bool {
         let protocol = &mut self.protocol;
-        let (false, Some(fabric)) = (protocol.lifecycle.is_over(), &mut self.fabric) else {
+        let (false, Some(fabric)) =
+            (protocol.lifecycle.is_over() || protocol.abort.is_some(), &mut self.fabric)
+        else {
             return false;
         };
         let mut is_made = false;
@@ -270,12 +312,16 @@ impl<F: Fabric> Engine<F> {
         !self.protocol.poster.is_idle || self.fabric.as_ref().is_some_and(F::is_busy)
     }
 
-    /// Rises while the bytes of loans are moving.
-    pub(super) fn loan_progress(&self) -> u64 {
-        let Protocol { fetch_reports, poster, .. } = &self.protocol;
-        fetch_reports
-            + poster.loan_writes.completed
-            + self.fabric.as_ref().map_or(0, F::loan_progress)
+    pub(super) fn close_progress(&mut self) -> CloseProgress {
+        let Protocol { link, fetch_reports, poster, outbox, .. } = &self.protocol;
+        let (delivered, received) = self.fabric.as_ref().map_or((0, 0), F::progress);
+        let fetched = (*fetch_reports).min(outbox.loans.bytes_sent() / LEAST_FETCHED);
+        // The acknowledgement may be behind the peer's own data.
+        if link.session.is_receiving() {
+            self.received = received + u64::from(link.packets_received());
+        }
+        let moved = delivered + fetched + poster.progress() + self.received;
+        CloseProgress { awaits_peer: link.session.awaits_peer_end(), moved }
     }
 
     /// Called a few times in each `link_timeout`. Returns whether the link still counts as alive.
@@ -283,11 +329,9 @@ impl<F: Fabric> Engine<F> {
         self.shrink_if_idle()?;
         let Protocol { link, poster, keepalive, proof, .. } = &mut self.protocol;
         self.fabric.as_mut().map_or(Ok(()), |fabric| fabric.tick(link))?;
-        if *proof != Proof::EchoOnDemand {
+        if *proof != Proof::Echo {
             // An end that may not send yet is waiting for the peer's first packet.
-            let tick = keepalive.tick(poster.awaits_answer() || !link.may_send());
-            poster.set_silent(keepalive.is_overdue());
-            match tick {
+            match keepalive.tick(poster.awaits_answer() || !link.may_send()) {
                 Tick::Dead => return Ok(false),
                 Tick::Probe => poster.request_probe(),
                 Tick::Alive => {}
@@ -308,7 +352,12 @@ impl<F: Fabric> Engine<F> {
         }
         if self.receiving.is_idle(protocol.link.packets_received()) {
             protocol.inbox.free_spare_buffers();
-            self.fabric.as_mut().map_or(Ok(()), F::shrink)?;
+            if let Some(fabric) = &mut self.fabric {
+                // Even one slot that is not posted again can hold much memory.
+                protocol.link.repost();
+                protocol.slots.post_free(fabric)?;
+                fabric.shrink()?;
+            }
         }
         Ok(())
     }
@@ -335,10 +384,24 @@ impl Protocol {
             {
                 return slots.discard(slot);
             }
-            // SAFETY: the caller's promise.
-            Completion::Packet { slot, bytes } => unsafe {
-                slots.take_packet((slot, bytes), link, inbox, buffer)
-            },
+            Completion::Packet { slot, bytes } if self.abort.is_some() => {
+                // Only its credit matters, which the last word may wait for.
+                let _ = link.receive(bytes);
+                return slots.discard(slot);
+            }
+            Completion::Immediate { slot, .. } if self.abort.is_some() => {
+                return slots.discard(slot);
+            }
+            Completion::Packet { slot, bytes } => {
+                // SAFETY: the caller's promise.
+                let taken = unsafe { slots.take_packet((slot, bytes), link, inbox, buffer) };
+                if let Ok(Some(control)) = &taken
+                    && let Some(reason) = control.reason(bytes)
+                {
+                    self.lifecycle.fail(self.abort.insert(Error::peer_aborted(reason)).clone());
+                }
+                taken
+            }
             Completion::Immediate { slot, immediate } => {
                 slots.take_immediate((slot, immediate), link, inbox, buffer).map(|()| None)
             }
@@ -372,6 +435,12 @@ impl Protocol {
         }
     }
 
+    /// The end mark is to follow what the contexts have accepted.
+    pub(super) fn close_contexts(&mut self) {
+        self.poster.contexts.ending = self.outbox.ending();
+        self.lifecycle.wake();
+    }
+
     fn note_progress(&mut self, answered: bool) {
         self.poster.is_idle = false;
         if answered {
@@ -402,6 +471,9 @@ impl Protocol {
             _ => {}
         }
         self.fetch_reports += u64::from(self.link.names_loans());
+        if control.stop && self.outbox.disconnected() {
+            self.close_contexts();
+        }
         if control.end_ack {
             self.outbox.loans.take_all_back();
             self.outbox.delivered();
@@ -455,10 +527,15 @@ impl Protocol {
     pub(super) fn fail(&self, error: Error) {
         // Once all was said, the peer may hang up first.
         let is_orderly = error.kind() == ErrorKind::PeerLost && self.link.session.is_finished();
-        self.lifecycle.finish(if is_orderly { Ok(()) } else { Err(error) });
+        self.lifecycle.finish(if is_orderly {
+            Ok(())
+        } else {
+            Err(self.abort.clone().unwrap_or(error))
+        });
     }
 
     fn fault(&self) -> Error {
-        self.lifecycle.outcome().cloned().and_then(Result::err).unwrap_or_else(Error::closed)
+        let fault = self.lifecycle.outcome().cloned().and_then(Result::err);
+        self.abort.clone().or(fault).unwrap_or_else(Error::closed)
     }
 }

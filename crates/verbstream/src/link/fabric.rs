@@ -45,9 +45,10 @@ pub(crate) unsafe trait Fabric: Send + Sized + 'static {
     /// No loan will be sent from the pool, whose memory lives on.
     fn deregister_pool(&mut self) {}
 
-    /// Rises while it writes the bytes of loans.
-    fn loan_progress(&self) -> u64 {
-        0
+    /// Counts that rise while bytes reach the peer, and while its bytes reach us, where completions
+    /// do not show that.
+    fn progress(&self) -> (u64, u64) {
+        (0, 0)
     }
 
     /// See `Wire::expose_loan`.
@@ -188,12 +189,9 @@ pub(crate) enum Proof {
     Completion,
     /// A later read of the peer's beacon, which an iWARP device answers alone.
     Beacon,
-    /// A later echo, which the peer's program answers. An empty read would need no beacon, but a
-    /// Soft-iWARP peer ends the connection if one arrives while it is sending. So that is kept for
-    /// a peer that has fallen silent, as a stopped process does.
-    Echo { allows_reads: bool },
-    /// An echo, but only for a flush or a close: [`Fabric::tick`] finds a dead link.
-    EchoOnDemand,
+    /// A later echo, which the peer's program answers. It is asked for only by a flush or a close,
+    /// since [`Fabric::tick`] finds a dead link.
+    Echo,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -217,6 +215,11 @@ pub(crate) enum Body {
         bytes: [u8; CONTROL_LEN],
         is_end: bool,
     },
+    /// A control message and the reason of an abort. There is at most one.
+    LastWord {
+        head: [u8; CONTROL_LEN],
+        data: Borrowed,
+    },
     /// Bytes of our pool, for the same place in the peer's. It takes no slot of the peer.
     Write {
         offset: usize,
@@ -225,14 +228,12 @@ pub(crate) enum Body {
     },
     /// It takes no slot of the peer, and is there for its completion.
     Nothing,
-    /// Of the peer's beacon, or of no bytes. It completes only once the peer has answered, and so
-    /// perhaps after later requests.
-    Read {
-        of_beacon: bool,
-    },
+    /// Of the peer's beacon. It completes only once the peer has answered, and so perhaps after
+    /// later requests.
+    Read,
 }
 
-/// A writer's own bytes.
+/// Bytes that last only while they are posted.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Borrowed(pub(crate) NonNull<[u8]>);
 

@@ -159,7 +159,7 @@ impl Network {
         let Some((request @ Request { id, body, signalled }, mut bytes)) = next.flatten() else {
             return false;
         };
-        let is_read = matches!(body, Body::Read { .. });
+        let is_read = matches!(body, Body::Read);
         let answered = is_read || self.proof == Proof::Completion;
         match (step, body, &bytes) {
             (Step::Transmit, Body::Packet(packet), _) => {
@@ -169,6 +169,10 @@ impl Network {
             }
             (Step::Transmit, Body::Control { bytes: control, .. }, _) => {
                 bytes = Some(control.into())
+            }
+            (Step::Transmit, Body::LastWord { head, data }, _) => {
+                // SAFETY: the link's session keeps the reason for as long as it lives.
+                bytes = Some([&head[..], unsafe { data.0.as_ref() }].concat());
             }
             (Step::Transmit, Body::Write { offset, len, .. }, _) => {
                 let start = from.pool.get().unwrap().as_ptr().wrapping_add(offset);

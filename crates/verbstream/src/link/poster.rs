@@ -26,7 +26,7 @@ const MAX_UNSIGNALLED_LEN: usize = 1024;
 
 pub(super) struct Poster {
     pub(super) contexts: SendContexts,
-    /// Armed while nothing in flight will cause another look at the contexts.
+    /// Armed unless a packet waits already.
     pub(super) bell: SharedDoorbell,
     /// Oldest first. The last `planned` are not posted yet.
     requests: VecDeque<Request>,
@@ -50,6 +50,8 @@ pub(super) struct Poster {
     pub(super) answered: bool,
     /// No data waits for a completion or for credit, and a writer with more will ring the bell.
     pub(super) is_idle: bool,
+    /// A packet waits for a completion or for credit.
+    pub(super) has_left_behind: bool,
     ping_due: bool,
     /// The peer has acknowledged the end mark, or needs none.
     pub(super) is_over: bool,
@@ -85,6 +87,7 @@ impl Poster {
             next_context: 0,
             answered: false,
             is_idle: false,
+            has_left_behind: false,
             ping_due: false,
             is_over: false,
             end_completed: false,
@@ -141,16 +144,17 @@ impl Poster {
     /// Posts all that may go now. Returns whether blocks were freed, or a flush may be done.
     pub(super) fn post(&mut self, link: &mut Link, fabric: &mut impl Fabric) -> Result<bool> {
         let mut changed = self.prober.as_mut().is_some_and(|prober| prober.take_echo(link));
-        let is_urgent = self.contexts.closing || self.contexts.iter().any(Packetizer::is_flushing);
+        let is_urgent =
+            self.contexts.ending.is_some() || self.contexts.iter().any(Packetizer::is_flushing);
         let mut left_behind = self.post_chain(link, fabric, Gathered::default())?;
-        // Without credit or slots, the completion that brings them brings us back here too.
-        // But a flush or a close asks for credit only once it has a packet, so it must hear of one.
-        if !self.is_gated() && (is_urgent || self.has_room_for_data(link)) {
+        // What was left behind waits for a completion or for credit, which brings us back here.
+        if !left_behind {
             self.bell.arm();
             if self.contexts.iter().any(Packetizer::has_next_record) {
                 left_behind = self.post_chain(link, fabric, Gathered::default())?;
             }
         }
+        self.has_left_behind = left_behind;
         let waits =
             is_urgent || left_behind || !self.gates.is_empty() || !self.has_room_for_data(link);
         self.is_idle = (self.is_over || !waits)
@@ -175,13 +179,16 @@ impl Poster {
             }
         }
         let (left_behind, closing) =
-            (self.contexts.iter().any(Packetizer::has_packet), self.contexts.closing);
+            (self.contexts.iter().any(Packetizer::has_packet), self.contexts.ending.is_some());
         if left_behind && (flushing || closing) {
             link.ask_for_credit(if closing { Urgency::Close } else { Urgency::Flush });
         }
         // The end mark's completion must mean that everything has arrived.
-        if closing && !link.names_loans() && self.contexts.iter().all(Packetizer::is_finished) {
-            link.session.end();
+        if let Some(ending) = self.contexts.ending
+            && !link.names_loans()
+            && self.contexts.iter().all(Packetizer::is_finished)
+        {
+            link.session.end(ending);
         }
         if link.is_control_due() {
             self.plan_control(link);
@@ -288,8 +295,8 @@ impl Poster {
         else {
             return false;
         };
-        if let Probe::Read { of_beacon } = probe {
-            self.plan(Body::Read { of_beacon });
+        if probe == Probe::Read {
+            self.plan(Body::Read);
         }
         self.leave_room_for_probes();
         true
@@ -304,7 +311,11 @@ impl Poster {
 
     fn plan_control(&mut self, link: &mut Link) {
         while let Some(control) = self.has_room(link).then(|| link.send_control()).flatten() {
-            self.plan(Body::Control { bytes: control.encode(), is_end: control.end });
+            let head = control.encode();
+            self.plan(match control.reason_len {
+                None => Body::Control { bytes: head, is_end: control.end.is_some() },
+                Some(_) => Body::LastWord { head, data: Borrowed(link.session.reason().into()) },
+            });
         }
     }
 
@@ -328,7 +339,7 @@ impl Poster {
                 }
                 Body::Control { is_end, .. } => self.end_completed |= is_end,
                 Body::Write { .. } => self.loan_writes.complete(),
-                Body::Piece { .. } | Body::Nothing | Body::Read { .. } => {}
+                Body::Piece { .. } | Body::LastWord { .. } | Body::Nothing | Body::Read => {}
             }
         }
         while self.gates.front().is_some_and(|&gate| gate <= id) {
@@ -357,9 +368,9 @@ impl Poster {
         }
     }
 
-    /// Reports whether an answer is overdue, so that the next post may ask in another way.
-    pub(super) fn set_silent(&mut self, is_silent: bool) {
-        self.prober.iter_mut().for_each(|prober| prober.set_silent(is_silent));
+    /// Rises as what was posted is found to have arrived, where completions do not show that.
+    pub(super) fn progress(&self) -> u64 {
+        self.loan_writes.completed + self.prober.as_ref().map_or(0, |prober| prober.arrived())
     }
 
     pub(super) fn is_flushed(&self, ticket: &FlushTicket) -> bool {

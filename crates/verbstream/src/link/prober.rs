@@ -18,10 +18,9 @@ const PROBE_EVERY: usize = 32 << 10;
 const MAX_READS: usize = 8;
 
 /// A probe that the poster must send.
+#[derive(PartialEq)]
 pub(super) enum Probe {
-    Read {
-        of_beacon: bool,
-    },
+    Read,
     /// The link has queued it.
     Echo,
 }
@@ -38,7 +37,7 @@ pub(super) struct Prober {
     unprobed_bytes: usize,
     probe_every: usize,
     requested: bool,
-    peer_is_silent: bool,
+
     covers_last_word: bool,
 }
 
@@ -53,7 +52,7 @@ impl Prober {
             unprobed_bytes: 0,
             probe_every: PROBE_EVERY.max(send_window / MAX_READS),
             requested: false,
-            peer_is_silent: false,
+
             covers_last_word: false,
         }
     }
@@ -63,13 +62,8 @@ impl Prober {
         self.requested = true;
     }
 
-    /// Reports whether the peer has sent nothing for longer than an echo should take.
-    pub(super) fn set_silent(&mut self, is_silent: bool) {
-        self.peer_is_silent = is_silent && self.echo.is_some();
-    }
-
     pub(super) fn count_bytes(&mut self, len: usize) {
-        if self.proof != Proof::EchoOnDemand {
+        if self.proof == Proof::Beacon {
             self.unprobed_bytes += len;
         }
     }
@@ -86,6 +80,11 @@ impl Prober {
 
     pub(super) fn awaits_answer(&self) -> bool {
         self.requested || self.echo.is_some() || !self.reads.is_empty()
+    }
+
+    /// The blocks that are known to have arrived.
+    pub(super) fn arrived(&self) -> u64 {
+        self.arrived.iter().sum()
     }
 
     pub(super) fn has_arrived(&self, ticket: &FlushTicket) -> bool {
@@ -112,25 +111,14 @@ impl Prober {
             contexts.iter().any(|it| it.flush_end().min(it.posted()) > self.probed[it.context]);
         let is_due = self.requested || self.holds_data() || flush_waits;
         let probe = match self.proof {
-            Proof::Beacon if is_due && self.reads.len() < MAX_READS => {
-                Probe::Read { of_beacon: true }
-            }
-            Proof::Echo { allows_reads: true } if self.peer_is_silent && self.reads.is_empty() => {
-                Probe::Read { of_beacon: false }
-            }
-            Proof::Echo { .. } | Proof::EchoOnDemand if is_due && self.echo.is_none() => {
-                Probe::Echo
-            }
+            Proof::Beacon if is_due && self.reads.len() < MAX_READS => Probe::Read,
+            Proof::Echo if is_due && self.echo.is_none() => Probe::Echo,
             _ => return None,
         };
         contexts.iter().for_each(|it| self.probed[it.context] = it.posted());
-        (self.unprobed_bytes, self.requested, self.peer_is_silent) = (0, false, false);
+        (self.unprobed_bytes, self.requested) = (0, false);
         match probe {
-            Probe::Read { .. } => {
-                self.reads.push_back((id, self.probed));
-                // The read will show all that it would.
-                self.echo = None;
-            }
+            Probe::Read => self.reads.push_back((id, self.probed)),
             Probe::Echo => self.echo = Some((link.ask_for_echo(), self.probed)),
         }
         Some(probe)
@@ -154,6 +142,5 @@ impl Prober {
         for (arrived, &posted) in self.arrived.iter_mut().zip(posted) {
             *arrived = posted.max(*arrived);
         }
-        self.peer_is_silent = false;
     }
 }

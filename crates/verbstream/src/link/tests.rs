@@ -12,8 +12,7 @@ use super::fake::{CHAINS_IN_FLIGHT, Network, Step};
 use super::standby::{GRACE, SHARED_TURNS};
 use crate::{Config, Connection, Error, ErrorKind, Wait};
 
-pub(super) const PROOFS: [Proof; 4] =
-    [Proof::Completion, Proof::Beacon, Proof::Echo { allows_reads: true }, Proof::EchoOnDemand];
+pub(super) const PROOFS: [Proof; 3] = [Proof::Completion, Proof::Beacon, Proof::Echo];
 /// Below the first keepalive, which could cover for a lost wake-up.
 pub(super) const SOON: Duration = Duration::from_secs(1);
 
@@ -49,7 +48,8 @@ async fn exchange(connection: Connection, count: usize) {
 #[tokio::test(start_paused = true)]
 async fn messages_arrive_in_order_whatever_the_order_of_completions() {
     for (seed, proof) in PROOFS.into_iter().cycle().take(48).enumerate() {
-        let (network, [client, server]) = Network::connect(proof, &config([1, 2, 16][seed % 3]));
+        let (network, [client, server]) =
+            Network::connect(proof, &config([1, 2, 16][seed / 3 % 3]));
         network.run(seed as u64);
         let both = async { join!(exchange(client, 100), exchange(server, 100)) };
         timeout(SOON, both).await.unwrap_or_else(|_| panic!("seed {seed} hangs with {proof:?}"));
@@ -92,7 +92,8 @@ async fn converse(connection: Connection, asks: bool, count: usize) {
 #[tokio::test(start_paused = true)]
 async fn requests_and_replies_keep_their_order_and_their_credit() {
     for (seed, proof) in PROOFS.into_iter().cycle().take(12).enumerate() {
-        let (network, [client, server]) = Network::connect(proof, &config([1, 2, 16][seed % 3]));
+        let (network, [client, server]) =
+            Network::connect(proof, &config([1, 2, 16][seed / 3 % 3]));
         network.run(seed as u64);
         let both = async { join!(converse(client, true, 1200), converse(server, false, 1200)) };
         timeout(SOON, both).await.unwrap_or_else(|_| panic!("seed {seed} hangs with {proof:?}"));
@@ -102,7 +103,7 @@ async fn requests_and_replies_keep_their_order_and_their_credit() {
 #[tokio::test(start_paused = true)]
 async fn lone_messages_that_have_arrived_take_the_short_way() {
     for (seed, proof) in PROOFS.into_iter().cycle().take(12).enumerate() {
-        let (network, mut ends) = Network::connect(proof, &config([8, 16, 64][seed % 3]));
+        let (network, mut ends) = Network::connect(proof, &config([8, 16, 64][seed / 3 % 3]));
         for round in 0..2000 {
             let ([from, to], message) = (&mut ends, vec![round as u8; round % 200]);
             from.split().1.try_send(&message).unwrap();
@@ -160,7 +161,7 @@ async fn what_arrived_before_a_fault_comes_before_it() {
 #[tokio::test(start_paused = true)]
 async fn an_idle_link_lives_and_a_dead_one_fails_within_the_timeout() {
     let limit = config(8).link_timeout;
-    for proof in &PROOFS[..3] {
+    for proof in &PROOFS[..2] {
         let (network, [mut client, _server]) = Network::connect(*proof, &config(8));
         network.run(0);
         assert!(timeout(limit * 3, client.split().0.recv()).await.is_err(), "{proof:?}");

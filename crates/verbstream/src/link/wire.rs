@@ -33,7 +33,7 @@ impl<F: Fabric> LinkWire<F> {
     fn change<R>(&self, change: impl FnOnce(&mut Protocol) -> R) -> R {
         let mut engine = self.engine.lock();
         let result = change(&mut engine.protocol);
-        engine.post();
+        engine.post_and_hurry();
         result
     }
 }
@@ -115,8 +115,30 @@ impl<F: Fabric> Wire for LinkWire<F> {
         self.change(|protocol| protocol.link.session.abort(context, id));
     }
 
-    fn fail(&self, error: Error) {
-        self.engine.lock().protocol.fail(error);
+    fn fail(&self, error: Error, reason: Option<&str>) {
+        let mut engine = self.engine.lock();
+        match reason {
+            Some(reason) => engine.abort_with(error, reason),
+            // A reason that is on its way is let through.
+            None if engine.protocol.abort.is_some() => {}
+            None => engine.protocol.fail(error),
+        }
+    }
+
+    fn stop_peer(&self) -> bool {
+        self.change(|protocol| {
+            protocol.link.session.stop_peer();
+            protocol.lifecycle.wake();
+        });
+        true
+    }
+
+    fn has_sent_end(&self) -> bool {
+        self.engine.lock().protocol.link.session.has_ended()
+    }
+
+    fn is_idle(&self) -> bool {
+        self.engine.lock().protocol.poster.is_idle
     }
 
     fn start_flush(&self) -> FlushTicket {
@@ -128,10 +150,7 @@ impl<F: Fabric> Wire for LinkWire<F> {
     }
 
     fn end(&self) {
-        self.change(|protocol| {
-            protocol.poster.contexts.closing = true;
-            protocol.lifecycle.wake();
-        });
+        self.change(Protocol::close_contexts);
     }
 
     fn remote_device(&self, runtime: &Handle) -> Option<Result<Arc<dyn RemoteDevice>>> {

@@ -69,7 +69,8 @@ impl Batch<'_> {
     /// Neighbours from one peer are answered together, which wakes that peer once for them all.
     ///
     /// It never waits. A peer that has gone gets nothing. One whose answer is too large for it is
-    /// aborted, so that it cannot take a later answer for that one.
+    /// aborted, so that it cannot take a later answer for that one. Its
+    /// [`Failed`](crate::PeerEvent::Failed) event then has [`MessageTooLarge`](ErrorKind::MessageTooLarge).
     ///
     /// ```
     /// # #[tokio::main]
@@ -103,9 +104,10 @@ impl Batch<'_> {
                 continue;
             }
             let answers = ends.windows(2).map(|range| &gathered[range[0]..range[1]]);
-            let sent = peer.replies.send_all(&peer.reply_to, answers);
-            if sent.is_err_and(|error| error.kind() == ErrorKind::MessageTooLarge) {
-                peer.reply_to.abort();
+            if let Err(error) = peer.replies.send_all(answers)
+                && error.kind() == ErrorKind::MessageTooLarge
+            {
+                peer.replies.evict("an answer is above the connection's `max_message_size`", error);
             }
             gathered.clear();
             ends.truncate(1);

@@ -54,7 +54,7 @@ impl Inbox {
             window_bytes: config.window_bytes(),
             max_message_size: config.max_message_size,
             tables: SpanTables::new(),
-            copy_payloads: config.copy_payloads,
+            copy_payloads: config.copy_payloads == Some(true),
             membership: Arc::default(),
             assembled: 0,
             ended: false,
@@ -223,7 +223,7 @@ impl Inbox {
         let extra = match urgency {
             None => 0,
             Some(Urgency::Flush) => self.window_bytes,
-            Some(Urgency::Close) if self.membership.peer().is_some() => MAX_SEND_MEMORY,
+
             Some(Urgency::Close) => self.heap.limit() + 2 * self.max_message_size + MAX_SEND_MEMORY,
         };
         // A close has a deadline, so it cannot wait for what other peers do with the budget.

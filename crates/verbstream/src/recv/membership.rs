@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::task::Wake;
 
 use super::peer::PeerId;
+use crate::Error;
 
 /// How soon a fan-in queue must look at a member.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,8 +37,10 @@ pub(crate) enum Pause {
     Replies = 2,
 }
 
-/// It was disconnected, which ends every pause.
-const DISMISSED: u8 = 4;
+/// It was asked for its end mark, which ends a pause that the program asked for.
+const DISCONNECTED: u8 = 4;
+/// No more is taken from it, which ends every pause.
+const DISMISSED: u8 = 8;
 
 /// A fan-in queue, as its members see it.
 pub(crate) trait FanInQueue: Debug + Send + Sync {
@@ -62,6 +65,8 @@ pub(crate) struct Membership {
     blocked: AtomicBool,
     /// `Pause` bits and `DISMISSED`. Relaxed: the queue's mailbox follows each change.
     requests: AtomicU8,
+    /// Why it was dismissed, unless the program did that.
+    eviction: OnceLock<Error>,
     /// Running totals, with one writer at a time. Relaxed: they are only counts.
     piece_bytes: AtomicU64,
     messages: AtomicU64,
@@ -105,7 +110,32 @@ impl Membership {
     }
 
     pub(crate) fn is_paused(&self) -> bool {
-        (1..DISMISSED).contains(&self.requests.load(Relaxed))
+        match self.requests.load(Relaxed) {
+            pauses @ ..DISCONNECTED => pauses != 0,
+            ..DISMISSED => self.has_pause(Pause::Replies),
+            _ => false,
+        }
+    }
+
+    /// Returns whether that is news.
+    pub(crate) fn disconnect(&self) -> bool {
+        let before = self.requests.fetch_or(DISCONNECTED, Relaxed);
+        self.mark_ready(Notice::BeforeNextCall);
+        before < DISCONNECTED
+    }
+
+    pub(crate) fn is_disconnected(&self) -> bool {
+        self.requests.load(Relaxed) & DISCONNECTED != 0
+    }
+
+    /// Dismisses it, and has its event say why.
+    pub(crate) fn evict(&self, error: Error) {
+        self.eviction.get_or_init(|| error.into_fatal());
+        self.dismiss();
+    }
+
+    pub(crate) fn eviction(&self) -> Option<Error> {
+        self.eviction.get().cloned()
     }
 
     pub(crate) fn dismiss(&self) {

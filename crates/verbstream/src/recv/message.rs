@@ -36,7 +36,7 @@ impl<'a> MessageRef<'a> {
     /// The way back to the sender, in a queue of many peers.
     #[inline]
     pub fn reply_to(&self) -> Option<&'a SendQueue> {
-        self.run.peer().map(|peer| &peer.reply_to)
+        self.run.peer().map(|peer| &peer.replies.sender)
     }
 
     /// An owned message: a copy, unless the message is on the heap already, or is a datagram or a
@@ -109,7 +109,7 @@ impl Message {
     /// The way back to the sender, in a queue of many peers. It stays open while this message is
     /// kept, so keep [`into_bytes`](Self::into_bytes) if the peer waits for the end mark.
     pub fn reply_to(&self) -> Option<&SendQueue> {
-        self.metadata()?.peer.as_ref().map(|peer| &peer.reply_to)
+        self.metadata()?.peer.as_ref().map(|peer| &peer.replies.sender)
     }
 
     /// The payload, without a copy.
@@ -200,7 +200,7 @@ macro_rules! impl_message {
             pub fn reply(&self, answer: &[u8]) -> Result<()> {
                 let peer = self.metadata().and_then(|metadata| metadata.peer.as_ref());
                 let peer = peer.ok_or_else(no_peer)?;
-                peer.replies.send(&peer.reply_to, answer)
+                peer.replies.send(answer)
             }
 
             /// The sender's address, for a datagram.

@@ -4,10 +4,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use super::membership::Membership;
 use super::peer::PeerId;
 use super::replies::Replies;
-use crate::SendQueue;
 
 /// Shared by the messages of a run, and by the owned messages made from them.
 #[derive(Clone, Debug, Default)]
@@ -25,17 +23,5 @@ pub(crate) struct Peer {
     pub(crate) id: PeerId,
     /// Its place among the members, which it keeps while the queue holds any run of its.
     pub(crate) index: usize,
-    pub(super) reply_to: SendQueue,
-    pub(super) replies: Arc<Replies>,
-}
-
-impl Peer {
-    pub(crate) fn new(
-        id: PeerId,
-        index: usize,
-        reply_to: SendQueue,
-        membership: Arc<Membership>,
-    ) -> Self {
-        Self { id, index, reply_to, replies: Arc::new(Replies::new(membership)) }
-    }
+    pub(crate) replies: Arc<Replies>,
 }

@@ -36,6 +36,7 @@ pub use peer::PeerId;
 pub(crate) use peer_pool::PeerPool;
 pub use queue::RecvQueue;
 pub(crate) use quota::HeapQuota;
+pub(crate) use replies::Replies;
 pub(crate) use run::{Lease, Run, Shape};
 pub use shared::SharedRecvQueue;
 pub(crate) use slot_pool::SlotPool;

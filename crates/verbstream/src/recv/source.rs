@@ -107,6 +107,10 @@ impl CompletionSource for AnySource {
         self.0.capacity()
     }
 
+    fn abandon(&mut self) {
+        self.0.abandon();
+    }
+
     fn close(&mut self, unread: usize) {
         self.0.close(unread);
     }

@@ -1,9 +1,13 @@
 //! The ways that a direction is flushed and ends.
 
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 
+use verbstream_proto::Ending;
+
+use super::queue::ContextHandle;
 use super::writer::Writer;
-use crate::{Error, ErrorKind, Result, SendQueue};
+use crate::{Error, ErrorKind, Result, SendQueue, SendStats};
 
 impl Writer {
     pub(super) async fn flush(&self) -> Result<()> {
@@ -13,67 +17,99 @@ impl Writer {
         outbox.wait_until(|| wire.is_flushed(&ticket) && outbox.loans.unfetched(loans) == 0).await
     }
 
-    /// Starts an orderly end.
-    pub(super) fn close(&self) {
-        if self.outbox.postpone_close() {
-            self.fail_unless_closed_in_time();
-        } else if self.outbox.close() {
+    /// Puts the end mark after what was accepted, unless there is one.
+    pub(super) fn close(&self, ending: Ending) {
+        if self.outbox.close(ending) {
             self.wire.end();
         }
     }
 
-    fn fail_unless_closed_in_time(&self) {
-        let (writer, limit) = (self.clone(), self.outbox.close_timeout);
-        self.runtime.spawn(async move {
-            if tokio::time::timeout(limit, writer.outbox.wait_until_stopped()).await.is_err() {
-                writer.fail(
-                    Error::timed_out("the peer did not read its replies", limit, "close_timeout")
-                        .into_fatal(),
-                );
-            }
-        });
+    pub(super) fn abort(&self, reason: Option<&str>) {
+        let text = "this end aborted the connection; connect again";
+        self.fail(Error::fatal(ErrorKind::Closed, text), reason);
     }
 
-    pub(super) fn abort(&self) {
-        self.fail(Error::fatal(
-            ErrorKind::Closed,
-            "this end aborted the connection; connect again",
-        ));
-    }
-
-    fn fail(&self, error: Error) {
+    fn fail(&self, error: Error, reason: Option<&str>) {
         self.outbox.fail(error.clone());
-        self.wire.fail(error);
+        self.wire.fail(error, reason);
     }
 
-    /// The last handle was dropped. After a panic its work may be half done, which an end mark would hide.
-    pub(super) fn last_handle_dropped(&self) {
-        let aborts = self.outbox.abort_on_drop.load(Relaxed) || std::thread::panicking();
-        if !aborts || self.outbox.stopped().is_some() {
-            return self.close();
-        }
-        let writer = self.clone();
-        self.runtime.spawn(async move {
-            let _ = tokio::time::timeout(writer.outbox.close_timeout, writer.flush()).await;
-            writer.abort();
-        });
+    /// What a drop says. After a panic the work may be half done, whatever the settings.
+    pub(super) fn ending_of_drop(&self) -> Ending {
+        let finishes = self.outbox.finishes_on_drop.load(Relaxed) && !std::thread::panicking();
+        if finishes { Ending::Finished } else { Ending::Dropped }
     }
 }
 
 impl SendQueue {
-    /// Has the last handle abort when it is dropped, whatever the settings.
-    pub(crate) fn abort_on_drop(&self) {
-        self.0.outbox.abort_on_drop.store(true, Relaxed);
+    /// Says whether dropping the last handle finishes. Until a program has the queue, it does not.
+    pub(crate) fn finish_on_drop(&self, finishes: bool) {
+        self.0.outbox.finishes_on_drop.store(finishes, Relaxed);
+    }
+
+    pub(crate) fn direction(&self) -> Direction {
+        Direction { writer: Writer::clone(&self.0), handle: Arc::downgrade(&self.0) }
     }
 
     /// Has `flush` and the end mark wait for messages that the caller holds, until `end_backlog`.
     pub(crate) fn start_backlog(&self) -> Result<()> {
-        self.0.outbox.start_backlog()
+        if self.0.outbox.start_backlog()? {
+            self.0.wire.stop_peer();
+        }
+        Ok(())
     }
 
     pub(crate) fn end_backlog(&self) {
         if self.0.outbox.end_backlog() {
-            self.0.close();
+            self.0.wire.end();
         }
+    }
+}
+
+/// A sending direction, for whoever must watch or end it without keeping it open.
+#[derive(Clone)]
+pub(crate) struct Direction {
+    writer: Writer,
+    handle: Weak<ContextHandle>,
+}
+
+impl Direction {
+    pub(crate) fn sender(&self) -> Option<SendQueue> {
+        self.handle.upgrade().map(super::queue::SendQueue)
+    }
+
+    pub(crate) fn stats(&self) -> SendStats {
+        self.writer.stats()
+    }
+
+    /// Whether its end mark has left, or never will.
+    pub(crate) fn has_ended(&self) -> bool {
+        self.writer.outbox.is_over() || self.writer.wire.has_sent_end()
+    }
+
+    /// Ends it as dropping the last handle would, but never as finished if that cuts a writer short.
+    pub(crate) fn close(&self) {
+        let is_cut = self.writer.outbox.has_waiting_writers();
+        self.writer.close(if is_cut { Ending::Dropped } else { self.writer.ending_of_drop() });
+    }
+
+    pub(crate) fn finish_on_drop(&self) {
+        self.writer.outbox.finishes_on_drop.store(true, Relaxed);
+    }
+
+    pub(crate) fn abort(&self, reason: Option<&str>) {
+        self.writer.abort(reason);
+    }
+
+    /// Asks the peer to send no more. Returns whether the transport has a way to.
+    pub(crate) fn stop_peer(&self) -> bool {
+        self.writer.outbox.note_peer_stopped();
+        self.writer.wire.stop_peer()
+    }
+}
+
+impl std::fmt::Debug for Direction {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Direction").finish_non_exhaustive()
     }
 }

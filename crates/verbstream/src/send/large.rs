@@ -32,6 +32,8 @@ pub(super) struct Pieces {
     id: u32,
     total: usize,
     pub(super) sent: usize,
+    /// Nothing was ahead of it, so its last pieces must not wait for company.
+    is_lone: bool,
 }
 
 impl Pieces {
@@ -62,7 +64,8 @@ struct LargeSend {
 impl Writer {
     pub(super) fn start_pieces(&self, total: usize) -> Pieces {
         let id = self.state.next_large_id.fetch_add(1, Relaxed);
-        Pieces { wire: self.wire.clone(), context: self.state.index, id, total, sent: 0 }
+        let (wire, is_lone) = (self.wire.clone(), self.wire.is_idle());
+        Pieces { wire, context: self.state.index, id, total, sent: 0, is_lone }
     }
 
     /// The blocks of the next piece of a message that has `left` bytes to go.
@@ -84,7 +87,11 @@ impl Writer {
         if pieces.left() == 0 {
             self.state.counter.count(1, pieces.total);
         }
-        self.committed(claim.commit(headroom + len, tag), 0, 0)
+        self.committed(claim.commit(headroom + len, tag), 0, 0)?;
+        if pieces.is_lone && pieces.left() == 0 {
+            self.wire.reap();
+        }
+        Ok(())
     }
 
     /// Spares the copy of as many pieces as the transport can take at once. The last is left for

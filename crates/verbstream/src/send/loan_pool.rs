@@ -126,6 +126,7 @@ struct SenderBooks {
     granules: Granules,
     sent: VecDeque<SentLoan>,
     next_serial: u64,
+    bytes_sent: u64,
     /// Pages were used since the free ones were last given back.
     has_pages: bool,
     waiters: Slab<Option<Waker>>,
@@ -155,6 +156,7 @@ impl LoanPool {
                 granules,
                 sent,
                 next_serial: 0,
+                bytes_sent: 0,
                 has_pages: false,
                 waiters,
             }),
@@ -232,6 +234,10 @@ impl LoanPool {
         if later.take_lowest(len).is_some() { Taken::Later } else { Taken::Never }
     }
 
+    pub(crate) fn bytes_sent(&self) -> u64 {
+        lock(&self.books).bytes_sent
+    }
+
     /// The serial number of the next loan to be sent.
     pub(super) fn next_serial(&self) -> u64 {
         lock(&self.books).next_serial
@@ -282,6 +288,10 @@ impl LoanPool {
                 .iter()
                 .for_each(|loan| pool.statuses.set(loan.span.start, LoanStatus::Returned));
         }
+    }
+
+    pub(super) fn has_waiters(&self) -> bool {
+        !lock(&self.books).waiters.is_empty()
     }
 
     /// Has every waiter look again.
@@ -406,6 +416,7 @@ impl PoolRange {
         (self.span.start, self.len) = (span.end, 0);
         books.sent.push_back(SentLoan { span, serial: books.next_serial });
         books.next_serial += 1;
+        books.bytes_sent += len as u64;
     }
 }
 

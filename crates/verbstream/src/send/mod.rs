@@ -21,7 +21,8 @@ mod wait_list;
 mod wire;
 mod writer;
 
-pub(crate) use deadline::CloseDeadline;
+pub(crate) use deadline::{CloseDeadline, CloseProgress};
+pub(crate) use ending::Direction;
 pub use loan::Loan;
 pub(crate) use loan_pool::{
     LoanPool, LoanRoute, LoanStatuses, MAX_UNFETCHED, Outgoing, PoolMemory,

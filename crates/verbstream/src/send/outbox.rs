@@ -3,12 +3,10 @@
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use std::time::Duration;
-
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use verbstream_cq::Spinner;
-use verbstream_proto::MAX_CONTEXTS;
+use verbstream_proto::{Ending, MAX_CONTEXTS};
 use verbstream_ring::Context;
 
 use super::Wire;
@@ -40,10 +38,14 @@ struct SendStatus {
     in_use: [bool; MAX_CONTEXTS],
     /// Which are still sending a large message that `try_send` accepted. They close after it.
     deferred: [bool; MAX_CONTEXTS],
-    /// A task holds messages that were accepted, and whether a close waits for it.
+    /// A task holds messages that were accepted. The contexts close after them.
     has_backlog: bool,
-    close_due: bool,
-    closing: bool,
+    /// We have disconnected the peer, so the close deadline applies to a backlog.
+    has_stopped_peer: bool,
+    /// What the end mark is to say, once that is decided.
+    ending: Option<Ending>,
+    /// The peer has asked for that mark.
+    is_disconnected: bool,
     /// All that was committed has reached the peer, and no more can be sent.
     delivered: bool,
     /// The first failure.
@@ -59,8 +61,7 @@ pub(crate) struct Outbox {
     changed: Notify,
     wait: Wait,
     /// Relaxed: dropping the last handle comes after every use of any.
-    pub(super) abort_on_drop: AtomicBool,
-    pub(super) close_timeout: Duration,
+    pub(super) finishes_on_drop: AtomicBool,
     pub(crate) loans: Arc<LoanPool>,
     /// Statistics, so relaxed.
     pub(super) waits: AtomicU64,
@@ -74,8 +75,7 @@ impl Outbox {
             status: Mutex::default(),
             changed: Notify::new(),
             wait: config.wait,
-            abort_on_drop: config.abort_on_drop.into(),
-            close_timeout: config.close_timeout,
+            finishes_on_drop: false.into(),
             loans: LoanPool::new(config),
             waits: AtomicU64::new(0),
             copied_loans: AtomicU64::new(0),
@@ -117,24 +117,44 @@ impl Outbox {
         self.stop(|status| status.delivered |= status.error.is_none());
     }
 
-    /// Whether an end mark is under way, so that the close deadline applies.
+    /// The peer wants no more than was accepted. Returns whether the transport must send the end mark.
+    pub(crate) fn disconnected(&self) -> bool {
+        let mut status = lock(&self.status);
+        status.is_disconnected |= status.ending.is_none();
+        drop(status);
+        self.close(Ending::Finished)
+    }
+
+    pub(super) fn note_peer_stopped(&self) {
+        lock(&self.status).has_stopped_peer = true;
+    }
+
+    pub(crate) fn ending(&self) -> Option<Ending> {
+        lock(&self.status).ending
+    }
+
+    /// Whether an ending waits for the peer, so that the close deadline applies.
     pub(crate) fn is_closing(&self) -> bool {
         let status = lock(&self.status);
-        status.closing && !status.delivered && status.error.is_none()
+        (status.ending.is_some() || (status.has_stopped_peer && status.has_backlog))
+            && !status.is_over()
     }
 
-    /// Returns whether a close must wait for a backlog. No other can start after this.
-    pub(super) fn postpone_close(&self) -> bool {
-        let mut status = lock(&self.status);
-        status.close_due = true;
-        status.has_backlog
+    pub(super) fn is_over(&self) -> bool {
+        lock(&self.status).is_over()
     }
 
-    /// Closes the contexts. Returns whether the transport must be told.
-    pub(super) fn close(&self) -> bool {
+    pub(super) fn has_waiting_writers(&self) -> bool {
+        !self.has_deferred()
+            && (self.contexts().any(|state| state.waiters.held() > 0) || self.loans.has_waiters())
+    }
+
+    /// Closes the contexts, each after what it has accepted. Returns whether the transport must be told.
+    pub(super) fn close(&self, ending: Ending) -> bool {
         let mut due = false;
         self.stop(|status| {
-            due = !std::mem::replace(&mut status.closing, true) && status.error.is_none()
+            due = !status.is_stopped();
+            status.ending.get_or_insert(ending);
         });
         due
     }
@@ -142,6 +162,10 @@ impl Outbox {
     fn stop(&self, change: impl FnOnce(&mut SendStatus)) {
         let mut status = lock(&self.status);
         change(&mut status);
+        if !status.is_stopped() || (status.has_backlog && status.error.is_none()) {
+            drop(status);
+            return self.notify();
+        }
         let may_finish =
             |state: &&Arc<ContextState>| status.deferred[state.index] && status.error.is_none();
         self.contexts().filter(|state| !may_finish(state)).for_each(|state| state.context.close());
@@ -182,7 +206,7 @@ impl Outbox {
                 if status.delivered && !status.reported {
                     return Ok(());
                 }
-                if status.error.is_some() {
+                if status.is_over() {
                     return Err(status.refusal());
                 }
             }
@@ -207,7 +231,7 @@ impl Outbox {
     pub(super) fn end_deferred(&self, state: &ContextState) -> bool {
         let mut status = lock(&self.status);
         status.deferred[state.index] = false;
-        let closing = status.closing;
+        let closing = status.ending.is_some() && !status.has_backlog;
         if closing {
             state.context.close();
         }
@@ -227,30 +251,20 @@ impl Outbox {
         status.has_backlog || status.deferred.contains(&true)
     }
 
-    /// Has flushes and a close wait for a task that holds accepted messages.
-    pub(super) fn start_backlog(&self) -> Result<()> {
+    /// Has flushes and a close wait for a task that holds accepted messages. Returns whether that
+    /// starts the close deadline.
+    pub(super) fn start_backlog(&self) -> Result<bool> {
         let mut status = lock(&self.status);
         if status.is_stopped() {
             return Err(status.refusal());
         }
-        if status.close_due {
-            return Err(Error::fatal(
-                ErrorKind::Closed,
-                "this direction was shut down; connect again",
-            ));
-        }
-        status.has_backlog = true;
-        Ok(())
+        Ok(!std::mem::replace(&mut status.has_backlog, true) && status.has_stopped_peer)
     }
 
-    /// Returns whether a close was waiting.
+    /// Returns whether a close was waiting, so that the transport must be told again.
     pub(super) fn end_backlog(&self) -> bool {
-        let mut status = lock(&self.status);
-        status.has_backlog = false;
-        let close_due = status.close_due;
-        drop(status);
-        self.notify();
-        close_due
+        self.stop(|status| status.has_backlog = false);
+        self.is_closing()
     }
 
     /// A context that no handle uses, made if need be.
@@ -322,17 +336,29 @@ impl Outbox {
 
 impl SendStatus {
     fn is_stopped(&self) -> bool {
-        self.closing || self.error.is_some()
+        self.ending.is_some() || self.error.is_some()
+    }
+
+    fn is_over(&self) -> bool {
+        self.delivered || self.error.is_some()
     }
 
     fn refusal(&mut self) -> Error {
-        self.reported |= self.error.is_some();
+        self.reported |= self.error.is_some() || self.is_disconnected;
         self.reason()
     }
 
     fn reason(&self) -> Error {
-        let text =
-            "this direction was shut down, so nothing more can be sent; send before `shutdown`";
-        self.error.clone().unwrap_or_else(|| Error::fatal(ErrorKind::Closed, text))
+        let (kind, text) = match self.is_disconnected {
+            true => (
+                ErrorKind::PeerClosed,
+                "the peer has disconnected this end, so nothing more can be sent; receive until the end, and connect again",
+            ),
+            false => (
+                ErrorKind::Closed,
+                "this direction was shut down, so nothing more can be sent; send before `shutdown`",
+            ),
+        };
+        self.error.clone().unwrap_or_else(|| Error::fatal(kind, text))
     }
 }

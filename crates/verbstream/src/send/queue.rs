@@ -3,11 +3,12 @@
 use std::fmt;
 use std::future::poll_fn;
 use std::ops::Deref;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
 
 use tokio::runtime::Handle;
 use tokio::task::coop;
+use verbstream_proto::Ending;
 use verbstream_ring::BLOCK;
 use verbstream_udp::socket::Losses;
 
@@ -20,10 +21,9 @@ use crate::{Error, ErrorKind, Result, TrySendError};
 
 /// Sends messages. Clones share one send context, and each task's messages keep their order in it.
 ///
-/// Await [`shutdown`](Self::shutdown) before the process exits. Dropping the last handle does the
-/// same in the background, within [`Config::close_timeout`](crate::Config::close_timeout). If a panic
-/// drops it, or under [`Config::abort_on_drop`](crate::Config::abort_on_drop), what was sent is
-/// delivered and the connection then [aborted](Self::abort).
+/// Await [`shutdown`](Self::shutdown) before the process exits. Only that or [`finish`](Self::finish)
+/// gives the peer `None`. If the last handle is dropped with neither, the peer gets what was sent
+/// and then [`PeerLost`](ErrorKind::PeerLost); see [`Config::abort_on_drop`](crate::Config::abort_on_drop).
 ///
 /// ```
 /// # #[tokio::main]
@@ -41,7 +41,8 @@ use crate::{Error, ErrorKind, Result, TrySendError};
 ///
 /// A message above the limit is [`MessageTooLarge`](ErrorKind::MessageTooLarge), and changes
 /// nothing. The other errors are fatal: [`Closed`](ErrorKind::Closed) after a shutdown,
-/// [`PeerClosed`](ErrorKind::PeerClosed) once the peer's receiver is dropped, or a fault.
+/// [`PeerClosed`](ErrorKind::PeerClosed) once the peer has dropped its receiver or disconnected
+/// this end, or a fault.
 #[derive(Clone)]
 pub struct SendQueue(pub(super) Arc<ContextHandle>);
 
@@ -60,7 +61,7 @@ impl Deref for ContextHandle {
 impl Drop for ContextHandle {
     fn drop(&mut self) {
         if self.outbox.return_context(self.state.index) {
-            self.last_handle_dropped();
+            self.close(self.ending_of_drop());
         }
     }
 }
@@ -109,20 +110,6 @@ impl SendQueue {
             geometry,
             runtime,
         }))))
-    }
-
-    /// Ends this direction for all clones, in the background.
-    pub(crate) fn close(&self) {
-        self.0.close();
-    }
-
-    /// Has the last handle send the end mark when it is dropped, whatever the settings.
-    pub(crate) fn end_on_drop(&self) {
-        self.0.outbox.abort_on_drop.store(false, Relaxed);
-    }
-
-    pub(crate) fn outbox(&self) -> Weak<Outbox> {
-        Arc::downgrade(&self.0.outbox)
     }
 
     pub(crate) fn try_send_some<'a>(&self, messages: impl Iterator<Item = &'a [u8]>) -> usize {
@@ -266,8 +253,14 @@ impl SendQueue {
         self.0.flush().await
     }
 
-    /// Ends this direction for every handle, and waits for the peer to acknowledge all that was
-    /// committed, which needs no receive call there. Open permits are voided.
+    /// Ends this direction for every handle: the peer gets all that was accepted, and then `None`. It
+    /// does not wait, so the runtime must go on running. Open permits are voided.
+    pub fn finish(&self) {
+        self.0.close(Ending::Finished);
+    }
+
+    /// [`finish`](Self::finish), and then waits for the peer to acknowledge all that was accepted, which
+    /// needs no receive call there.
     ///
     /// # Cancel safety
     ///
@@ -275,34 +268,35 @@ impl SendQueue {
     ///
     /// # Errors
     ///
-    /// [`TimedOut`](ErrorKind::TimedOut) after [`Config::close_timeout`](crate::Config::close_timeout),
+    /// [`TimedOut`](ErrorKind::TimedOut) if nothing moves for [`Config::close_timeout`](crate::Config::close_timeout),
     /// or [`PeerClosed`](ErrorKind::PeerClosed) if the peer dropped its receiver with messages unread.
     pub async fn shutdown(&self) -> Result<()> {
-        self.0.close();
+        self.finish();
         coop::consume_budget().await;
         self.0.outbox.wait_until(|| false).await
     }
 
     /// Ends the whole connection at once, with no end mark. The peer gets what had arrived, and then
     /// [`PeerLost`](ErrorKind::PeerLost). Calls at this end give [`Closed`](ErrorKind::Closed).
-    ///
-    /// To give a reason, send it, [`flush`](Self::flush), and then abort. A datagram sender drops
-    /// what has not left.
+    /// A datagram sender drops what has not left.
+    pub fn abort(&self) {
+        self.0.abort(None);
+    }
+
+    /// [`abort`](Self::abort), with a reason that the peer finds in [`Error::peer_reason`]. It passes a
+    /// full window. Only its first 255 bytes go, and none in plain mode or with datagrams.
     ///
     /// ```
     /// # #[tokio::main]
     /// # async fn main() -> verbstream::Result<()> {
     /// # let (near, far) = verbstream::Connection::pair()?;
     /// # let ((_, tx), (mut rx, _)) = (near.into_split(), far.into_split());
-    /// tx.send(b"the disk is full").await?;
-    /// tx.flush().await?;
-    /// tx.abort();
-    /// assert_eq!(rx.recv().await?.unwrap(), "the disk is full");
-    /// assert!(rx.recv().await.is_err());
+    /// tx.abort_with("the disk is full");
+    /// assert_eq!(rx.recv().await.unwrap_err().peer_reason(), Some("the disk is full"));
     /// # Ok(()) }
     /// ```
-    pub fn abort(&self) {
-        self.0.abort();
+    pub fn abort_with(&self, reason: &str) {
+        self.0.abort(Some(reason));
     }
 
     /// Waits until no send can succeed any more, and says why: a shutdown, an abort, a peer that has
@@ -331,7 +325,13 @@ impl SendQueue {
 
     /// The running totals, of all contexts.
     pub fn stats(&self) -> SendStats {
-        let Writer { outbox, wire, .. } = &**self.0;
+        self.0.stats()
+    }
+}
+
+impl Writer {
+    pub(super) fn stats(&self) -> SendStats {
+        let Self { outbox, wire, .. } = self;
         let (doorbells, waits) = (wire.doorbells(), outbox.waits.load(Relaxed));
         let (queued, copied_loans) =
             (outbox.loans.in_flight() as u64, outbox.copied_loans.load(Relaxed));

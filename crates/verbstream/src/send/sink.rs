@@ -16,7 +16,7 @@ use crate::{Error, ErrorKind, Result};
 /// The `Sink` of [`SendQueue::into_sink`]. It holds at most one message.
 ///
 /// Flushing it queues that message, as [`SendQueue::send`] does; it does not wait for the peer.
-/// Closing it is [`SendQueue::shutdown`].
+/// Closing it is [`SendQueue::shutdown`]. To relay a queue, forward `rx.into_stream().map_ok(Bytes::from)`.
 ///
 /// ```
 /// use futures::SinkExt;

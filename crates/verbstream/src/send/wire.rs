@@ -78,8 +78,25 @@ pub(crate) trait Wire: Send + Sync {
     /// Sends the abort mark of a large message.
     fn abort_message(&self, context: usize, id: u32);
 
-    /// Ends the whole connection at once, with no end mark. Its own waiters get `error`.
-    fn fail(&self, error: Error);
+    /// Ends the whole connection at once, with no end mark. Its own waiters get `error`, and the peer
+    /// gets `reason`.
+    fn fail(&self, error: Error, reason: Option<&str>);
+
+    /// Asks the peer for its end mark, once, and has the driver look at the close deadline. Returns
+    /// whether the peer can be asked.
+    fn stop_peer(&self) -> bool {
+        false
+    }
+
+    /// Whether the end mark is on its way to a peer that has yet to acknowledge it.
+    fn has_sent_end(&self) -> bool {
+        false
+    }
+
+    /// Whether a message would leave at once, and the next would wait for the driver.
+    fn is_idle(&self) -> bool {
+        false
+    }
 
     /// Starts a flush of all that is committed, and gives its ticket.
     fn start_flush(&self) -> FlushTicket {

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use tokio::time::{Instant, timeout_at};
-use verbstream_proto::{Choice, Features, Offer, Role};
+use verbstream_proto::{Choice, Offer, Role};
 
 use super::terms::{LOG, hello, shm_name};
 use crate::addr::{AddrKind, HostPort};
@@ -20,7 +20,7 @@ pub(crate) async fn connect(config: &Config, endpoint: &HostPort) -> Result<Conn
     let peer = stream.peer_addr().map_err(Error::peer_lost)?;
     tcp::send(&mut stream, &hello(config).encode()).await?;
     let mut theirs = tcp::receive_hello(&mut stream).await?;
-    let negotiates = theirs.features.contains(Features::MOVE);
+    let negotiates = theirs.moves;
     let offer = match negotiates {
         true => Offer::decode(&tcp::receive(&mut stream).await?),
         false => Offer { tcp: true, ..Offer::default() },

@@ -10,7 +10,7 @@ use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
-use verbstream_proto::{Choice, Features, Hello, Offer, Token};
+use verbstream_proto::{Choice, Hello, Offer, Token};
 
 use super::terms::{LOG, hello, shm_name};
 use crate::addr::{AddrKind, HostPort};
@@ -207,7 +207,7 @@ async fn accept(
     offer: Offer,
     moves: [Option<oneshot::Receiver<Connection>>; 2],
 ) -> Result<Connection> {
-    let choice = if theirs.features.contains(Features::MOVE) {
+    let choice = if theirs.moves {
         tcp::send(&mut stream, &[&hello(&config).encode()[..], &offer.encode()].concat()).await?;
         let [byte] = tcp::receive(&mut stream).await?;
         offer.choice(byte).map_err(|violation| tcp::refuse(&stream, Error::violation(violation)))?

@@ -1,6 +1,6 @@
 //! What the client and the listener must agree on.
 
-use verbstream_proto::{Features, Hello, Token};
+use verbstream_proto::{Hello, Token};
 
 use crate::config::Config;
 
@@ -9,7 +9,7 @@ pub(super) const LOG: &str = "verbstream::auto";
 
 /// A hello that offers to move.
 pub(super) fn hello(config: &Config) -> Hello {
-    Hello { features: config.hello().features.with(Features::MOVE), ..config.hello() }
+    Hello { moves: true, ..config.hello() }
 }
 
 /// The `shm://` name of a listener. The client builds it too, so no offer can send it to another.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use verbstream_proto::SLOT_PAYLOAD;
+use verbstream_proto::{CONTROL_LEN, LAST_WORD_LEN, SLOT_PAYLOAD};
 use verbstream_verbs::raw::ReceiveRequest;
 use verbstream_verbs::{
     Device, Memory, MemoryRegion, ProtectionDomain, RemoteAccess, Transport, WorkCompletion,
@@ -40,6 +40,11 @@ impl Depths {
     /// Guesses: each is several round trips of a fast link.
     pub(super) const OWN: Self = Self { messages: 64, remote: 32 };
     pub(super) const SHARED: Self = Self { messages: 24, remote: 8 };
+
+    /// The bytes of a buffer for each control message that may be in flight, and then for a last word.
+    pub(super) fn control_memory(self) -> usize {
+        self.messages * CONTROL_LEN + LAST_WORD_LEN
+    }
 
     /// [`OWN`](Self::OWN), or as many more as a context of `send_window` bytes has packets, if the
     /// device allows.

@@ -7,7 +7,9 @@ use std::sync::{Arc, Mutex, Weak};
 use rustix::io::Errno;
 use rustix::net::{SendFlags, Shutdown};
 use verbstream_cq::Signal;
-use verbstream_proto::{CONTROL_LEN, Control, MAX_CONTEXTS, Session, Violation};
+use verbstream_proto::{
+    CONTROL_LEN, Control, Ending, LAST_WORD_LEN, MAX_CONTEXTS, Session, Violation,
+};
 use verbstream_ring::{Context, Rung};
 
 use super::pools::Pools;
@@ -19,13 +21,13 @@ use crate::send::{LoanStatuses, Outbox};
 use crate::{Error, Result, lock};
 
 /// The control message that is being read, and how much of it has come.
-pub(super) type PartialMessage = ([u8; CONTROL_LEN], usize);
+pub(super) type PartialMessage = ([u8; LAST_WORD_LEN], usize);
 
 /// What the driver has learned for the receiver.
 #[derive(Clone, Debug, Default)]
 pub(super) struct PeerStatus {
     pub(super) aborts: [Option<u32>; MAX_CONTEXTS],
-    pub(super) peer_ended: bool,
+    pub(super) ending: Option<Ending>,
     /// The connection is over, so unfinished claims will stay so.
     pub(super) fault: Option<Error>,
 }
@@ -94,14 +96,17 @@ impl ControlSocket {
 
     /// Reads once, and acts on a message that is then whole. The outer error is the socket's.
     pub(super) fn read(&self, (message, filled): &mut PartialMessage) -> io::Result<Result<()>> {
-        let received = self.socket.receive(&mut message[*filled..])?;
-        *filled = (*filled + received.len) % CONTROL_LEN;
+        let whole_len =
+            |head: &[u8]| Control::decode(head).map_or(CONTROL_LEN, |it| it.whole_len());
+        let wanted = whole_len(&message[..*filled]);
+        let received = self.socket.receive(&mut message[*filled..wanted])?;
+        *filled += received.len;
         Ok(if received.len == 0 {
             Err(Error::peer_lost("its process closed the connection or died"))
         } else if received.truncated || !received.descriptors.0.is_empty() {
             Err(Error::violation(Violation("it passed descriptors after its hello")))
-        } else if *filled == 0 {
-            self.receive(message)
+        } else if *filled == whole_len(&message[..*filled]) {
+            self.receive(&message[..std::mem::take(filled)])
         } else {
             Ok(())
         })
@@ -122,11 +127,12 @@ impl ControlSocket {
         // Only while the close deadline applies: a peer can spoil a ring so that it never settles.
         let due = closed && !settled && self.outbox.is_closing();
         lock(&self.state).end_due = due;
-        self.say(|session| {
-            if settled {
-                session.end()
-            }
-        });
+        let ending = self.outbox.ending().filter(|_| settled);
+        self.say(|session| ending.into_iter().for_each(|ending| session.end(ending)));
+    }
+
+    pub(super) fn session<R>(&self, ask: impl FnOnce(&Session) -> R) -> R {
+        ask(&lock(&self.state).session)
     }
 
     pub(super) fn is_end_due(&self) -> bool {
@@ -171,7 +177,9 @@ impl ControlSocket {
                 if !std::mem::take(&mut state.message_due) && !state.session.has_news() {
                     return Ok(());
                 }
-                state.unsent.extend(state.session.transmit().encode());
+                let control = state.session.transmit();
+                state.unsent.extend(control.encode());
+                state.unsent.extend(&state.session.reason()[..control.whole_len() - CONTROL_LEN]);
             }
             match rustix::net::send(
                 &self.socket,
@@ -186,21 +194,27 @@ impl ControlSocket {
         }
     }
 
-    fn receive(&self, message: &[u8; CONTROL_LEN]) -> Result<()> {
+    fn receive(&self, message: &[u8]) -> Result<()> {
         let control = Control::decode(message).map_err(Error::violation)?;
+        if let Some(reason) = control.reason(message) {
+            return Err(Error::peer_aborted(reason));
+        }
         let mut state = lock(&self.state);
         state.session.receive(&control).map_err(Error::violation)?;
-        state.news.peer_ended |= control.end;
+        state.news.ending = state.session.peer_ending();
         if let Some((context, id)) = control.abort {
             state.news.aborts[context] = Some(id);
         }
-        if control.end || control.abort.is_some() {
+        if control.end.is_some() || control.abort.is_some() {
             self.tell_receiver();
         }
         // Under the lock: the peer's shutdown returns only once our receiver can see the end, and
         // our receiver sees it, and may exit, only once the acknowledgement is written.
         let _ = self.write(&mut state);
         drop(state);
+        if control.stop && self.outbox.disconnected() {
+            self.end();
+        }
         if control.end_ack {
             self.outbox.delivered();
         }
@@ -215,6 +229,14 @@ impl ControlSocket {
     pub(super) fn is_finished(&self) -> bool {
         let state = lock(&self.state);
         state.session.is_finished() && state.unsent.is_empty()
+    }
+
+    /// Says our last word. The lock keeps the driver from closing the socket before that.
+    pub(super) fn abort_with(&self, error: Error, reason: &str) {
+        self.say(|session| {
+            self.lifecycle.fail(error);
+            session.abort_with(reason);
+        });
     }
 
     /// Ends the connection. A direction that is over already is not affected.

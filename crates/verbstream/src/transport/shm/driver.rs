@@ -7,13 +7,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tokio::io::Interest;
+use verbstream_proto::{LAST_WORD_LEN, Session};
 
 use super::control::{ControlSocket, PartialMessage};
 use super::idle::IdleTimer;
 use super::process::PeerProcess;
 use crate::connection::PeerPermit;
 use crate::driver::{self, Driver};
-use crate::send::CloseDeadline;
+use crate::send::{CloseDeadline, CloseProgress};
 use crate::{Error, Result};
 
 /// Reads after which the other work gets a turn, so that a peer which never stops talking cannot
@@ -44,7 +45,7 @@ pub(super) fn spawn(
         deadline: CloseDeadline::new(close_timeout),
         idle,
         reads: 0,
-        unread: PartialMessage::default(),
+        unread: ([0; LAST_WORD_LEN], 0),
         _ticket: ticket,
     };
     driver::spawn(lifecycle, driver);
@@ -57,6 +58,10 @@ impl Driver for ShmDriver {
             return control_socket.lifecycle.finish(Ok(())).clone();
         }
         let socket = &control_socket.socket;
+        let progress = || CloseProgress {
+            awaits_peer: control_socket.session(Session::awaits_peer_end),
+            moved: 0,
+        };
         tokio::select! {
             biased;
             read = socket.async_io(Interest::READABLE, || control_socket.read(unread)), if *reads < READS_PER_TURN => {
@@ -65,7 +70,7 @@ impl Driver for ShmDriver {
                 control_socket.has_pages.fetch_or(std::mem::take(&mut idle.awaits_credit), Relaxed);
             }
             _ = socket.async_io(Interest::WRITABLE, || control_socket.write_unsent()), if control_socket.has_unsent() => {}
-            error = deadline.expired(&control_socket.outbox) => return Err(error),
+            error = deadline.expired(&control_socket.outbox, progress) => return Err(error),
             () = idle.tick(&control_socket.has_pages, &control_socket.outbox) => {}
             error = lost => return Err(error),
             () = std::future::ready(()), if *reads == READS_PER_TURN => *reads = 0,

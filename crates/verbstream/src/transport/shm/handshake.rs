@@ -173,7 +173,7 @@ pub(crate) async fn connect_to_file(config: &Config, path: &str) -> Result<Conne
 }
 
 async fn greet(config: &Config, socket: Socket) -> Result<Connection> {
-    user::check_peer(&socket, &config.allowed_uids)?;
+    let config = &user::trust(config, user::check_peer(&socket, &config.allowed_uids)?);
     identify_senders(&socket, true);
     let inbound = OwnSegment::create(config, 0)?;
     // A listener that refuses may have hung up already, and its answer says why.
@@ -215,13 +215,14 @@ async fn accept(config: Config, admission: Arc<Admission>, socket: Socket) -> Re
         user::check_peer(&socket, &config.allowed_uids)?;
         identify_senders(&socket, true);
         let outbound = receive_hello(&config, &socket, &mut hello, |_| 0).await?;
+        let config = user::trust(&config, outbound.cred.uid);
         let ticket = admission.admit(&config).await?;
         let inbound = OwnSegment::create(&config, config.pool_shared_with(&outbound.hello))?;
         inbound.offer(&config, &socket).await?;
-        Ok::<_, Error>((inbound, outbound, ticket))
+        Ok::<_, Error>((config, inbound, outbound, ticket))
     };
     match prepared.await {
-        Ok((inbound, outbound, ticket)) => {
+        Ok((config, inbound, outbound, ticket)) => {
             let private_data = hello.split_off(HELLO_LEN);
             Ok(Connection { private_data, ..assemble(&config, socket, inbound, outbound, ticket)? })
         }
@@ -264,7 +265,8 @@ fn assemble(
     outbound: PeerSegment,
     ticket: Option<PeerPermit>,
 ) -> Result<Connection> {
-    let (mut inbox, eventfd) = (Inbox::new(config), inbound.wakeups.descriptor().clone());
+    let (mut inbox, eventfd) =
+        (Inbox::new(&user::trust(config, outbound.cred.uid)), inbound.wakeups.descriptor().clone());
     let membership = inbox.membership.clone();
     let pools = inbound.segment.pools.clone().or(outbound.segment.pools.clone());
     let control_socket =
@@ -278,14 +280,12 @@ fn assemble(
         ShmSource::new(config, control_socket.clone(), inbound.segment, inbound.wakeups, inbox),
         config,
     );
+    let lifecycle = control_socket.lifecycle.clone();
     driver::spawn(control_socket, outbound.process, idle, config.close_timeout, ticket.clone());
-    let join_state = JoinState { membership, watch: Watch::Descriptor(eventfd), ticket };
-    Ok(Connection::new(
-        rx,
-        tx,
-        join_state,
-        PeerInfo { transport: Transport::Shm, addr: None, cred },
-    ))
+    let join_state =
+        JoinState { membership, lifecycle, watch: Watch::Descriptor(eventfd), _ticket: ticket };
+    let peer = PeerInfo { transport: Transport::Shm, addr: None, cred };
+    Ok(Connection { peer_tag: outbound.hello.tag, ..Connection::new(rx, tx, join_state, peer) })
 }
 
 async fn send_hello(

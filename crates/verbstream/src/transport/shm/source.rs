@@ -9,7 +9,8 @@ use std::time::Instant;
 
 use verbstream_cq::{CompletionSource, Drained, Prefetch, Room};
 use verbstream_proto::{
-    Gone, LOAN_TAG, MAX_CONTEXTS, Span, Violation, alike_messages_within, lone_message_within,
+    Ending, Gone, LOAN_TAG, MAX_CONTEXTS, Span, Violation, alike_messages_within,
+    lone_message_within,
 };
 use verbstream_ring::{BLOCK, Reader, Record, Rung};
 
@@ -58,7 +59,7 @@ pub(super) struct ShmSource {
     /// A drain stopped at `MAX_OVERHEAD`, so the next sleep is only a yield.
     cut_short: bool,
     control_socket: Arc<ControlSocket>,
-    peer_ended: bool,
+    ending: Option<Ending>,
     fault: Option<Error>,
     depth: usize,
     pacer: PollPacer,
@@ -91,7 +92,7 @@ impl ShmSource {
             wakeups,
             cut_short: false,
             control_socket,
-            peer_ended: false,
+            ending: None,
             fault: None,
             depth: config.queue_depth,
             pacer: PollPacer::new(config.wait),
@@ -334,7 +335,7 @@ impl ShmSource {
     #[cold]
     fn give_way(&mut self) -> Drained {
         self.cut_short = true;
-        if self.peer_ended || self.fault.is_some() {
+        if self.ending.is_some() || self.fault.is_some() {
             // A queue of many peers reports a leave even while nobody receives.
             self.inbox.membership.alert();
         }
@@ -344,17 +345,18 @@ impl ShmSource {
     /// What a drain that found nothing more means, now that the peer has ended or failed.
     #[cold]
     fn conclude(&mut self) -> io::Result<Drained> {
-        let finished = self.peer_ended
-            && bits(self.open()).all(|index| self.rings[index].reader.is_finished());
-        let outcome = match &self.fault {
-            _ if finished => Ok(Drained::Ended),
-            None => return Ok(Drained::Empty),
+        let ended =
+            self.ending.map(|ending| Ok(Error::of_ending(ending).map(|()| Drained::Ended)?));
+        let finished = bits(self.open()).all(|index| self.rings[index].reader.is_finished());
+        let outcome = match (ended, &self.fault) {
+            (Some(ended), _) if finished => ended,
+            (_, None) => return Ok(Drained::Empty),
             // The heap is full, or a writer that still lives has just committed.
-            Some(_) if self.has_committed() => {
+            _ if self.has_committed() => {
                 return Ok(if self.inbox.is_full(None) { Drained::Empty } else { Drained::More });
             }
-            Some(_) if self.peer_ended => Ok(Drained::Ended),
-            Some(fault) => Err(fault.clone().into()),
+            (Some(ended), _) => ended,
+            (None, Some(fault)) => Err(fault.clone().into()),
         };
         self.inbox.end();
         outcome
@@ -376,7 +378,7 @@ impl CompletionSource for ShmSource {
     fn drain(&mut self, buffer: &mut Prefetch<Run>) -> io::Result<Drained> {
         // The news first: all that was committed before it is then in the rings.
         if let Some(news) = self.control_socket.take_news() {
-            (self.peer_ended, self.fault) = (news.peer_ended, news.fault);
+            (self.ending, self.fault) = (news.ending, news.fault);
             for (context, id) in news.aborts.into_iter().enumerate() {
                 id.inspect(|&id| self.inbox.abort(context, id));
             }
@@ -387,7 +389,9 @@ impl CompletionSource for ShmSource {
         let reached_head = matches!(drained, Ok(Some(Drained::Empty)));
         self.pacer.after_look(buffer.len() - before, reached_head, Instant::now);
         match drained {
-            Ok(Some(Drained::Empty)) if self.peer_ended || self.fault.is_some() => self.conclude(),
+            Ok(Some(Drained::Empty)) if self.ending.is_some() || self.fault.is_some() => {
+                self.conclude()
+            }
             Ok(Some(drained)) => Ok(drained),
             Ok(None) => Ok(self.give_way()),
             Err(violation) => {
@@ -435,7 +439,8 @@ impl CompletionSource for ShmSource {
     }
 
     fn exchange(&mut self, runs: &mut Vec<Run>) -> bool {
-        let has_news = self.peer_ended || self.fault.is_some() || self.control_socket.has_news();
+        let has_news =
+            self.ending.is_some() || self.fault.is_some() || self.control_socket.has_news();
         if has_news || !Run::is_replaceable(runs) || self.open() != 1 || self.pacer.is_on_trial() {
             return false;
         }

@@ -7,14 +7,24 @@ use rustix::process::{geteuid, getuid};
 use tokio::net::UnixStream;
 use verbstream_proto::{HandshakeError, Refusal};
 
-use crate::{Error, ErrorKind, PeerCred, Result};
+use crate::{Config, Error, ErrorKind, PeerCred, Result};
 
 /// The kernel's default for `kernel.overflowuid`.
 const OVERFLOW_UID: u32 = 65534;
 
-/// Fails unless the other end of `socket` is known to run as this user, or as one of `allowed`.
-pub(super) fn check_peer(socket: &UnixStream, allowed: &[u32]) -> Result<()> {
-    check(peer_of(socket)?.uid, allowed)
+/// The user at the other end of `socket`, if that is known to be ours or one of `allowed`.
+pub(super) fn check_peer(socket: &UnixStream, allowed: &[u32]) -> Result<u32> {
+    let uid = peer_of(socket)?.uid;
+    check(uid, allowed).map(|()| uid)
+}
+
+/// `config` for a peer that runs as `uid`. Only our own user may write to what the program reads.
+pub(super) fn trust(config: &Config, uid: u32) -> Config {
+    let mut config = config.clone();
+    if uid != geteuid().as_raw() {
+        config.copy_payloads.get_or_insert(true);
+    }
+    config
 }
 
 /// Who is at the other end of `socket`, whose hello came from `sender`. Fails as [`check_peer`] does.

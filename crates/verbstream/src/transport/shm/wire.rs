@@ -5,6 +5,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use verbstream_proto::Session;
 use verbstream_ring::{BLOCK, Context};
 
 use super::control::ControlSocket;
@@ -66,8 +67,20 @@ impl Wire for ShmWire {
         }
     }
 
-    fn fail(&self, error: Error) {
+    fn fail(&self, error: Error, reason: Option<&str>) {
+        if let Some(reason) = reason.filter(|_| !self.control_socket.lifecycle.is_over()) {
+            self.control_socket.abort_with(error.clone(), reason);
+        }
         self.control_socket.fail(error);
+    }
+
+    fn stop_peer(&self) -> bool {
+        self.control_socket.say(Session::stop_peer);
+        true
+    }
+
+    fn has_sent_end(&self) -> bool {
+        self.control_socket.session(Session::has_ended)
     }
 
     fn await_credit(&self) {

@@ -4,13 +4,13 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::net::{Shutdown, shutdown};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use verbstream_cq::Signal;
-use verbstream_proto::{Link, Tick};
+use verbstream_proto::{Hello, Link, Tick};
 use verbstream_verbs::Memory;
 
 use super::inbound::Inbound;
@@ -25,6 +25,12 @@ use crate::send::{LoanRoute, Outgoing};
 /// A writer that never yields makes one system call for a whole send context of the default size.
 const PACKETS_PER_WRITE: usize = 16;
 
+/// Fewer bytes than this are no progress, or keepalives would pass for it.
+const LEAST_PROGRESS: u64 = 1024;
+/// While bytes arrive, the peer hears so this often in its `close_timeout`. Its own socket cannot
+/// tell it, since a proxy may hold them.
+const REPORTS_PER_CLOSE_TIMEOUT: u32 = 4;
+
 pub(super) struct TcpFabric {
     socket: AsyncFd<Arc<OwnedFd>>,
     inbound: Inbound,
@@ -36,10 +42,14 @@ pub(super) struct TcpFabric {
     liveness: Liveness,
     link_timeout: Duration,
     context_len: usize,
+    /// What had arrived at our last report, when that was, and how long to wait between two.
+    reported: u64,
+    reported_at: Instant,
+    report_period: Duration,
 }
 
 impl TcpFabric {
-    pub(super) fn new(socket: Arc<OwnedFd>, config: &Config) -> Result<Self> {
+    pub(super) fn new(socket: Arc<OwnedFd>, config: &Config, peer: &Hello) -> Result<Self> {
         let interest = Interest::READABLE | Interest::WRITABLE;
         // SAFETY: an `OwnedFd` stays open and the same for as long as the `AsyncFd` shares it.
         let socket = unsafe { AsyncFd::register_with_interest(socket, interest) };
@@ -52,6 +62,9 @@ impl TcpFabric {
             liveness: Liveness::default(),
             link_timeout: config.link_timeout,
             context_len: config.network.context_len(0),
+            reported: 0,
+            reported_at: Instant::now(),
+            report_period: peer.close_timeout / REPORTS_PER_CLOSE_TIMEOUT,
         })
     }
 
@@ -64,6 +77,17 @@ impl TcpFabric {
             Err::<(), _>(std::io::ErrorKind::WouldBlock.into())
         });
         is_ready
+    }
+
+    fn report_progress(&mut self) -> Result<()> {
+        let received = self.inbound.received;
+        let is_due = received >= self.reported + LEAST_PROGRESS
+            && self.reported_at.elapsed() >= self.report_period;
+        if !is_due || self.outbound.is_blocked() {
+            return Ok(());
+        }
+        (self.reported, self.reported_at) = (received, Instant::now());
+        self.send(|outbound| outbound.push_progress(received))
     }
 
     /// Runs `queue`, and writes what that adds unless earlier requests are waiting for room.
@@ -91,7 +115,7 @@ unsafe impl Fabric for TcpFabric {
             send_depth: SEND_DEPTH,
             send_window: self.context_len,
             slots: self.inbound.slots(),
-            proof: Proof::EchoOnDemand,
+            proof: Proof::Echo,
             signals_every_chain: false,
             packets_per_post: PACKETS_PER_WRITE,
             chains_in_flight: 1,
@@ -113,8 +137,9 @@ unsafe impl Fabric for TcpFabric {
         self.inbound.landing = Some(Box::new(Landing::new(loans)));
     }
 
-    fn loan_progress(&self) -> u64 {
-        self.outbound.loan_writes
+    fn progress(&self) -> (u64, u64) {
+        let delivered = self.inbound.delivered.min(self.outbound.bytes_written());
+        (delivered / LEAST_PROGRESS, self.inbound.received / LEAST_PROGRESS)
     }
 
     /// The bytes go first, so they have landed when the record that names them arrives.
@@ -142,7 +167,7 @@ unsafe impl Fabric for TcpFabric {
         if let Some(id) = self.outbound.take_completion() {
             take(Completion::Sent { id, answered: false });
         }
-        Ok(())
+        self.report_progress()
     }
 
     #[inline]

@@ -126,7 +126,7 @@ pub(crate) fn start(
     let socket = stream.into_std().map_err(|error| Error::io("cannot wait on a socket", error))?;
     let socket = Arc::new(OwnedFd::from(socket));
     let setup = Setup {
-        fabric: TcpFabric::new(socket.clone(), &config)?,
+        fabric: TcpFabric::new(socket.clone(), &config, &hello)?,
         link: Link::new(role, config.queue_depth, hello.depth),
         hello,
         peer: PeerInfo { transport: Transport::Tcp, addr, cred: None },

@@ -6,7 +6,9 @@ use std::os::fd::BorrowedFd;
 
 use rustix::io::Errno;
 use rustix::net::{RecvAncillaryBuffer, RecvFlags, recv, recvmsg};
-use verbstream_proto::{PACKET_LEN, PREFIX_LEN, Violation, first_loan, first_packet};
+use verbstream_proto::{
+    PACKET_LEN, PREFIX_LEN, Violation, first_loan, first_packet, first_progress,
+};
 use verbstream_verbs::Memory;
 
 use super::landing::Landing;
@@ -49,6 +51,9 @@ pub(super) struct Inbound {
     pub(super) landing: Option<Box<Landing>>,
     is_wary: bool,
     loan_bytes: usize,
+    /// The bytes that have come, and those of ours that the peer says it has.
+    pub(super) received: u64,
+    pub(super) delivered: u64,
 }
 
 impl SlotKeeper for Inbound {}
@@ -130,6 +135,7 @@ impl Inbound {
             Err(Errno::AGAIN) => 0,
             Err(error) => return Err(broken(error)),
         };
+        self.received += len as u64;
         if let Some(landing) = landing {
             let landed = landing.advance(len);
             (len, self.loan_bytes) = (len - landed, self.loan_bytes + landed);
@@ -161,6 +167,10 @@ impl Inbound {
         loop {
             if let Some((first, len)) = first_loan(self.unsplit()) {
                 self.begin_loan(first, len)?;
+                continue;
+            }
+            if let Some(delivered) = first_progress(self.unsplit()) {
+                (self.delivered, self.start) = (delivered, self.start + PREFIX_LEN);
                 continue;
             }
             let Some(bytes) = first_packet(self.unsplit())? else { return Ok(()) };

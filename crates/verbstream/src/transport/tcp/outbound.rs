@@ -9,7 +9,9 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendFlags, send, sendmsg};
-use verbstream_proto::{CONTROL_LEN, MAX_CONTEXTS, PREFIX_LEN, length_prefix, loan_prefix};
+use verbstream_proto::{
+    CONTROL_LEN, MAX_CONTEXTS, PREFIX_LEN, length_prefix, loan_prefix, progress_prefix,
+};
 use verbstream_verbs::Memory;
 
 use crate::error::{Error, ErrorKind, Result};
@@ -25,7 +27,7 @@ const FLAGS: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
 
 struct Unwritten {
     prefix: [u8; PREFIX_LEN],
-    /// `None` for a keepalive, or for the bytes of the pool that are `loan`.
+    /// `None` for a prefix that stands alone, or for the bytes of the pool that are `loan`.
     request: Option<Request>,
     loan: Range<usize>,
     /// The data of a piece that is no longer borrowed.
@@ -45,8 +47,8 @@ pub(super) struct Outbound {
     has_uncovered_packet: bool,
     /// The link waits for `completed`, as it never does for control messages alone.
     is_awaited: bool,
-    /// The writes that began in a loan, and made progress.
-    pub(super) loan_writes: u64,
+    /// The bytes of all that has left `queue`.
+    total: u64,
 }
 
 impl Outbound {
@@ -64,7 +66,9 @@ impl Outbound {
     pub(super) unsafe fn push(&mut self, request: Option<Request>) {
         let len = match request.map(|request| request.body) {
             Some(Body::Packet(packet)) => packet.len,
-            Some(Body::Piece { head, data }) => head.len() + data.0.len(),
+            Some(Body::Piece { head, data } | Body::LastWord { head, data }) => {
+                head.len() + data.0.len()
+            }
             Some(Body::Control { .. }) => CONTROL_LEN,
             _ => 0,
         };
@@ -74,6 +78,12 @@ impl Outbound {
             loan: 0..0,
             copy: None,
         });
+    }
+
+    /// Queues a report of how much has arrived.
+    pub(super) fn push_progress(&mut self, received: u64) {
+        let prefix = progress_prefix(received);
+        self.queue.push_back(Unwritten { prefix, request: None, loan: 0..0, copy: None });
     }
 
     /// Queues the bytes of a loan. If they are not in the pool yet, it writes what the socket takes
@@ -115,11 +125,19 @@ impl Outbound {
     #[inline]
     pub(super) fn copy_borrowed(&mut self) {
         for Unwritten { request, copy, .. } in &mut self.queue {
-            if let Some(Request { body: Body::Piece { data, .. }, .. }) = request {
+            if let Some(Request {
+                body: Body::Piece { data, .. } | Body::LastWord { data, .. },
+                ..
+            }) = request
+            {
                 // SAFETY: the promise of `push`.
                 copy.get_or_insert_with(|| unsafe { data.0.as_ref() }.into());
             }
         }
+    }
+
+    pub(super) fn bytes_written(&self) -> u64 {
+        self.total + self.written as u64
     }
 
     /// Whether the socket had no room for all of it.
@@ -162,11 +180,7 @@ impl Outbound {
             _ => self.write_vectored(socket),
         };
         match written {
-            Ok(len) => {
-                self.written += len;
-                self.loan_writes +=
-                    u64::from(self.queue.front().is_some_and(|it| !it.loan.is_empty()));
-            }
+            Ok(len) => self.written += len,
             Err(Errno::AGAIN) => {}
             Err(error) => return Err(broken(error)),
         }
@@ -200,7 +214,7 @@ impl Outbound {
                     self.is_awaited |= std::mem::take(&mut self.has_uncovered_packet);
                 }
             }
-            self.written = rest;
+            (self.written, self.total) = (rest, self.total + len as u64);
             self.queue.pop_front();
         }
     }
@@ -213,13 +227,15 @@ impl Outbound {
                 // SAFETY: the promise of `push`.
                 [&unwritten.prefix, &[], unsafe { packet.bytes(context) }]
             }
-            Some(Body::Piece { head, data }) => match &unwritten.copy {
-                Some(copy) => [&unwritten.prefix, head, copy],
-                // SAFETY: as above.
-                None => [&unwritten.prefix, head, unsafe { data.0.as_ref() }],
-            },
+            Some(Body::Piece { head, data } | Body::LastWord { head, data }) => {
+                match &unwritten.copy {
+                    Some(copy) => [&unwritten.prefix, head, copy],
+                    // SAFETY: as above.
+                    None => [&unwritten.prefix, head, unsafe { data.0.as_ref() }],
+                }
+            }
             Some(Body::Control { bytes, .. }) => [&unwritten.prefix, &[], bytes],
-            Some(Body::Nothing | Body::Read { .. } | Body::Write { .. }) => [&[]; 3],
+            Some(Body::Nothing | Body::Read | Body::Write { .. }) => [&[]; 3],
             None => {
                 let (start, len) = (unwritten.loan.start, unwritten.loan.len());
                 let loan = self.pool.as_ref().map_or(&[][..], |pool| {

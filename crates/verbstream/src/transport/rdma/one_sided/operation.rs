@@ -91,7 +91,7 @@ impl Operation {
         contexts: &SendContexts,
     ) -> Result<bool> {
         let Some(messages) = &self.after else { return Ok(true) };
-        if contexts.closing {
+        if contexts.ending.is_some() {
             let text = "this direction was shut down, so no immediate data can be sent; write before `shutdown`";
             return Err(Error::fatal(ErrorKind::Closed, text));
         }

@@ -96,8 +96,9 @@ impl Prepared {
         };
         let join_state = JoinState {
             membership: membership.clone(),
+            lifecycle: lifecycle.clone(),
             watch: Watch::Itself,
-            ticket: ticket.clone(),
+            _ticket: ticket.clone(),
         };
         let addr = events.cm.id.peer_addr().map(rdma_addr);
         let local_addr = events.cm.id.local_addr().map(rdma_addr);

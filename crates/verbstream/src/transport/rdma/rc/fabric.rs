@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use verbstream_proto::{CONTROL_LEN, Features, Link, PACKET_LEN, Violation};
+use verbstream_proto::{CONTROL_LEN, Link, PACKET_LEN, Violation};
 use verbstream_verbs::raw::{self, SendRequest};
 use verbstream_verbs::{
     Capacity, CmId, LockBudget, Memory, Opcode, ProtectionDomain, RemoteAddress, Status, Transport,
@@ -108,17 +108,19 @@ impl RcFabric {
         }
         let offers_pool = config.pool_shared_with(&config.hello()) > 0;
         if offers_pool && can_fetch(&self.domain, id).map_err(Error::verbs)? {
-            config.features = config.features.with(Features::FETCH);
+            config.fetches = true;
         }
         Ok(config)
     }
 
     /// Once the queue pair is connected, chooses how to learn what has reached an iWARP peer.
-    pub(super) fn choose_proof(&mut self, peer_beacon: Option<RemoteAddress>) -> Result<()> {
+    pub(super) fn choose_proof(&mut self, peer_beacon: RemoteAddress) -> Result<()> {
         if self.domain.device().transport() == Transport::Iwarp {
-            let allows_reads = self.qp.control.initiator_depth().map_err(Error::verbs)? > 0;
-            self.peer_beacon = peer_beacon.filter(|_| allows_reads);
-            self.proof = self.peer_beacon.map_or(Proof::Echo { allows_reads }, |_| Proof::Beacon);
+            if self.qp.control.initiator_depth().map_err(Error::verbs)? == 0 {
+                let text = "on iWARP only a read shows what has arrived, and this connection allows none; use tcp://";
+                return Err(Error::new(ErrorKind::Unsupported, text));
+            }
+            (self.peer_beacon, self.proof) = (Some(peer_beacon), Proof::Beacon);
         }
         Ok(())
     }
@@ -183,21 +185,28 @@ unsafe impl Fabric for RcFabric {
                 // SAFETY: the caller's promise.
                 Body::Packet(packet) => unsafe { packet_request(queues, id, packet) },
                 Body::Control { bytes, .. } => {
-                    let (region, offset) = queues.control_buffer(id);
+                    let (region, offset) = queues.control_buffer(Some(id));
                     let buffer = region.memory().as_ptr().wrapping_add(offset);
                     // SAFETY: it is inside the region, and the request that had it has completed.
                     unsafe { buffer.cast::<[u8; CONTROL_LEN]>().write(*bytes) };
                     SendRequest::new(id, region, offset, CONTROL_LEN).inline_if_small()
                 }
+                Body::LastWord { head, data } => {
+                    let (region, offset) = queues.control_buffer(None);
+                    // SAFETY: the caller's promise. Their buffer is inside the region, and used once.
+                    let len = unsafe {
+                        let bytes = [head, data.0.as_ref()].concat();
+                        region.memory().as_ptr().add(offset).copy_from(bytes.as_ptr(), bytes.len());
+                        bytes.len()
+                    };
+                    SendRequest::new(id, region, offset, len)
+                }
                 Body::Piece { .. } => unreachable!("a device reads only registered memory"),
                 &Body::Write { offset, len, to } => loans.write(id, (offset, len), to),
                 Body::Nothing => SendRequest::empty_write(id),
-                &Body::Read { of_beacon } => {
-                    let read = match peer_beacon.filter(|_| of_beacon).zip(queues.beacon()) {
-                        Some((from, into)) => SendRequest::read(id, into, 0, 1, from),
-                        None => SendRequest::empty_read(id),
-                    };
-                    return read.signalled(true);
+                Body::Read => {
+                    let (from, into) = peer_beacon.zip(queues.beacon()).expect("it is iWARP");
+                    return SendRequest::read(id, into, 0, 1, from).signalled(true);
                 }
             };
             request.signalled(signalled)

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use verbstream_proto::{Beacon, Features, HELLO_LEN, HandshakeError, Hello, Link, Refusal, Role};
+use verbstream_proto::{Beacon, HELLO_LEN, HandshakeError, Hello, Link, Refusal, Role};
 use verbstream_verbs::{CmId, ConnectParams, LockBudget, RemoteAddress};
 
 use super::fabric::RcFabric;
@@ -27,7 +27,7 @@ const SHARED_RNR_TIMER: Duration = Duration::from_millis(1);
 /// What a connection with the wide defaults locks, with a card's rings.
 const WIDE_LEN: usize = 4608 << 10;
 
-/// Where the token of `auto://` is in the private data, with or without a beacon.
+/// Where the token of `auto://` is in the private data.
 const TOKEN_OFFSET: usize = HELLO_LEN + Beacon::LEN;
 
 /// For a peer of a fan-in queue, the queue's shared receives and the peer's place.
@@ -37,19 +37,25 @@ type Sharing = Option<(Arc<SrqRegistry>, PeerPermit)>;
 #[derive(Clone, Copy)]
 struct Greeting {
     hello: Hello,
-    beacon: Option<Beacon>,
+    beacon: Beacon,
 }
 
 impl Greeting {
     fn decode(private_data: &[u8]) -> Result<Self> {
         let hello = Hello::decode(private_data).map_err(Error::handshake)?;
-        Ok(Self { hello, beacon: Beacon::offered(&hello, private_data) })
+        let beacon = Beacon::after_hello(private_data);
+        Ok(Self {
+            hello,
+            beacon: beacon.ok_or_else(|| Error::handshake(HandshakeError::OtherProtocol))?,
+        })
     }
 }
 
-fn beacon_of(fabric: &RcFabric) -> Option<Beacon> {
-    let RemoteAddress { address, key } = fabric.queues.beacon()?.remote_address();
-    Some(Beacon { address, key })
+/// `hello`, and the beacon of `fabric`.
+fn greeting(hello: Hello, fabric: &RcFabric) -> Vec<u8> {
+    let address = fabric.queues.beacon().map(|beacon| beacon.remote_address());
+    let beacon = address.map(|RemoteAddress { address, key }| Beacon { address, key });
+    [&hello.encode()[..], &beacon.unwrap_or_default().encode()].concat()
 }
 
 /// `cm` has a route to the peer.
@@ -60,11 +66,7 @@ pub(crate) async fn connect(config: &Config, cm: Cm) -> Result<Connection> {
         Events::new(&fabric.qp.control, cm).map(|events| (config, fabric, events, params))
     });
     let (config, fabric, events, params) = prepared.await?;
-    let mut hello = Beacon::offer(beacon_of(&fabric), config.hello());
-    if let token @ [_, ..] = config.token.given() {
-        hello.resize(TOKEN_OFFSET, 0);
-        hello.extend(token);
-    }
+    let hello = [&greeting(config.hello(), &fabric), config.token.given()].concat();
     let (fabric, mut events) = dial(fabric, events, hello, params).await?;
     let peer = Greeting::decode(&events.established(explain_rejection).await?)?;
     start(&config, fabric, events, Role::Active, peer, None)
@@ -82,7 +84,7 @@ pub(crate) async fn accept(
     // A queue spins as its user asked. A task for each peer must not.
     let config = if ticket.is_some() { config.wait(Wait::Sleep) } else { config };
     let sharing = ticket.clone().map(|ticket| (srqs, ticket));
-    let (config, fabric, mut events) = blocking(move || answer(&config, cm, peer, sharing)).await?;
+    let (config, fabric, mut events) = blocking(move || answer(&config, cm, sharing)).await?;
     events.established(explain_rejection).await?;
     let token = private_data.iter().skip(TOKEN_OFFSET).take(config.token.expected_len());
     let connection = start(&config, fabric, events, Role::Passive, peer, ticket)?;
@@ -90,12 +92,7 @@ pub(crate) async fn accept(
 }
 
 /// Accepts or refuses a request, and gives the settings that it offered. This blocks.
-fn answer(
-    config: &Config,
-    cm: Cm,
-    peer: Greeting,
-    sharing: Sharing,
-) -> Result<(Config, RcFabric, Events)> {
+fn answer(config: &Config, cm: Cm, sharing: Sharing) -> Result<(Config, RcFabric, Events)> {
     check_path(&cm.id, config, &Refusal::Mtu.encode())?;
     let (config, fabric, params) =
         prepare(config, &cm.id, sharing).map_err(|error| refuse(&cm.id, error))?;
@@ -106,7 +103,7 @@ fn answer(
         packet_len: member.packet_len(),
         ..config.hello()
     });
-    let hello = Beacon::offer(peer.beacon.and(beacon_of(&fabric)), hello);
+    let hello = greeting(hello, &fabric);
     id.accept(&params.private_data(&hello)).map_err(|error| refuse(id, Error::verbs(error)))?;
     if member.is_some() {
         // iWARP has no such timer.
@@ -176,9 +173,9 @@ fn start(
     Greeting { mut hello, beacon }: Greeting,
     ticket: Option<PeerPermit>,
 ) -> Result<Connection> {
-    fabric.choose_proof(beacon.map(|Beacon { address, key }| RemoteAddress { address, key }))?;
-    fabric.offers_fetch = config.features.contains(Features::FETCH);
-    fabric.fetches_loans = fabric.offers_fetch && hello.features.contains(Features::FETCH);
+    fabric.choose_proof(RemoteAddress { address: beacon.address, key: beacon.key })?;
+    fabric.offers_fetch = config.fetches;
+    fabric.fetches_loans = fabric.offers_fetch && hello.fetches;
     let (link, watch) = match fabric.queues.member() {
         Some(member) => {
             // Our packets leave from buffers of that length.

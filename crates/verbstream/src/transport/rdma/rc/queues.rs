@@ -32,7 +32,7 @@ impl OwnQueues {
     pub(super) fn new(domain: &ProtectionDomain, config: &Config) -> Result<Self> {
         let (slots, settings) = (Link::slots(config.queue_depth), config.network);
         let depths = Depths::covering(settings.context_len(0), domain.device())?;
-        let lens = [slots * PACKET_LEN, depths.messages * CONTROL_LEN, settings.context_len(0)];
+        let lens = [slots * PACKET_LEN, depths.control_memory(), settings.context_len(0)];
         let explain = |error| needing(error, "each connection", &lens);
         let region = |len| register(domain, len).map_err(explain);
         let mut own = Self {
@@ -110,12 +110,14 @@ impl Queues {
         }
     }
 
-    /// The region and the offset from which request `id` may send a control message.
-    pub(super) fn control_buffer(&self, id: u64) -> (&MemoryRegion, usize) {
+    /// The region and the offset from which request `id` may send a control message. A last word
+    /// has no id here.
+    pub(super) fn control_buffer(&self, id: Option<u64>) -> (&MemoryRegion, usize) {
         let (region, first) = match self {
             Self::Own(own) => (&own.control, 0),
             Self::Shared(member) => member.control_buffers(),
         };
-        (region, first + (id % self.depths().messages as u64) as usize * CONTROL_LEN)
+        let buffers = self.depths().messages;
+        (region, first + id.map_or(buffers, |id| id as usize % buffers) * CONTROL_LEN)
     }
 }

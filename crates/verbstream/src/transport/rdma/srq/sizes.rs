@@ -168,7 +168,7 @@ impl SrqSizes {
 
     /// Where a member's control messages lie in the send memory.
     pub(super) fn control_offset(self, member: usize) -> usize {
-        self.spare_buffers().end * self.packet_len + member * Depths::SHARED.messages * CONTROL_LEN
+        self.spare_buffers().end * self.packet_len + member * Depths::SHARED.control_memory()
     }
 
     pub(super) fn send_memory(self) -> usize {
