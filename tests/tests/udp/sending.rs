@@ -106,6 +106,15 @@ async fn a_paced_sender_keeps_to_the_lower_of_its_rates() {
     assert_eq!(paced(packets, minute).await, 996);
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_shutdown_outlasts_close_timeout_while_paced_packets_leave() {
+    let config = kernel().packets_per_second(10).close_timeout(Duration::from_secs(1));
+    let (tx, mut rx) = pair(config).await;
+    tx.send_batch((0..100).map(|n| patterned(n, 8))).await.unwrap();
+    tx.shutdown().await.unwrap();
+    expect_numbers(&mut rx, 0..100).await;
+}
+
 async fn closed_waits_for_an_abort_or_a_shutdown() {
     for aborts in [true, false] {
         let (tx, mut rx) = pair(kernel()).await;

@@ -147,10 +147,13 @@ struct SendDriver<T: Transmitter> {
 
 impl<T: Transmitter> Driver for SendDriver<T> {
     async fn step(&mut self) -> Result<()> {
+        // A batch frees its blocks only with its last datagram, which a slow pace may put off for long.
+        let progress =
+            || CloseProgress { moved: lock(&self.sender.0).doorbells, ..CloseProgress::default() };
         tokio::select! {
             biased;
             error = poll_fn(|cx| self.pump.poll_drain(cx)) => Err(Error::from_queue(error)),
-            _ = self.deadline.expired(&self.outbox, CloseProgress::default) => {
+            _ = self.deadline.expired(&self.outbox, progress) => {
                 let text = format!(
                     "none of the last datagrams left within {:?}; check the link, or raise \
                      `Config::close_timeout`",
