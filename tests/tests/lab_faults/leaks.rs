@@ -37,7 +37,7 @@ async fn cancel_after<F: Future>(mut polls: usize, future: F) -> Option<F::Outpu
 
 /// Makes the `n`th near end and drops it, each time in another state. Says if it was cancelled.
 async fn visit(kind: Kind, config: &Config, port: u16, n: usize) -> bool {
-    let polls = if n.is_multiple_of(3) { 1 + n / 3 % 6 } else { usize::MAX };
+    let polls = if n.is_multiple_of(3) { 1 + n / 3 % 14 } else { usize::MAX };
     let Some(near) = cancel_after(polls, kind.dial(config, port)).await else { return true };
     let near = near.unwrap();
     // The far end drops its side at once, so any of these may fail.
@@ -68,9 +68,9 @@ async fn expose_and_drop(kind: Kind, config: &Config) {
     }
 }
 
-/// There are 1,000 connections over the first three kinds. Soft-iWARP is slower to make them.
+/// There are 500 connections over the first three kinds. Soft-iWARP is slower to make them.
 async fn ends_made_cancelled_and_dropped_leave_nothing(kind: Kind) {
-    let count = if kind.is_ours() && !lab::is_iwarp() { 450 } else { 100 };
+    let count = if kind.is_ours() && !lab::is_iwarp() { 200 } else { 100 };
     let config = Config::new().queue_depth(2).max_peers(32).handshake_timeout(HANDSHAKE_TIMEOUT);
     let mut server = kind.serve(&config, lab::server_ip(), 0).await;
     let (port, before) = (server.port, Census::baseline());

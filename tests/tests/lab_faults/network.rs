@@ -52,6 +52,11 @@ fn config() -> Config {
     Config::new().link_timeout(LINK_TIMEOUT)
 }
 
+/// The small windows. On these slow links, a wide one of loans outlasts Soft-RoCE's retries.
+fn for_slow_loans() -> Config {
+    config().queue_depth(64)
+}
+
 #[track_caller]
 fn assert_link_died(error: &Error) {
     // The device's retries and the keepalive run out at about the same time.
@@ -170,7 +175,7 @@ async fn a_bad_link_drops_datagrams_and_damages_none(kind: Kind) {
 /// On the slow one, the loans together take longer than the link's timeout.
 async fn loans_cross_a_slow_link_and_a_bad_one(kind: Kind) {
     for (rule, count, len) in [("rate 4mbit", 4, 560 * KIB), (BAD, 6, 70 * KIB)] {
-        let Flow { near, mut far, .. } = kind.open(&config().loan_pool(2 * MIB)).await;
+        let Flow { near, mut far, .. } = kind.open(&for_slow_loans().loan_pool(2 * MIB)).await;
         impair(rule).await;
         near.tx
             .send_batch((0..count).map(|n| patterned(n, if n == 2 { 8 } else { len })))
@@ -185,7 +190,7 @@ async fn loans_cross_a_slow_link_and_a_bad_one(kind: Kind) {
 }
 
 async fn a_shutdown_waits_for_loans_while_they_move_and_no_longer(kind: Kind) {
-    let config = config().loan_pool(4 * MIB).close_timeout(Duration::from_secs(3));
+    let config = for_slow_loans().loan_pool(4 * MIB).close_timeout(Duration::from_secs(3));
     let (slow, cut) = (kind.open(&config).await, kind.open(&config).await);
     for (Flow { near, mut far, .. }, is_cut) in [(slow, false), (cut, true)] {
         impair("rate 8mbit").await;
