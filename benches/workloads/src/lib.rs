@@ -2,7 +2,7 @@
 //! is filled, checked and timed by the same code.
 //!
 //! This is a crate of its own so that the `verbstream` command, and a peer outside the workspace,
-//! can use it. It is published only for the command, and its API may change in any release.
+//! can use it. It is internal to the project, and its API may change in any release.
 
 mod allocations;
 mod counters;

@@ -3,7 +3,7 @@
 //! Nothing here does I/O or reads a clock. Each type takes events and says what to do, so two ends
 //! can be stepped against each other in one thread. `docs/internals/wire-formats.md` gives the bytes.
 //!
-//! This crate serves `verbstream`, and its API changes with that crate's needs.
+//! This crate is internal to `verbstream`, and its API may change in any release.
 #![forbid(unsafe_code)]
 
 mod assembler;

@@ -5,6 +5,8 @@
 //! returns credit when it is done with it. Nothing here blocks or does I/O: a [`Doorbell`] only
 //! says when the other side needs waking.
 //!
+//! This crate is internal to `verbstream`, and its API may change in any release.
+//!
 //! ```
 //! let (context, mut reader) = verbstream_ring::Context::on_heap(64);
 //! let mut first = context.claim(1, 0).unwrap();

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::{fmt, io};
 
-use crate::memory::locked_memory_limit;
+use crate::lock_budget::locked_memory_limit;
 
 /// A result whose error is this crate's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -204,6 +204,14 @@ impl From<Error> for io::Error {
             }
         };
         Self::new(kind, error)
+    }
+}
+
+/// For the errors of [`Memory`](crate::Memory).
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        let invalid = || Self::invalid(format!("cannot map memory: {error}"));
+        error.raw_os_error().map_or_else(invalid, |errno| Self::os("map memory", errno))
     }
 }
 

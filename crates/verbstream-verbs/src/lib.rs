@@ -49,7 +49,7 @@ mod error;
 mod gid;
 mod key;
 mod lock_budget;
-mod memory;
+
 mod memory_region;
 mod memory_window;
 mod packet;
@@ -71,7 +71,6 @@ pub use device_events::{DeviceEvent, DeviceEvents};
 pub use error::{Error, ErrorKind, Result};
 pub use gid::{Gid, GidKind};
 pub use lock_budget::LockBudget;
-pub use memory::Memory;
 pub use memory_region::MemoryRegion;
 pub use memory_window::MemoryWindow;
 pub use packet::{EthernetPort, FlowRule};
@@ -82,4 +81,6 @@ pub use raw::control::{Capacity, QueuePairControl};
 pub use raw::probe::Abilities;
 pub use raw::route::Route;
 pub use remote_access::{RemoteAccess, RemoteAddress};
+#[doc(inline)]
+pub use verbstream_pages::Memory;
 pub use work_completion::{Opcode, Status, WorkCompletion};

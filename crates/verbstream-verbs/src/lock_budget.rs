@@ -3,8 +3,6 @@
 use std::os::unix::fs::MetadataExt;
 use std::{fmt, fs};
 
-use crate::memory::locked_memory_limit;
-
 const CAP_IPC_LOCK: u64 = 1 << 14;
 /// The kernel's fixed inode number for the first user namespace, where alone the capability counts.
 const FIRST_USER_NAMESPACE: u64 = 0xefff_fffd;
@@ -67,6 +65,15 @@ impl fmt::Display for LockBudget {
             }
         }
     }
+}
+
+/// `RLIMIT_MEMLOCK` in bytes, unless it is unlimited.
+#[allow(unsafe_code)]
+pub(crate) fn locked_memory_limit() -> Option<u64> {
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
+    // SAFETY: `limit` is valid for writes.
+    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
+    (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur)
 }
 
 #[cfg(test)]

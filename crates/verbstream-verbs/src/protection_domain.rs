@@ -46,12 +46,17 @@ impl ProtectionDomain {
         MemoryRegion::new(self, memory, 0)
     }
 
-    /// [Registers](Self::register) `len` new bytes, which lie on the device's NUMA node if that has room.
+    /// [Registers](Self::register) `len` new bytes, which are [placed](Self::place).
     pub fn allocate(&self, len: usize) -> Result<MemoryRegion> {
-        let Placement { relaxed_ordering, huge_pages, .. } = self.0.placement;
-        let memory = Memory::placed(len, self.device().locality().node, huge_pages)?;
-        let flags = if relaxed_ordering { sys::IBV_ACCESS_RELAXED_ORDERING } else { 0 };
-        MemoryRegion::new(self, Arc::new(memory), flags)
+        let is_relaxed = self.0.placement.relaxed_ordering;
+        let flags = if is_relaxed { sys::IBV_ACCESS_RELAXED_ORDERING } else { 0 };
+        MemoryRegion::new(self, self.place(len)?, flags)
+    }
+
+    /// Maps `len` bytes, on the device's NUMA node if that has room, and as the [`Placement`] asks.
+    pub fn place(&self, len: usize) -> Result<Arc<Memory>> {
+        let node = self.device().locality().node;
+        Ok(Arc::new(Memory::placed(len, node, self.0.placement.huge_pages)?))
     }
 
     /// Like [`register`](Self::register), but gives `access` to the peer of *every* queue pair in

@@ -185,6 +185,15 @@ impl Error {
         Self::new(kind, text).with(|inner| inner.io_kind = Some(error.kind())).caused_by(error)
     }
 
+    pub(crate) fn mapping(error: io::Error) -> Self {
+        match error.kind() {
+            io::ErrorKind::InvalidInput => {
+                Self::new(ErrorKind::InvalidInput, format_args!("cannot map memory: {error}"))
+            }
+            _ => Self::io("cannot map memory", error),
+        }
+    }
+
     pub(crate) fn verbs(error: verbstream_verbs::Error) -> Self {
         use verbstream_verbs::ErrorKind as Verbs;
         let new = |kind| Self::new(kind, &error);

@@ -230,6 +230,7 @@ async fn a_peer_that_leaves_during_a_transfer_is_lost() {
 async fn a_close_leaves_regions_and_buffers_readable() {
     let (client, server) = pair().await;
     let (exposure, buffer) = (server.expose(8, Access::READ).await, client.buffer(b"kept").await);
+    client.tx.finish();
     drop((client, server.tx, server.memory));
     let mut rx = server.rx;
     expect_end(&mut rx).await;

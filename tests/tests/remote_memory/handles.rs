@@ -104,7 +104,7 @@ async fn the_handle_keeps_its_direction_open() {
     let buffer = memory.pool(1, 8).await.unwrap().acquire().await;
     // The end mark would arrive before this write.
     memory.write(exposure.descriptor(), 0, buffer).await.unwrap();
-    let end = Parked::new(expect_end(&mut server.rx)).await;
+    let end = Parked::new(server.rx.recv()).await;
     drop(memory);
-    end.woken().await;
+    assert_eq!(end.woken().await.unwrap_err().kind(), verbstream::ErrorKind::PeerLost);
 }

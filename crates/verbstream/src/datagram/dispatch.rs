@@ -4,7 +4,6 @@
 //! leave together when it completes, or when a writer stops by.
 #![allow(unsafe_code)]
 
-use std::ptr::NonNull;
 use std::sync::Arc;
 
 use verbstream_ring::{BLOCK, Context, Memory};
@@ -56,7 +55,7 @@ impl<T: Transmitter> Dispatch<T> {
             return Err(self.outbox.refusal());
         };
         let owner = transmitter.open_context(index)?;
-        let start = NonNull::new(owner.as_ptr()).expect("a mapping is not null");
+        let start = owner.at(0);
         // SAFETY: a transmitter promises such memory, and reads only records that are not released.
         let memory = unsafe { Memory::private(start, transmitter.context_len() / BLOCK, owner) };
         let (context, reader) = Context::with_reader(memory);

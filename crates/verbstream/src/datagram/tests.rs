@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use futures::poll;
 use verbstream_cq::Signal;
-use verbstream_verbs::Memory;
+use verbstream_pages::Memory;
 
 use super::{CONTEXT_LEN, Datagram, Transmitter, send_queue};
 use crate::{Config, Error, ErrorKind, Result, SendQueue, TrySendError, lock};

@@ -5,8 +5,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
+use verbstream_pages::Memory;
 use verbstream_udp::socket::Losses;
-use verbstream_verbs::Memory;
 
 use crate::{Error, ErrorKind, Result};
 

@@ -5,8 +5,8 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
+use verbstream_pages::Memory;
 use verbstream_proto::{CONTROL_LEN, Link, PIECE_HEAD_LEN, PoolAddress};
-use verbstream_verbs::Memory;
 
 use super::contexts::SendContexts;
 use super::packetizer::Packet;
@@ -39,7 +39,7 @@ pub(crate) unsafe trait Fabric: Send + Sized + 'static {
     fn start_loans(&mut self, _loans: PeerLoans) {}
 
     fn pool_opener(&mut self) -> PoolOpener {
-        Box::new(|len| Memory::new(len).map(Arc::new).map_err(Error::verbs))
+        Box::new(|len| Memory::new(len).map(Arc::new).map_err(Error::mapping))
     }
 
     /// No loan will be sent from the pool, whose memory lives on.

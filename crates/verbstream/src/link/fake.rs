@@ -8,8 +8,8 @@ use std::task::{Context, Poll};
 
 use tokio::sync::Notify;
 use verbstream_cq::Signal;
+use verbstream_pages::Memory;
 use verbstream_proto::{Control, Link, MAX_CONTEXTS, PACKET_LEN, PoolAddress, Role};
-use verbstream_verbs::Memory;
 
 use super::*;
 use crate::config::SEND_WINDOW;

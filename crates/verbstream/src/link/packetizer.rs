@@ -2,12 +2,11 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
-use std::ptr::NonNull;
 use std::sync::Arc;
 
+use verbstream_pages::Memory;
 use verbstream_proto::{HEADROOM, LOAN_TAG, LoanFrame, PacketHeader, write_record_header};
 use verbstream_ring::{BLOCK, Context, Reader};
-use verbstream_verbs::Memory;
 
 /// Where a data packet lies in its send context.
 #[derive(Clone, Copy, Debug)]
@@ -51,7 +50,7 @@ pub(super) struct Packetizer {
 impl Packetizer {
     /// `memory` must be new, and its length a power of two. The peer takes packets of `packet_len`.
     pub(super) fn new(context: usize, memory: Arc<Memory>, packet_len: usize) -> (Self, Context) {
-        let start = NonNull::new(memory.as_ptr()).expect("a mapping is not null");
+        let start = memory.at(0);
         let blocks = memory.len() / BLOCK;
         // SAFETY: the mapping is zeroed and long enough. Besides the context, only the fabric uses
         // it, and only to read records that are not yet released.

@@ -6,8 +6,8 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use bytes::Bytes;
+use verbstream_pages::Memory;
 use verbstream_proto::{GRANULES, Granules, LoanStatus, Violation};
-use verbstream_verbs::Memory;
 
 use crate::lock;
 use crate::send::free_gaps;

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use verbstream_cq::Prefetch;
-use verbstream_verbs::Memory;
+use verbstream_pages::Memory;
 
 use super::{Lease, Metadata, Run, Shape, SlotLender};
 
@@ -42,7 +42,7 @@ impl SlotPool {
         static NEXT_MARK: AtomicU64 = AtomicU64::new(1 << 63);
 
         assert!(slots * slot_len <= memory.len());
-        let start = NonNull::new(memory.as_ptr()).expect("a mapping is not null");
+        let start = memory.at(0);
         let mark = NEXT_MARK.fetch_add(1, Relaxed);
         Self {
             lender: Arc::new(SlotLender::new(memory, slots)),

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::{fmt, slice};
 
 use tokio::sync::Semaphore;
-use verbstream_verbs::Memory;
+use verbstream_pages::Memory;
 
 use crate::{Error, ErrorKind, Result, lock};
 

@@ -6,7 +6,8 @@ use std::pin::Pin;
 use std::sync::Arc;
 
 use tokio::sync::oneshot;
-use verbstream_verbs::{Memory, RemoteAddress};
+use verbstream_pages::Memory;
+use verbstream_verbs::RemoteAddress;
 
 use super::buffer::{Guard, Registration};
 use super::work::{Outcome, Work};

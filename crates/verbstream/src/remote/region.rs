@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::{fmt, slice};
 
-use verbstream_verbs::Memory;
+use verbstream_pages::Memory;
 
 use crate::Result;
 use crate::error::Error;
@@ -24,7 +24,7 @@ impl Region {
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) unless `len` is from 1 to `isize::MAX`, or
     /// [`Io`](crate::ErrorKind::Io) if that much cannot be mapped.
     pub fn new(len: usize) -> Result<Self> {
-        Ok(Self(Arc::new(Memory::new(len).map_err(Error::verbs)?)))
+        Ok(Self(Arc::new(Memory::new(len).map_err(Error::mapping)?)))
     }
 
     /// Memory that you already have, such as a vector or a mapping, which `owner` keeps alive.
@@ -61,7 +61,7 @@ impl Region {
     ) -> Result<Self> {
         // SAFETY: the caller's promise.
         let memory = unsafe { Memory::from_raw_parts(bytes, owner) };
-        Ok(Self(Arc::new(memory.map_err(Error::verbs)?)))
+        Ok(Self(Arc::new(memory.map_err(Error::mapping)?)))
     }
 
     /// `None` while anything else holds the memory, as every registration does.

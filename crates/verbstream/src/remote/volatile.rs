@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use verbstream_verbs::Memory;
+use verbstream_pages::Memory;
 
 use crate::{Error, ErrorKind, Result};
 

@@ -9,8 +9,8 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::task::Waker;
 
 use slab::Slab;
+use verbstream_pages::Memory;
 use verbstream_proto::{GRANULES, Granules, LoanFrame, LoanStatus};
-use verbstream_verbs::Memory;
 
 use super::pages::free_gaps;
 use crate::{Config, lock};

@@ -2,9 +2,9 @@
 #![allow(unsafe_code)]
 
 use rustix::mm::{Advice, madvise};
+use verbstream_pages::Memory;
 use verbstream_proto::Granules;
 use verbstream_ring::Context;
-use verbstream_verbs::Memory;
 
 /// Frees the whole pages of `ring` that hold no record, which then read as zeros. `advice` is
 /// `LinuxRemove` for shared memory, and `LinuxDontNeed` for private.

@@ -6,9 +6,9 @@ use std::task::{Context, Poll, ready};
 
 use tokio::task::coop;
 use verbstream_cq::Spun;
+use verbstream_pages::Memory;
 use verbstream_proto::{LOAN_FRAME_LEN, LOAN_TAG, LoanFrame, LoanStatus, SLOT_PAYLOAD};
 use verbstream_ring::Claim;
-use verbstream_verbs::Memory;
 
 use super::loan_pool::{
     LoanPool, LoanRoute, LoanStatuses, MAX_UNFETCHED, Outgoing, PoolMemory, PoolRange, PoolTicket,

@@ -10,7 +10,7 @@ mod eventfd;
 mod foreign;
 mod handshake;
 mod idle;
-mod mapping;
+mod memory_file;
 mod poll_pacer;
 mod pools;
 mod process;

@@ -2,15 +2,12 @@
 //!
 //! The handshake maps one page of them, and the first loan grows that mapping. So a connection with
 //! no large messages spends no address space on them, and no loan ever needs a free descriptor.
-#![allow(unsafe_code)]
 
-use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
+use verbstream_pages::Memory;
 use verbstream_proto::Role;
-use verbstream_verbs::Memory;
 
-use super::mapping::Mapping;
 use crate::{Error, Result, lock};
 
 /// Each pool starts at a multiple of the largest page.
@@ -53,20 +50,17 @@ pub(super) struct Pools {
 #[derive(Debug)]
 struct PoolMappings {
     /// The start of the pools, until it has grown into them.
-    seed: Option<Mapping>,
+    seed: Option<Memory>,
     /// Each until it is taken.
-    outgoing: Option<Mapping>,
-    incoming: Option<Mapping>,
+    outgoing: Option<Memory>,
+    incoming: Option<Memory>,
 }
 
 impl Pools {
     /// Takes the pools, if there are any, from the end of `mapping`.
-    ///
-    /// # Safety
-    ///
-    /// It is the mapped part of a file with that `layout`, which cannot shrink.
-    pub(super) unsafe fn split_from(
-        mapping: &mut Mapping,
+    /// That is the mapped part of a file with this `layout`.
+    pub(super) fn split_from(
+        mapping: &mut Memory,
         layout: PoolLayout,
         role: Role,
     ) -> Option<Arc<Self>> {
@@ -88,25 +82,21 @@ impl Pools {
     pub(super) fn take_incoming(&self) -> Result<Arc<Memory>> {
         self.take(|state| {
             let mut pool = state.incoming.take().ok_or_else(Error::closed)?;
-            pool.make_read_only().map(|()| pool)
+            pool.make_read_only().map(|()| pool).map_err(Error::mapping)
         })
     }
 
     fn take(
         &self,
-        choose: impl FnOnce(&mut PoolMappings) -> Result<Mapping>,
+        choose: impl FnOnce(&mut PoolMappings) -> Result<Memory>,
     ) -> Result<Arc<Memory>> {
         let state = &mut *lock(&self.state);
         if let Some(seed) = &mut state.seed {
-            // SAFETY: nothing has used it, and the promise of `split_from`.
-            unsafe { seed.grow(2 * self.layout.stride()) }?;
+            seed.grow(2 * self.layout.stride()).map_err(Error::mapping)?;
             let (second, first) = (Some(seed.split_off(self.layout.stride())), state.seed.take());
             (state.outgoing, state.incoming) =
                 if self.role == Role::Active { (first, second) } else { (second, first) };
         }
-        let pool = choose(state)?;
-        let bytes = NonNull::slice_from_raw_parts(pool.start, self.layout.pool_len);
-        // SAFETY: the mapping keeps the bytes, and nothing writes through the peer's.
-        unsafe { Memory::from_raw_parts(bytes, pool) }.map(Arc::new).map_err(Error::verbs)
+        choose(state).map(Arc::new)
     }
 }

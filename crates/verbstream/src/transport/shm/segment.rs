@@ -8,10 +8,10 @@ use std::sync::atomic::{AtomicU8, AtomicU64};
 use verbstream_proto::{GRANULES, MAX_CONTEXTS, Role, SLOT_PAYLOAD};
 use verbstream_ring::{BLOCK, Memory};
 
-use super::mapping::{Mapping, file_limit_below, sealed_file, sealed_len};
+use super::memory_file::{file_limit_below, sealed_file, sealed_len};
 use super::pools::{PoolLayout, Pools};
-use crate::Result;
 use crate::send::SharedDoorbell;
+use crate::{Error, Result};
 
 /// Offsets in the header, 128 bytes apart since some processors fetch lines in pairs.
 const DATA_BELL: usize = 0;
@@ -22,7 +22,7 @@ const HEADER_LEN: usize = 4096;
 
 #[derive(Debug)]
 pub(super) struct Segment {
-    mapping: Mapping,
+    mapping: verbstream_pages::Memory,
     blocks: usize,
     /// Only in the listener's.
     pub(super) pools: Option<Arc<Pools>>,
@@ -51,9 +51,9 @@ impl Segment {
         let (bare, with_pools) = (layout(depth, 0), layout(depth, pool_len));
         let len = sealed_len(&file, [bare.file_len(), with_pools.file_len()])?;
         let layout = if len == bare.file_len() { bare } else { with_pools };
-        let mut mapping = Mapping::new(file, layout.mapped_len())?;
-        // SAFETY: `sealed_len` has checked the file.
-        let pools = unsafe { Pools::split_from(&mut mapping, layout, role) };
+        let mut mapping =
+            verbstream_pages::Memory::shared(file, layout.mapped_len()).map_err(Error::mapping)?;
+        let pools = Pools::split_from(&mut mapping, layout, role);
         Ok(Arc::new(Self { mapping, blocks: blocks(depth), pools }))
     }
 
@@ -81,7 +81,7 @@ impl Segment {
     #[inline]
     pub(super) fn open_contexts(&self) -> &AtomicU64 {
         // SAFETY: the offset is aligned and inside the header.
-        unsafe { self.mapping.start.add(OPEN_CONTEXTS).cast().as_ref() }
+        unsafe { self.mapping.at(OPEN_CONTEXTS).cast().as_ref() }
     }
 
     /// # Safety
@@ -91,12 +91,12 @@ impl Segment {
         assert!(index < MAX_CONTEXTS);
         let offset = HEADER_LEN + index * Memory::shared_len(self.blocks);
         // SAFETY: the range is inside the mapping, aligned, and by the caller's promise unused.
-        unsafe { Memory::shared(self.mapping.start.add(offset), self.blocks, self.clone()) }
+        unsafe { Memory::shared(self.mapping.at(offset), self.blocks, self.clone()) }
     }
 
     fn bell(self: &Arc<Self>, offset: usize) -> SharedDoorbell {
         // SAFETY: both offsets are aligned and inside the header, and any bits are a valid bell.
-        unsafe { SharedDoorbell::at(self.mapping.start.add(offset).cast(), self.clone()) }
+        unsafe { SharedDoorbell::at(self.mapping.at(offset).cast(), self.clone()) }
     }
 }
 
@@ -104,7 +104,7 @@ impl Segment {
 impl AsRef<[AtomicU8]> for Segment {
     fn as_ref(&self) -> &[AtomicU8] {
         // SAFETY: the range is inside the header, and any bits are a valid status.
-        unsafe { self.mapping.start.add(LOAN_STATUSES).cast::<[AtomicU8; GRANULES]>().as_ref() }
+        unsafe { self.mapping.at(LOAN_STATUSES).cast::<[AtomicU8; GRANULES]>().as_ref() }
     }
 }
 

@@ -10,8 +10,8 @@ use rustix::net::{Shutdown, shutdown};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use verbstream_cq::Signal;
+use verbstream_pages::Memory;
 use verbstream_proto::{Hello, Link, Tick};
-use verbstream_verbs::Memory;
 
 use super::inbound::Inbound;
 use super::landing::Landing;

@@ -6,10 +6,10 @@ use std::os::fd::BorrowedFd;
 
 use rustix::io::Errno;
 use rustix::net::{RecvAncillaryBuffer, RecvFlags, recv, recvmsg};
+use verbstream_pages::Memory;
 use verbstream_proto::{
     PACKET_LEN, PREFIX_LEN, Violation, first_loan, first_packet, first_progress,
 };
-use verbstream_verbs::Memory;
 
 use super::landing::Landing;
 use super::outbound::broken;
@@ -233,6 +233,6 @@ impl Inbound {
 
 impl Chunk {
     fn new() -> Result<Self> {
-        Ok(Self { memory: Memory::new(CHUNK_LEN).map_err(Error::verbs)?, packets: 0 })
+        Ok(Self { memory: Memory::new(CHUNK_LEN).map_err(Error::mapping)?, packets: 0 })
     }
 }

@@ -4,8 +4,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use verbstream_pages::Memory;
 use verbstream_proto::{PREFIX_LEN, Violation};
-use verbstream_verbs::Memory;
 
 use crate::link::PeerLoans;
 

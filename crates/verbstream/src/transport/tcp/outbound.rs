@@ -9,10 +9,10 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendFlags, send, sendmsg};
+use verbstream_pages::Memory;
 use verbstream_proto::{
     CONTROL_LEN, MAX_CONTEXTS, PREFIX_LEN, length_prefix, loan_prefix, progress_prefix,
 };
-use verbstream_verbs::Memory;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::{Body, Request};
@@ -53,7 +53,7 @@ pub(super) struct Outbound {
 
 impl Outbound {
     pub(super) fn open_context(&mut self, index: usize, len: usize) -> Result<Arc<Memory>> {
-        let memory = Memory::new(len).map_err(Error::verbs)?;
+        let memory = Memory::new(len).map_err(Error::mapping)?;
         Ok(self.contexts[index].insert(Arc::new(memory)).clone())
     }
 

@@ -14,8 +14,8 @@ use std::task::{Context, Poll, ready};
 use tokio::net::UdpSocket;
 use tokio::time::{Instant, Sleep};
 use verbstream_cq::Signal;
+use verbstream_pages::Memory;
 use verbstream_udp::socket::{Interface, Losses, SendSocket};
-use verbstream_verbs::Memory;
 
 use super::errors::socket_error;
 use super::interface::{chosen_interface, warn_unless_up};
@@ -139,7 +139,7 @@ impl SocketTransmitter {
 // SAFETY: each context is a zeroed mapping of its own, which is read only during `transmit`.
 unsafe impl Transmitter for SocketTransmitter {
     fn open_context(&mut self, _: usize) -> Result<Arc<Memory>> {
-        Memory::new(CONTEXT_LEN).map(Arc::new).map_err(Error::verbs)
+        Memory::new(CONTEXT_LEN).map(Arc::new).map_err(Error::mapping)
     }
 
     fn transmit<'a>(

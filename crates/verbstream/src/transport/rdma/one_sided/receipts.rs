@@ -29,6 +29,7 @@ pub(super) struct Receipts {
 impl Receipts {
     pub(super) fn new(domain: &ProtectionDomain) -> Result<Self> {
         let sink = Memory::new(1)
+            .map_err(Into::into)
             .and_then(|memory| domain.register_remote(Arc::new(memory), RemoteAccess::WRITE))
             .map_err(Error::verbs)?;
         Ok(Self { sink, unechoed: VecDeque::new(), handed_over: 0 })

@@ -31,7 +31,7 @@ pub(super) async fn open(engine: SharedEngine<RcFabric>, peer: PeerLoans) -> Res
     if offers_fetch && !is_fetched {
         return Err(unsupported("its device lacks sound memory windows or reads"));
     }
-    let memory = Arc::new(Memory::new(peer.pool_len).map_err(Error::verbs)?);
+    let memory = Arc::new(Memory::new(peer.pool_len).map_err(Error::mapping)?);
     let pool = memory.clone();
     let start = if is_shared && !is_fetched {
         // Every peer of the queue could write to a plain region.

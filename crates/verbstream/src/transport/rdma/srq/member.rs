@@ -144,7 +144,7 @@ impl SrqMember {
         let memory = match self.contexts[index].take() {
             Some(memory) => memory,
             None if self.is_staged() => {
-                Arc::new(Memory::new(self.context_len()).map_err(Error::verbs)?)
+                Arc::new(Memory::new(self.context_len()).map_err(Error::mapping)?)
             }
             None => {
                 let region = register(self.domain(), self.context_len())?;

@@ -10,8 +10,8 @@ use std::sync::Arc;
 
 use rustix::mm::{Advice, madvise};
 use verbstream_cq::{Discarded, Prefetch};
+use verbstream_pages::Memory;
 use verbstream_udp::socket::{MAX_ARRIVAL_LEN, Reader};
-use verbstream_verbs::Memory;
 
 use super::gro::{GroSegments, MAX_SPAN, Scatter};
 use super::sockets::BoundSocket;
@@ -57,7 +57,9 @@ impl SocketReader {
         // Each slot starts on a cache line.
         let stride = slot_size.next_multiple_of(64);
         let memory = Memory::new(slots.saturating_mul(stride)).map_err(|error| {
-            let text = format!("{error}; lower `Config::slots` or `Config::slot_size`");
+            let text = format!(
+                "cannot map the slots: {error}; lower `Config::slots` or `Config::slot_size`"
+            );
             Error::new(ErrorKind::Io, text)
         })?;
         let store = PacketStore {

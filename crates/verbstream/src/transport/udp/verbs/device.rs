@@ -6,11 +6,10 @@ use std::time::SystemTime;
 
 use verbstream_cq::{Discarded, Drained, Prefetch};
 use verbstream_verbs::raw::{Flow, PacketPair};
-use verbstream_verbs::{
-    DeviceEvent, DeviceEvents, EthernetPort, FlowRule, ProtectionDomain, Status,
-};
+use verbstream_verbs::{DeviceEvent, DeviceEvents, EthernetPort, FlowRule, Status};
 
 use super::frames::FrameParser;
+use crate::config::Config;
 use crate::nic::{Completions, POLL_LEN, ReceiveSlots};
 use crate::recv::{Run, SlotDevice, SlotPool};
 use crate::transport::udp::kernel::SocketDevice;
@@ -39,8 +38,13 @@ pub(in crate::transport::udp) struct PacketQueue {
 
 impl PacketQueue {
     /// Posts every slot. This blocks.
-    pub(super) fn new(port: &EthernetPort, slots: usize, parser: FrameParser) -> Result<Self> {
-        let domain = ProtectionDomain::new(&port.device).map_err(Error::verbs)?;
+    pub(super) fn new(
+        config: &Config,
+        port: &EthernetPort,
+        slots: usize,
+        parser: FrameParser,
+    ) -> Result<Self> {
+        let domain = crate::nic::domain(&port.device, config)?;
         let completions = Completions::new(&port.device, slots)?;
         // Before the slots, so that a device that cannot do this costs no registration.
         let qp = PacketPair::new(port, &domain, completions.queue(), slots as u32);

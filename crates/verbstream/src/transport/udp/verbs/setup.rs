@@ -81,7 +81,7 @@ fn fit(config: &Config, port: &EthernetPort, parser: FrameParser) -> Result<Pack
     let mut slots = asked.min(most);
     // Only trying tells: the limit is shared with the rest of the process, and a capability lifts it.
     let queue = loop {
-        match PacketQueue::new(port, slots, parser) {
+        match PacketQueue::new(config, port, slots, parser) {
             Err(error) if error.kind() == ErrorKind::LockedMemory => {
                 slots = (slots / 2).min(slots_in_half_the_limit(port));
                 if config.udp.slots.is_some() {
