@@ -56,7 +56,7 @@ static void *stalled[16];
 static size_t stalled_count;
 static const char *_Atomic doomed;
 static _Atomic bool stop_in_handshake;
-static _Atomic bool hides_fetch;
+
 static _Atomic bool lacks_ack_timeout, protects_forks;
 static _Thread_local uint32_t blocked_here;
 static struct { _Atomic uint8_t service_level, ack_timeout; } last;
@@ -308,15 +308,6 @@ int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *eve
         event->event_type = IBV_EVENT_DEVICE_FATAL;
     return result;
 }
-
-int rdma_get_cm_event(struct rdma_event_channel *channel, struct rdma_cm_event **event) {
-    int result = ((typeof(&rdma_get_cm_event))dlsym(RTLD_NEXT, "rdma_get_cm_event"))(channel, event);
-    if (result == 0 && hides_fetch && (*event)->param.conn.private_data_len >= 32)
-        ((uint8_t *)(*event)->param.conn.private_data)[9] &= ~2;
-    return result;
-}
-
-void shim_hide_fetch(void) { hides_fetch = true; }
 
 int rdma_resolve_route(struct rdma_cm_id *id, int timeout) {
     blocked_here++;

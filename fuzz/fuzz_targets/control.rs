@@ -13,7 +13,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         let Ok(control) = Control::decode(message) else { return };
         assert_eq!(Control::decode(&control.encode()), Ok(control));
         assert!(control.abort.is_none_or(|(context, _)| context < MAX_CONTEXTS));
-        let is_first_end = control.end && !session.peer_ended();
+        let is_first_end = control.end.is_some() && !session.peer_ended();
         if session.receive(&control).is_err() {
             return;
         }

@@ -2,19 +2,19 @@
 #![no_main]
 
 use verbstream_proto::{
-    Arrival, Frames, Granules, Link, PACKET_LEN, PREFIX_LEN, Role, first_loan, first_packet,
-    loans_of,
+    Arrival, Frames, Granules, Link, PACKET_LEN, PREFIX_LEN, Role, first_chunk, first_packet,
 };
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let (mut link, mut stream) = (Link::new(Role::Passive, 4, 4), bytes);
     let mut pool = Granules::new(1 << 16);
     loop {
-        if let Some((first, len)) = first_loan(stream) {
-            let Ok(span) = pool.take_named(first, len) else { return };
-            let padded = len.next_multiple_of(PREFIX_LEN);
-            // The reader fills this much of the pool.
-            assert!(pool.offset(span.start) + padded <= pool.offset(span.end).min(1 << 16));
+        if let Some((offset, len)) = first_chunk(stream) {
+let (first, padded) = (pool.index(offset), len.next_multiple_of(PREFIX_LEN));
+let Ok(span) = pool.take_named(first, offset - pool.offset(first) + padded) else { return };
+// The reader fills this much of the pool.
+assert!(offset + padded <= pool.offset(span.end).min(1 << 16));
+pool.free(span);
             stream = stream.get(PREFIX_LEN + padded..).unwrap_or_default();
             continue;
         }
@@ -29,7 +29,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         assert_eq!(first_packet(whole), Ok(Some(packet)));
         assert_eq!(first_packet(&whole[..whole.len() - 1]), Ok(None));
         stream = rest;
-        assert!(loans_of(packet).count() <= packet.len() / 64);
+        
         match (!packet.is_empty()).then(|| link.receive(packet)) {
             Some(Ok(Arrival::Data(_, records))) => {
                 records.flatten().for_each(|(tag, body)| Frames::new(tag, body).for_each(drop));

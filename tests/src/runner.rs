@@ -49,9 +49,24 @@ fn run_boxed(flavor: Flavor, test: BoxFuture<'static, ()>) {
 }
 
 /// Makes a test of each named `async fn(Transport)` for every transport and runtime. A list that
-/// starts with `one_thread:` is of tests that no driver may run ahead of.
+/// starts with `one_thread:` is of tests that no driver may run ahead of, and one that starts
+/// with `pooled:` of tests that need a loan pool, which the lab has only under a card's profile.
 #[macro_export]
 macro_rules! conformance {
+    (pooled: $($test:ident),+ $(,)?) => {$(
+        mod $test {
+            $crate::case!($test, shm_current_thread, Shm, CurrentThread);
+            $crate::case!($test, shm_multi_thread, Shm, MultiThread);
+            $crate::case!($test, tcp_current_thread, Tcp, CurrentThread);
+            $crate::case!($test, tcp_multi_thread, Tcp, MultiThread);
+
+            #[test]
+            #[ignore = "needs a RoCE device"]
+            fn rdma_multi_thread() {
+                $crate::run($crate::Flavor::MultiThread, super::$test($crate::Transport::Rdma));
+            }
+        }
+    )+};
     (one_thread: $($test:ident),+ $(,)?) => {$(
         mod $test {
             $crate::case!($test, shm_current_thread, Shm, CurrentThread);

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::BorrowedFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
 
@@ -22,8 +22,8 @@ pub fn send_hello(socket: &UnixStream, hello: &[u8], descriptors: &[BorrowedFd<'
     net::sendmsg(socket, &[IoSlice::new(hello)], &mut extra, SendFlags::empty()).unwrap();
 }
 
-/// The other end's hello, and the memory and eventfd that it receives through.
-pub fn receive_hello<const LEN: usize>(socket: &UnixStream) -> ([u8; LEN], File, OwnedFd) {
+/// The other end's hello, and the memory that it receives through.
+pub fn receive_hello<const LEN: usize>(socket: &UnixStream) -> ([u8; LEN], File) {
     let mut hello = [0; LEN];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
     let mut extra = net::RecvAncillaryBuffer::new(&mut space);
@@ -32,5 +32,5 @@ pub fn receive_hello<const LEN: usize>(socket: &UnixStream) -> ([u8; LEN], File,
     let Some(RecvAncillaryMessage::ScmRights(mut rights)) = extra.drain().next() else {
         panic!("the hello came without descriptors");
     };
-    (hello, rights.next().unwrap().into(), rights.next().unwrap())
+    (hello, rights.next().unwrap().into())
 }

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{Read, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::Duration;
@@ -17,7 +17,6 @@ struct Impostor {
     socket: UnixStream,
     hello: [u8; HELLO_LEN],
     memory: File,
-    eventfd: OwnedFd,
 }
 
 impl Impostor {
@@ -35,17 +34,13 @@ impl Impostor {
 
     fn accept(listener: &UnixListener) -> Self {
         let socket = listener.accept().unwrap().0;
-        let (hello, memory, eventfd) = shm_socket::receive_hello(&socket);
-        Self { socket, hello, memory, eventfd }
+        let (hello, memory) = shm_socket::receive_hello(&socket);
+        Self { socket, hello, memory }
     }
 
-    /// Answers with the client's own hello and descriptors, which are surely valid.
+    /// Answers with the client's own hello and memory, which are surely valid.
     fn mirror(&mut self) {
-        shm_socket::send_hello(
-            &self.socket,
-            &self.hello,
-            &[self.memory.as_fd(), self.eventfd.as_fd()],
-        );
+        shm_socket::send_hello(&self.socket, &self.hello, &[self.memory.as_fd()]);
     }
 }
 

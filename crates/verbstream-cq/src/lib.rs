@@ -43,9 +43,10 @@
 
 mod adapters;
 mod batch;
-mod branch;
+
 mod cursor;
 mod error;
+mod merge;
 mod notifier;
 mod options;
 mod prefetch;
@@ -65,13 +66,13 @@ mod watcher;
 
 pub use adapters::{Batches, Items};
 pub use batch::Batch;
-pub use branch::Branch;
+
 pub use error::{Error, ErrorKind, TryRecvError};
 pub use notifier::Notifier;
 pub use options::{Options, Wait};
 pub use prefetch::Prefetch;
 pub use pump::Pump;
-pub use relay::Relay;
+
 pub use shared::SharedStream;
 pub use signal::Signal;
 pub use source::{CompletionSource, Drained, Room};
@@ -81,6 +82,13 @@ pub use stream::CompletionStream;
 #[cfg(feature = "verbs")]
 pub use verbs::VerbsSource;
 pub use watcher::Watcher;
+
+/// What only `verbstream`'s queue of many peers uses. It may change in any release, as may every hidden method.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::merge::Branch;
+    pub use crate::relay::Relay;
+}
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

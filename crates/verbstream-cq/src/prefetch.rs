@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use crate::{CompletionSource, Drained, Drops, Options, Stats};
 
 /// The items that a buffer keeps room for when it shrinks: a few KiB.
-const KEPT_ITEMS: usize = 64;
+pub(crate) const KEPT_ITEMS: usize = 64;
 
 /// Completions that have left their source and wait to be handed over. Counts are in messages.
 pub struct Prefetch<T> {
@@ -20,7 +20,7 @@ pub struct Prefetch<T> {
     added: u64,
     removed: u64,
     /// `(added, time)`: the messages up to that total were here at that time.
-    arrivals: VecDeque<(u64, Instant)>,
+    pub(crate) arrivals: VecDeque<(u64, Instant)>,
     /// The total at the newest of `arrivals`, or at an older one that has gone.
     stamped: u64,
     wanted: usize,
@@ -28,7 +28,7 @@ pub struct Prefetch<T> {
     target: usize,
     pub(crate) ahead: usize,
     pub(crate) count: fn(&T) -> usize,
-    /// The waiting messages that are still in a [`Branch`](crate::Branch), and not in `items`.
+    /// The waiting messages that are still in a branch, and not in `items`.
     pub(crate) held: usize,
     /// The messages that a watcher is not to count, since they are about to be withdrawn.
     pub(crate) hidden: usize,
@@ -36,6 +36,8 @@ pub struct Prefetch<T> {
     pub(crate) is_lent: bool,
     /// No more will be added, though the source has not ended.
     pub(crate) is_complete: bool,
+    /// The most that a call takes, unless it insists on more.
+    pub(crate) ration: usize,
 }
 
 impl<T> Prefetch<T> {
@@ -56,6 +58,7 @@ impl<T> Prefetch<T> {
             hidden: 0,
             is_lent: false,
             is_complete: false,
+            ration: usize::MAX,
         }
     }
 
@@ -113,8 +116,7 @@ impl<T> Prefetch<T> {
         staging.set_wanted(most.min(self.room()));
         let drained = source.drain(staging);
         self.stats.drops = staging.stats.drops;
-        staging.remove(staging.len());
-        staging.items.drain(..).for_each(|item| self.push(convert(item)));
+        staging.take_all().for_each(|item| self.push(convert(item)));
         drained
     }
 
@@ -156,11 +158,6 @@ impl<T> Prefetch<T> {
         while self.arrivals.front().is_some_and(|a| a.0 <= self.removed) {
             self.arrivals.pop_front();
         }
-    }
-
-    pub(crate) fn shrink(&mut self) {
-        self.items.shrink_to(KEPT_ITEMS);
-        self.arrivals.shrink_to(KEPT_ITEMS);
     }
 
     /// Counts a poll whose one message went straight to the consumer.

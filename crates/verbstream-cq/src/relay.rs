@@ -41,13 +41,8 @@ impl<S: CompletionSource> CompletionSource for Relay<S> {
         self.stream.queue.lock().source().release(items);
     }
 
-    /// The source must leave alone the items in `buffer` that came from others.
     fn make_room(&mut self, buffer: &mut Prefetch<S::Item>) -> Room {
         self.stream.queue.lock().source().make_room(buffer)
-    }
-
-    fn shrink(&mut self) {
-        self.stream.queue.lock().shrink();
     }
 
     fn capacity(&self) -> usize {

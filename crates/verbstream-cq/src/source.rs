@@ -104,14 +104,16 @@ pub trait CompletionSource: Send {
         0
     }
 
-    /// For a source that merges [`Branch`](crate::Branch)es: moves their items to `buffer` until
+    /// For a source that merges branches: moves their items to `buffer` until
     /// `n` messages are [selected](Prefetch::selected), or all are. It must not pause any.
+    #[doc(hidden)]
     fn select(&mut self, buffer: &mut Prefetch<Self::Item>, n: usize) {
         let _ = (buffer, n);
     }
 
     /// A flag that, while it is set, has every call drain before it counts or hands over anything.
     /// It is asked for once, and the source clears it.
+    #[doc(hidden)]
     fn interrupt(&self) -> Option<Arc<AtomicBool>> {
         None
     }
@@ -123,7 +125,8 @@ pub trait CompletionSource: Send {
         Room::Enough
     }
 
-    /// Frees what was kept for use again. Called when its [`Branch`](crate::Branch) has gone idle.
+    /// Frees what was kept for use again. Called when its branch has gone idle.
+    #[doc(hidden)]
     fn shrink(&mut self) {}
 
     /// How many completions the source holds at once.
@@ -132,6 +135,7 @@ pub trait CompletionSource: Send {
     }
 
     /// The last consumer is being dropped, so what is released from now on may not have been dealt with.
+    #[doc(hidden)]
     fn abandon(&mut self) {}
 
     /// Called once, when the last consumer is dropped, with the number of messages left unread.

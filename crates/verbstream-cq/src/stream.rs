@@ -14,8 +14,9 @@ use tokio::time::{Instant, Sleep, sleep};
 
 use crate::cursor::Cursor;
 use crate::queue::{Caller, Demand, Locked, Queue};
+use crate::relay::Relay;
 use crate::{
-    Batch, Batches, CompletionSource, Discarded, Error, ErrorKind, Items, Options, Pump, Relay,
+    Batch, Batches, CompletionSource, Discarded, Error, ErrorKind, Items, Options, Pump,
     SharedStream, Stats, TryRecvError, Watcher,
 };
 
@@ -268,10 +269,14 @@ impl<S: CompletionSource> CompletionStream<S> {
         SharedStream::new(self)
     }
 
-    /// A source for another stream. An item that was partly read goes on whole.
-    pub fn into_relay(mut self) -> Relay<S> {
-        self.release();
-        Relay::new(self)
+    /// Takes the source of a stream that was never drained, and leaves `stand_in`. If a watcher or a
+    /// pump may drain it, this gives the whole stream as a source.
+    #[doc(hidden)]
+    pub fn into_source(self, stand_in: S) -> Result<S, Box<Relay<S>>> {
+        match Arc::strong_count(&self.queue) {
+            1 => Ok(std::mem::replace(self.queue.lock().source(), stand_in)),
+            _ => Err(Box::new(Relay::new(self))),
+        }
     }
 
     /// The items of the last batch, until they go back. This is for an adapter that reads a batch
@@ -380,7 +385,7 @@ impl<S: CompletionSource> CompletionStream<S> {
                 .map_or(Duration::ZERO, |oldest| linger.saturating_sub(Instant::now() - oldest));
             let runtime = (!left.is_zero()).then(|| Handle::try_current().ok().or(home)).flatten();
             let Some(runtime) = runtime else {
-                locked.lend(n, false, cursor);
+                locked.lend(locked.ration(n), false, cursor);
                 return Poll::Ready(Ok(true));
             };
             let _entered = runtime.enter();
@@ -451,7 +456,7 @@ impl<S: CompletionSource> CompletionStream<S> {
             let Some((mut locked, cursor)) = served else { return false };
             // Otherwise an exchange has made the batch.
             if cursor.len == 0 {
-                locked.lend(n, peek, cursor);
+                locked.lend(locked.ration(n).max(demand.least), peek, cursor);
             }
             true
         })
@@ -459,7 +464,9 @@ impl<S: CompletionSource> CompletionStream<S> {
 
     fn try_lend(&mut self, n: usize, peek: bool) -> Result<Batch<'_, S>, TryRecvError> {
         let cursor = &mut self.cursor;
-        self.queue.try_serve(n, |q| q.take_back(cursor))?.lend(n, peek, cursor);
+        let mut locked = self.queue.try_serve(n, |q| q.take_back(cursor))?;
+        locked.lend(locked.ration(n), peek, cursor);
+        drop(locked);
         Ok(Batch { stream: self })
     }
 }

@@ -92,14 +92,18 @@ impl Assembler {
         }
     }
 
-    /// Allocates `bytes` for a message at first, and then twice as much as has come.
-    pub fn allocate_at_first(&mut self, bytes: usize) {
-        self.first_allocation = Some(bytes);
+    /// Allocates `bytes` for a message at first, and then twice as much as has come. With `None` it
+    /// allocates the whole.
+    pub fn allocate_at_first(&mut self, bytes: Option<usize>) {
+        self.first_allocation = bytes;
     }
 
-    /// The id of the last message that was begun and not finished, or 0.
-    pub fn id(&self) -> u32 {
-        self.partial.as_ref().map_or(0, |partial| partial.first.id)
+    /// The whole length of an unfinished message, or 0.
+    pub fn announced(&self) -> usize {
+        self.partial
+            .as_ref()
+            .filter(|it| it.data.is_some())
+            .map_or(0, |partial| partial.first.total)
     }
 
     /// The bytes held of an unfinished message.
@@ -119,7 +123,7 @@ mod tests {
     #[test]
     fn after_an_abandoned_message_the_next_must_earn_its_memory() {
         let mut assembler = Assembler::default();
-        assembler.allocate_at_first(1 << 20);
+        assembler.allocate_at_first(Some(1 << 20));
         let mut allocated = |first, len| {
             let piece = Piece { id: 0, total: 1 << 24, first };
             assert_eq!(assembler.push(piece, &vec![0; len], usize::MAX), Ok(None));

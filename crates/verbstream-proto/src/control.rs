@@ -1,9 +1,7 @@
 //! Control messages, which need no data credit.
 
 use crate::packet::{CONTROL, PACKET_HEADER_LEN};
-use crate::{
-    GRANULES, LoanStatus, PacketHeader, PoolAddress, PoolMessage, Violation, read_once, read_u32,
-};
+use crate::{GRANULES, LoanStatus, PacketHeader, PoolMessage, Violation, read_once, read_u32};
 
 /// The bytes in a control message.
 pub const CONTROL_LEN: usize = 24;
@@ -26,8 +24,8 @@ const LAST_WORD: u8 = 1 << 2;
 
 // No flag is left, so without `ABORT` the context says which `PoolMessage` this is.
 const POOL_REQUEST: u8 = 1;
-const POOL_REFUSED: u8 = 2;
-const POOL_READY: u8 = 3;
+const POOL_ANSWER: u8 = 2;
+const POOL_UNLIMITED: u8 = 3;
 
 /// Why a sender wants credit although the receiver's window is full.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -118,9 +116,9 @@ impl Control {
                 | flag(self.recall, RECALL),
             context: match self.pool {
                 None => context as u8,
-                Some(PoolMessage::Request) => POOL_REQUEST,
-                Some(PoolMessage::Answer(None)) => POOL_REFUSED,
-                Some(PoolMessage::Answer(Some(_))) => POOL_READY,
+                Some(PoolMessage::Request(_)) => POOL_REQUEST,
+                Some(PoolMessage::Answer(_)) => POOL_ANSWER,
+                Some(PoolMessage::Unlimited) => POOL_UNLIMITED,
             },
             control_credits: self.control_credits,
             data_credits: self.data_credits,
@@ -138,9 +136,8 @@ impl Control {
             let bits = loan.map_or(0, |(first, status)| (first as u16) << 2 | status as u16);
             field.copy_from_slice(&bits.to_le_bytes());
         }
-        if let Some(PoolMessage::Answer(Some(PoolAddress { address, key }))) = self.pool {
-            bytes[8..16].copy_from_slice(&address.to_le_bytes());
-            bytes[20..].copy_from_slice(&key.to_le_bytes());
+        if let Some(PoolMessage::Request(window) | PoolMessage::Answer(window)) = self.pool {
+            bytes[8..16].copy_from_slice(&(window as u64).to_le_bytes());
         }
         bytes
     }
@@ -159,14 +156,12 @@ impl Control {
         };
         let has = |bit: u8| header.flags & bit != 0;
         let ending = if more & DROPPED == 0 { Ending::Finished } else { Ending::Dropped };
+        let window = (u64::from(packets) << 32 | u64::from(id)) as usize;
         let pool = match header.context {
             _ if has(ABORT) => None,
-            POOL_REQUEST => Some(PoolMessage::Request),
-            POOL_REFUSED => Some(PoolMessage::Answer(None)),
-            POOL_READY => {
-                let address = read_once(bytes, 8).map_or(0, u64::from_le_bytes);
-                Some(PoolMessage::Answer(Some(PoolAddress { address, key: news })))
-            }
+            POOL_REQUEST => Some(PoolMessage::Request(window)),
+            POOL_ANSWER => Some(PoolMessage::Answer(window)),
+            POOL_UNLIMITED => Some(PoolMessage::Unlimited),
             _ => None,
         };
         let loans = [news as u16, (news >> 16) as u16].map(|bits| {

@@ -89,17 +89,12 @@ pub fn alike_messages_within(tag: u64, room: usize) -> Option<(usize, usize)> {
 
 /// Writes a piece to the start of `body`, which must have room. Returns the bytes used and the tag.
 pub fn write_piece(body: &mut [u8], piece: Piece, data: &[u8]) -> (usize, u64) {
-    let (len, tag) = (PIECE_PREFIX + data.len(), write_piece_prefix(body, piece, data.len()));
-    body[PIECE_PREFIX..len].copy_from_slice(data);
-    (len, tag)
-}
-
-/// Writes what precedes the `len` bytes of a piece, and gives the tag.
-pub(crate) fn write_piece_prefix(body: &mut [u8], piece: Piece, len: usize) -> u64 {
+    let len = PIECE_PREFIX + data.len();
     body[..4].copy_from_slice(&piece.id.to_le_bytes());
     body[4..8].copy_from_slice(&(piece.total as u32).to_le_bytes());
+    body[PIECE_PREFIX..len].copy_from_slice(data);
     let kind = if piece.first { FIRST_PIECE } else { NEXT_PIECE };
-    1 << COUNT_SHIFT | kind << KIND_SHIFT | (PIECE_PREFIX + len) as u64
+    (len, 1 << COUNT_SHIFT | kind << KIND_SHIFT | len as u64)
 }
 
 /// The frames of one record. It ends after the first violation.

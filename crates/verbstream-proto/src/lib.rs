@@ -31,19 +31,15 @@ pub use hello::{HELLO_LEN, HandshakeError, Hello, Refusal, VERSION};
 pub use keepalive::{Keepalive, Tick};
 pub use link::{Arrival, Link, Role};
 pub use loan::{
-    GRANULES, Granules, LOAN_FRAME_LEN, LoanFrame, LoanStatus, MAX_POOL_LEN, PoolAddress,
-    PoolMessage,
+    GRANULES, Granules, LOAN_FRAME_LEN, LoanFrame, LoanStatus, MAX_POOL_LEN, PoolMessage,
 };
 pub use offer::{Choice, OFFER_LEN, Offer, TOKEN_LEN, Token};
 pub use packer::{Packer, copy_message};
-pub use packet::{
-    HEADROOM, PIECE_HEAD_LEN, PacketHeader, Records, loans_of, lone_message_of, piece_head,
-    write_record_header,
-};
+pub use packet::{HEADROOM, PacketHeader, Records, loans_of, lone_message_of, write_record_header};
 pub use session::Session;
 pub use stream::{
-    PREFIX_LEN, first_loan, first_packet, first_progress, length_prefix, loan_prefix,
-    may_start_hello, progress_prefix,
+    MAX_CHUNK_LEN, PREFIX_LEN, chunk_prefix, first_chunk, first_packet, first_progress,
+    length_prefix, may_start_hello, progress_prefix,
 };
 
 /// The most send contexts in one direction of a connection.
@@ -54,8 +50,7 @@ pub const SLOT_PAYLOAD: usize = 16 * 1024;
 pub const PACKET_LEN: usize = SLOT_PAYLOAD + BLOCK;
 /// The deepest receive window, in slots.
 pub const MAX_DEPTH: usize = 4096;
-/// The most that a sender on a verbs link can have committed and not yet sent, in all its contexts.
-pub const MAX_SEND_MEMORY: usize = MAX_CONTEXTS * 256 * 1024;
+
 /// The largest message that an end may offer to take.
 pub const MAX_MESSAGE_SIZE: usize = 1 << 30;
 

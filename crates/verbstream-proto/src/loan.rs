@@ -38,22 +38,15 @@ impl LoanStatus {
     }
 }
 
-/// Where a peer's device writes the loans that it sends. Zeros if they are fetched.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct PoolAddress {
-    /// The start of the receiver's pool.
-    pub address: u64,
-    /// The key to write to it with.
-    pub key: u32,
-}
-
-/// Over verbs a pool is locked memory, so a receiver makes one only when asked, and may refuse.
+/// A sender's loans must lie within its loan window: the first so many bytes of the pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PoolMessage {
-    /// The sender has loans to send.
-    Request,
-    /// The receiver's pool, or `None` if it wants pieces.
-    Answer(Option<PoolAddress>),
+    /// The sender wants a window of this length. With 0 it gives its window back.
+    Request(usize),
+    /// The window, once the receiver has taken a request.
+    Answer(usize),
+    /// The receiver needs no request from now on.
+    Unlimited,
 }
 
 /// Stands for a message in the sender's pool.
@@ -63,7 +56,7 @@ pub struct LoanFrame {
     pub first: usize,
     /// Its length.
     pub len: usize,
-    /// If it is fetched, where the receiver's device reads it. If it is written, its offset.
+    /// If it is fetched, where the receiver's device reads it.
     pub address: u64,
     /// The key to read it with.
     pub key: u32,
@@ -121,6 +114,11 @@ impl Granules {
     /// Where granule `index` starts.
     pub fn offset(&self, index: usize) -> usize {
         index * self.granule_len
+    }
+
+    /// The granule that holds byte `offset`.
+    pub fn index(&self, offset: usize) -> usize {
+        offset / self.granule_len
     }
 
     /// Takes the lowest free run that holds `len` bytes, so that few pages are in use.

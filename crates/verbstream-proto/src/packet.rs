@@ -1,17 +1,15 @@
 //! Packets on a verbs link. A data packet is records, as they lie in the send context; each starts
 //! with room for the packet header, which only the first uses, and then its own header.
 
-use crate::frame::write_piece_prefix;
 use crate::{
-    BLOCK, Frame, Frames, LOAN_TAG, LoanFrame, MAX_CONTEXTS, PIECE_PREFIX, Piece, Violation,
-    lone_message_within, read_once,
+    BLOCK, Frame, Frames, LOAN_TAG, LoanFrame, MAX_CONTEXTS, Violation, lone_message_within,
+    read_once,
 };
 
 pub(crate) const PACKET_HEADER_LEN: usize = 8;
 /// The bytes that a writer leaves free before a record's body.
 pub const HEADROOM: usize = PACKET_HEADER_LEN + 8;
-/// The bytes before the data, in a packet that is one piece.
-pub const PIECE_HEAD_LEN: usize = HEADROOM + PIECE_PREFIX;
+
 const BLOCKS_SHIFT: u32 = 48;
 
 pub(crate) const DATA: u8 = 1;
@@ -64,16 +62,6 @@ pub fn write_record_header(record: &mut [u8], tag: u64) {
 #[inline]
 fn record_header(len: usize, tag: u64) -> [u8; 8] {
     (((len / BLOCK) as u64) << BLOCKS_SHIFT | tag).to_le_bytes()
-}
-
-/// The start of a packet that is one piece of `len` bytes, which end with a whole block.
-pub fn piece_head(header: PacketHeader, piece: Piece, len: usize) -> [u8; PIECE_HEAD_LEN] {
-    assert!((PIECE_HEAD_LEN + len).is_multiple_of(BLOCK));
-    let mut head = [0; PIECE_HEAD_LEN];
-    let tag = write_piece_prefix(&mut head[HEADROOM..], piece, len);
-    head[..PACKET_HEADER_LEN].copy_from_slice(&header.encode());
-    head[PACKET_HEADER_LEN..HEADROOM].copy_from_slice(&record_header(PIECE_HEAD_LEN + len, tag));
-    head
 }
 
 /// The message of a data packet that holds just one. Its credits still need [`Link::receive`](crate::Link::receive).

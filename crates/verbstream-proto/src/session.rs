@@ -1,6 +1,7 @@
 //! Marks and close, the same on every transport.
 
 use std::collections::VecDeque;
+use std::mem::discriminant;
 
 use crate::{Control, Ending, Gone, LoanStatus, MAX_CONTEXTS, PoolMessage, Violation};
 
@@ -11,7 +12,7 @@ pub struct Session {
     aborts: [Option<u32>; MAX_CONTEXTS],
     /// At most one for each granule.
     loans: VecDeque<(usize, LoanStatus)>,
-    /// At most a request and an answer.
+    /// At most one of each kind.
     pool_messages: Vec<PoolMessage>,
     /// Whether those four hold anything, since a link asks for each message.
     has_news: bool,
@@ -80,9 +81,14 @@ impl Session {
         self.has_news = true;
     }
 
-    /// Queues a request for the peer's pool, or the answer to its request. Each is said once.
+    /// Queues `message`, in place of an older one of its kind.
     pub fn say_of_pool(&mut self, message: PoolMessage) {
-        if !self.is_finished() {
+        let is_wanted = match message {
+            PoolMessage::Request(_) => !self.ended && !self.peer_gone,
+            _ => self.is_receiving() && self.reason.is_none(),
+        };
+        if is_wanted {
+            self.pool_messages.retain(|older| discriminant(older) != discriminant(&message));
             self.pool_messages.push(message);
             self.has_news = true;
         }

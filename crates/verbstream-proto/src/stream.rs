@@ -12,17 +12,21 @@ pub fn length_prefix(len: usize) -> [u8; PREFIX_LEN] {
     (len as u64).to_le_bytes()
 }
 
-/// The prefix of the bytes of a loan, which starts at granule `first`. They are padded to a multiple
-/// of [`PREFIX_LEN`], and need no credit, since the receiver's pool has room for them.
-pub fn loan_prefix(first: usize, len: usize) -> [u8; PREFIX_LEN] {
-    (1 << 63 | (first as u64) << 32 | len as u64).to_le_bytes()
+/// The most bytes in a chunk.
+pub const MAX_CHUNK_LEN: usize = 1 << 26;
+const CHUNK_OFFSET_SHIFT: u32 = 27;
+
+/// The prefix of a chunk: `len` bytes of a loan, for `offset` in the receiver's pool. They are padded
+/// to a multiple of [`PREFIX_LEN`], and need no credit, since they lie in the loan window.
+pub fn chunk_prefix(offset: usize, len: usize) -> [u8; PREFIX_LEN] {
+    (1 << 63 | (offset as u64) << CHUNK_OFFSET_SHIFT | len as u64).to_le_bytes()
 }
 
-/// The first granule and the length of a loan, if `stream` starts with the prefix of one.
+/// The offset and the length of a chunk, if `stream` starts with the prefix of one.
 #[inline]
-pub fn first_loan(stream: &[u8]) -> Option<(usize, usize)> {
+pub fn first_chunk(stream: &[u8]) -> Option<(usize, usize)> {
     let prefix = u64::from_le_bytes(*stream.first_chunk()?).checked_sub(1 << 63)?;
-    Some(((prefix >> 32) as usize, prefix as u32 as usize))
+    Some(((prefix >> CHUNK_OFFSET_SHIFT) as usize, (prefix % (1 << CHUNK_OFFSET_SHIFT)) as usize))
 }
 
 /// A prefix that stands alone, and says how many bytes of the stream have arrived.

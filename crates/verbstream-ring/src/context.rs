@@ -3,6 +3,7 @@
 use std::fmt;
 use std::ptr::NonNull;
 use std::sync::PoisonError;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use crate::memory::prefetch_to_write;
@@ -65,6 +66,8 @@ pub struct Context {
     first_pin: AtomicU64,
     /// A quick claim stays inside a group of this many blocks.
     quick_group: u64,
+    /// It is closed, and that voided no reservation.
+    is_unreserved: AtomicBool,
 }
 
 impl Context {
@@ -75,6 +78,7 @@ impl Context {
             limit: AtomicU64::new(memory.blocks()),
             pins: Mutex::default(),
             first_pin: AtomicU64::new(u64::MAX),
+            is_unreserved: AtomicBool::new(false),
             quick_group: (QUICK_BLOCKS as u64).min(memory.blocks() / 2),
             memory,
         }
@@ -133,7 +137,8 @@ impl Context {
         // Acquires, from a trim in `finish`, the last use of the blocks given back.
         let (tail, _thaw) = (self.tail.fetch_or(FROZEN, Acquire), Thaw(&self.tail));
         // A voided reservation may still be written to.
-        if tail & CLOSED == 0 {
+        if tail & CLOSED == 0 || self.is_abandoned() {
+            let tail = tail & !CLOSED;
             let (limit, wrap) =
                 (self.refresh_limit(), tail - self.memory.index(tail) + self.memory.blocks());
             let parts =
@@ -242,12 +247,16 @@ impl Context {
         let tail = tail & !FROZEN;
         // With the barrier in `hold`: either we see its word, or it sees `CLOSED`.
         full_barrier(Site::Close);
+        let mut has_voided = false;
         for start in self.first_unread(tail)..tail {
             let word = Word(self.memory.word(start).load(Relaxed));
             if word.state(self.memory.lap(start)) == State::Held {
-                self.replace_held(Span { start, blocks: word.blocks() }, State::Skipped);
+                has_voided |=
+                    self.replace_held(Span { start, blocks: word.blocks() }, State::Skipped);
             }
         }
+        // Relaxed: it is true only if nothing is left to publish.
+        self.is_unreserved.store(!has_voided, Relaxed);
         // Publishes nothing: each record has its own commit.
         self.memory.end().store(tail + 1, Relaxed);
     }
@@ -255,6 +264,13 @@ impl Context {
     /// Whether [`close`](Self::close) was called.
     pub fn is_closed(&self) -> bool {
         self.tail.load(Relaxed) & CLOSED != 0
+    }
+
+    /// Whether the context is closed, and no [`Reservation`](crate::Reservation) or part of one can
+    /// still reach its memory.
+    pub fn is_abandoned(&self) -> bool {
+        // Acquires, from `edit_pins`, the last writes of a part.
+        self.is_unreserved.load(Relaxed) && self.first_pin.load(Acquire) == u64::MAX
     }
 
     /// Whether the context is closed, and every claim committed or given up.

@@ -36,6 +36,12 @@ impl Doorbell {
         full_barrier(Site::Arm);
     }
 
+    /// Whether it was armed, and has not been rung since.
+    pub fn is_armed(&self) -> bool {
+        // Relaxed: the caller has heard of the ring in some other way, which orders it.
+        self.0.load(Relaxed) & ARMED != 0
+    }
+
     /// Makes every later ring give [`Rung::Closed`].
     pub fn close(&self) {
         // Publishes the last credit to the writer that finds the bell closed in `ring`.

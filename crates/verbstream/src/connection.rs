@@ -2,14 +2,16 @@
 
 mod peer_info;
 
-use std::os::fd::OwnedFd;
+use std::fmt::Debug;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use tokio::sync::OwnedSemaphorePermit;
+use verbstream_proto::Token;
 
 pub use self::peer_info::{PeerCred, PeerInfo};
+use crate::bulk::{Account, Budget, PeerPool};
 use crate::driver::Lifecycle;
-use crate::recv::Membership;
 use crate::{Addr, ByteStream, Config, Error, RecvQueue, Result, SendQueue, Transport};
 
 /// A reliable connection: messages arrive once, whole and in order.
@@ -32,26 +34,46 @@ pub struct Connection {
     pub(crate) peer: PeerInfo,
     pub(crate) private_data: Vec<u8>,
     pub(crate) peer_tag: u16,
+    /// What the client gave with its hello, if it has moved from TCP.
+    pub(crate) token: Option<Token>,
     pub(crate) join_state: JoinState,
 }
 
 /// One of `max_peers`. It is free once the connection is over and its messages are read.
 pub(crate) type PeerPermit = Arc<OwnedSemaphorePermit>;
 
-/// What a connection needs to join a queue.
+/// What a listener gives a peer that it admits. The end that connects has the default.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Place {
+    /// Only once the listener is a queue.
+    pub(crate) ticket: Option<PeerPermit>,
+    pub(crate) budget: Option<Arc<Budget>>,
+}
+
+impl Place {
+    pub(crate) fn account(&self, lifecycle: Arc<Lifecycle>) -> Arc<Account> {
+        Account::new(self.budget.clone(), lifecycle)
+    }
+}
+
+/// What a connection needs to join a queue, or to leave its listener.
 #[derive(Debug)]
 pub(crate) struct JoinState {
-    pub(crate) membership: Arc<Membership>,
-    pub(crate) lifecycle: Arc<Lifecycle>,
+    pub(crate) account: Arc<Account>,
+    pub(crate) pool: Option<Arc<PeerPool>>,
     pub(crate) watch: Watch,
     pub(crate) _ticket: Option<PeerPermit>,
 }
+
+pub(crate) trait Descriptor: AsFd + Debug + Send + Sync {}
+
+impl<T: AsFd + Debug + Send + Sync> Descriptor for T {}
 
 /// Where a peer's first message after a sleep shows.
 #[derive(Debug)]
 pub(crate) enum Watch {
     /// As an edge on this descriptor.
-    Descriptor(Arc<OwnedFd>),
+    Descriptor(Arc<dyn Descriptor>),
     /// In a completion queue that the listener's peers share.
     SharedQueue,
     /// Only in a drain of its own.
@@ -68,6 +90,7 @@ impl Connection {
             peer,
             private_data: Vec::new(),
             peer_tag: 0,
+            token: None,
             join_state,
         }
     }
@@ -75,6 +98,13 @@ impl Connection {
     /// Its handshake is over. Before that, dropping it never looks like a program that has finished.
     pub(crate) fn established(self, config: &Config) -> Self {
         self.tx.finish_on_drop(!config.abort_on_drop);
+        self
+    }
+
+    /// The program has taken it from its listener, whose budget no longer counts it.
+    pub(crate) fn accepted(self) -> Self {
+        self.join_state.account.leave();
+        self.join_state.pool.iter().for_each(|pool| pool.lift_window());
         self
     }
 

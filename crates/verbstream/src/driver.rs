@@ -1,14 +1,18 @@
 //! The background task that each connection or datagram endpoint has, and work that may block.
 
+mod idle;
 mod lock;
 mod shared_task;
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
+use std::task::Waker;
 
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, SetOnce};
 use tracing::{Instrument, Span};
 
+pub(crate) use self::idle::{Activity, IdleClock, Use};
 pub(crate) use self::lock::lock;
 use self::shared_task::SharedTask;
 use crate::error::{Error, ErrorKind, Result};
@@ -20,14 +24,25 @@ pub(crate) struct Lifecycle {
     attention: Notify,
     task: OnceLock<Weak<SharedTask>>,
     retired: SetOnce<()>,
+    observer: OnceLock<Waker>,
+    /// Runs the driver's [`IdleClock`].
+    pub(crate) is_in_use: AtomicBool,
     span: Span,
 }
 
 impl Lifecycle {
     /// Its outcome is logged in the current span.
     pub(crate) fn new() -> Arc<Self> {
-        let (outcome, attention, task, retired) = Default::default();
-        Arc::new(Self { outcome, attention, task, retired, span: Span::current() })
+        let (outcome, attention, task, retired, observer, is_in_use) = Default::default();
+        Arc::new(Self {
+            outcome,
+            attention,
+            task,
+            retired,
+            observer,
+            is_in_use,
+            span: Span::current(),
+        })
     }
 
     /// `Ok` after an orderly end, and `None` while it runs.
@@ -66,6 +81,27 @@ impl Lifecycle {
     /// Has the driver start a new step, and so look at its deadlines and at the end again.
     pub(crate) fn wake(&self) {
         self.attention.notify_one();
+    }
+
+    /// The endpoint has taken memory that an idle spell would free.
+    #[inline]
+    pub(crate) fn note_use(&self) {
+        // Relaxed: the wake-up orders it.
+        if !self.is_in_use.load(Relaxed) {
+            self.is_in_use.store(true, Relaxed);
+            self.wake();
+        }
+    }
+
+    /// Has `observer` woken by every later [`announce`](Self::announce).
+    pub(crate) fn observe(&self, observer: Waker) {
+        self.observer.get_or_init(|| observer);
+    }
+
+    /// Something has changed that matters even while nobody receives: the messages have ended, a
+    /// backlog has begun or ended, or a large message has to wait or may go on.
+    pub(crate) fn announce(&self) {
+        self.observer.get().inspect(|observer| observer.wake_by_ref());
     }
 
     /// Has the driver run on any free worker, even if the caller's task never yields.

@@ -300,6 +300,13 @@ impl Error {
     }
 
     #[cold]
+    /// The error of a source of ours, which may be a whole queue.
+    pub(crate) fn from_source(error: io::Error) -> Self {
+        let of_queue =
+            |error: io::Error| error.downcast().map_or_else(Self::peer_lost, Self::from_queue);
+        error.downcast().map_or_else(of_queue, Self::into_fatal)
+    }
+
     pub(crate) fn from_queue(error: verbstream_cq::Error) -> Self {
         use verbstream_cq::ErrorKind as Kind;
         match (error.kind(), error.io_error()) {

@@ -37,6 +37,7 @@
 //! enabled, as `#[tokio::main]` has them, and must outlive the connection.
 
 mod addr;
+mod bulk;
 mod byte_stream;
 mod config;
 mod connection;

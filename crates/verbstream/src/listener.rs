@@ -26,7 +26,7 @@ const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(50);
 
 pub(crate) type Handshake = Pin<Box<dyn Future<Output = Result<Connection>> + Send>>;
 
-pub(crate) type Refresh = Box<dyn Fn() + Send + Sync>;
+pub(crate) type Refresh = Arc<dyn Fn() + Send + Sync>;
 
 /// A transport's listening socket.
 pub(crate) trait Acceptor: Send {
@@ -142,12 +142,22 @@ impl Stream for Incoming {
         let Some(listener) = &self.0 else { return Poll::Ready(None) };
         let accepted = ready!(listener.accept_queue.poll_accept(cx));
         self.0.take_if(|_| accepted.as_ref().is_err_and(Error::is_fatal));
-        Poll::Ready(Some(accepted.map(Connection::into_io).map_err(Into::into)))
+        Poll::Ready(Some(accepted.map(|it| it.take().accepted().into_io()).map_err(Into::into)))
     }
 }
 
 /// A connection that the program has yet to take. If it never does, the peer must not think so.
-struct Unaccepted(Option<Connection>);
+pub(crate) struct Unaccepted(Option<Connection>);
+
+impl Unaccepted {
+    pub(crate) fn connection(&self) -> &Connection {
+        self.0.as_ref().expect("it is emptied only as it goes")
+    }
+
+    pub(crate) fn take(mut self) -> Connection {
+        self.0.take().expect("it is emptied only here")
+    }
+}
 
 impl Drop for Unaccepted {
     fn drop(&mut self) {
@@ -186,7 +196,7 @@ impl Listener {
     /// This end could not take a peer, such as for want of descriptors or locked memory. Unless
     /// the error [is fatal](Error::is_fatal), the listener goes on.
     pub async fn accept(&self) -> Result<Connection> {
-        self.accept_queue.accept().await
+        Ok(self.accept_queue.accept().await?.take().accepted())
     }
 
     /// A `Stream` of byte streams, for servers that take one. An error that is not
@@ -202,7 +212,7 @@ impl Listener {
 }
 
 impl AcceptQueue {
-    pub(crate) async fn accept(&self) -> Result<Connection> {
+    pub(crate) async fn accept(&self) -> Result<Unaccepted> {
         let waker = Waker::from(self.arrivals.clone());
         loop {
             let arrival = self.arrivals.0.notified();
@@ -215,9 +225,9 @@ impl AcceptQueue {
     }
 
     /// Only the waker of the latest call is kept.
-    fn poll_accept(&self, cx: &mut Context<'_>) -> Poll<Result<Connection>> {
+    pub(crate) fn poll_accept(&self, cx: &mut Context<'_>) -> Poll<Result<Unaccepted>> {
         let accepted = ready!(lock(&self.accepted).poll_recv(cx));
-        let accepted = accepted.and_then(|accepted| accepted.map(|mut it| it.0.take()).transpose());
+
         Poll::Ready(accepted.unwrap_or_else(|| {
             Err(lock(&self.acceptor).as_ref().err().cloned().unwrap_or_else(Error::runtime_gone))
         }))
@@ -238,13 +248,18 @@ impl fmt::Debug for Listener {
 }
 
 /// Starts the task that takes the requests of `acceptor`, which listens at `addr`.
-pub(crate) fn start(config: Config, addr: Addr, acceptor: Box<dyn Acceptor>) -> Listener {
+pub(crate) fn start(
+    config: Config,
+    addr: Addr,
+    acceptor: Box<dyn Acceptor>,
+    admission: Arc<Admission>,
+) -> Listener {
     tracing::debug!(%addr, "listening");
     let max_peers = config.max_peers.unwrap_or(acceptor.max_peers());
     let shared_completions = acceptor.shared_completions();
     let acceptor = Arc::new(Mutex::new(Ok(acceptor)));
     let (results, accepted) = mpsc::channel(BACKLOG);
-    let admission = Arc::<Admission>::default();
+
     let closer = Closer { acceptor: acceptor.clone(), closed: Arc::default() };
     let task = {
         let (config, addr, admission) = (config.clone(), addr.clone(), admission.clone());

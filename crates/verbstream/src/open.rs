@@ -10,15 +10,16 @@ use crate::{Addr, Config, Connection, Listener, RecvQueue, Result, SendQueue, To
 
 async fn listen(config: Config, addr: Addr) -> Result<Listener> {
     check_plain(&config, &addr)?;
+    let admission = listener::Admission::new(&config);
     let (acceptor, addr) = match &addr.0 {
         AddrKind::Shm(name) => (shm::listen(name)?, addr),
         AddrKind::ShmUnix(path) => (shm::listen_at_file(&config, path)?, addr),
         AddrKind::Rdma(endpoint) => rdma::listen(&config, endpoint).await?,
         AddrKind::Tcp(endpoint) => tcp::listen(&config, endpoint).await?,
-        AddrKind::Auto(endpoint) => auto::listen(&config, endpoint).await?,
+        AddrKind::Auto(endpoint) => auto::listen(&config, endpoint, &admission).await?,
         _ => return Err(addr.wrong_call("RecvQueue::bind", "bind")),
     };
-    Ok(listener::start(config, addr, acceptor))
+    Ok(listener::start(config, addr, acceptor, admission))
 }
 
 /// Of the transports that have connections, only RDMA has a plain mode.
@@ -33,9 +34,9 @@ async fn connect(config: Config, addr: Addr) -> Result<Connection> {
     let attempt = async {
         check_plain(&config, &addr)?;
         match &addr.0 {
-            AddrKind::Shm(name) => shm::connect(&config, name).await,
+            AddrKind::Shm(name) => shm::connect(&config, name, &[]).await,
             AddrKind::ShmUnix(path) => shm::connect_to_file(&config, path).await,
-            AddrKind::Rdma(endpoint) => rdma::connect(&config, endpoint).await,
+            AddrKind::Rdma(endpoint) => rdma::connect(&config, endpoint, &[]).await,
             AddrKind::Tcp(endpoint) => tcp::connect(&config, endpoint).await,
             AddrKind::Auto(endpoint) => auto::connect(&config, endpoint).await,
             _ => Err(addr.wrong_call("SendQueue::connect", "sender")),

@@ -8,8 +8,12 @@ use verbstream::{Config, ErrorKind, Loan, Message, SendQueue, TrySendError};
 use verbstream_tests::*;
 
 conformance!(
-    loans_and_sends_keep_their_order_and_are_read_in_place,
     without_a_pool_at_either_end_loans_are_copied_and_counted,
+    writers_in_both_directions_share_their_pools,
+    slices_make_one_message,
+);
+conformance!(
+    pooled: loans_and_sends_keep_their_order_and_are_read_in_place,
     a_loan_waits_for_messages_in_flight_and_for_nothing_else,
     a_plain_send_waits_for_a_slow_receiver_before_the_pool_is_full,
     a_cancelled_or_forgotten_loan_sends_nothing_and_stalls_nothing,
@@ -17,11 +21,10 @@ conformance!(
     a_receiver_that_keeps_every_message_stalls_nobody,
     a_caller_may_gather_more_than_the_pool_holds,
     loans_outlive_their_killed_sender,
-    a_waiting_loan_fails_with_its_connection,
+        a_waiting_loan_fails_with_its_connection,
     a_flushed_loan_survives_an_abort,
-    writers_in_both_directions_share_their_pools,
-    a_send_that_takes_a_whole_budget_finishes,
-    slices_make_one_message,
+        a_send_that_takes_a_whole_budget_finishes,
+    waiting_writers_take_turns_at_a_flat_cost,
 );
 
 const POOL: usize = MIB;
@@ -261,4 +264,28 @@ async fn slices_make_one_message(transport: Transport) {
             tx.send_vectored(&[IoSlice::new(&whole), IoSlice::new(b"!")]).await.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::MessageTooLarge);
     }
+}
+
+async fn waiting_writers_take_turns_at_a_flat_cost(transport: Transport) {
+    const WRITERS: u64 = 64;
+    let ((tx, mut rx), mut writers) =
+        (transport.one_way_with(pooled().wait(verbstream::Wait::Sleep)).await, Vec::new());
+    fill_pool(&tx).await;
+    for n in 4..4 + WRITERS {
+        let (tx, mut polls) = (tx.clone(), 0);
+        let mut lending = Box::pin(async move { lend(&tx, n, QUARTER).await });
+        assert!(poll_once(&mut lending).await.is_none());
+        writers.push(tokio::spawn(std::future::poll_fn(move |cx| {
+            polls += 1;
+            lending.as_mut().poll(cx).map(|()| polls)
+        })));
+    }
+    let mut seen = Vec::new();
+    while seen.len() < 4 + WRITERS as usize {
+        seen.extend(numbers(&rx.next_batch(1).await.unwrap().unwrap()));
+    }
+    seen.sort_unstable();
+    assert_eq!(seen, Vec::from_iter(0..4 + WRITERS));
+    let polls: u64 = futures::future::try_join_all(writers).await.unwrap().into_iter().sum();
+    assert!(polls < 12 * WRITERS, "{polls} polls");
 }

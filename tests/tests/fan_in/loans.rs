@@ -5,7 +5,7 @@ use verbstream_tests::*;
 
 use crate::server::Server;
 
-conformance!(peers_lend_to_a_queue_and_a_paused_one_backs_up);
+conformance!(pooled: peers_lend_to_a_queue_and_a_paused_one_backs_up);
 
 const LEN: usize = 256 * KIB;
 
@@ -22,8 +22,7 @@ async fn peers_lend_to_a_queue_and_a_paused_one_backs_up(transport: Transport) {
         async || End::from(transport.client(config.clone()).connect(&server.addr).await.unwrap());
     let (paused, paused_id) = (join().await, server.joined().await);
     let (mut busy, busy_id) = (join().await, server.joined().await);
-    // With no memory windows, another peer could write to the queue's pool for this one.
-    let is_copied = transport == Transport::Rdma && lab::is_iwarp();
+
     server.peers.pause(paused_id);
     let mut backed_up = Box::pin(async {
         for n in 100..106 {
@@ -44,5 +43,5 @@ async fn peers_lend_to_a_queue_and_a_paused_one_backs_up(transport: Transport) {
     server.peers.resume(paused_id);
     tokio::join!(backed_up, expect_numbers(&mut server.rx, 100..106));
     let copied = [&busy.tx, &reply_to].map(|tx| tx.stats().copied_loans);
-    assert_eq!(copied, [if is_copied { 5 } else { 0 }, 0]);
+    assert_eq!(copied, [0, 0]);
 }

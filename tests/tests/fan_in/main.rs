@@ -7,6 +7,7 @@ mod loans;
 mod membership;
 mod model;
 mod receiving;
+mod replies;
 mod server;
 mod serving;
 mod sharing;

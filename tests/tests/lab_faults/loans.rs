@@ -1,4 +1,4 @@
-//! What each way of moving a loan opens to the peer.
+//! What loans open to the peer.
 
 use std::time::Duration;
 
@@ -11,14 +11,12 @@ use crate::ends::*;
 use crate::profiles::small;
 use crate::shim;
 
-faults!(no_peer_can_read_a_pool: CurrentThread [connection, queue]);
+faults!(without_sound_windows_loans_are_copied_and_no_pool_is_open: CurrentThread [connection, queue]);
 faults!(roce;
-    with_sound_windows_no_peer_can_write_to_a_pool_either: MultiThread [connection, queue],
-    a_peer_that_will_not_fetch_gets_no_pool_to_write_to: CurrentThread [connection],
+    with_sound_windows_loans_are_fetched_and_no_pool_is_open: MultiThread [connection, queue],
     windows_that_cannot_be_bound_can_be_turned_off: CurrentThread [connection],
     a_windows_key_may_wrap: CurrentThread [connection],
     a_refused_sender_unlocks_its_pool: CurrentThread [queue],
-    without_windows_a_queue_refuses_loans_and_sends_its_own: CurrentThread [queue],
 );
 
 const POOL: usize = MIB;
@@ -49,30 +47,15 @@ async fn exchange_loans(kind: Kind) -> [u64; 2] {
     join!(lend(&near.tx, &mut far.rx), lend(&far.tx, &mut near.rx)).into()
 }
 
-async fn no_peer_can_read_a_pool(kind: Kind) {
-    let is_refused = kind == Kind::Queue && lab::is_iwarp();
-    assert_eq!(exchange_loans(kind).await, [if is_refused { COUNT } else { 0 }, 0]);
+async fn without_sound_windows_loans_are_copied_and_no_pool_is_open(kind: Kind) {
+    assert_eq!(exchange_loans(kind).await, [COUNT, COUNT]);
     let [readable, writable] = shim::longest_open();
-    assert!(readable <= 4 * KIB && writable == POOL, "{readable} and {writable} bytes");
+    assert!(readable <= 4 * KIB && writable == 0, "{readable} and {writable} bytes");
 }
 
-async fn with_sound_windows_no_peer_can_write_to_a_pool_either(kind: Kind) {
+async fn with_sound_windows_loans_are_fetched_and_no_pool_is_open(kind: Kind) {
     shim::impose("mlx5");
     assert_eq!(exchange_loans(kind).await, [0, 0]);
-    assert_eq!(shim::longest_open(), [0, 0]);
-}
-
-/// Its other peers could write to the pool that it would open.
-async fn without_windows_a_queue_refuses_loans_and_sends_its_own(kind: Kind) {
-    shim::impose("hns");
-    assert_eq!(exchange_loans(kind).await, [COUNT, 0]);
-}
-
-/// It would otherwise choose what it may reach.
-async fn a_peer_that_will_not_fetch_gets_no_pool_to_write_to(kind: Kind) {
-    shim::impose("mlx5");
-    shim::hide_fetch();
-    assert_eq!(exchange_loans(kind).await, [COUNT, COUNT]);
     assert_eq!(shim::longest_open(), [0, 0]);
 }
 
@@ -83,7 +66,7 @@ async fn windows_that_cannot_be_bound_can_be_turned_off(kind: Kind) {
     let mut loan = near.tx.loan(100 * KIB).await.unwrap();
     loan.copy_from_slice(&patterned(0, 100 * KIB));
     join!(near.tx.send_loan(loan), expect_numbers(&mut far.rx, 0..1)).0.unwrap();
-    assert_eq!(near.tx.stats().copied_loans, 0);
+    assert_eq!(near.tx.stats().copied_loans, 1);
 }
 
 /// A key has 256 values, and loans that go one at a time share one or two windows.
@@ -99,11 +82,14 @@ async fn a_windows_key_may_wrap(kind: Kind) {
     assert_eq!((near.tx.stats().copied_loans, shim::longest_open()), (0, [0, 0]));
 }
 
+/// The queue's budget has room for one pool, and its own has taken that.
 async fn a_refused_sender_unlocks_its_pool(kind: Kind) {
-    shim::impose("hns");
-    let Flow { near, mut far, .. } = kind.open(&small().loan_pool(POOL).max_peers(2)).await;
-    let before = locked_bytes();
-    let message = patterned(0, 300 * KIB);
+    shim::impose("mlx5");
+    let config = small().loan_pool(POOL).spill_limit(POOL).max_peers(2);
+    let Flow { near, mut far, .. } = kind.open(&config).await;
+    let _own = far.tx.loan(100 * KIB).await.unwrap();
+    let (before, message) = (locked_bytes(), patterned(0, 300 * KIB));
     join!(near.tx.send(&message), expect_numbers(&mut far.rx, 0..1)).0.unwrap();
+    assert_eq!(far.rx.stats().copied, 1);
     unlocked_to(before + POOL / 2).await;
 }

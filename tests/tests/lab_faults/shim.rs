@@ -58,11 +58,6 @@ pub(crate) fn stop_in_handshake() {
     call!(shim_stop_in_handshake());
 }
 
-/// Makes every peer from now on seem unable to fetch loans.
-pub(crate) fn hide_fetch() {
-    call!(shim_hide_fetch());
-}
-
 /// The most slots that one send queue has had taken.
 pub(crate) fn most_slots() -> u32 {
     call!(shim_most_slots() -> u32)

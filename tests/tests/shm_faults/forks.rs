@@ -5,7 +5,6 @@ use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::Duration;
 
-use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::SealFlags;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use tokio::io::AsyncReadExt;
@@ -50,10 +49,8 @@ impl Child {
 
     fn greeting(socket: &UnixStream) -> Self {
         let memory = memory(MEMORY_LEN, SealFlags::SHRINK);
-        let wake = eventfd(0, EventfdFlags::CLOEXEC).unwrap();
-        Self::after(|| {
-            shm_socket::send_hello(socket, &HELLO.encode(), &[memory.as_fd(), wake.as_fd()])
-        })
+
+        Self::after(|| shm_socket::send_hello(socket, &HELLO.encode(), &[memory.as_fd()]))
     }
 }
 

@@ -39,6 +39,7 @@ async fn a_false_range_is_an_error_after_the_sound_loans(shape: Shape) {
     ] {
         let mut rogue = Rogue::offering(&host.addr, POOL).await;
         let _tx = host.admit().await;
+        rogue.ask_for_loan_window(POOL).await;
         rogue.outbound.write_all_at(&numbered(7), FIRST_POOL).unwrap();
         name(&mut rogue, 0, 8 * KIB);
         name(&mut rogue, first, len);
@@ -105,5 +106,18 @@ fn each_end_maps_the_pool_of_the_other_read_only() {
             tx.send_loan(loan).await.unwrap();
             assert_eq!(permissions(&rx.recv().await.unwrap().unwrap()), "r--s");
         }
+    });
+}
+
+#[test]
+fn a_loan_outside_its_window_is_an_error() {
+    run(Flavor::CurrentThread, async {
+        let mut host = start(Shape::Queue).await;
+        let (mut rogue, _tx) = (Rogue::offering(&host.addr, POOL).await, host.admit().await);
+        rogue.ask_for_loan_window(8 * KIB).await;
+        name(&mut rogue, 0, 12 * KIB);
+        let error = host.outcome(|_| panic!("it was delivered")).await.unwrap_err();
+        assert_error(&error, ErrorKind::Protocol, &["loan window"]);
+        host.assert_unharmed().await;
     });
 }

@@ -1,16 +1,17 @@
 //! A client that writes by hand what `docs/internals/wire-formats.md` describes, and what it forbids.
 
 use std::fs::File;
-use std::io::Write;
+use std::io::{Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 
-use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use tokio::task::spawn_blocking;
 use verbstream::Addr;
-use verbstream_proto::{HELLO_LEN, Hello, MAX_CONTEXTS, lone_message_tag};
+use verbstream_proto::{
+    CONTROL_LEN, Control, HELLO_LEN, Hello, MAX_CONTEXTS, PoolMessage, lone_message_tag,
+};
 use verbstream_tests::*;
 
 /// In each ring of a [`narrow`] window.
@@ -33,8 +34,7 @@ pub(crate) struct Rogue {
     pub(crate) outbound: File,
     /// What the host writes.
     pub(crate) inbound: File,
-    pub(crate) wake_host: File,
-    pub(crate) wake_self: File,
+
     position: u64,
 }
 
@@ -50,11 +50,11 @@ pub(crate) fn memory(len: u64, seals: SealFlags) -> File {
     memory
 }
 
-/// Sends `hello` with new memory of this length and these seals, and a new eventfd. Gives both.
-pub(crate) fn greet(socket: &UnixStream, hello: &[u8], len: u64, seals: SealFlags) -> (File, File) {
-    let (memory, wake) = (memory(len, seals), eventfd(0, EventfdFlags::CLOEXEC).unwrap());
-    shm_socket::send_hello(socket, hello, &[memory.as_fd(), wake.as_fd()]);
-    (memory, wake.into())
+/// Sends `hello` with new memory of this length and these seals, and gives that.
+pub(crate) fn greet(socket: &UnixStream, hello: &[u8], len: u64, seals: SealFlags) -> File {
+    let memory = memory(len, seals);
+    shm_socket::send_hello(socket, hello, &[memory.as_fd()]);
+    memory
 }
 
 pub(crate) fn put(memory: &File, offset: u64, word: u64) {
@@ -75,15 +75,15 @@ impl Rogue {
     pub(crate) async fn offering(addr: &Addr, pool_len: usize) -> Self {
         let socket = dial(addr);
         let handshake = spawn_blocking(move || {
-            let (inbound, wake_self) = greet(
+            let inbound = greet(
                 &socket,
                 &Hello { pool_len, ..HELLO }.encode(),
                 MEMORY_LEN,
                 SealFlags::SHRINK,
             );
-            let (_, outbound, wake_host) = shm_socket::receive_hello::<HELLO_LEN>(&socket);
+            let (_, outbound) = shm_socket::receive_hello::<HELLO_LEN>(&socket);
             put(&outbound, OPEN_CONTEXTS, 1);
-            Self { socket, outbound, inbound, wake_host: wake_host.into(), wake_self, position: 0 }
+            Self { socket, outbound, inbound, position: 0 }
         });
         handshake.await.unwrap()
     }
@@ -101,6 +101,23 @@ impl Rogue {
     }
 
     pub(crate) fn wake_host(&self) {
-        (&self.wake_host).write_all(&1u64.to_ne_bytes()).unwrap();
+        put(&self.outbound, DATA_BELL, 0);
+        // The host may have hung up on a lie.
+        let _ = (&self.socket).write_all(&Control::default().encode());
+    }
+
+    /// Asks for a loan window of `len` bytes, and waits for the answer.
+    pub(crate) async fn ask_for_loan_window(&self, len: usize) {
+        let (mut socket, mut control) = (self.socket.try_clone().unwrap(), Control::default());
+        control.pool = Some(PoolMessage::Request(len));
+        socket.write_all(&control.encode()).unwrap();
+        let answer = spawn_blocking(move || {
+            while !matches!(control.pool, Some(PoolMessage::Answer(_))) {
+                let mut bytes = [0; CONTROL_LEN];
+                socket.read_exact(&mut bytes).unwrap();
+                control = Control::decode(&bytes).unwrap();
+            }
+        });
+        answer.await.unwrap();
     }
 }

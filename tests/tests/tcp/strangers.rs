@@ -6,7 +6,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use verbstream::{Config, Connection, ErrorKind, Listener};
 use verbstream_proto::{
-    HELLO_LEN, Hello, LOAN_TAG, LoanFrame, Refusal, length_prefix, loan_prefix,
+    CONTROL_LEN, Control, HELLO_LEN, Hello, LOAN_TAG, LoanFrame, PoolMessage, Refusal,
+    chunk_prefix, length_prefix,
 };
 use verbstream_tests::*;
 
@@ -109,8 +110,15 @@ fn a_peer_that_breaks_the_rules_fails_only_its_own_connection() {
 fn a_peer_that_lies_about_a_loan_fails_its_connection() {
     run(Flavor::CurrentThread, async {
         let listener = Transport::Tcp.listen().await;
-        let hello = Hello { pool_len: MIB, ..HELLO }.encode();
-        let bytes_of = |first| [loan_prefix(first, 8), numbered(7)].concat();
+        let mut request = Control::default();
+        request.pool = Some(PoolMessage::Request(MIB));
+        let hello = [
+            &Hello { pool_len: MIB, ..HELLO }.encode()[..],
+            &length_prefix(CONTROL_LEN),
+            &request.encode(),
+        ]
+        .concat();
+        let bytes_of = |first: usize| [chunk_prefix(first * 4096, 8), numbered(7)].concat();
         let naming = |len| {
             let mut packet = [&length_prefix(64)[..], &[1, 0, 0, 0, 0, 0, 0, 0]].concat();
             packet.extend((1 << 48 | LOAN_TAG).to_le_bytes());
@@ -121,8 +129,8 @@ fn a_peer_that_lies_about_a_loan_fails_its_connection() {
         for (lie, cause) in [
             (bytes_of(256), "outside its pool"),
             (bytes_of(0), "still being read"),
-            (naming(8), "had not sent"),
-            (naming(4096), "had not sent"),
+            (naming(8), "still being read"),
+            (naming(MIB + 1), "above the size"),
         ] {
             let _stream =
                 stranger(&listener, &[&hello[..], &bytes_of(0), &naming(8), &lie].concat()).await;

@@ -225,11 +225,6 @@ impl<S: CompletionSource> Locked<'_, S> {
         &mut self.state.source
     }
 
-    pub(crate) fn shrink(&mut self) {
-        self.state.buffer.shrink();
-        self.state.source.shrink();
-    }
-
     /// Called when the last consumer goes, which may have taken messages that it left `unread`.
     pub(crate) fn close(&mut self, unread: usize) {
         if self.state.consumers_gone {

@@ -63,6 +63,12 @@ impl<S: CompletionSource> Locked<'_, S> {
         }
     }
 
+    /// How many of `n` messages a call may take.
+    #[inline]
+    pub(crate) fn ration(&self, n: usize) -> usize {
+        n.min(self.state.buffer.ration)
+    }
+
     /// Moves up to `n` messages to `cursor`, which is empty, as its batch. They leave the queue
     /// unless this is a peek.
     #[inline]
@@ -130,7 +136,8 @@ impl<S: CompletionSource> Locked<'_, S> {
         let buffer = &mut state.buffer;
         let copy = buffer.items.front().and_then(|item| {
             let messages = buffer.skip..S::count(item);
-            (messages.len() > n && buffer.ahead > 0).then(|| S::copy_ahead(item, messages))?
+            (messages.len() > n && buffer.ahead > 0 && n <= buffer.ration)
+                .then(|| S::copy_ahead(item, messages))?
         });
         let Some(copy) = copy.filter(|copy| S::count(copy) > n) else { return false };
         (cursor.is_copy, cursor.item, cursor.gone, cursor.in_item) = (true, 0, 0, S::count(&copy));
@@ -181,6 +188,7 @@ impl<S: CompletionSource> Locked<'_, S> {
     /// Shows up to `n` messages to `copy`, and releases them.
     #[inline]
     pub(crate) fn copy_out(&mut self, n: usize, copy: impl FnMut(&S::Item, Range<usize>)) -> usize {
+        let n = self.ration(n);
         self.select(n);
         let prefix = self.prefix(n, copy);
         self.hand_over(&prefix);

@@ -14,7 +14,7 @@ use crate::{CompletionSource, Drained, Error, Options, Room, Spinner, Spun, TryR
 /// A call waits for `least` messages and has a use for `most`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Demand {
-    least: usize,
+    pub(crate) least: usize,
     most: usize,
     /// A lone message may go straight to the cursor, as its batch.
     pub(crate) exchanges: bool,

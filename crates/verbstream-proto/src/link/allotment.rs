@@ -55,6 +55,11 @@ impl Link {
         if due { self.depth } else { 0 }
     }
 
+    /// The window, in slots.
+    pub fn depth(&self) -> usize {
+        self.depth
+    }
+
     /// Widens the window by `slots` that are posted.
     pub fn lend(&mut self, slots: usize) {
         self.depth += slots;

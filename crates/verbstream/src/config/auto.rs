@@ -2,8 +2,6 @@
 
 use std::fmt;
 
-use verbstream_proto::{TOKEN_LEN, Token};
-
 /// What a connection runs over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -23,28 +21,5 @@ impl fmt::Display for Transport {
             Self::Rdma => "rdma",
             Self::Tcp => "tcp",
         })
-    }
-}
-
-/// The token in the handshake of a connection that moves from TCP.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum TokenUse {
-    None,
-    Give(Token),
-    /// The listener leaves it in the connection's private data.
-    Expect,
-}
-
-impl TokenUse {
-    /// What a client adds to its hello.
-    pub(crate) fn given(&self) -> &[u8] {
-        match self {
-            Self::Give(token) => token,
-            Self::None | Self::Expect => &[],
-        }
-    }
-
-    pub(crate) fn expected_len(&self) -> usize {
-        if let Self::Expect = self { TOKEN_LEN } else { 0 }
     }
 }

@@ -8,11 +8,8 @@ mod setters;
 mod settings;
 mod udp;
 
-pub(crate) use auto::TokenUse;
 pub use auto::Transport;
-pub(crate) use network::NetworkSettings;
-#[cfg(test)]
-pub(crate) use network::SEND_WINDOW;
+pub(crate) use network::{NetworkSettings, SEND_WINDOW};
 pub use settings::Config;
 pub use udp::UdpPath;
 pub(crate) use udp::UdpSettings;

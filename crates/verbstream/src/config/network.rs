@@ -5,14 +5,14 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use rustix::net::sockopt;
-use verbstream_proto::{MAX_CONTEXTS, MAX_SEND_MEMORY};
+
 use verbstream_verbs::Placement;
 
 use super::check::check;
 use crate::error::Result;
 
 /// 15 full packets in flight. A guess, which leaves room for five connections in 8 MiB of locked memory.
-pub(crate) const SEND_WINDOW: usize = MAX_SEND_MEMORY / MAX_CONTEXTS;
+pub(crate) const SEND_WINDOW: usize = 256 << 10;
 /// Twice what 400 Gb/s carry in 20 µs, in each direction's sender and receiver.
 const WIDE_SEND_WINDOW: usize = 2 << 20;
 pub(super) const WIDE_QUEUE_DEPTH: usize = 128;

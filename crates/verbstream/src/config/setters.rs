@@ -173,8 +173,8 @@ impl Config {
     }
 
     /// Whether `rdma://` uses memory windows on a device that offers them. On by default. Turn it off for
-    /// a card whose windows fail. Large messages are then written by their sender, which is trusted
-    /// not to change them, and a fan-in queue's end cannot expose memory.
+    /// a card whose windows fail. Large messages are then copied, and a fan-in queue's end cannot
+    /// expose memory.
     pub fn memory_windows(mut self, uses_windows: bool) -> Self {
         self.network.placement.avoids_windows = !uses_windows;
         self

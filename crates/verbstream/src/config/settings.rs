@@ -10,7 +10,7 @@ use verbstream_proto::{
     Hello, MAX_DEPTH, MAX_MESSAGE_SIZE, MAX_POOL_LEN, PACKET_LEN, SLOT_PAYLOAD,
 };
 
-use super::auto::{TokenUse, Transport};
+use super::auto::Transport;
 use super::check::check;
 use super::network::{ACK_TIMEOUTS_PER_LINK_TIMEOUT, NetworkSettings, WIDE_QUEUE_DEPTH};
 use super::plain::PlainSettings;
@@ -45,11 +45,7 @@ pub struct Config {
     pub(crate) prefetch: usize,
     pub(crate) max_message_size: usize,
     pub(crate) spill_limit: usize,
-    /// `None` unless it was set, since a default must not lock memory, or take it for many peers.
-    pub(crate) loan_pool: Option<usize>,
-    pub(crate) offers_loans: bool,
-    /// Whether the device can fetch loans.
-    pub(crate) fetches: bool,
+    pub(crate) loan_pool: usize,
     pub(crate) tag: u16,
     pub(crate) max_peers: Option<usize>,
     /// `None` leaves it to the transport, which knows the peer.
@@ -57,7 +53,7 @@ pub struct Config {
     pub(crate) abort_on_drop: bool,
     pub(crate) allowed_uids: Vec<u32>,
     pub(crate) transports: Vec<Transport>,
-    pub(crate) token: TokenUse,
+
     pub(crate) local_addr: Option<IpAddr>,
     pub(crate) handshake_timeout: Duration,
     pub(crate) close_timeout: Duration,
@@ -78,16 +74,14 @@ impl Config {
             prefetch: Options::DEFAULT_PREFETCH,
             max_message_size: 16 << 20,
             spill_limit: 64 << 20,
-            loan_pool: None,
-            offers_loans: true,
-            fetches: false,
+            loan_pool: LOAN_POOL,
             tag: 0,
             max_peers: None,
             copy_payloads: None,
             abort_on_drop: true,
             allowed_uids: Vec::new(),
             transports: vec![Transport::Shm, Transport::Rdma, Transport::Tcp],
-            token: TokenUse::None,
+
             local_addr: None,
             handshake_timeout: Duration::from_secs(10),
             close_timeout: Duration::from_secs(10),
@@ -141,9 +135,9 @@ impl Config {
     }
 
     /// How much heap waiting messages may fill while a call waits for more than the window holds:
-    /// 64 MiB by default, at most a quarter of the address space. In a queue of many peers it also
-    /// bounds the large messages that come in pieces, apart from one at a time that may exceed it.
-    /// Those in a [pool](Self::loan_pool) are bounded by that.
+    /// 64 MiB by default, at most a quarter of the address space. In a
+    /// [queue of many peers](crate::Listener::into_recv_queue) it is the budget of them all, and bounds
+    /// their large messages, their pools and the replies that wait for them.
     pub fn spill_limit(mut self, bytes: usize) -> Self {
         self.spill_limit = bytes;
         self
@@ -153,13 +147,12 @@ impl Config {
     /// messages pass through: 64 MiB by default, at most 64 GiB, and 0 for none. Each direction has
     /// one, of the smaller of the two ends' sizes. It takes memory only as it is used.
     ///
-    /// Over `rdma://` a pool is locked whole, at both ends, at its first use. So unless this is set,
-    /// it shrinks to leave half of `ulimit -l` free, and large messages are copied where that leaves
-    /// none, as on any transport where address space is limited.
-    /// Over `rdma://` and `tcp://` they are also copied in a queue of many peers, whose
-    /// [`spill_limit`](Self::spill_limit) does not count the pools that this setting gives each peer.
+    /// Over `rdma://` a pool is locked whole, at both ends, at its first use. So the default
+    /// shrinks to leave half of `ulimit -l` free. Large messages are copied where that leaves none, as
+    /// on any transport where address space is limited. In a queue of many peers, all pools together
+    /// stay within this or [`spill_limit`](Self::spill_limit), whichever is larger.
     pub fn loan_pool(mut self, bytes: usize) -> Self {
-        self.loan_pool = Some(bytes);
+        self.loan_pool = bytes;
         self
     }
 
@@ -246,7 +239,7 @@ impl Config {
         check("prefetch", self.prefetch, 0..=Options::MAX_PREFETCH)?;
         check("max_message_size", self.max_message_size, 0..=MAX_MESSAGE_SIZE)?;
         check("spill_limit", self.spill_limit, 0..=MAX_SPILL_LIMIT)?;
-        check("loan_pool", self.pool_len(), 0..=MAX_POOL_LEN)?;
+        check("loan_pool", self.loan_pool, 0..=MAX_POOL_LEN)?;
         check("max_peers", self.max_peers.unwrap_or(1), 1..=MAX_PEERS)?;
         check("handshake_timeout", self.handshake_timeout, TIMEOUTS)?;
         check("close_timeout", self.close_timeout, TIMEOUTS)?;
@@ -274,36 +267,35 @@ impl Config {
         }
         // A receiver could not map a pool that it has offered.
         let is_limited = getrlimit(Resource::As).current.is_some();
-        Ok(if is_limited { self.without_default_pool() } else { self })
+        Ok(if is_limited && self.has_default_pool() { self.loan_pool(0) } else { self })
     }
 
     pub(crate) fn hello(&self) -> Hello {
-        let offers = self.offers_loans && self.copy_payloads != Some(true);
         Hello {
             depth: self.queue_depth,
             max_message_size: self.max_message_size,
             packet_len: PACKET_LEN,
-            pool_len: if offers { self.pool_len() } else { 0 },
+            pool_len: if self.copy_payloads == Some(true) { 0 } else { self.loan_pool },
             close_timeout: self.close_timeout,
             moves: false,
-            fetches: self.fetches,
+
             tag: self.tag,
         }
     }
 
-    pub(crate) fn pool_len(&self) -> usize {
-        self.loan_pool.unwrap_or(LOAN_POOL)
+    /// Whether the pool's size is ours to lower where memory is scarce.
+    pub(crate) fn has_default_pool(&self) -> bool {
+        self.loan_pool == LOAN_POOL
+    }
+
+    /// The bound on the pools of all a listener's peers together.
+    pub(crate) fn pools_limit(&self) -> usize {
+        self.spill_limit.max(self.loan_pool)
     }
 
     /// The bytes of a pool that is shared with the end that sent `hello`, or 0.
     pub(crate) fn pool_shared_with(&self, hello: &Hello) -> usize {
         self.hello().pool_shared_with(hello)
-    }
-
-    /// These settings, for where a pool costs too much to have by default.
-    pub(crate) fn without_default_pool(mut self) -> Self {
-        self.offers_loans &= self.loan_pool.is_some();
-        self
     }
 
     pub(crate) fn queue_options(&self) -> Options {

@@ -15,15 +15,18 @@ use verbstream_udp::socket::Losses;
 
 use super::Transmitter;
 use super::dispatch::Dispatch;
-use crate::driver::{self, Driver, destroy};
+use crate::bulk::Account;
+use crate::driver::{self, Driver, Lifecycle, destroy};
 use crate::send::{CloseDeadline, CloseProgress, FlushTicket, Geometry, Outbox, Wire};
 use crate::{Config, Error, ErrorKind, Result, SendQueue, Wait, lock};
 
-/// A queue whose messages, of up to `max_len` bytes, are one datagram each.
+/// A queue whose messages, of up to `max_len` bytes, are one datagram each. It has an `account` if it is
+/// half of a connection.
 pub(crate) fn send_queue(
     transmitter: impl Transmitter,
     max_len: usize,
     config: &Config,
+    account: Option<Arc<Account>>,
 ) -> Result<SendQueue> {
     let max_len = max_len.min(config.max_message_size);
     let geometry = Geometry {
@@ -38,7 +41,8 @@ pub(crate) fn send_queue(
         // About once for each full claim.
         reap_mask: !((SLOT_PAYLOAD / BLOCK) as u64 - 1),
     };
-    let outbox = Outbox::new(config);
+    let outbox =
+        Outbox::new(config, account.unwrap_or_else(|| Account::new(None, Lifecycle::new())));
     let dispatch = Dispatch::new(transmitter, outbox.clone());
     let (bell, lifecycle) = (dispatch.bell.clone(), dispatch.lifecycle.clone());
     let sender = Arc::new(Sender(Mutex::new(dispatch)));

@@ -33,7 +33,7 @@ struct State {
 impl Card {
     fn with_queue(config: &Config) -> (Self, SendQueue) {
         let card = Self::default();
-        (card.clone(), send_queue(card, MTU, config).unwrap())
+        (card.clone(), send_queue(card, MTU, config, None).unwrap())
     }
 
     /// Waits for the oldest datagram, and lets it leave.

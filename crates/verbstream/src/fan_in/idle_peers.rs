@@ -1,7 +1,7 @@
 //! Finds the idle peers that have sent, without waiting for the runtime to poll their descriptors.
 
 use std::mem::MaybeUninit;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
@@ -34,7 +34,7 @@ impl IdlePeers {
         }
     }
 
-    fn register(&mut self, index: usize, descriptor: &OwnedFd) -> rustix::io::Result<()> {
+    fn register(&mut self, index: usize, descriptor: &impl AsFd) -> rustix::io::Result<()> {
         let epoll = match &self.epoll {
             Some(epoll) => epoll,
             None => self.epoll.insert(epoll::create(CreateFlags::CLOEXEC)?),
@@ -43,14 +43,12 @@ impl IdlePeers {
             epoll,
             descriptor,
             EventData::new_u64(index as u64),
-            // An eventfd that the peer has drained again is only writable.
-            EventFlags::IN | EventFlags::OUT | EventFlags::ET,
+            EventFlags::IN | EventFlags::ET,
         )
     }
 
     pub(super) fn remove(&mut self, index: usize, watch: &Watch) {
         if let (Watch::Descriptor(descriptor), Some(epoll)) = (watch, &self.epoll) {
-            // The peer has the same file open, so closing ours would not remove it.
             let _ = epoll::delete(epoll, descriptor);
             self.descriptors -= 1;
         }

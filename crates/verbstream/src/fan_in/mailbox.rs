@@ -3,14 +3,22 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::{Arc, Mutex};
+use std::task::Wake;
 
 use tokio::sync::Notify;
 use verbstream_cq::Signal;
 
-use super::budget::Budget;
 use super::work_list::WorkList;
-use crate::recv::{FanInQueue, LargeBytes, Notice};
-use crate::{Connection, PeerId, Result, lock};
+use crate::bulk::Budget;
+use crate::{Connection, Result, lock};
+
+/// How soon the queue must read some mail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Notice {
+    NextDrain,
+    /// Before any call counts or hands over a message, and soon even if nobody is receiving.
+    Urgent,
+}
 
 #[derive(Debug, Default)]
 pub(super) struct Mailbox {
@@ -30,7 +38,7 @@ pub(super) struct Mailbox {
 /// What the queue's source shares with its task, its members and the user's handles.
 #[derive(Debug)]
 pub(super) struct FanInShared {
-    pub(super) budget: Budget,
+    pub(super) budget: Arc<Budget>,
     /// Wakes whoever sleeps on the queue.
     pub(super) signal: Signal,
     /// Wakes the queue's task.
@@ -45,7 +53,7 @@ pub(super) struct FanInShared {
 }
 
 impl FanInShared {
-    pub(super) fn new(budget: Budget) -> Self {
+    pub(super) fn new(budget: Arc<Budget>) -> Self {
         Self {
             budget,
             signal: Signal::new(),
@@ -61,22 +69,27 @@ impl FanInShared {
         let mut mailbox = lock(&self.mailbox);
         add(&mut mailbox);
         self.has_mail.store(true, Relaxed);
-        if notice == Notice::BeforeNextCall {
+        if notice == Notice::Urgent {
             mailbox.is_urgent = true;
             // Publishes `has_mail` to the drain that sees this.
             self.interrupt.store(true, Release);
         }
         drop(mailbox);
         self.signal.notify();
-        if notice != Notice::NextDrain {
+        if notice == Notice::Urgent {
             self.attention.notify_one();
         }
+    }
+
+    #[inline]
+    pub(super) fn has_mail(&self) -> bool {
+        self.has_mail.load(Relaxed)
     }
 
     /// Exchanges the mail, if there is any, for `empty`, whose allocations are used again.
     #[inline]
     pub(super) fn take(&self, empty: &mut Mailbox) -> bool {
-        let any = self.has_mail.load(Relaxed);
+        let any = self.has_mail();
         if any {
             let mut mailbox = lock(&self.mailbox);
             self.has_mail.store(false, Relaxed);
@@ -94,12 +107,20 @@ impl FanInShared {
     }
 }
 
-impl FanInQueue for FanInShared {
-    fn mark_ready(&self, index: usize, notice: Notice) {
-        self.post(notice, |mailbox| mailbox.woken.push(index));
+/// Has the queue look at one member. It is also a waker.
+#[derive(Debug)]
+pub(super) struct Bell {
+    pub(super) shared: Arc<FanInShared>,
+    pub(super) index: usize,
+    pub(super) notice: Notice,
+}
+
+impl Wake for Bell {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
     }
 
-    fn charge(&self, peer: PeerId, bytes: LargeBytes) {
-        self.budget.charge(peer, bytes);
+    fn wake_by_ref(self: &Arc<Self>) {
+        self.shared.post(self.notice, |mailbox| mailbox.woken.push(self.index));
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::fmt;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::runtime::Handle;
@@ -11,49 +11,16 @@ use tokio::task::AbortHandle;
 
 use super::events::{PeerEvent, PeerStats};
 use super::mailbox::FanInShared;
-use super::member::Member;
+use super::membership::Membership;
 use crate::driver::Lifecycle;
 use crate::listener::{Admission, Closer, ListenGuard};
-use crate::recv::{Membership, Pause, Replies};
-use crate::send::Direction;
+
 use crate::{Error, PeerId, PeerInfo, RecvQueue, SendQueue, lock};
 
 /// Unread events that are kept, beyond a join and a leave for each of `max_peers`.
 const SPARE_EVENTS: usize = 1024;
 
 const SHUTDOWN_REASON: &str = "the server is shutting down, and its grace period is over";
-
-/// One peer, as the user's calls reach it.
-#[derive(Clone)]
-struct PeerHandle {
-    direction: Direction,
-    replies: Weak<Replies>,
-    membership: Arc<Membership>,
-    lifecycle: Arc<Lifecycle>,
-    info: PeerInfo,
-    /// Its direction has ended, and all of its messages were read.
-    has_left: bool,
-}
-
-impl PeerHandle {
-    fn is_present(&self) -> bool {
-        !((self.has_left || self.membership.is_dismissed()) && self.direction.has_ended())
-    }
-
-    /// Asks for its end mark. Returns whether that is the first time.
-    fn stop(&self) -> bool {
-        let is_first = self.membership.disconnect();
-        if is_first && !self.direction.stop_peer() {
-            self.membership.dismiss();
-        }
-        is_first
-    }
-
-    fn abort(&self, reason: Option<&str>) {
-        self.membership.dismiss();
-        self.direction.abort(reason);
-    }
-}
 
 /// How far a [`Peers::shutdown`] has come, which decides what a late joiner meets.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -65,10 +32,10 @@ enum Phase {
 }
 
 impl Phase {
-    fn apply(self, peer: &PeerHandle) {
+    fn apply(self, peer: &Membership) {
         match self {
             Self::Serving => {}
-            Self::Disconnecting => _ = peer.stop(),
+            Self::Disconnecting => _ = peer.disconnect(),
             Self::Aborting => peer.abort(Some(SHUTDOWN_REASON)),
         }
     }
@@ -77,7 +44,7 @@ impl Phase {
 #[derive(Default)]
 struct Roster {
     /// Each until it has left and its connection is over.
-    peers: HashMap<PeerId, PeerHandle>,
+    peers: HashMap<PeerId, Arc<Membership>>,
     phase: Phase,
     stopped_accepting: bool,
     /// The last handshake is over too.
@@ -189,8 +156,8 @@ impl Peers {
         let Some(handle) = self.find(peer) else { return false };
         let replies = handle.replies.upgrade();
         replies.iter().for_each(|replies| replies.end_direction_on_drop());
-        let is_first = handle.stop();
-        if lock(&self.0.roster).peers.get(&peer).is_some_and(|handle| handle.has_left) {
+        let is_first = handle.disconnect();
+        if handle.has_left() {
             handle.direction.finish_on_drop();
         }
         if replies.is_none() {
@@ -260,12 +227,12 @@ impl Peers {
     /// Has later calls neither give nor count a peer's messages, so that its sends back up. Nothing
     /// is lost. Says whether the peer was there.
     pub fn pause(&self, peer: PeerId) -> bool {
-        self.find(peer).map(|handle| handle.membership.set_pause(Pause::Asked, true)).is_some()
+        self.find(peer).map(|handle| handle.pause()).is_some()
     }
 
     /// Ends a [`pause`](Self::pause), and says whether the peer was there.
     pub fn resume(&self, peer: PeerId) -> bool {
-        self.find(peer).map(|handle| handle.membership.set_pause(Pause::Asked, false)).is_some()
+        self.find(peer).map(|handle| handle.resume()).is_some()
     }
 
     /// Closes the listener. A peer whose `connect` has returned stays, and the queue gives `None`
@@ -291,22 +258,20 @@ impl Peers {
 
     /// Who a peer is.
     pub fn info(&self, peer: PeerId) -> Option<PeerInfo> {
-        self.find(peer).map(|handle| handle.info)
+        self.find(peer).map(|handle| handle.info.clone())
     }
 
     /// The running totals of a peer.
     pub fn stats(&self, peer: PeerId) -> Option<PeerStats> {
-        let PeerHandle { direction, membership, .. } = self.find(peer)?;
-        let (messages, bytes) = membership.received();
-        Some(PeerStats { messages, bytes, paused: membership.is_paused(), sent: direction.stats() })
+        self.find(peer).map(|handle| handle.stats())
     }
 
-    fn find(&self, peer: PeerId) -> Option<PeerHandle> {
+    fn find(&self, peer: PeerId) -> Option<Arc<Membership>> {
         let handle = lock(&self.0.roster).peers.get(&peer).cloned();
-        handle.filter(PeerHandle::is_present)
+        handle.filter(|handle| handle.is_present())
     }
 
-    fn all(&self) -> Vec<(PeerId, PeerHandle)> {
+    pub(super) fn all(&self) -> Vec<(PeerId, Arc<Membership>)> {
         lock(&self.0.roster).peers.iter().map(|(&peer, handle)| (peer, handle.clone())).collect()
     }
 
@@ -336,37 +301,22 @@ impl Peers {
         }))
     }
 
-    pub(super) fn add(&self, member: &Member, info: PeerInfo) {
-        let (peer, addr) = (member.id, info.addr.clone());
-        let handle = PeerHandle {
-            direction: member.sender.direction(),
-            replies: Arc::downgrade(member.replies()),
-            membership: member.join_state.membership.clone(),
-            lifecycle: member.join_state.lifecycle.clone(),
-            info,
-            has_left: false,
-        };
+    pub(super) fn add(&self, peer: PeerId, membership: &Arc<Membership>) {
         let mut roster = lock(&self.0.roster);
         let phase = roster.phase;
-        roster.peers.insert(peer, handle.clone());
+        roster.peers.insert(peer, membership.clone());
         drop(roster);
-        self.report(PeerEvent::Joined { peer, addr });
-        phase.apply(&handle);
+        self.report(PeerEvent::Joined { peer, addr: membership.info.addr.clone() });
+        phase.apply(membership);
     }
 
     /// The peer's direction has ended, and its messages are read.
-    pub(super) fn remove(&self, peer: PeerId, fault: Option<Error>) {
-        let lifecycle = lock(&self.0.roster).peers.get_mut(&peer).map(|handle| {
-            handle.has_left = true;
-            handle.lifecycle.clone()
+    pub(super) fn remove(&self, peer: PeerId, lifecycle: Arc<Lifecycle>, fault: Option<Error>) {
+        let departure = Departure(self.clone(), peer);
+        self.0.runtime.spawn(async move {
+            lifecycle.retired().await;
+            drop(departure);
         });
-        if let Some(lifecycle) = lifecycle {
-            let departure = Departure(self.clone(), peer);
-            self.0.runtime.spawn(async move {
-                lifecycle.retired().await;
-                drop(departure);
-            });
-        }
         self.report(
             fault.map_or(PeerEvent::Left { peer }, |error| PeerEvent::Failed { peer, error }),
         );

@@ -1,23 +1,28 @@
 //! The task of a queue of many peers. It admits them, and sees to it that joins, leaves and faults
 //! are noticed while nobody receives. It never arms a peer, and it ends with the queue.
 
+use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until};
 use verbstream_cq::Watcher;
 
-use super::budget::{Budget, STRIKES};
-use super::mailbox::FanInShared;
+use super::mailbox::{FanInShared, Notice};
+use super::members::Members;
 use super::source::FanIn;
 use super::{PeerEvent, Peers};
+use crate::bulk::Stall;
+use crate::driver::IdleClock;
 use crate::listener::AcceptQueue;
-use crate::recv::{AnySource, Notice};
-use crate::{Error, Listener, RecvQueue};
+use crate::recv::AnySource;
+use crate::{Error, Listener, PeerId, RecvQueue};
 
-/// A peer that was not read for one to two of these is idle, and its buffers shrink. A guess.
-const IDLE_PERIOD: Duration = Duration::from_secs(1);
+/// While peers wait for the budget, it is audited this often. So a slow peer keeps others waiting for
+/// one to two of these. A guess, above most round trips.
+const AUDIT_PERIOD: Duration = Duration::from_millis(50);
+const UNREAD_REASON: &str = "it read none of its answers, and the server needed their memory";
 
 impl Listener {
     /// One queue for the messages of every peer, up to [`Config::max_peers`](crate::Config::max_peers) at once.
@@ -51,14 +56,20 @@ impl Listener {
         let (config, max_peers) = (&config, listen_guard.max_peers);
         listen_guard.admission.limit(max_peers);
         let runtime = listen_guard.runtime.clone();
-        let shared = Arc::new(FanInShared::new(Budget::new(config.spill_limit)));
+        let shared = Arc::new(FanInShared::new(listen_guard.admission.budget.clone()));
         let peers = Peers::new(&listen_guard, shared.clone());
-        let mut queue =
-            RecvQueue::new(FanIn::new(config, listen_guard, shared.clone(), peers.clone()), config);
+        let members = Members::new(config, shared.clone(), peers.clone());
+        let mut queue = RecvQueue::new(FanIn::new(config, listen_guard, members), config);
         queue.extension = Some(Box::new(peers.clone()));
         queue.local_addr = Some(addr);
-        let task = FanInTask { shared, peers, queue: queue.stream.watcher() };
-        runtime.spawn(task.run(accept_queue, config.link_timeout / STRIKES));
+        let task = FanInTask {
+            shared,
+            peers,
+            queue: queue.stream.watcher(),
+            link_timeout: config.link_timeout,
+            stalls: HashMap::new(),
+        };
+        runtime.spawn(task.run(accept_queue));
         queue
     }
 }
@@ -67,15 +78,18 @@ struct FanInTask {
     shared: Arc<FanInShared>,
     peers: Peers,
     queue: Watcher<AnySource>,
+    link_timeout: Duration,
+    /// Of the peers that have a backlog, while the budget is overdrawn.
+    stalls: HashMap<PeerId, Stall>,
 }
 
 impl FanInTask {
-    async fn run(self, accept_queue: AcceptQueue, audit_period: Duration) {
-        let (mut listening, mut audit_at, mut shrink_at) = (true, None, None);
+    async fn run(mut self, accept_queue: AcceptQueue) {
+        let (mut listening, mut audit_at, mut idle) = (true, None, IdleClock::default());
         loop {
             tokio::select! {
                 accepted = accept_queue.accept(), if listening => match accepted {
-                    Ok(connection) => self.shared.post(Notice::NextDrain, |mailbox| mailbox.joining.push(connection)),
+                    Ok(connection) => self.shared.post(Notice::NextDrain, |mailbox| mailbox.joining.push(connection.take())),
                     Err(error) if error.is_fatal() => {
                         listening = false;
                         let outcome = if self.peers.has_stopped_accepting() { Ok(()) } else { Err(error) };
@@ -87,10 +101,10 @@ impl FanInTask {
                 () = self.shared.attention.notified() => tokio::task::yield_now().await,
                 () = sleep_until(audit_at.unwrap_or_else(Instant::now)), if audit_at.is_some() => {
                     audit_at = None;
+                    self.evict_non_readers();
                     self.shared.post(Notice::NextDrain, |mailbox| mailbox.audit_due = true);
                 }
-                () = sleep_until(shrink_at.unwrap_or_else(Instant::now)), if shrink_at.is_some() => {
-                    shrink_at = None;
+                () = idle.tick(&self.shared.has_grown) => {
                     self.shared.post(Notice::NextDrain, |mailbox| mailbox.shrink_due = true);
                 }
             }
@@ -101,10 +115,28 @@ impl FanInTask {
             if !listening {
                 self.peers.admit_no_more();
             }
-            let next_audit = || audit_at.unwrap_or_else(|| Instant::now() + audit_period);
-            audit_at = self.shared.budget.has_line().then(next_audit);
-            let next_shrink = || shrink_at.unwrap_or_else(|| Instant::now() + IDLE_PERIOD);
-            shrink_at = self.shared.has_grown.load(Relaxed).then(next_shrink);
+            let budget = &self.shared.budget;
+            let next_audit = || audit_at.unwrap_or_else(|| Instant::now() + AUDIT_PERIOD);
+            audit_at = (budget.has_line() || budget.is_overdrawn()).then(next_audit);
+            if !budget.is_overdrawn() {
+                self.stalls = HashMap::new();
+            }
+        }
+    }
+
+    /// A peer that has left may still be answered, so this goes by the roster and not by the members.
+    fn evict_non_readers(&mut self) {
+        let mut stalls = std::mem::take(&mut self.stalls);
+        let owed = self.shared.budget.is_overdrawn().then(|| self.peers.all());
+        for (id, peer) in owed.into_iter().flatten().filter(|(_, peer)| peer.is_owed_answers()) {
+            let stall = self.stalls.entry(id).or_insert(stalls.remove(&id).unwrap_or_default());
+            if stall.has_lasted(Some(peer.direction.progress()), 1, self.link_timeout) {
+                let what = "the queue needed the memory of its answers, and it read none";
+                peer.evict(
+                    UNREAD_REASON,
+                    Error::timed_out(what, self.link_timeout, "link_timeout"),
+                );
+            }
         }
     }
 }

@@ -30,6 +30,10 @@ impl WorkList {
         self.order.front().copied()
     }
 
+    pub(super) fn iter(&self) -> impl Iterator<Item = usize> {
+        self.order.iter().copied()
+    }
+
     #[inline]
     pub(super) fn len(&self) -> usize {
         self.order.len()

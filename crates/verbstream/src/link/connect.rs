@@ -2,19 +2,24 @@
 
 use std::sync::Arc;
 
-use verbstream_proto::{HEADROOM, Hello, Link};
+use verbstream_proto::{HEADROOM, Hello, Keepalive, Link};
 use verbstream_ring::BLOCK;
 
 use super::driver::{self, Monitor};
-use super::engine::{Engine, SharedEngine};
+use super::engine::SharedEngine;
 use super::fabric::Fabric;
+use super::peer_loans::PeerLoans;
+use super::poster::Poster;
+use super::protocol::Protocol;
+use super::slots::LeasedSlots;
 use super::source::LinkSource;
 use super::wire::{LinkWire, OpenRemote};
+use crate::bulk::{Account, Carrier, Terms};
 use crate::config::Config;
 use crate::connection::{Connection, JoinState, PeerInfo, PeerPermit, Watch};
 use crate::error::Result;
-use crate::recv::RecvQueue;
-use crate::send::{Geometry, LoanRoute, SendQueue};
+use crate::recv::{Inbox, RecvQueue};
+use crate::send::{Geometry, Outbox, SendQueue};
 
 /// What a handshake has settled.
 pub(crate) struct Setup<F> {
@@ -26,7 +31,17 @@ pub(crate) struct Setup<F> {
     pub(crate) peer: PeerInfo,
     pub(crate) watch: Watch,
     pub(crate) ticket: Option<PeerPermit>,
+    pub(crate) account: Arc<Account>,
+    /// If both ends have offered pools.
+    pub(crate) loans: Option<Loans<F>>,
     pub(crate) open_remote: Option<OpenRemote<F>>,
+}
+
+/// The loans of both directions.
+pub(crate) struct Loans<F> {
+    pub(crate) incoming: PeerLoans,
+    pub(crate) terms: Terms,
+    pub(crate) carrier: fn(SharedEngine<F>, usize) -> Arc<dyn Carrier>,
 }
 
 /// Starts the driver on the current runtime.
@@ -35,10 +50,10 @@ pub(crate) fn start<F: Fabric>(
     setup: Setup<F>,
     monitor: impl Monitor<F>,
 ) -> Result<Connection> {
-    let Setup { fabric, link, hello, peer, watch, ticket, open_remote } = setup;
-    let (packet_len, max_message) =
-        (hello.packet_len, config.max_message_size.min(hello.max_message_size));
-    let post_blocks = (packet_len / BLOCK - 1) * fabric.traits().packets_per_post;
+    let Setup { fabric, link, hello, peer, watch, ticket, account, loans, open_remote } = setup;
+    let (traits, packet_len) = (fabric.traits(), hello.packet_len);
+    let max_message = config.max_message_size.min(hello.max_message_size);
+    let post_blocks = (packet_len / BLOCK - 1) * traits.packets_per_post;
     let geometry = Geometry {
         headroom: HEADROOM,
         max_body: packet_len - HEADROOM,
@@ -48,30 +63,32 @@ pub(crate) fn start<F: Fabric>(
         is_shared: false,
         reap_mask: !(post_blocks.next_power_of_two() as u64 - 1),
     };
-    let pool_len = config.pool_shared_with(&hello);
-    let loan_route = if pool_len > 0 { fabric.traits().loan_route } else { LoanRoute::Copied };
-    let engine = Engine::new(fabric, link, config, pool_len);
-    let protocol = &engine.protocol;
-    let (outbox, bell) = (protocol.outbox.clone(), protocol.poster.bell.clone());
-    let (membership, lifecycle) = (protocol.inbox.membership.clone(), protocol.lifecycle.clone());
-    let join_state = JoinState { membership, lifecycle: lifecycle.clone(), watch, _ticket: ticket };
-    let engine = SharedEngine::new(engine);
-
-    let source = LinkSource { engine: engine.clone(), lifecycle, depth: config.queue_depth };
-    let rx = RecvQueue::new(source, config);
-    let wire = LinkWire {
-        engine: engine.clone(),
-        queue: rx.stream.watcher(),
-        packet_len,
-        pool_len,
-        loan_route,
-        open_remote,
+    let pool = loans.as_ref().map(|loans| loans.incoming.pool.clone());
+    let (outbox, poster) = (Outbox::new(config, account.clone()), Poster::new(traits));
+    let bell = poster.bell.clone();
+    let protocol = Protocol {
+        link,
+        poster,
+        slots: LeasedSlots::new(traits.slots, Link::slots(config.queue_depth)),
+        inbox: Inbox::new(config, account.clone(), pool.clone()).reusing_buffers(),
+        outbox: outbox.clone(),
+        lifecycle: account.lifecycle.clone(),
+        loans: loans.as_ref().map(|loans| loans.incoming.clone()),
+        fetch_reports: 0,
+        keepalive: Keepalive::default(),
+        is_distrusted: false,
+        abort: None,
     };
-    let tx = SendQueue::new(outbox, Arc::new(wire), bell, geometry).inspect_err(|error| {
-        // Or dropping `rx` would tell the peer of an orderly end.
-        engine.lock().protocol.fail(error.clone());
-    })?;
+    let engine = SharedEngine::new(fabric, protocol);
+    let wire = LinkWire { engine: engine.clone(), packet_len, open_remote };
+    let tx = SendQueue::new(outbox.clone(), Arc::new(wire), bell, geometry)?;
+    if let Some(Loans { terms, carrier, .. }) = loans {
+        outbox.loans.start(terms, carrier(engine.clone(), terms.pool_len));
+    }
+    let rx =
+        RecvQueue::new(LinkSource { engine: engine.clone(), depth: config.queue_depth }, config);
     engine.lock().post();
-    driver::spawn(config, engine, &rx, monitor);
+    driver::spawn(config, engine, monitor);
+    let join_state = JoinState { account, pool, watch, _ticket: ticket };
     Ok(Connection { peer_tag: hello.tag, ..Connection::new(rx, tx, join_state, peer) })
 }

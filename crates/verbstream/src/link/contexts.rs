@@ -26,6 +26,11 @@ impl SendContexts {
         ticket
     }
 
+    #[inline]
+    pub(super) fn any(&self, is_so: impl Fn(&Packetizer) -> bool) -> bool {
+        self.open.iter().any(is_so)
+    }
+
     /// Whether every packet of that flush has completed.
     pub(crate) fn have_completed(&self, ticket: &FlushTicket) -> bool {
         self.iter().all(|it| it.has_reached(ticket[it.context]))

@@ -4,25 +4,26 @@
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at, sleep_until};
-use verbstream_cq::{Pump, Wait, Watcher};
-use verbstream_proto::{Keepalive, PoolAddress, PoolMessage};
+use verbstream_cq::Wait;
+use verbstream_proto::Keepalive;
 
 use super::engine::SharedEngine;
 use super::fabric::Fabric;
-use super::peer_loans::PeerLoans;
+use super::sleepers::Sleeper;
 use super::standby::Standby;
 use crate::config::Config;
-use crate::driver::{self, Driver};
+use crate::driver::{self, Activity, Driver, IdleClock, Use};
 use crate::error::{Error, Result};
-use crate::recv::{AnySource, RecvQueue};
-use crate::send::{CloseDeadline, Outbox};
+use crate::send::{CloseDeadline, CloseProgress, Outbox};
 
 /// How long a link outlives an abort, unless the peer hangs up sooner, having heard the reason.
 const LAST_WORD_LIMIT: Duration = Duration::from_secs(1);
+/// Notifications in a row before the driver gives way. A guess.
+const MAX_PASSES: usize = 16;
 
 /// The part of a transport that only the driver uses, with no lock held.
 pub(crate) trait Monitor<F: Fabric>: Send + Sized + 'static {
@@ -31,31 +32,25 @@ pub(crate) trait Monitor<F: Fabric>: Send + Sized + 'static {
         Poll::Pending
     }
 
-    /// Makes the pool that the peer's loans land in, if their route is locked. It has a task of its own.
-    fn open_landing(
-        _engine: SharedEngine<F>,
-        _loans: PeerLoans,
-    ) -> impl Future<Output = Result<PoolAddress>> + Send {
-        async { Err(Error::closed()) }
-    }
-
     /// Disposes of the fabric of a link that is over.
     fn retire(self, fabric: F) -> impl Future<Output = ()> + Send {
         async move { drop(fabric) }
     }
 }
 
-/// For a fabric whose polls report every fault.
-impl<F: Fabric> Monitor<F> for () {}
-
 struct LinkDriver<F, M> {
     watch: FabricWatch<F>,
     outbox: Arc<Outbox>,
     deadline: CloseDeadline,
+    /// How much had come for the receiver, when the deadline last looked.
+    received: u64,
     /// When to give up on the last word of an abort.
     abort_ends: Option<Instant>,
     ticks: Interval,
     link_timeout: Duration,
+    idle: IdleClock,
+    sending: Activity,
+    receiving: Activity,
     /// Once the link has stopped. It goes before the monitor.
     fabric: Option<F>,
     monitor: Option<M>,
@@ -64,88 +59,68 @@ struct LinkDriver<F, M> {
 /// Drains the fabric whenever it notifies, unless the receiver is doing so.
 struct FabricWatch<F> {
     engine: SharedEngine<F>,
-    queue: Watcher<AnySource>,
-    pump: Pump<AnySource>,
     wait: Wait,
     standby: Standby,
     polls_at_last_turn: u64,
-    /// Until the peer asks for them to land. It is asked only once.
-    unrequested: Option<PeerLoans>,
-}
-
-async fn answer_pool_request<F: Fabric, M: Monitor<F>>(engine: SharedEngine<F>, loans: PeerLoans) {
-    let pool = M::open_landing(engine.clone(), loans).await;
-    let mut engine = engine.lock();
-    if let (Err(error), false) = (&pool, engine.protocol.lifecycle.is_over()) {
-        tracing::warn!("the peer's large messages will be copied: {error}");
-    }
-    engine.protocol.link.session.say_of_pool(PoolMessage::Answer(pool.ok()));
-    engine.post();
 }
 
 impl<F: Fabric> FabricWatch<F> {
     /// Ready only if the fabric can no longer be waited on.
-    fn poll<M: Monitor<F>>(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         let mut engine = self.engine.lock();
-        let requested = self.unrequested.take_if(|_| engine.protocol.is_pool_requested);
-        if std::mem::take(&mut engine.protocol.is_pool_refused) {
-            engine.fabric.iter_mut().for_each(F::deregister_pool);
-        }
-        if engine.protocol.loans.as_ref().is_some_and(|loans| loans.news.is_due()) {
-            engine.advance();
-        }
         let polls = engine.reader_polls;
         let has_polled = std::mem::replace(&mut self.polls_at_last_turn, polls) != polls;
         let stands_by = self.wait != Wait::Busy && self.standby.holds(cx, polls);
         engine.driver_stands_by = stands_by && !engine.needs_watching();
-        let is_needed = !engine.driver_stands_by;
-        drop(engine);
-        if let Some(loans) = requested {
-            tokio::spawn(answer_pool_request::<F, M>(self.engine.clone(), loans));
-        }
-        if !is_needed {
+        if engine.driver_stands_by {
             // A receiver with a backlog does not drain, and control messages must not wait for that.
-            self.queue.drain();
+            engine.reap();
             return Poll::Pending;
         }
+        if self.wait == Wait::Busy {
+            engine.reap();
         // A sender cannot wait for the grace, so the receiver must show at each turn that it polls.
-        if stands_by && has_polled && self.wait != Wait::Sleep {
-            let _ = pin!(tokio::task::yield_now()).poll(cx);
-            return Poll::Pending;
+        } else if !(stands_by && has_polled && self.wait != Wait::Sleep) {
+            // A timer that has woken us must not cover for a lost wake-up.
+            if engine.renew_driver(cx.waker()) {
+                return Poll::Pending;
+            }
+            for _ in 0..MAX_PASSES {
+                engine.arm()?;
+                if !engine.is_quiet() {
+                    engine.reap();
+                }
+                ready!(engine.poll_notified(Sleeper::Driver, cx))?;
+            }
         }
-        self.pump.poll_drain(cx).map(Error::from_queue)
+        let _ = pin!(tokio::task::yield_now()).poll(cx);
+        Poll::Pending
     }
 }
 
-pub(super) fn spawn<F: Fabric>(
-    config: &Config,
-    engine: SharedEngine<F>,
-    rx: &RecvQueue,
-    monitor: impl Monitor<F>,
-) {
+pub(super) fn spawn<F: Fabric>(config: &Config, engine: SharedEngine<F>, monitor: impl Monitor<F>) {
     let period = config.link_timeout / Keepalive::TICKS;
     let mut ticks = interval_at(Instant::now() + period, period);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let (lifecycle, outbox, unrequested) = {
-        let protocol = &engine.lock().protocol;
-        (protocol.lifecycle.clone(), protocol.outbox.clone(), protocol.loans.clone())
-    };
-    let (queue, pump, standby) = (rx.stream.watcher(), rx.stream.pump(), Standby::new());
+    let outbox = engine.lock().protocol.outbox.clone();
+    let (lifecycle, (idle, sending, receiving)) =
+        (outbox.account.lifecycle.clone(), Default::default());
     let driver = LinkDriver {
         watch: FabricWatch {
             engine,
-            queue,
-            pump,
             wait: config.wait,
-            standby,
+            standby: Standby::new(),
             polls_at_last_turn: 0,
-            unrequested,
         },
         outbox,
         deadline: CloseDeadline::new(config.close_timeout),
+        received: 0,
         abort_ends: None,
         ticks,
         link_timeout: config.link_timeout,
+        idle,
+        sending,
+        receiving,
         fabric: None,
         monitor: Some(monitor),
     };
@@ -153,29 +128,67 @@ pub(super) fn spawn<F: Fabric>(
 }
 
 impl<F: Fabric, M: Monitor<F>> LinkDriver<F, M> {
-    /// Waits for a tick, or for a fault.
+    /// Waits for a tick of either clock, or for a fault.
     async fn next_tick(&mut self) -> Result<()> {
         let engine = self.watch.engine.clone();
-        if self.abort_ends.is_none() && engine.lock().protocol.abort.is_some() {
-            self.abort_ends = Some(Instant::now() + LAST_WORD_LIMIT);
-            self.watch.queue.drain();
+        {
+            let mut engine = engine.lock();
+            if self.abort_ends.is_none() && engine.protocol.abort.is_some() {
+                self.abort_ends = Some(Instant::now() + LAST_WORD_LIMIT);
+                engine.reap();
+            }
+            // Whoever woke us may have left news of loans, or of the budget.
+            engine.advance();
         }
-        let abort_ends = self.abort_ends;
-        let fault = poll_fn(|cx| match (self.watch.poll::<M>(cx), &mut self.monitor) {
-            (Poll::Pending, Some(monitor)) => monitor.poll_fault(cx, &self.watch.engine),
+        let fault = poll_fn(|cx| match (self.watch.poll(cx), &mut self.monitor) {
+            (Poll::Pending, Some(monitor)) => monitor.poll_fault(cx, &self.watch.engine).map(Err),
             (polled, _) => polled,
         });
+        let progress = || {
+            let engine = engine.lock();
+            let ((delivered, received), session) =
+                (engine.progress(), &engine.protocol.link.session);
+            // The acknowledgement may be behind the peer's own data.
+            if session.is_receiving() {
+                self.received = received;
+            }
+            CloseProgress {
+                awaits_peer: session.awaits_peer_end(),
+                moved: delivered + self.received,
+            }
+        };
+        let abort_ends = self.abort_ends;
         // Notifications come first, so that a tick judges the link by all that has arrived.
         tokio::select! {
             biased;
-            error = fault => return Err(error),
-            _ = self.ticks.tick() => {}
-            error = self.deadline.expired(&self.outbox, || engine.lock().close_progress()) => return Err(error),
-            () = sleep_until(abort_ends.unwrap_or_else(Instant::now)), if abort_ends.is_some() => return Err(Error::closed()),
+            failed = fault => failed,
+            _ = self.ticks.tick() => match engine.lock().tick()? {
+                true => Ok(()),
+                false => Err(Error::timed_out("the link did not answer", self.link_timeout, "link_timeout")),
+            },
+            () = self.idle.tick(&self.outbox.account.lifecycle.is_in_use) => self.shrink_what_is_idle(),
+            error = self.deadline.expired(&self.outbox, progress) => Err(error),
+            () = async { sleep_until(abort_ends.unwrap_or_else(Instant::now)).await }, if abort_ends.is_some() => Err(Error::closed()),
         }
-        if !self.watch.engine.lock().tick()? {
-            let what = "the link did not answer";
-            return Err(Error::timed_out(what, self.link_timeout, "link_timeout"));
+    }
+
+    fn shrink_what_is_idle(&mut self) -> Result<()> {
+        let mut engine = self.watch.engine.lock();
+        let sending = self.sending.judge(self.outbox.released());
+        let receiving = self.receiving.judge(
+            u64::from(engine.protocol.link.packets_received()) + engine.protocol.slots.freed,
+        );
+        if sending == Use::Stopped
+            && engine.fabric.as_ref().is_some_and(|it| !it.traits().has_locked_contexts)
+        {
+            self.outbox.free_pages();
+        }
+        if receiving == Use::Stopped {
+            engine.shrink()?;
+        }
+        drop(engine);
+        if self.outbox.loans.trim() || [sending, receiving].contains(&Use::Busy) {
+            self.outbox.account.lifecycle.note_use();
         }
         Ok(())
     }
@@ -184,16 +197,20 @@ impl<F: Fabric, M: Monitor<F>> LinkDriver<F, M> {
 impl<F: Fabric, M: Monitor<F>> Driver for LinkDriver<F, M> {
     async fn step(&mut self) -> Result<()> {
         if let Err(error) = self.next_tick().await {
+            let mut engine = self.watch.engine.lock();
             // A failed request tells more than its event, and an end mark may be waiting.
-            self.watch.queue.drain();
-            self.watch.engine.lock().protocol.fail(error);
+            engine.reap();
+            engine.protocol.fail(error);
         }
         Ok(())
     }
 
     fn stop(&mut self, _: &Result<()>) {
-        self.watch.queue.drain();
-        self.fabric = self.watch.engine.lock().detach();
+        let mut engine = self.watch.engine.lock();
+        engine.reap();
+        self.fabric = engine.detach();
+        // A message that is kept may hold a sender, and so the contexts.
+        self.outbox.free_pages();
     }
 
     async fn linger(&mut self) {

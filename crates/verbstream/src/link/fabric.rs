@@ -6,16 +6,12 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use verbstream_pages::Memory;
-use verbstream_proto::{CONTROL_LEN, Link, PIECE_HEAD_LEN, PoolAddress};
+use verbstream_proto::{CONTROL_LEN, Link};
 
 use super::contexts::SendContexts;
 use super::packetizer::Packet;
-use super::peer_loans::PeerLoans;
-use crate::error::{Error, Result};
-use crate::send::{LoanRoute, Outgoing};
 
-/// Makes the memory of a pool of loans. It runs with no lock held, and may block.
-pub(crate) type PoolOpener = Box<dyn FnOnce(usize) -> Result<Arc<Memory>>>;
+use crate::error::{Error, Result};
 
 /// Carries packets reliably and in order, each into a receive slot of the peer. No method waits, and
 /// every error but that of `open_context` is fatal.
@@ -29,31 +25,13 @@ pub(crate) unsafe trait Fabric: Send + Sized + 'static {
     const CAN_BE_QUIET: bool = false;
     /// Whether [`watch`](Self::watch) and [`poll_lone`](Self::poll_lone) are.
     const CAN_PEEK: bool = false;
-    /// Whether it takes [`Body::Piece`].
-    const CAN_BORROW: bool = false;
 
     fn traits(&self) -> Traits;
-
-    /// Both ends have offered pools. A loan must have landed before the packet that names it is
-    /// reported. Called before anything is posted.
-    fn start_loans(&mut self, _loans: PeerLoans) {}
-
-    fn pool_opener(&mut self) -> PoolOpener {
-        Box::new(|len| Memory::new(len).map(Arc::new).map_err(Error::mapping))
-    }
-
-    /// No loan will be sent from the pool, whose memory lives on.
-    fn deregister_pool(&mut self) {}
 
     /// Counts that rise while bytes reach the peer, and while its bytes reach us, where completions
     /// do not show that.
     fn progress(&self) -> (u64, u64) {
         (0, 0)
-    }
-
-    /// See `Wire::expose_loan`.
-    fn expose_loan(&mut self, _loan: &mut Outgoing<'_>) -> Result<bool> {
-        Ok(true)
     }
 
     /// New, zeroed memory for send context `index`, whose length is a power of two.
@@ -70,7 +48,7 @@ pub(crate) unsafe trait Fabric: Send + Sized + 'static {
     /// # Safety
     ///
     /// Each packet lies in its context, and is not written until it or a later request completes.
-    /// [`Borrowed`] bytes last for this call.
+    /// [`Borrowed`] bytes last as long as the link.
     unsafe fn post<'a>(&mut self, requests: impl Iterator<Item = &'a Request>) -> Result<()>;
 
     /// [`post`](Self::post) for one request, which is for `packet`.
@@ -93,7 +71,7 @@ pub(crate) unsafe trait Fabric: Send + Sized + 'static {
     /// They have completed, and nothing reads them any more.
     unsafe fn post_receives(&mut self, slots: &[usize]) -> Result<()>;
 
-    /// Gives `take` every completion that is ready.
+    /// Gives `take` every completion that is ready. A loan must have landed before the packet that names it.
     fn poll(&mut self, take: impl FnMut(Completion<'_>)) -> Result<()>;
 
     /// Returns as soon as a completion is ready, or after a fraction of a microsecond. It stays ready.
@@ -132,12 +110,12 @@ pub(crate) unsafe trait Fabric: Send + Sized + 'static {
     }
 
     /// Called a few times in each `link_timeout`.
-    fn tick(&mut self, _link: &mut Link) -> Result<()> {
+    fn tick(&mut self) -> Result<()> {
         Ok(())
     }
 
-    /// Frees what it can, since no data has passed for a tick.
-    fn shrink(&mut self) -> Result<()> {
+    /// Frees what it can, since the peer has stopped sending.
+    fn shrink(&mut self, _link: &mut Link) -> Result<()> {
         Ok(())
     }
 
@@ -178,8 +156,6 @@ pub(crate) struct Traits {
     pub(crate) chains_in_flight: usize,
     /// A device knows the pages of the send contexts, so they can never be freed.
     pub(crate) has_locked_contexts: bool,
-    /// If both ends offer pools.
-    pub(crate) loan_route: LoanRoute,
 }
 
 /// What shows that a packet has reached the peer, and that the link works.
@@ -206,11 +182,7 @@ pub(crate) struct Request {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Body {
     Packet(Packet),
-    /// A packet of `head` and then `data`, which the fabric may read only while it is posted.
-    Piece {
-        head: [u8; PIECE_HEAD_LEN],
-        data: Borrowed,
-    },
+
     Control {
         bytes: [u8; CONTROL_LEN],
         is_end: bool,
@@ -220,12 +192,7 @@ pub(crate) enum Body {
         head: [u8; CONTROL_LEN],
         data: Borrowed,
     },
-    /// Bytes of our pool, for the same place in the peer's. It takes no slot of the peer.
-    Write {
-        offset: usize,
-        len: usize,
-        to: PoolAddress,
-    },
+
     /// It takes no slot of the peer, and is there for its completion.
     Nothing,
     /// Of the peer's beacon. It completes only once the peer has answered, and so perhaps after
@@ -233,7 +200,7 @@ pub(crate) enum Body {
     Read,
 }
 
-/// Bytes that last only while they are posted.
+/// Bytes that somebody else keeps alive.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Borrowed(pub(crate) NonNull<[u8]>);
 
@@ -251,6 +218,8 @@ pub(crate) enum Completion<'a> {
     Sent { id: u64, answered: bool },
     /// A request of the fabric's own has completed.
     Other { answered: bool },
+    /// A loan that had to wait can be streamed again.
+    Room,
     /// A request has failed, or a receive into `slot`.
     Failed { slot: Option<usize>, error: Error },
 }

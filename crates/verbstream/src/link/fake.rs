@@ -3,18 +3,19 @@
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Context, Poll};
 
 use tokio::sync::Notify;
 use verbstream_cq::Signal;
 use verbstream_pages::Memory;
-use verbstream_proto::{Control, Link, MAX_CONTEXTS, PACKET_LEN, PoolAddress, Role};
+use verbstream_proto::{Link, MAX_CONTEXTS, PACKET_LEN, Role};
 
 use super::*;
+use crate::bulk::Account;
 use crate::config::SEND_WINDOW;
 use crate::connection::Watch;
-use crate::send::LoanRoute;
+use crate::driver::Lifecycle;
 use crate::{Config, Connection, Error, PeerInfo, Result, Transport, lock};
 
 const SEND_DEPTH: usize = 24;
@@ -42,10 +43,7 @@ enum Event {
 pub(super) struct Device {
     contexts: [Option<Arc<Memory>>; MAX_CONTEXTS],
     slots: Option<Arc<Memory>>,
-    /// The pool of its own loans, and that of the peer's.
-    pool: Arc<OnceLock<Arc<Memory>>>,
-    landing: Option<Arc<Memory>>,
-    pub(super) refuses_pool: bool,
+
     receives: VecDeque<usize>,
     /// The requests that wait for each [`Step`], with their bytes once those are read.
     stages: [VecDeque<(Request, Option<Vec<u8>>)>; 3],
@@ -104,6 +102,8 @@ impl Network {
                 peer: PeerInfo { transport: Transport::Rdma, addr: None, cred: None },
                 watch: Watch::Itself,
                 ticket: None,
+                account: Account::new(None, Lifecycle::new()),
+                loans: None,
                 open_remote: None,
             };
             start(config, setup, fake()).unwrap()
@@ -119,20 +119,6 @@ impl Network {
     /// Takes every step that is not held, at once.
     pub(super) fn settle(&self) {
         while (0..6).any(|choice| self.step(choice)) {}
-    }
-
-    /// Takes `step` for the oldest request of `end` that waits for it, even if it is held.
-    pub(super) fn allow_one(&self, end: usize, step: Step) {
-        let held = self.devices()[end].held.take();
-        self.step(3 * end + step as usize);
-        self.devices()[end].held = held;
-    }
-
-    /// Gives `end` a control message that its peer's link never sent.
-    pub(super) fn forge(&self, end: usize, control: Control) {
-        let body = Body::Control { bytes: control.encode(), is_end: false };
-        self.devices()[1 - end].stages[0]
-            .push_back((Request { id: 0, body, signalled: false }, None));
     }
 
     /// Takes steps from now on, in an order and at a pace that `seed` decides.
@@ -174,16 +160,7 @@ impl Network {
                 // SAFETY: the link's session keeps the reason for as long as it lives.
                 bytes = Some([&head[..], unsafe { data.0.as_ref() }].concat());
             }
-            (Step::Transmit, Body::Write { offset, len, .. }, _) => {
-                let start = from.pool.get().unwrap().as_ptr().wrapping_add(offset);
-                // SAFETY: it is inside a loan that the peer has not returned.
-                bytes = Some(unsafe { std::slice::from_raw_parts(start, len) }.to_vec());
-            }
-            (Step::Deliver, Body::Write { offset, len, .. }, Some(bytes)) => {
-                let start = to.landing.as_ref().unwrap().as_ptr().wrapping_add(offset);
-                // SAFETY: the pools have one size, and no packet has named this range yet.
-                unsafe { start.copy_from(bytes.as_ptr(), len) };
-            }
+
             (Step::Deliver, _, Some(bytes)) => {
                 let (slot, len) =
                     (to.receives.pop_front().expect("a receive is posted"), bytes.len());
@@ -232,13 +209,7 @@ unsafe impl Fabric for Fake {
             packets_per_post: 1,
             chains_in_flight: CHAINS_IN_FLIGHT,
             has_locked_contexts: false,
-            loan_route: LoanRoute::Written,
         }
-    }
-
-    fn pool_opener(&mut self) -> PoolOpener {
-        let pool = self.with(|device| device.pool.clone());
-        Box::new(move |len| Ok(pool.get_or_init(|| Arc::new(Memory::new(len).unwrap())).clone()))
     }
 
     fn open_context(&mut self, index: usize) -> Result<Arc<Memory>> {
@@ -310,18 +281,6 @@ unsafe impl Fabric for Fake {
 }
 
 impl Monitor<Self> for Fake {
-    async fn open_landing(engine: SharedEngine<Self>, loans: PeerLoans) -> Result<PoolAddress> {
-        engine.lock().fabric()?.with(|device| {
-            if device.refuses_pool {
-                return Err(Error::closed());
-            }
-            let memory = device.landing.insert(Arc::new(Memory::new(loans.pool_len).unwrap()));
-            // SAFETY: the peer's writes are those of this crate.
-            unsafe { loans.pool.open(memory.clone(), loans.pool_len, true) };
-            Ok(PoolAddress::default())
-        })
-    }
-
     fn poll_fault(&mut self, _: &mut Context<'_>, _: &SharedEngine<Self>) -> Poll<Error> {
         self.with(|device| device.driver_turns += 1);
         Poll::Pending

@@ -3,7 +3,6 @@
 //! Writers fill send contexts, and whoever finds the link idle posts what is committed. One queue of
 //! completions serves both directions, so any task that drains it advances both.
 
-mod activity;
 mod connect;
 mod contexts;
 mod driver;
@@ -11,13 +10,14 @@ mod engine;
 mod fabric;
 #[cfg(test)]
 mod fake;
-#[cfg(test)]
-mod loan_tests;
-mod loan_writes;
+
 mod packetizer;
 mod peer_loans;
 mod poster;
 mod prober;
+mod protocol;
+mod requests;
+mod sleepers;
 mod slots;
 mod source;
 mod standby;
@@ -25,11 +25,11 @@ mod standby;
 mod tests;
 mod wire;
 
-pub(crate) use connect::{Setup, start};
+pub(crate) use connect::{Loans, Setup, start};
 pub(crate) use contexts::SendContexts;
 pub(crate) use driver::Monitor;
 pub(crate) use engine::SharedEngine;
-pub(crate) use fabric::{Body, Completion, Fabric, PoolOpener, Proof, Request, SlotKeeper, Traits};
+pub(crate) use fabric::{Body, Completion, Fabric, Proof, Request, SlotKeeper, Traits};
 pub(crate) use packetizer::Packet;
 pub(crate) use peer_loans::PeerLoans;
 pub(crate) use standby::Standby;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use verbstream_pages::Memory;
-use verbstream_proto::{HEADROOM, LOAN_TAG, LoanFrame, PacketHeader, write_record_header};
+use verbstream_proto::{PacketHeader, write_record_header};
 use verbstream_ring::{BLOCK, Context, Reader};
 
 /// Where a data packet lies in its send context.
@@ -38,10 +38,6 @@ pub(super) struct Packetizer {
     packet_blocks: u64,
     /// Nothing more can join the packet.
     sealed: bool,
-    /// Loans are [written](crate::send::LoanRoute::Written), so each ends its packet.
-    pub(super) writes_loans: bool,
-    /// What is left of the loan that must go before the packet may.
-    pub(super) unwritten: LoanFrame,
     in_flight: usize,
     /// A flush waits for everything below this position.
     flush_to: u64,
@@ -64,8 +60,6 @@ impl Packetizer {
             packet: 0..0,
             packet_blocks,
             sealed: false,
-            writes_loans: false,
-            unwritten: LoanFrame::default(),
             in_flight: 0,
             flush_to: 0,
         };
@@ -92,9 +86,6 @@ impl Packetizer {
                     write_record_header(bytes, tag);
                     self.packet.end = record.end;
                     self.sealed = self.packet.end - self.packet.start >= self.packet_blocks;
-                    if tag == LOAN_TAG && self.writes_loans {
-                        self.note_loan(bytes);
-                    }
                 }
                 None if self.packet.is_empty() => {
                     self.packet = record.end..record.end;
@@ -110,21 +101,13 @@ impl Packetizer {
         skipped
     }
 
-    #[cold]
-    fn note_loan(&mut self, record: &[u8]) {
-        let loan = LoanFrame::decode(&record[HEADROOM..]).expect("this process wrote it");
-        (self.unwritten, self.sealed) = (loan, true);
-    }
-
     /// [`gather`](Self::gather) for an empty packet, if the next record is the last and has at most
     /// `max_len` bytes. Returns whether it was.
     #[inline(always)]
     pub(super) fn gather_lone(&mut self, max_len: usize) -> bool {
         let Ok(Some(mut record)) = self.reader.peek() else { return false };
         let is_lone = record.bytes.len() <= max_len && self.reader.is_last(&record);
-        let Some(tag) =
-            record.tag.filter(|&tag| is_lone && self.packet.is_empty() && tag != LOAN_TAG)
-        else {
+        let Some(tag) = record.tag.filter(|_| is_lone && self.packet.is_empty()) else {
             return false;
         };
         // SAFETY: as in `gather`.

@@ -3,57 +3,60 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use verbstream_proto::{LoanStatus, Session};
+use verbstream_proto::Session;
 
+use crate::bulk::{Account, News, Paging, PeerPool};
 use crate::driver::{Lifecycle, lock};
-use crate::recv::PeerPool;
 
 /// A message may be dropped on any thread, and under the link's lock, so its news waits here.
-pub(crate) struct LoanNews {
-    news: Mutex<Vec<(usize, LoanStatus)>>,
+struct Newsletter {
+    news: Mutex<Vec<News>>,
     /// Relaxed: the lock orders the news, and the driver's wake-up orders the flag.
     is_due: AtomicBool,
     lifecycle: Arc<Lifecycle>,
 }
 
-impl LoanNews {
-    #[inline]
-    pub(super) fn is_due(&self) -> bool {
-        self.is_due.load(Relaxed)
-    }
-
-    pub(super) fn pass_to(&self, session: &mut Session) {
+impl Newsletter {
+    fn add(&self, item: News) {
         let mut news = lock(&self.news);
-        self.is_due.store(false, Relaxed);
-        news.drain(..).for_each(|(first, status)| session.report_loan(first, status));
-    }
-
-    pub(crate) fn report(&self, first: usize, status: LoanStatus) {
-        let mut news = lock(&self.news);
-        news.push((first, status));
+        news.push(item);
         if !self.is_due.swap(true, Relaxed) {
             self.lifecycle.wake();
         }
     }
 }
 
-/// What a fabric needs to land the peer's loans.
+/// What a link and its fabric need to land the peer's loans.
 #[derive(Clone)]
 pub(crate) struct PeerLoans {
     pub(crate) pool: Arc<PeerPool>,
-    /// The bytes of each direction's pool.
-    pub(crate) pool_len: usize,
-    pub(crate) news: Arc<LoanNews>,
+    newsletter: Arc<Newsletter>,
 }
 
 impl PeerLoans {
-    pub(super) fn new(pool_len: usize, lifecycle: Arc<Lifecycle>) -> Self {
-        let news = Arc::new(LoanNews { news: Mutex::default(), is_due: false.into(), lifecycle });
-        let reporter = news.clone();
-        Self {
-            pool: PeerPool::new(move |first, status| reporter.report(first, status)),
-            pool_len,
-            news,
+    /// `None` if the two ends have agreed on no pool.
+    pub(crate) fn new(pool_len: usize, paging: Paging, account: &Arc<Account>) -> Option<Self> {
+        let lifecycle = account.lifecycle.clone();
+        let newsletter =
+            Arc::new(Newsletter { news: Mutex::default(), is_due: false.into(), lifecycle });
+        let letter = newsletter.clone();
+        let pool = || PeerPool::new(pool_len, paging, account, move |news| letter.add(news));
+        (pool_len > 0).then(|| Self { pool: pool(), newsletter })
+    }
+
+    pub(crate) fn tell(&self, news: News) {
+        self.newsletter.add(news);
+    }
+
+    #[inline]
+    pub(super) fn pass_news_to(&self, session: &mut Session) {
+        if self.newsletter.is_due.load(Relaxed) {
+            let mut news = lock(&self.newsletter.news);
+            self.newsletter.is_due.store(false, Relaxed);
+            news.drain(..).for_each(|news| match news {
+                News::Status(first, status) => session.report_loan(first, status),
+                News::Window(message) => session.say_of_pool(message),
+            });
         }
     }
 }

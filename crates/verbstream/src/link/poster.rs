@@ -1,21 +1,20 @@
 //! Decides what to post and what to signal.
 //!
-//! On an idle link a lone message is posted at once, by its writer. Behind a few signalled chains
-//! only full packets follow; the rest pile up, and leave together when one of those completes.
-#![allow(unsafe_code)]
+//! On an idle link a lone message is posted at once, by its writer. A signalled chain of data is a
+//! *gate*. Behind a few gates only full packets follow; the rest pile up, and leave together when one
+//! of those completes.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 
-use verbstream_proto::{Link, Piece, Urgency, piece_head};
+use verbstream_proto::{Link, Urgency};
 
 use super::contexts::SendContexts;
 use super::fabric::{Body, Borrowed, Fabric, Proof, Request, Traits};
-use super::loan_writes::LoanWrites;
 use super::packetizer::Packetizer;
 use super::prober::{Probe, Prober};
+use super::requests::Requests;
 use crate::error::Result;
-use crate::send::{FlushTicket, LoanPool, SharedDoorbell};
+use crate::send::{FlushTicket, SharedDoorbell};
 
 /// Data leaves this many requests free, for control messages and probes.
 const CONTROL_ROOM: usize = 8;
@@ -24,171 +23,151 @@ const CONTROL_ROOM: usize = 8;
 const MAX_UNSIGNALLED: usize = 16;
 const MAX_UNSIGNALLED_LEN: usize = 1024;
 
+/// What the last post left to do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Backlog {
+    /// Nothing waits for a completion or for credit, and a writer with more will ring the bell.
+    None,
+    /// Something waits, or has changed since.
+    Waiting,
+    /// A packet waits.
+    LeftBehind,
+}
+
 pub(super) struct Poster {
     pub(super) contexts: SendContexts,
     /// Armed unless a packet waits already.
     pub(super) bell: SharedDoorbell,
-    /// Oldest first. The last `planned` are not posted yet.
-    requests: VecDeque<Request>,
-    planned: usize,
-    /// The posted requests since the last that was signalled.
-    unsignalled: usize,
+    pub(super) requests: Requests,
+    pub(super) backlog: Backlog,
     traits: Traits,
-    /// The most `requests` for now, and the most that data may fill.
+    /// The most requests for now, and the most that data may fill.
     room: usize,
     data_room: usize,
     /// Only where a completion does not mean arrival.
     prober: Option<Box<Prober>>,
-    pub(super) loan_writes: LoanWrites,
-    next_id: u64,
-    /// The signalled requests that partial packets may have to wait behind, oldest first.
+    /// The ids of the gates in flight, oldest first.
     gates: VecDeque<u64>,
-    /// One of them has completed. A busy context keeps them full, so the others do not wait for more.
+    /// One has completed. A busy context keeps them full, so the others do not wait for more.
     has_gate_opened: bool,
+    /// The context that is tried first.
     next_context: usize,
-    /// Data has come since our last went.
-    pub(super) answered: bool,
-    /// No data waits for a completion or for credit, and a writer with more will ring the bell.
-    pub(super) is_idle: bool,
-    /// A packet waits for a completion or for credit.
-    pub(super) has_left_behind: bool,
-    ping_due: bool,
+    /// Whether the peer has sent data since we last did.
+    pub(super) is_answering: bool,
+    is_ping_due: bool,
     /// The peer has acknowledged the end mark, or needs none.
     pub(super) is_over: bool,
-    pub(super) end_completed: bool,
-    pub(super) doorbells: u64,
+    pub(super) has_end_completed: bool,
 }
 
 /// What [`Poster::plan_data`] found.
 #[derive(Clone, Copy, Default)]
 struct Gathered {
     has_data: bool,
-    /// It passed skipped blocks.
-    skipped: bool,
+    has_skipped_blocks: bool,
 }
 
 impl Poster {
-    pub(super) fn new(traits: Traits, pool: Arc<LoanPool>) -> Self {
+    pub(super) fn new(traits: Traits) -> Self {
+        let prober = || Box::new(Prober::new(traits.proof, traits.send_window));
         Self {
             contexts: SendContexts::default(),
             bell: SharedDoorbell::on_heap(),
-            requests: VecDeque::with_capacity(traits.send_depth),
-            planned: 0,
-            unsignalled: 0,
+            requests: Requests::new(traits.send_depth),
+            backlog: Backlog::Waiting,
             traits,
             room: traits.send_depth,
             data_room: traits.send_depth - CONTROL_ROOM,
-            prober: (traits.proof != Proof::Completion)
-                .then(|| Box::new(Prober::new(traits.proof, traits.send_window))),
-            loan_writes: LoanWrites::new(pool, traits.send_window),
-            next_id: 0,
+            prober: (traits.proof != Proof::Completion).then(prober),
             gates: VecDeque::with_capacity(traits.send_depth),
             has_gate_opened: false,
             next_context: 0,
-            answered: false,
-            is_idle: false,
-            has_left_behind: false,
-            ping_due: false,
+            is_answering: false,
+            is_ping_due: false,
             is_over: false,
-            end_completed: false,
-            doorbells: 0,
+            has_end_completed: false,
         }
+    }
+
+    #[inline]
+    pub(super) fn is_idle(&self) -> bool {
+        self.backlog == Backlog::None
+    }
+
+    /// Has the next [`post`](Self::post) look at everything again.
+    #[inline]
+    pub(super) fn stir(&mut self) {
+        self.backlog = Backlog::Waiting;
     }
 
     /// The short way of a small reply on an idle link. Returns whether that was all that there was
     /// to do; otherwise [`post`](Self::post) must follow.
     #[inline(always)]
     pub(super) fn post_reply(&mut self, link: &mut Link, fabric: &mut impl Fabric) -> Result<bool> {
-        let is_reply = self.is_idle && self.answered && !self.is_over;
+        let is_reply = self.is_idle() && self.is_answering && !self.is_over;
         let may_go = is_reply && !self.traits.signals_every_chain && self.has_room_for_data(link);
-        let (id, signalled) = (self.next_id, self.is_signal_due());
+        let signalled = self.is_signal_due();
         let (true, [packetizer]) = (may_go, &mut self.contexts.open[..]) else { return Ok(false) };
-        if !packetizer.gather_lone(MAX_UNSIGNALLED_LEN) || !fabric.reserve(id) {
+        if !packetizer.gather_lone(MAX_UNSIGNALLED_LEN) || !fabric.reserve(self.requests.next_id) {
             return Ok(false);
         }
         let Some(header) = link.send_data(packetizer.context) else { return Ok(false) };
         let packet = packetizer.take_packet(header);
-        // SAFETY: as in `post_chain`.
-        unsafe { fabric.post_packet(id, packet, signalled) }?;
-        self.requests.push_back(Request { id, body: Body::Packet(packet), signalled });
-        self.unsignalled = if signalled { 0 } else { self.unsignalled + 1 };
-        (self.next_id, self.doorbells, self.answered) = (id + 1, self.doorbells + 1, false);
+        self.requests.post_packet(fabric, packet, signalled)?;
+        self.is_answering = false;
         self.bell.arm();
         let has_more = packetizer.has_next_record();
         self.count_bytes(packet.len);
         Ok(!has_more && self.has_room_for_data(link))
     }
 
-    /// See `Wire::send_in_place`. Pieces have `len` bytes, and [`post`](Self::post) must follow.
-    pub(super) fn post_in_place(
-        &mut self,
-        link: &mut Link,
-        fabric: &mut impl Fabric,
-        (context, position): (usize, u64),
-        (mut piece, data, len): (Piece, &[u8], usize),
-    ) -> Result<usize> {
-        let (mut gathered, mut sent) = (Gathered::default(), 0);
-        self.plan_data(link, fabric, &mut gathered, true);
-        let is_next =
-            self.contexts.iter().any(|it| (it.context, it.posted()) == (context, position));
-        for data in data.chunks_exact(len) {
-            let may_go = is_next && self.has_room_for_data(link);
-            let Some(header) = may_go.then(|| link.send_data(context)).flatten() else { break };
-            let head = piece_head(header, piece, len);
-            self.plan(Body::Piece { head, data: Borrowed(data.into()) });
-            (piece.first, sent, gathered.has_data) = (false, sent + len, true);
-        }
-        self.post_chain(link, fabric, gathered).map(|_| sent)
-    }
-
     /// Posts all that may go now. Returns whether blocks were freed, or a flush may be done.
     pub(super) fn post(&mut self, link: &mut Link, fabric: &mut impl Fabric) -> Result<bool> {
-        let mut changed = self.prober.as_mut().is_some_and(|prober| prober.take_echo(link));
+        let mut has_progressed = self.prober.as_mut().is_some_and(|prober| prober.take_echo(link));
         let is_urgent =
-            self.contexts.ending.is_some() || self.contexts.iter().any(Packetizer::is_flushing);
-        let mut left_behind = self.post_chain(link, fabric, Gathered::default())?;
-        // What was left behind waits for a completion or for credit, which brings us back here.
-        if !left_behind {
+            self.contexts.ending.is_some() || self.contexts.any(Packetizer::is_flushing);
+        self.post_chain(link, fabric)?;
+        // A packet that is left behind waits for a completion or for credit, which brings us back here.
+        if !self.contexts.any(Packetizer::has_packet) {
             self.bell.arm();
-            if self.contexts.iter().any(Packetizer::has_next_record) {
-                left_behind = self.post_chain(link, fabric, Gathered::default())?;
+            if self.contexts.any(Packetizer::has_next_record) {
+                self.post_chain(link, fabric)?;
             }
         }
-        self.has_left_behind = left_behind;
-        let waits =
-            is_urgent || left_behind || !self.gates.is_empty() || !self.has_room_for_data(link);
-        self.is_idle = (self.is_over || !waits)
-            && self.prober.as_ref().is_none_or(|prober| !prober.awaits_answer());
-        self.contexts.open.iter_mut().for_each(|it| changed |= it.release_skipped());
-        Ok(changed)
+        let data_waits = is_urgent || !self.gates.is_empty() || !self.has_room_for_data(link);
+        let probe_waits = self.prober.as_ref().is_some_and(|prober| prober.awaits_answer());
+        self.backlog = if !self.is_over && self.contexts.any(Packetizer::has_packet) {
+            Backlog::LeftBehind
+        } else if (!self.is_over && data_waits) || probe_waits {
+            Backlog::Waiting
+        } else {
+            Backlog::None
+        };
+        self.contexts.open.iter_mut().for_each(|it| has_progressed |= it.release_skipped());
+        Ok(has_progressed)
     }
 
-    /// Returns whether a packet was gathered and left behind.
-    fn post_chain(
-        &mut self,
-        link: &mut Link,
-        fabric: &mut impl Fabric,
-        mut gathered: Gathered,
-    ) -> Result<bool> {
-        let flushing = self.contexts.iter().any(Packetizer::is_flushing);
+    /// Plans data, probes and control messages, in that order, and posts them together.
+    fn post_chain(&mut self, link: &mut Link, fabric: &mut impl Fabric) -> Result<()> {
+        let (is_flushing, mut gathered) =
+            (self.contexts.any(Packetizer::is_flushing), Gathered::default());
         loop {
-            let takes_partial = !self.is_gated() || self.take_opened_gate(link);
-            self.plan_data(link, fabric, &mut gathered, takes_partial);
+            self.plan_data(link, fabric, &mut gathered);
             if self.prober.is_none() || !self.plan_probe(link) {
                 break;
             }
         }
-        let (left_behind, closing) =
-            (self.contexts.iter().any(Packetizer::has_packet), self.contexts.ending.is_some());
-        if left_behind && (flushing || closing) {
-            link.ask_for_credit(if closing { Urgency::Close } else { Urgency::Flush });
-        }
-        // The end mark's completion must mean that everything has arrived.
-        if let Some(ending) = self.contexts.ending
-            && !link.names_loans()
-            && self.contexts.iter().all(Packetizer::is_finished)
-        {
-            link.session.end(ending);
+        let has_left_behind = self.contexts.any(Packetizer::has_packet);
+        match self.contexts.ending {
+            Some(_) if has_left_behind => link.ask_for_credit(Urgency::Close),
+            // The end mark's completion must mean that everything has arrived.
+            Some(ending)
+                if !link.names_loans() && self.contexts.iter().all(Packetizer::is_finished) =>
+            {
+                link.session.end(ending)
+            }
+            None if has_left_behind && is_flushing => link.ask_for_credit(Urgency::Flush),
+            _ => {}
         }
         if link.is_control_due() {
             self.plan_control(link);
@@ -197,45 +176,44 @@ impl Poster {
             self.plan_probe(link);
             self.plan_control(link);
         }
-
         // A flush and skipped blocks both wait for the requests before them.
-        let awaited = flushing || gathered.skipped;
-        let needs_completion = self.ping_due || (awaited && self.unsignalled > 0);
-        if needs_completion && self.planned == 0 && self.has_room(link) {
-            self.plan(Body::Nothing);
+        let is_awaited = is_flushing || gathered.has_skipped_blocks;
+        if self.requests.planned().len() == 0 {
+            let needs_completion =
+                self.is_ping_due || (is_awaited && self.requests.unsignalled > 0);
+            if !(needs_completion && self.has_room(link)) {
+                return Ok(());
+            }
+            self.requests.plan(Body::Nothing);
         }
-        let (planned, is_signal_due) = (std::mem::take(&mut self.planned), self.is_signal_due());
-        let Some(last) = self.requests.back_mut().filter(|_| planned > 0) else {
-            return Ok(left_behind);
-        };
-        let is_reply = planned == 1
-            && self.answered
-            && matches!(last.body, Body::Packet(packet) if packet.len <= MAX_UNSIGNALLED_LEN);
         // A packet that was left behind needs a completion to send it.
-        let is_gate = !is_reply || left_behind || awaited || self.traits.signals_every_chain;
-        last.signalled = is_gate || self.ping_due || is_signal_due;
-        self.ping_due = false;
-        self.unsignalled = if last.signalled { 0 } else { self.unsignalled + 1 };
+        let is_gate = !self.is_small_reply()
+            || has_left_behind
+            || is_awaited
+            || self.traits.signals_every_chain;
         if gathered.has_data {
-            self.answered = false;
-            self.gates.extend(is_gate.then_some(last.id));
+            self.is_answering = false;
+            self.gates.extend(is_gate.then_some(self.requests.next_id - 1));
         }
-        self.doorbells += 1;
-        // SAFETY: a packet's blocks are released only by `complete`, and all that is planned is
-        // posted in the call that borrowed its bytes.
-        unsafe { fabric.post(self.requests.range(self.requests.len() - planned..)) }?;
-        Ok(left_behind)
+        let signalled = std::mem::take(&mut self.is_ping_due) || is_gate || self.is_signal_due();
+        self.requests.post_chain(fabric, signalled)
     }
 
-    /// Takes a packet from each context in turn.
     #[inline]
-    fn plan_data(
-        &mut self,
-        link: &mut Link,
-        fabric: &mut impl Fabric,
-        gathered: &mut Gathered,
-        takes_partial: bool,
-    ) {
+    fn is_small_reply(&self) -> bool {
+        let is_small = |it: &Request| matches!(it.body, Body::Packet(packet) if packet.len <= MAX_UNSIGNALLED_LEN);
+        self.is_answering
+            && self.requests.planned().len() == 1
+            && self.requests.planned().all(is_small)
+    }
+
+    /// Takes a packet from each context in turn, until none has one that may go.
+    #[inline]
+    fn plan_data(&mut self, link: &mut Link, fabric: &mut impl Fabric, gathered: &mut Gathered) {
+        let takes_partial = self.gates.len() < self.traits.chains_in_flight
+            || (self.has_gate_opened
+                && self.has_room_for_data(link)
+                && std::mem::take(&mut self.has_gate_opened));
         // One partial packet each, or a writer on another thread would have its trickle posted.
         let mut may_be_partial = if takes_partial { u32::MAX } else { 0 };
         let (open, mut index) = (self.contexts.open.len(), self.next_context);
@@ -245,38 +223,22 @@ impl Poster {
             let has_room = self.has_room_for_data(link);
             let (packetizer, bit) = (&mut self.contexts.open[index], 1 << index);
             (index, left_to_try) = (index + 1, left_to_try - 1);
-            gathered.skipped |= packetizer.gather();
+            gathered.has_skipped_blocks |= packetizer.gather();
             let is_full = packetizer.has_full_packet();
-            let is_due = is_full || (packetizer.has_packet() && may_be_partial & bit != 0);
-            if packetizer.unwritten.len > 0 {
-                if let Some((write, len)) =
-                    has_room.then(|| self.loan_writes.next(&mut packetizer.unwritten)).flatten()
-                {
-                    self.plan_write(write, len);
-                    (self.next_context, gathered.has_data, left_to_try) = (index, true, open);
-                }
-            } else if is_due
+            if (is_full || (packetizer.has_packet() && may_be_partial & bit != 0))
                 && has_room
-                && fabric.reserve(self.next_id)
+                && fabric.reserve(self.requests.next_id)
                 && let Some(header) = link.send_data(packetizer.context)
             {
                 may_be_partial &= if is_full { u32::MAX } else { !bit };
                 let packet = packetizer.take_packet(header);
                 self.count_bytes(packet.len);
-                self.plan(Body::Packet(packet));
+                self.requests.plan(Body::Packet(packet));
                 (self.next_context, gathered.has_data) = (index, true);
                 // A partial packet took all that its context had.
                 left_to_try = open - usize::from(!is_full);
             }
         }
-    }
-
-    /// Each is signalled, so that the next follows soon and a slow link keeps answering.
-    #[cold]
-    fn plan_write(&mut self, write: Body, len: usize) {
-        self.count_bytes(len);
-        self.plan(write);
-        self.requests.back_mut().into_iter().for_each(|write| write.signalled = true);
     }
 
     #[inline(always)]
@@ -291,12 +253,13 @@ impl Poster {
     fn plan_probe(&mut self, link: &mut Link) -> bool {
         let may_go = self.has_room(link);
         let prober = self.prober.as_mut().filter(|_| may_go);
-        let Some(probe) = prober.and_then(|it| it.next_probe(self.next_id, &self.contexts, link))
+        let Some(probe) =
+            prober.and_then(|it| it.next_probe(self.requests.next_id, &self.contexts, link))
         else {
             return false;
         };
         if probe == Probe::Read {
-            self.plan(Body::Read);
+            self.requests.plan(Body::Read);
         }
         self.leave_room_for_probes();
         true
@@ -312,34 +275,24 @@ impl Poster {
     fn plan_control(&mut self, link: &mut Link) {
         while let Some(control) = self.has_room(link).then(|| link.send_control()).flatten() {
             let head = control.encode();
-            self.plan(match control.reason_len {
+            self.requests.plan(match control.reason_len {
                 None => Body::Control { bytes: head, is_end: control.end.is_some() },
                 Some(_) => Body::LastWord { head, data: Borrowed(link.session.reason().into()) },
             });
         }
     }
 
-    #[inline]
-    fn plan(&mut self, body: Body) {
-        self.requests.push_back(Request { id: self.next_id, body, signalled: false });
-        self.next_id += 1;
-        self.planned += 1;
-    }
-
     /// Takes the completion of request `id`, which stands for every request before it too.
     pub(super) fn complete(&mut self, id: u64) {
-        let done = self.requests.front().map_or(0, |oldest| (id + 1).saturating_sub(oldest.id));
-        for request in self.requests.drain(..self.requests.len().min(done as usize)) {
-            match request.body {
+        for body in self.requests.complete(id) {
+            match body {
                 Body::Packet(packet) => {
-                    let mut open = self.contexts.open.iter_mut();
-                    if let Some(packetizer) = open.find(|it| it.context == packet.context) {
-                        packetizer.complete(packet.end);
-                    }
+                    let of_packet =
+                        self.contexts.open.iter_mut().find(|it| it.context == packet.context);
+                    of_packet.into_iter().for_each(|packetizer| packetizer.complete(packet.end));
                 }
-                Body::Control { is_end, .. } => self.end_completed |= is_end,
-                Body::Write { .. } => self.loan_writes.complete(),
-                Body::Piece { .. } | Body::LastWord { .. } | Body::Nothing | Body::Read => {}
+                Body::Control { is_end, .. } => self.has_end_completed |= is_end,
+                Body::LastWord { .. } | Body::Nothing | Body::Read => {}
             }
         }
         while self.gates.front().is_some_and(|&gate| gate <= id) {
@@ -354,23 +307,22 @@ impl Poster {
 
     /// Whether something is under way that the peer must answer.
     pub(super) fn awaits_answer(&self) -> bool {
-        match &self.prober {
-            Some(prober) => prober.awaits_answer(),
-            None => self.requests.len() > self.unsignalled,
-        }
+        self.prober
+            .as_ref()
+            .map_or(self.requests.awaits_completion(), |prober| prober.awaits_answer())
     }
 
     /// Has the next post make the peer answer.
     pub(super) fn request_probe(&mut self) {
         match &mut self.prober {
             Some(prober) => prober.request(),
-            None => self.ping_due = true,
+            None => self.is_ping_due = true,
         }
     }
 
     /// Rises as what was posted is found to have arrived, where completions do not show that.
     pub(super) fn progress(&self) -> u64 {
-        self.loan_writes.completed + self.prober.as_ref().map_or(0, |prober| prober.arrived())
+        self.prober.as_ref().map_or(0, |prober| prober.arrived())
     }
 
     pub(super) fn is_flushed(&self, ticket: &FlushTicket) -> bool {
@@ -378,19 +330,9 @@ impl Poster {
             && self.prober.as_ref().is_none_or(|prober| prober.has_arrived(ticket))
     }
 
-    fn take_opened_gate(&mut self, link: &Link) -> bool {
-        self.has_gate_opened
-            && self.has_room_for_data(link)
-            && std::mem::take(&mut self.has_gate_opened)
-    }
-
-    fn is_gated(&self) -> bool {
-        self.gates.len() >= self.traits.chains_in_flight
-    }
-
     #[inline]
     fn is_signal_due(&self) -> bool {
-        self.unsignalled >= MAX_UNSIGNALLED.min(self.data_room / 2)
+        self.requests.unsignalled >= MAX_UNSIGNALLED.min(self.data_room / 2)
     }
 
     fn has_room(&self, link: &Link) -> bool {

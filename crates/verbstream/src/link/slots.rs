@@ -16,6 +16,8 @@ pub(super) struct LeasedSlots {
     leases: Vec<u16>,
     leased_slots: usize,
     free: Vec<usize>,
+    /// Counts the data packets that were done with.
+    pub(super) freed: u64,
     /// From when the fabric goes until every slot is back.
     pub(super) keeper: Option<Box<dyn SlotKeeper>>,
 }
@@ -24,7 +26,7 @@ impl LeasedSlots {
     /// Of all `slots`, which other links may share, it has up to `held` at once.
     pub(super) fn new(slots: usize, held: usize) -> Self {
         let free = Vec::with_capacity(held);
-        Self { leases: vec![0; slots], leased_slots: 0, free, keeper: None }
+        Self { leases: vec![0; slots], leased_slots: 0, free, freed: 0, keeper: None }
     }
 
     pub(super) fn post_free(&mut self, fabric: &mut impl Fabric) -> Result<()> {
@@ -143,7 +145,7 @@ impl LeasedSlots {
 
     #[inline]
     fn free_data(&mut self, slot: usize, link: &mut Link) {
-        self.leased_slots -= 1;
+        (self.leased_slots, self.freed) = (self.leased_slots - 1, self.freed + 1);
         self.free.push(slot);
         link.free_slot();
     }

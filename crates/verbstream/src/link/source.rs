@@ -1,20 +1,21 @@
 //! The receive queue's view of a link.
 
 use std::io;
-use std::sync::Arc;
+
 use std::task::{Context, Poll};
 
 use verbstream_cq::{CompletionSource, Drained, Prefetch, Room};
 use verbstream_proto::Gone;
 
-use super::engine::{Protocol, SharedEngine};
+use super::engine::SharedEngine;
 use super::fabric::Fabric;
-use crate::driver::Lifecycle;
+use super::protocol::Protocol;
+use super::sleepers::Sleeper;
 use crate::recv::{Run, lookahead};
 
 pub(super) struct LinkSource<F> {
     pub(super) engine: SharedEngine<F>,
-    pub(super) lifecycle: Arc<Lifecycle>,
+
     pub(super) depth: usize,
 }
 
@@ -24,18 +25,10 @@ impl<F: Fabric> LinkSource<F> {
     fn change<R>(&self, change: impl FnOnce(&mut Protocol) -> R) -> R {
         let mut engine = self.engine.lock();
         engine.reader_polls += 1;
+        engine.protocol.lifecycle.note_use();
         let result = change(&mut engine.protocol);
         engine.advance();
         result
-    }
-}
-
-impl Protocol {
-    #[inline]
-    fn release(&mut self, run: &mut Run) {
-        if let Some(lease) = self.inbox.release(run) {
-            self.slots.unlease(lease, &mut self.link);
-        }
     }
 }
 
@@ -45,7 +38,7 @@ impl<F: Fabric> CompletionSource for LinkSource<F> {
     /// Takes all that is there, whatever the pre-fetch setting, so that credit and control
     /// messages are never stuck behind unread data.
     fn drain(&mut self, buffer: &mut Prefetch<Run>) -> io::Result<Drained> {
-        Ok(self.engine.lock().drain(&self.lifecycle, buffer)?)
+        Ok(self.engine.lock().drain(buffer)?)
     }
 
     fn watch(&mut self) {
@@ -59,23 +52,15 @@ impl<F: Fabric> CompletionSource for LinkSource<F> {
     }
 
     fn arm(&mut self) -> io::Result<()> {
-        Ok(self.engine.lock().fabric.as_mut().map_or(Ok(()), F::arm)?)
+        Ok(self.engine.lock().arm()?)
     }
 
     fn is_quiet(&self) -> bool {
-        if !F::CAN_BE_QUIET || self.lifecycle.is_over() {
-            return false;
-        }
-        let engine = self.engine.lock();
-        // A fan-in queue counts on a drain to act on its budget.
-        engine.protocol.inbox.membership.peer().is_none()
-            && engine.fabric.as_ref().is_some_and(F::is_quiet)
+        F::CAN_BE_QUIET && self.engine.lock().is_quiet()
     }
 
     fn poll_notified(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        // The fabric goes only after a drain has given the outcome, which wakes every reader.
-        let Some(fabric) = &mut self.engine.lock().fabric else { return Poll::Pending };
-        fabric.poll_notified(cx).map_err(Into::into)
+        self.engine.lock().poll_notified(Sleeper::Receiver, cx).map_err(Into::into)
     }
 
     fn release(&mut self, runs: &mut dyn Iterator<Item = Run>) {
@@ -97,18 +82,18 @@ impl<F: Fabric> CompletionSource for LinkSource<F> {
         })
     }
 
-    fn shrink(&mut self) {
-        self.change(|Protocol { inbox, .. }| inbox.shrink());
-    }
-
     fn capacity(&self) -> usize {
         self.depth
     }
 
     fn close(&mut self, unread: usize) {
-        self.change(|Protocol { link, .. }| {
-            let gone = Gone { read_all: unread == 0, packets: link.packets_received() };
-            link.session.drop_receiver(gone);
-        });
+        let mut engine = self.engine.lock();
+        let early = Vec::from_iter(engine.early.take().iter_mut().flat_map(Prefetch::take_all));
+        let protocol = &mut engine.protocol;
+        let gone =
+            Gone { read_all: unread + early.len() == 0, packets: protocol.link.packets_received() };
+        early.into_iter().for_each(|mut run| protocol.release(&mut run));
+        protocol.link.session.drop_receiver(gone);
+        engine.advance();
     }
 }

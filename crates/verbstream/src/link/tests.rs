@@ -12,11 +12,11 @@ use super::fake::{CHAINS_IN_FLIGHT, Network, Step};
 use super::standby::{GRACE, SHARED_TURNS};
 use crate::{Config, Connection, Error, ErrorKind, Wait};
 
-pub(super) const PROOFS: [Proof; 3] = [Proof::Completion, Proof::Beacon, Proof::Echo];
+const PROOFS: [Proof; 3] = [Proof::Completion, Proof::Beacon, Proof::Echo];
 /// Below the first keepalive, which could cover for a lost wake-up.
-pub(super) const SOON: Duration = Duration::from_secs(1);
+const SOON: Duration = Duration::from_secs(1);
 
-pub(super) fn config(depth: usize) -> Config {
+fn config(depth: usize) -> Config {
     Config::new().wait(Wait::Sleep).queue_depth(depth)
 }
 
@@ -235,7 +235,7 @@ async fn the_driver_takes_over_at_once_for_a_sender_and_soon_for_the_peer() {
     timeout(3 * GRACE, tx.shutdown()).await.unwrap().unwrap();
 
     // Then an idle link costs only the keepalive.
-    sleep(3 * GRACE).await;
+    sleep(4 * SOON + 3 * GRACE).await;
     network.devices()[1].driver_turns = 0;
     sleep(SOON).await;
     assert_eq!(network.devices()[1].driver_turns, 0);

@@ -1,23 +1,29 @@
-//! The places of a listener that has become a queue.
+//! What a listener's peers share: one budget, and once it is a queue, so many places.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use tokio::sync::Semaphore;
 
-use crate::connection::PeerPermit;
+use crate::bulk::Budget;
+use crate::connection::Place;
 use crate::{Config, Error, ErrorKind, Result};
 
 /// How long a peer waits for a place, so that one which is being freed is not missed. A guess.
 const GRACE: Duration = Duration::from_secs(1);
 
 /// Shared by a listener's handshakes.
-#[derive(Default)]
+
 pub(crate) struct Admission {
     places: OnceLock<Arc<Semaphore>>,
+    pub(crate) budget: Arc<Budget>,
 }
 
 impl Admission {
+    pub(crate) fn new(config: &Config) -> Arc<Self> {
+        Arc::new(Self { places: OnceLock::new(), budget: Budget::new(config) })
+    }
+
     pub(crate) fn limit(&self, max_peers: usize) {
         self.places.get_or_init(|| Arc::new(Semaphore::new(max_peers)));
     }
@@ -29,12 +35,12 @@ impl Admission {
         }
     }
 
-    /// Gives `None` while the listener hands out separate connections.
-    pub(crate) async fn admit(&self, config: &Config) -> Result<Option<PeerPermit>> {
-        let Some(places) = self.places.get() else { return Ok(None) };
+    pub(crate) async fn admit(&self, config: &Config) -> Result<Place> {
+        let place = |ticket| Ok(Place { ticket, budget: Some(self.budget.clone()) });
+        let Some(places) = self.places.get() else { return place(None) };
         let grace = GRACE.min(config.handshake_timeout / 2);
         match tokio::time::timeout(grace, places.clone().acquire_owned()).await {
-            Ok(Ok(place)) => Ok(Some(Arc::new(place))),
+            Ok(Ok(ticket)) => place(Some(Arc::new(ticket))),
             _ => {
                 let text = "the queue has no place for another peer; raise `Config::max_peers`";
                 Err(Error::new(ErrorKind::Overflow, text))

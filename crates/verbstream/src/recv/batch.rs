@@ -1,14 +1,18 @@
 //! A borrowed view of messages.
 
+use std::cell::Cell;
 use std::iter::FusedIterator;
 
 use super::message::{MessageRef, no_peer};
+use super::replies::Answers;
 use super::run::Payloads;
 use super::source::AnySource;
 use crate::error::{ErrorKind, Result};
 
-/// The bytes of answers that are gathered before they are sent: one slot of a window.
-const GATHERED_ANSWERS: usize = 16 << 10;
+thread_local! {
+    /// Kept between calls, so that they allocate nothing.
+    static ANSWERS: Cell<Option<Box<Answers>>> = const { Cell::new(None) };
+}
 
 /// One or more messages, read in place.
 ///
@@ -89,29 +93,19 @@ impl Batch<'_> {
     ///
     /// [`Unsupported`](ErrorKind::Unsupported) unless it is from a queue of many peers.
     pub fn reply_with(&self, mut answer: impl FnMut(MessageRef<'_>, &mut Vec<u8>)) -> Result<()> {
-        let (mut one, mut gathered) = (Vec::new(), Vec::with_capacity(64 * self.len().min(64)));
-        let (mut ends, mut requests) =
-            (Vec::with_capacity(1 + self.len().min(128)), self.iter().peekable());
-        ends.push(0);
+        let mut answers = ANSWERS.take().unwrap_or_default();
+        let mut requests = self.iter().peekable();
         while let Some(request) = requests.next() {
             let peer = request.run.peer().ok_or_else(no_peer)?;
-            one.clear();
-            answer(request, &mut one);
-            gathered.extend_from_slice(&one);
-            ends.push(gathered.len());
-            let has_neighbour = requests.peek().is_some_and(|next| next.peer() == Some(peer.id));
-            if has_neighbour && gathered.len() < GATHERED_ANSWERS {
-                continue;
-            }
-            let answers = ends.windows(2).map(|range| &gathered[range[0]..range[1]]);
-            if let Err(error) = peer.replies.send_all(answers)
+            answer(request, &mut answers.next);
+            let is_last = requests.peek().is_none_or(|next| next.peer() != Some(peer.id));
+            if let Err(error) = answers.take_next(&peer.replies, is_last)
                 && error.kind() == ErrorKind::MessageTooLarge
             {
                 peer.replies.evict("an answer is above the connection's `max_message_size`", error);
             }
-            gathered.clear();
-            ends.truncate(1);
         }
+        ANSWERS.set(Some(answers));
         Ok(())
     }
 

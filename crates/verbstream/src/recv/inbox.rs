@@ -1,76 +1,113 @@
-//! Puts large messages together, and keeps what waits on the heap within its bounds.
+//! What a connection has received and not yet had read.
+//!
+//! Most messages stay in their transport's window, or in the peer's pool. The rest are on the heap:
+//! copies, and large messages that came in pieces. The inbox counts those, tells the connection's
+//! account, and says when the transport must stop taking more.
 
 use std::sync::Arc;
 
 use verbstream_cq::{Prefetch, Room};
-use verbstream_proto::{
-    Assembler, LoanFrame, MAX_CONTEXTS, MAX_SEND_MEMORY, Piece, SLOT_PAYLOAD, Urgency, Violation,
-};
+use verbstream_proto::{LoanFrame, MAX_CONTEXTS, Piece, Urgency, Violation};
 
-use super::membership::{LargeBytes, Membership};
-use super::peer_pool::PeerPool;
+use super::assembly::Assembly;
 use super::quota::{HeapQuota, Spilled};
 use super::run::{Lease, Run};
 use super::span_tables::SpanTables;
-use super::spare_buffers::SpareBuffers;
 use crate::Config;
+use crate::bulk::{Account, PeerPool};
+use crate::config::SEND_WINDOW;
 
 /// The overhead of a piece, where passing a skipped record is 1. A guess, as is the next.
 const PIECE_OVERHEAD: usize = 4;
 /// The bytes that were copied for nothing, for each further unit.
 const BYTES_PER_OVERHEAD: usize = 1024;
+/// A close has a deadline, so it cannot wait for the budget. This much may pass it: what a sender with
+/// the default window can have accepted, twice over.
+const CLOSING_GRACE: usize = 2 * SEND_WINDOW;
 
-/// What a connection has received and not yet had read.
 #[derive(Debug)]
 pub(crate) struct Inbox {
-    assemblers: [Assembler; MAX_CONTEXTS],
-    spare: SpareBuffers,
+    pub(super) max_message_size: usize,
+    copy_payloads: bool,
+    window_bytes: usize,
+    pub(super) tables: SpanTables,
+    assembly: Assembly,
+    /// The bytes of spare buffers that it may keep.
+    spare_limit: usize,
     heap: HeapQuota,
     /// A window, or more while a caller waits for more than is here.
     heap_limit: usize,
-    window_bytes: usize,
-    pub(super) max_message_size: usize,
-    pub(super) tables: SpanTables,
-    copy_payloads: bool,
-    pub(crate) membership: Arc<Membership>,
-    /// The bytes of the large messages that are whole and unread.
-    assembled: usize,
-    /// The bytes of the pieces that have come while it waits for that queue's budget.
+    pub(super) account: Arc<Account>,
+    /// The bytes that have come to the heap since the account last had room.
     overshoot: usize,
-    ended: bool,
     /// Unless the peer sends no loans.
     pub(crate) pool: Option<Arc<PeerPool>>,
     /// The bytes of those that are unread.
     loaned: usize,
+    has_ended: bool,
 }
 
 impl Inbox {
-    pub(crate) fn new(config: &Config) -> Self {
+    pub(crate) fn new(config: &Config, account: Arc<Account>, pool: Option<Arc<PeerPool>>) -> Self {
         Self {
-            assemblers: Default::default(),
-            spare: SpareBuffers::default(),
+            max_message_size: config.max_message_size,
+            copy_payloads: config.copy_payloads == Some(true),
+            window_bytes: config.window_bytes(),
+            tables: SpanTables::new(),
+            assembly: Assembly::default(),
+            spare_limit: 0,
             heap: HeapQuota::new(config.spill_limit),
             heap_limit: config.window_bytes(),
-            window_bytes: config.window_bytes(),
-            max_message_size: config.max_message_size,
-            tables: SpanTables::new(),
-            copy_payloads: config.copy_payloads == Some(true),
-            membership: Arc::default(),
-            assembled: 0,
-            ended: false,
-            pool: None,
-            loaned: 0,
+            account,
             overshoot: 0,
+            pool,
+            loaned: 0,
+            has_ended: false,
         }
     }
 
-    /// For a transport that calls [`free_spare_buffers`](Self::free_spare_buffers) when it is idle.
-    pub(crate) fn reusing_buffers(config: &Config) -> Self {
-        Self { spare: SpareBuffers::new(2 * config.window_bytes()), ..Self::new(config) }
+    /// For a transport that calls [`shrink`](Self::shrink) whenever it goes idle.
+    pub(crate) fn reusing_buffers(mut self) -> Self {
+        self.spare_limit = 2 * self.window_bytes;
+        self
     }
 
-    pub(crate) fn free_spare_buffers(&mut self) {
-        self.spare.clear();
+    /// Whether a message of `len` bytes is allowed, and may be read where it lies.
+    #[inline]
+    pub(crate) fn reads_in_place(&self, len: usize) -> bool {
+        len <= self.max_message_size && !self.copy_payloads
+    }
+
+    /// Adds `run` to `buffer`, or a copy if the window must have its place back. Returns whether it was
+    /// left in the window.
+    #[inline(always)]
+    pub(super) fn push(
+        &mut self,
+        buffer: &mut Prefetch<Run>,
+        run: Run,
+        copy: bool,
+    ) -> Result<bool, Violation> {
+        if copy || self.copy_payloads {
+            return self.push_copy(buffer, run).map(|()| false);
+        }
+        buffer.push(run);
+        Ok(true)
+    }
+
+    #[inline(never)]
+    fn push_copy(&mut self, buffer: &mut Prefetch<Run>, mut run: Run) -> Result<(), Violation> {
+        let copy = run.try_copy_to_heap().ok_or(Violation::OUT_OF_MEMORY)?;
+        let cost = copy.heap_cost();
+        self.push_heap(buffer, copy);
+        self.report(cost);
+        run.take_spans().into_iter().for_each(|table| self.tables.give_back(table));
+        Ok(())
+    }
+
+    fn push_heap(&mut self, buffer: &mut Prefetch<Run>, run: Run) {
+        self.heap.charge(&run);
+        buffer.count_copied(run.count());
+        buffer.push(run);
     }
 
     /// Takes a piece of a large message, and gives its overhead.
@@ -81,23 +118,12 @@ impl Inbox {
         piece: Piece,
         data: &[u8],
     ) -> Result<usize, Violation> {
-        let assembler = &mut self.assemblers[context];
-        let joined = self.membership.peer().is_some();
-        if joined {
-            // The queue's budget counts what has come, so little more may be allocated.
-            assembler.allocate_at_first(SLOT_PAYLOAD);
-            self.membership.count_piece(data.len());
-            self.overshoot =
-                if self.membership.is_blocked() { self.overshoot + data.len() } else { 0 };
-        }
-        let wasted = if piece.first { assembler.held() } else { 0 };
-        let whole = assembler
-            .push_into(piece, data, self.max_message_size, || self.spare.take(piece.total))?;
-        if let Some(message) = whole {
-            self.assembled += message.len();
-            buffer.count_copied(1);
+        let wasted = if piece.first { self.assembly.of(context).held() } else { 0 };
+        let (limit, is_counted) = (self.max_message_size, self.account.is_limited());
+        if let Some(message) = self.assembly.push(context, piece, data, limit, is_counted)? {
             self.push_heap(buffer, Run::lone(message));
         }
+        self.report(data.len());
         Ok(PIECE_OVERHEAD + wasted / BYTES_PER_OVERHEAD)
     }
 
@@ -116,74 +142,18 @@ impl Inbox {
         Ok(())
     }
 
-    /// Tells the fan-in queue, if there is one, what the large messages take.
-    pub(super) fn charge(&self) {
-        if self.membership.peer().is_none() {
-            return;
-        }
-        let held = self.assemblers.iter().map(Assembler::held);
-        let (context, largest) =
-            held.clone().enumerate().max_by_key(|&(_, held)| held).unwrap_or_default();
-        let largest_id = (context, self.assemblers[context].id());
-        self.membership.charge(LargeBytes {
-            unread: self.assembled,
-            unfinished: held.sum(),
-            largest,
-            largest_id,
-        });
-    }
-
-    /// Whether a message of `len` bytes is allowed, and may be read where it lies.
-    #[inline]
-    pub(crate) fn reads_in_place(&self, len: usize) -> bool {
-        len <= self.max_message_size && !self.copy_payloads
-    }
-
-    /// Returns whether `run` was left in the window.
-    #[inline(always)]
-    pub(super) fn push(
-        &mut self,
-        buffer: &mut Prefetch<Run>,
-        run: Run,
-        copy: bool,
-    ) -> Result<bool, Violation> {
-        if copy || self.copy_payloads {
-            return self.push_copy(buffer, run).map(|()| false);
-        }
-        buffer.push(run);
-        Ok(true)
-    }
-
-    #[inline(never)]
-    fn push_copy(&mut self, buffer: &mut Prefetch<Run>, mut run: Run) -> Result<(), Violation> {
-        self.push_heap(buffer, run.try_copy_to_heap().ok_or(Violation::OUT_OF_MEMORY)?);
-        buffer.count_copied(run.count());
-        run.take_spans().into_iter().for_each(|table| self.tables.give_back(table));
-        Ok(())
-    }
-
-    fn push_heap(&mut self, buffer: &mut Prefetch<Run>, run: Run) {
-        self.heap.charge(&run);
-        buffer.push(run);
-    }
-
+    /// Takes the abort mark of a large message.
     pub(crate) fn abort(&mut self, context: usize, id: u32) {
-        self.assemblers[context].abort(id);
-        self.charge();
+        self.assembly.of(context).abort(id);
+        self.report(0);
     }
 
-    /// Frees the unfinished messages, which can now never be finished.
-    pub(crate) fn end(&mut self) {
-        (self.assemblers, self.spare) = Default::default();
-        if !std::mem::replace(&mut self.ended, true) {
-            self.charge();
-            self.membership.alert();
+    /// Tells the account what is on the heap, to which `more` bytes have just come.
+    fn report(&mut self, more: usize) {
+        if self.account.is_limited() {
+            self.account.report(self.assembly.usage(self.heap.used()));
+            self.overshoot = if self.account.must_wait(true) { self.overshoot + more } else { 0 };
         }
-    }
-
-    /// Frees the tables that a burst left behind.
-    pub(crate) fn shrink(&mut self) {
-        self.tables.shrink();
     }
 
     /// Takes back a run that was read, and gives its lease if it had one.
@@ -192,7 +162,7 @@ impl Inbox {
         self.heap_limit = self.window_bytes;
         let lease = run.lease();
         if lease.is_none() {
-            self.release_heap(run);
+            self.release_unleased(run);
         } else if let Some(table) = run.take_spans() {
             self.tables.give_back(table);
         }
@@ -200,19 +170,17 @@ impl Inbox {
     }
 
     #[inline(never)]
-    fn release_heap(&mut self, run: &mut Run) {
-        if let Some(loan) = run.take_loan() {
-            self.loaned -= loan.as_ref().len();
-            return;
+    fn release_unleased(&mut self, run: &mut Run) {
+        if let Some(len) = run.take_loan().map(|loan| loan.as_ref().len()) {
+            self.loaned -= len;
+            return self.close_pool_if_done();
         }
         self.heap.refund(run);
-        if run.assembled_len() > 0 {
-            self.assembled -= run.assembled_len();
-            self.charge();
-            // The budget of a queue of many peers does not count spare buffers.
-            let message = run.take_heap().filter(|_| self.membership.peer().is_none());
-            message.into_iter().for_each(|message| self.spare.keep(message));
+        // A budget does not count spare buffers.
+        if run.is_assembled() && !self.account.is_limited() && !self.has_ended {
+            run.take_heap().into_iter().for_each(|it| self.assembly.recycle(it, self.spare_limit));
         }
+        self.report(0);
     }
 
     /// Whether the transport must stop taking data in. Without a caller that gathers, the heap
@@ -220,16 +188,16 @@ impl Inbox {
     #[inline]
     pub(crate) fn is_full(&self, urgency: Option<Urgency>) -> bool {
         // A peer that flushes or closes may empty its send memory, which has a bound of its own.
-        let extra = match urgency {
-            None => 0,
-            Some(Urgency::Flush) => self.window_bytes,
-
-            Some(Urgency::Close) => self.heap.limit() + 2 * self.max_message_size + MAX_SEND_MEMORY,
+        let (extra, grace) = match urgency {
+            None => (0, 0),
+            Some(Urgency::Flush) => (self.window_bytes, 0),
+            Some(Urgency::Close) => (
+                self.heap.limit() + 2 * self.max_message_size + MAX_CONTEXTS * SEND_WINDOW,
+                CLOSING_GRACE,
+            ),
         };
-        // A close has a deadline, so it cannot wait for what other peers do with the budget.
-        let may_overshoot = || urgency == Some(Urgency::Close) && self.overshoot < MAX_SEND_MEMORY;
         self.heap.used() >= self.heap_limit.saturating_add(extra)
-            || (self.membership.is_blocked() && !may_overshoot())
+            || (self.account.must_wait(self.heap.used() > 0) && self.overshoot >= grace)
     }
 
     /// A caller wants more than is waiting. If the window is `crowded`, waiting runs move to the
@@ -241,33 +209,51 @@ impl Inbox {
         unlease: impl FnMut(Lease),
     ) -> Room {
         let was_full = self.heap.used() >= self.heap_limit;
-        // A queue of many peers has one limit for all, and checks it before each step.
-        let step = if self.membership.peer().is_some() {
-            self.heap.used() + self.window_bytes
-        } else {
-            usize::MAX
-        };
-        self.heap_limit = self.heap.limit().min(step).max(self.window_bytes);
-        if self.heap.used() >= self.heap_limit {
+        self.heap_limit = self.heap.limit().max(self.window_bytes);
+        let needs_heap = crowded || self.heap.used() > 0;
+        if self.heap.used() + self.loaned >= self.heap_limit
+            || (needs_heap && self.account.is_spent())
+        {
             return Room::Full;
         }
-        if let Some(pool) = self.pool.as_ref().filter(|_| self.loaned > 0) {
-            // A queue of many peers has counted them already.
-            if self.membership.peer().is_none() && self.heap.used() + self.loaned >= self.heap_limit
-            {
-                return Room::Full;
-            }
-            pool.keep_all();
-        }
-        // In a queue of many peers, the buffer has the runs of others too.
-        let peer = self.membership.peer();
-        let is_ours = |run: &Run, _| run.peer().map(|peer| peer.id) == peer;
+        self.pool.iter().filter(|_| self.loaned > 0).for_each(|pool| pool.keep_all());
         let spilled =
-            if crowded { self.heap.spill(buffer, is_ours, unlease) } else { Spilled::default() };
+            if crowded { self.heap.spill(buffer, |_| true, unlease) } else { Spilled::default() };
+        if spilled.messages > 0 {
+            self.report(0);
+        }
         match spilled {
             Spilled { at_limit: true, .. } => Room::Full,
             Spilled { messages: 0, .. } if !was_full => Room::Enough,
             _ => Room::Made,
         }
+    }
+
+    /// Frees the tables and buffers that a burst left behind.
+    pub(crate) fn shrink(&mut self) {
+        self.tables.shrink();
+        self.assembly.shrink();
+    }
+
+    #[inline]
+    pub(crate) fn has_ended(&self) -> bool {
+        self.has_ended
+    }
+
+    /// No more will come. Frees the unfinished messages, which can now never be finished.
+    pub(crate) fn end(&mut self) {
+        if !std::mem::replace(&mut self.has_ended, true) {
+            self.assembly = Assembly::default();
+            self.report(0);
+            self.close_pool_if_done();
+            self.account.lifecycle.announce();
+        }
+    }
+
+    fn close_pool_if_done(&self) {
+        self.pool
+            .iter()
+            .filter(|_| self.has_ended && self.loaned == 0)
+            .for_each(|pool| pool.close());
     }
 }

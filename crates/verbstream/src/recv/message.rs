@@ -12,6 +12,7 @@ use super::chunk::ChunkPart;
 use super::lender::LentSlot;
 use super::metadata::Metadata;
 use super::run::{Backing, Run};
+use crate::send::Offered;
 use crate::{Error, ErrorKind, PeerId, Result, SendQueue};
 
 /// A message of a [`Batch`](crate::Batch), read in place. It derefs to its payload.
@@ -192,15 +193,29 @@ macro_rules! impl_message {
             /// answers have left. So a client that does not read holds up nobody, and costs only
             /// the answers to what was already received. Answers keep their order among themselves.
             ///
+            /// Those that wait count in the queue's [budget](crate::Config::spill_limit). While that is
+            /// overdrawn, a call gives one request at a time, and a peer that reads nothing for
+            /// [`link_timeout`](crate::Config::link_timeout) is aborted.
+            ///
             /// # Errors
             ///
             /// Those of [`SendQueue::send`], or [`Unsupported`](ErrorKind::Unsupported) in any other
             /// queue.
             #[inline]
             pub fn reply(&self, answer: &[u8]) -> Result<()> {
+                self.answer(Offered(answer, None))
+            }
+
+            /// [`reply`](Self::reply), but an answer that has to wait is kept and not copied.
+            #[inline]
+            pub fn reply_bytes(&self, answer: Bytes) -> Result<()> {
+                self.answer(Offered(&answer, Some(&answer)))
+            }
+
+            #[inline]
+            fn answer(&self, answer: Offered<'_>) -> Result<()> {
                 let peer = self.metadata().and_then(|metadata| metadata.peer.as_ref());
-                let peer = peer.ok_or_else(no_peer)?;
-                peer.replies.send(answer)
+                peer.ok_or_else(no_peer)?.replies.sender.send_or_hold(answer)
             }
 
             /// The sender's address, for a datagram.

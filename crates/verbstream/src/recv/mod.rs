@@ -1,15 +1,16 @@
 //! Receiving, above the transports.
 
+mod assembly;
 mod batch;
 mod byte_reader;
 mod chunk;
 mod inbox;
 mod lender;
-mod membership;
+
 mod message;
 mod metadata;
 mod peer;
-mod peer_pool;
+
 mod queue;
 mod quota;
 mod replies;
@@ -19,7 +20,7 @@ mod slot_pool;
 mod slot_source;
 mod source;
 mod span_tables;
-mod spare_buffers;
+
 mod streams;
 mod unpack;
 mod watcher;
@@ -28,12 +29,12 @@ pub use batch::{Batch, Messages};
 pub(crate) use byte_reader::ByteReader;
 pub(crate) use inbox::Inbox;
 pub(crate) use lender::SlotLender;
-pub(crate) use membership::{FanInQueue, LargeBytes, Membership, Notice, Pause};
+
 pub use message::{Message, MessageRef};
 pub(crate) use metadata::Metadata;
 pub(crate) use metadata::Peer;
 pub use peer::PeerId;
-pub(crate) use peer_pool::PeerPool;
+
 pub use queue::RecvQueue;
 pub(crate) use quota::HeapQuota;
 pub(crate) use replies::Replies;
@@ -41,7 +42,7 @@ pub(crate) use run::{Lease, Run, Shape};
 pub use shared::SharedRecvQueue;
 pub(crate) use slot_pool::SlotPool;
 pub(crate) use slot_source::{SharedDevice, SlotDevice, SlotSource};
-pub(crate) use source::{AnySource, drain_then_report, lookahead};
+pub(crate) use source::{AnySource, lookahead};
 pub use streams::{BatchStream, BatchesWithin, MessageStream};
 pub(crate) use unpack::{FEW_ALIKE, MAX_TURN_RUN, Origin};
 pub use watcher::Watcher;

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use verbstream_cq::{CompletionSource, CompletionStream};
 
 use super::quota::HeapQuota;
-use super::source::UserSource;
+use super::source::{NoSource, UserSource};
 use super::{AnySource, Batch, Message, Run, SharedRecvQueue, Watcher};
 use crate::{Addr, Config, Discarded, Error, Result, Stats, TryRecvError};
 
@@ -123,6 +123,13 @@ impl RecvQueue {
         let source = AnySource(Box::new(source));
         let stream = CompletionStream::with_options(source, config.queue_options());
         Self { stream, local_addr: None, extension: None }
+    }
+
+    /// The source of a queue that was never read.
+    pub(crate) fn into_source(self) -> AnySource {
+        self.stream
+            .into_source(AnySource(Box::new(NoSource)))
+            .unwrap_or_else(|relay| AnySource(relay))
     }
 
     /// Waits for one message, and gives from 1 to `n`. `None` is the end.

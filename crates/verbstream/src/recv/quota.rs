@@ -70,12 +70,12 @@ impl HeapQuota {
     pub(crate) fn spill(
         &mut self,
         buffer: &mut Prefetch<Run>,
-        is_ours: impl Fn(&Run, Lease) -> bool,
+        is_ours: impl Fn(Lease) -> bool,
         mut unlease: impl FnMut(Lease),
     ) -> Spilled {
         let mut spilled = Spilled::default();
         for run in buffer.iter_mut().rev() {
-            let Some(lease) = run.lease().filter(|&lease| is_ours(run, lease)) else { continue };
+            let Some(lease) = run.lease().filter(|&lease| is_ours(lease)) else { continue };
             let fits = self.used + run.heap_cost() + self.overhead <= self.limit;
             let Some(copy) = fits.then(|| run.try_copy_to_heap()).flatten() else {
                 spilled.at_limit = true;

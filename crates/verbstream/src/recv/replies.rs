@@ -1,31 +1,25 @@
-//! Answers that found their peer's window full, and wait for it while that peer is paused.
+//! The way back to one peer of a queue, which each of its messages holds.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, OnceLock};
 
-use super::membership::{Membership, Pause};
-use crate::{Error, Result, SendQueue, TrySendError, lock};
+use bytes::Bytes;
 
-/// The way back to one peer, which each of its messages holds.
+use crate::send::Offered;
+use crate::{Error, Result, SendQueue};
+
 #[derive(Debug)]
 pub(crate) struct Replies {
-    pub(super) sender: SendQueue,
-    membership: Arc<Membership>,
+    pub(crate) sender: SendQueue,
     /// The direction ends with the last message, whoever else has a handle. Relaxed: the drop orders it.
     ends_direction: AtomicBool,
-    /// Oldest first. A task sends them for as long as the peer has [`Pause::Replies`], which changes
-    /// only under this lock.
-    backlog: Mutex<Vec<Vec<u8>>>,
+    /// Why the peer was aborted, unless the program did that.
+    pub(crate) eviction: OnceLock<Error>,
 }
 
 impl Replies {
-    pub(crate) fn new(sender: SendQueue, membership: Arc<Membership>) -> Arc<Self> {
-        Arc::new(Self {
-            sender,
-            membership,
-            ends_direction: false.into(),
-            backlog: Mutex::default(),
-        })
+    pub(crate) fn new(sender: SendQueue) -> Arc<Self> {
+        Arc::new(Self { sender, ends_direction: false.into(), eviction: OnceLock::new() })
     }
 
     pub(crate) fn end_direction_on_drop(&self) {
@@ -33,63 +27,9 @@ impl Replies {
     }
 
     /// Aborts the peer, and tells it and the queue why.
-    pub(super) fn evict(&self, reason: &str, error: Error) {
-        self.membership.evict(error);
+    pub(crate) fn evict(&self, reason: &str, error: Error) {
+        self.eviction.get_or_init(|| error.into_fatal());
         self.sender.abort_with(reason);
-    }
-
-    #[inline]
-    pub(super) fn send(self: &Arc<Self>, answer: &[u8]) -> Result<()> {
-        if !self.membership.has_pause(Pause::Replies) {
-            match self.sender.try_send(answer) {
-                Ok(()) => return Ok(()),
-                Err(TrySendError::Failed(error)) => return Err(error),
-                Err(TrySendError::Full) => {}
-            }
-        }
-        self.defer(answer)
-    }
-
-    /// Like `send` for each, in as few records as can be. It stops at the first failure.
-    pub(super) fn send_all<'a>(
-        self: &Arc<Self>,
-        answers: impl Iterator<Item = &'a [u8]> + Clone,
-    ) -> Result<()> {
-        let is_held = self.membership.has_pause(Pause::Replies);
-        let sent = if is_held { 0 } else { self.sender.try_send_some(answers.clone()) };
-        answers.skip(sent).try_for_each(|answer| self.send(answer))
-    }
-
-    #[cold]
-    fn defer(self: &Arc<Self>, answer: &[u8]) -> Result<()> {
-        self.sender.check(answer.len())?;
-        let mut backlog = lock(&self.backlog);
-        self.sender.start_backlog()?;
-        backlog.push(answer.to_vec());
-        if !self.membership.has_pause(Pause::Replies) {
-            self.membership.set_pause(Pause::Replies, true);
-            drop(backlog);
-            self.sender.runtime().spawn(self.clone().send_backlog());
-        }
-        Ok(())
-    }
-
-    async fn send_backlog(self: Arc<Self>) {
-        while let Some(answers) = self.take_backlog() {
-            // A failure is the direction's, which later calls report.
-            let _ = self.sender.send_batch(answers).await;
-        }
-    }
-
-    /// Resumes the peer if there is none.
-    fn take_backlog(&self) -> Option<Vec<Vec<u8>>> {
-        let mut backlog = lock(&self.backlog);
-        if backlog.is_empty() {
-            self.sender.end_backlog();
-            self.membership.set_pause(Pause::Replies, false);
-            return None;
-        }
-        Some(std::mem::take(&mut *backlog))
     }
 }
 
@@ -98,5 +38,57 @@ impl Drop for Replies {
         if *self.ends_direction.get_mut() {
             self.sender.direction().close();
         }
+    }
+}
+
+/// The bytes of answers that are gathered before they are sent: one slot of a window.
+const GATHERED_LEN: usize = 16 << 10;
+/// A buffer that has grown beyond this goes with its answer, so that a thread keeps little.
+const LONGEST_KEPT: usize = 1 << 20;
+
+/// Gathers neighbouring answers to one peer, so that they share a record and a wake-up.
+#[derive(Default)]
+pub(super) struct Answers {
+    /// For the program to write the next one to.
+    pub(super) next: Vec<u8>,
+    gathered: Vec<u8>,
+    lens: Vec<usize>,
+}
+
+impl Answers {
+    /// Empties `next`. It is sent by the time that one which `is_last` is.
+    #[inline]
+    pub(super) fn take_next(&mut self, to: &Replies, is_last: bool) -> Result<()> {
+        let is_alone = (is_last && self.lens.is_empty()) || self.next.len() > GATHERED_LEN;
+        if !is_alone {
+            self.gathered.extend_from_slice(&self.next);
+            self.lens.push(self.next.len());
+        }
+        let is_due = is_alone || is_last || self.gathered.len() + self.lens.len() >= GATHERED_LEN;
+        let sent =
+            if is_due && !self.lens.is_empty() { self.send_gathered(&to.sender) } else { Ok(()) };
+        let owner = (self.next.capacity() > LONGEST_KEPT)
+            .then(|| Bytes::from(std::mem::take(&mut self.next)));
+        let answer = Offered(owner.as_deref().unwrap_or(&self.next), owner.as_ref());
+        let sent =
+            sent.and_then(|()| if is_alone { to.sender.send_or_hold(answer) } else { Ok(()) });
+        self.next.clear();
+        sent
+    }
+
+    /// It stops at the first failure.
+    fn send_gathered(&mut self, to: &SendQueue) -> Result<()> {
+        let mut rest = &self.gathered[..];
+        let answers = self.lens.iter().map(move |&len| rest.split_off(..len).unwrap_or_default());
+        let at_once = to.try_send_some(answers.clone());
+        let sent = match at_once == self.lens.len() {
+            true => Ok(()),
+            false => {
+                answers.skip(at_once).try_for_each(|answer| to.send_or_hold(Offered(answer, None)))
+            }
+        };
+        self.gathered.clear();
+        self.lens.clear();
+        sent
     }
 }

@@ -11,7 +11,7 @@ use verbstream_proto::Span;
 use super::lender::{LentSlot, SlotLender};
 use super::metadata::Metadata;
 use super::metadata::Peer;
-use super::peer_pool::PeerLoan;
+use crate::bulk::PeerLoan;
 
 /// The most bytes that owned messages share, and so the most that one which is kept holds.
 const CHUNK_LEN: usize = 4096;
@@ -179,9 +179,9 @@ impl Run {
         self.metadata.as_ref()?.peer.as_ref()
     }
 
-    /// The length of a message that was put together from pieces; 0 for any other run.
-    pub(super) fn assembled_len(&self) -> usize {
-        if self.shape.stride == 0 && self.spans.is_none() { self.shape.len } else { 0 }
+    /// Whether it is a message that was put together from pieces.
+    pub(super) fn is_assembled(&self) -> bool {
+        self.shape.stride == 0 && self.spans.is_none() && self.shape.len > 0
     }
 
     /// What the run costs on the heap, itself included, so that empty messages have a bound too.

@@ -171,11 +171,8 @@ impl<D: SlotDevice> CompletionSource for SlotSource<D> {
         let mut room = Room::Enough;
         for pool in device.pools().filter(|pool| pool.room() <= pool.slots() / CROWDED_DIVISOR) {
             let mark = pool.mark();
-            let spilled = self.quota.spill(
-                buffer,
-                |_, lease| lease.mark == mark,
-                |lease| pool.release(lease),
-            );
+            let spilled =
+                self.quota.spill(buffer, |lease| lease.mark == mark, |lease| pool.release(lease));
             match spilled.messages {
                 0 if spilled.at_limit && pool.room() == 0 => room = Room::Full,
                 1.. if room != Room::Full => room = Room::Made,

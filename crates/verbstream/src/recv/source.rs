@@ -135,6 +135,21 @@ impl CompletionSource for AnySource {
     }
 }
 
+/// What a queue is left with when its source is taken.
+pub(super) struct NoSource;
+
+impl CompletionSource for NoSource {
+    type Item = Run;
+
+    fn drain(&mut self, _: &mut Prefetch<Run>) -> io::Result<Drained> {
+        Ok(Drained::Ended)
+    }
+
+    fn poll_notified(&mut self, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Pending
+    }
+}
+
 impl std::fmt::Debug for AnySource {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("Source")

@@ -13,7 +13,7 @@ use super::span_tables::MAX_SPANS;
 /// Fewer neighbours of one length than this join a run of mixed lengths. A guess.
 pub(crate) const FEW_ALIKE: usize = 16;
 
-/// The most messages in a run of a peer of a fan-in queue, which gives turns of whole runs. Empty
+/// The most messages in a run of a peer that shares a budget, and so takes turns of whole runs. Empty
 /// messages are the exception: their runs can be split later, and a peer could send millions.
 pub(crate) const MAX_TURN_RUN: usize = MAX_SPANS;
 
@@ -69,17 +69,14 @@ impl Inbox {
         let mut unpacker = Unpacker { inbox: self, buffer, origin, bytes, gathered: 0, unpacked };
         let read = records.try_for_each(|record| unpacker.record(record?));
         let outcome = unpacker.flush(origin.lease.mark).and(read);
-        // Once for them all, since it takes the lock of a queue's budget.
-        if unpacker.unpacked.overhead > 0 {
-            unpacker.inbox.charge();
-        }
+
         (unpacker.unpacked, outcome)
     }
 
     /// The most messages of `len` bytes that one run may have.
     #[inline]
     pub(crate) fn max_run(&self, len: usize) -> usize {
-        if len > 0 && self.membership.peer().is_some() { MAX_TURN_RUN } else { usize::MAX }
+        if len > 0 && self.account.is_limited() { MAX_TURN_RUN } else { usize::MAX }
     }
 
     /// The table for [`push_mixed`](Self::push_mixed).

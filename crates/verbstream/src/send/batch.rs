@@ -1,5 +1,6 @@
 //! Many messages from an iterator, packed into each claim.
 
+use std::io::IoSlice;
 use std::iter::Fuse;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Waker, ready};
@@ -7,6 +8,7 @@ use std::task::{Context, Poll, Waker, ready};
 use verbstream_proto::{Packer, SLOT_PAYLOAD};
 
 use super::large::Progress;
+use super::parts::Parts;
 use super::room::poll_budget;
 use super::writer::Writer;
 use crate::Result;
@@ -17,7 +19,7 @@ pub(super) struct BatchSend<I: Iterator> {
     /// Taken from the iterator, and not sent yet.
     next: Option<I::Item>,
     pub(super) sent: usize,
-    progress: Progress,
+    pub(super) progress: Progress,
 }
 
 impl<I: Iterator> BatchSend<I> {
@@ -68,7 +70,12 @@ impl Writer {
                 if enough {
                     return Poll::Ready(Ok(()));
                 }
-                ready!(self.poll_send_large(cx, &mut batch.progress, first))?;
+                let slices = [IoSlice::new(first)];
+                ready!(self.poll_send_large(
+                    cx,
+                    &mut batch.progress,
+                    Parts::new(first.len(), &slices)
+                ))?;
                 batch.next = None;
                 batch.sent += 1;
                 continue;

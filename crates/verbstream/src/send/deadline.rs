@@ -36,7 +36,7 @@ impl CloseDeadline {
     pub(crate) async fn expired(
         &mut self,
         outbox: &Outbox,
-        progress: impl Fn() -> CloseProgress,
+        mut progress: impl FnMut() -> CloseProgress,
     ) -> Error {
         loop {
             let CloseProgress { awaits_peer, moved } = progress();
@@ -46,11 +46,7 @@ impl CloseDeadline {
             }
             let now = Instant::now();
             if self.next_look.is_none_or(|at| at <= now) {
-                let moved = moved
-                    + outbox
-                        .rings()
-                        .map(|it| it.tail().saturating_sub(it.in_use() as u64))
-                        .sum::<u64>();
+                let moved = moved + outbox.released();
                 let is_stuck = self.next_look.is_some() && moved <= self.most_moved;
                 self.looks_in_vain = if is_stuck { self.looks_in_vain + 1 } else { 0 };
                 (self.most_moved, self.next_look) =

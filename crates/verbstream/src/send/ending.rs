@@ -12,7 +12,7 @@ use crate::{Error, ErrorKind, Result, SendQueue, SendStats};
 impl Writer {
     pub(super) async fn flush(&self) -> Result<()> {
         let Self { outbox, wire, .. } = self;
-        outbox.wait_until(|| !outbox.has_deferred()).await?;
+        outbox.wait_until(|| !outbox.has_backlog()).await?;
         let (loans, ticket) = (outbox.loans.next_serial(), wire.start_flush());
         outbox.wait_until(|| wire.is_flushed(&ticket) && outbox.loans.unfetched(loans) == 0).await
     }
@@ -50,20 +50,6 @@ impl SendQueue {
     pub(crate) fn direction(&self) -> Direction {
         Direction { writer: Writer::clone(&self.0), handle: Arc::downgrade(&self.0) }
     }
-
-    /// Has `flush` and the end mark wait for messages that the caller holds, until `end_backlog`.
-    pub(crate) fn start_backlog(&self) -> Result<()> {
-        if self.0.outbox.start_backlog()? {
-            self.0.wire.stop_peer();
-        }
-        Ok(())
-    }
-
-    pub(crate) fn end_backlog(&self) {
-        if self.0.outbox.end_backlog() {
-            self.0.wire.end();
-        }
-    }
 }
 
 /// A sending direction, for whoever must watch or end it without keeping it open.
@@ -80,6 +66,17 @@ impl Direction {
 
     pub(crate) fn stats(&self) -> SendStats {
         self.writer.stats()
+    }
+
+    /// Whether messages wait in the backlog of its context.
+    pub(crate) fn has_backlog(&self) -> bool {
+        self.writer.state.is_holding.load(Relaxed) && !self.writer.outbox.is_over()
+    }
+
+    /// A count that rises while the peer takes what is sent.
+    pub(crate) fn progress(&self) -> u64 {
+        let Writer { outbox, wire, .. } = &self.writer;
+        outbox.released() + outbox.loans.next_serial() + wire.progress()
     }
 
     /// Whether its end mark has left, or never will.

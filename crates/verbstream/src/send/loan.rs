@@ -4,14 +4,20 @@ use std::fmt;
 use std::future::poll_fn;
 use std::io::IoSlice;
 use std::ops::{Deref, DerefMut};
-use std::sync::Arc;
+
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, ready};
 
 use tokio::task::coop;
 use verbstream_proto::SLOT_PAYLOAD;
 
 use super::SendQueue;
-use super::loan_pool::PoolRange;
+use super::large::Progress;
+use super::message::Sending;
+use super::parts::{Parts, total_len};
+use super::wait_list::{LargeTicket, RoomTicket};
+use super::writer::Writer;
+use crate::bulk::{Found, PoolRange, Want};
 use crate::{Error, Result};
 
 /// A message of up to one slot costs less to copy than to lend.
@@ -38,12 +44,15 @@ const LONGEST_COPIED: usize = SLOT_PAYLOAD;
 pub struct Loan {
     place: Place,
     len: usize,
+    /// Its place among the large sends, which it takes again if it is copied.
+    turn: Option<u64>,
     /// It holds bytes for another peer than its pool's.
     is_foreign: bool,
 }
 
 enum Place {
-    Pool(PoolRange),
+    /// Empty once it is sent.
+    Pool(Option<PoolRange>),
     Heap(Vec<u8>),
 }
 
@@ -59,7 +68,7 @@ impl Deref for Loan {
 
     fn deref(&self) -> &[u8] {
         match &self.place {
-            Place::Pool(range) => &range.bytes()[..self.len],
+            Place::Pool(range) => range.as_ref().map_or(&[], |range| &range.bytes()[..self.len]),
             Place::Heap(bytes) => &bytes[..self.len],
         }
     }
@@ -68,7 +77,9 @@ impl Deref for Loan {
 impl DerefMut for Loan {
     fn deref_mut(&mut self) -> &mut [u8] {
         match &mut self.place {
-            Place::Pool(range) => &mut range.bytes_mut()[..self.len],
+            Place::Pool(range) => {
+                range.as_mut().map_or(&mut [], |range| &mut range.bytes_mut()[..self.len])
+            }
             Place::Heap(bytes) => &mut bytes[..self.len],
         }
     }
@@ -88,7 +99,7 @@ impl AsMut<[u8]> for Loan {
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        if let (Place::Pool(range), true) = (&mut self.place, self.is_foreign) {
+        if let (Place::Pool(Some(range)), true) = (&mut self.place, self.is_foreign) {
             range.bytes_mut().fill(0);
         }
     }
@@ -100,32 +111,70 @@ impl fmt::Debug for Loan {
     }
 }
 
+/// What a `loan` that has to wait keeps between polls.
+struct Borrowing {
+    want: Want,
+    room: Option<RoomTicket>,
+    turn: LargeTicket,
+}
+
+impl Writer {
+    /// Gives `None` once it is the caller's turn to use the heap. That is only after the earlier loans
+    /// that are being copied, so the heap holds few.
+    fn poll_borrow(
+        &self,
+        cx: &mut Context<'_>,
+        Borrowing { want, room, turn }: &mut Borrowing,
+    ) -> Poll<Result<Option<PoolRange>>> {
+        loop {
+            ready!(self.poll_turn(cx, room, turn))?;
+            match self.poll_range(cx, room, want)? {
+                Poll::Ready(None) if turn.yield_to_earlier() => {}
+                Poll::Ready(range) => return Poll::Ready(Ok(range)),
+                Poll::Pending => {
+                    turn.renew(room.as_ref());
+                    return Poll::Pending;
+                }
+            }
+        }
+    }
+}
+
 impl SendQueue {
     /// Memory for a message of `len` bytes, up to [`max_message_size`](Self::max_message_size), to
     /// fill in place and give to [`send_loan`](Self::send_loan). This is the zero-copy way to send.
     ///
     /// If the [pool](crate::Config::loan_pool) is full, it waits for the peer to read messages that
-    /// were sent before the call. Where that would not make room, it takes memory from the heap.
+    /// were sent before the call. Where that would not make room, it waits for the large sends that
+    /// are under way, and takes memory from the heap.
     ///
     /// # Cancel safety
     ///
     /// If cancelled, nothing was lent.
     pub async fn loan(&self, len: usize) -> Result<Loan> {
-        self.borrow(len, false).await
-    }
-
-    async fn borrow(&self, len: usize, is_paced: bool) -> Result<Loan> {
+        let writer = &self.0;
         coop::consume_budget().await;
-        self.0.check_size(len)?;
-        let (mut wait, mut range) = (None, None);
-        if len > LONGEST_COPIED {
-            range = poll_fn(|cx| self.0.poll_range(cx, &mut wait, len, is_paced)).await?;
+        writer.check_size(len)?;
+        let lent = |place, turn| Ok(Loan { place, len, turn, is_foreign: false });
+        if len <= LONGEST_COPIED {
+            writer.outbox.stopped().map_or(Ok(()), |_| Err(writer.outbox.refusal()))?;
+            return lent(Place::Heap(zeros(len)?), None);
         }
-        let place = match range {
-            Some(range) => Place::Pool(range),
-            None => Place::Heap(self.check(len).and_then(|()| zeros(len))?),
+        if writer.waiters.held() == 0
+            && let Found::Range(range) = writer.look_for_range(&mut Want::for_loan(len))
+        {
+            return lent(Place::Pool(Some(range)), None);
+        }
+        let mut borrowing = Borrowing {
+            want: Want::for_loan(len),
+            room: None,
+            turn: writer.waiters.join_large(None),
         };
-        Ok(Loan { place, len, is_foreign: false })
+        let place = match poll_fn(|cx| writer.poll_borrow(cx, &mut borrowing)).await? {
+            None => Place::Heap(zeros(len)?),
+            range => Place::Pool(range),
+        };
+        lent(place, Some(borrowing.turn.place()))
     }
 
     /// Sends `loan` as one message, which takes its place in the order here. The receiver needs no
@@ -133,34 +182,30 @@ impl SendQueue {
     ///
     /// A loan of up to 16 KiB, one from the heap or from another connection, and one for a peer
     /// without a pool, is copied; see [`SendStats::copied_loans`](crate::SendStats::copied_loans).
-    /// Over `rdma://` the first waits until the peer has registered its pool, or refused to.
+    /// One may wait a round trip, for the peer to make room for it.
     ///
     /// # Cancel safety
     ///
     /// If cancelled, nothing of the message is delivered, and the loan is freed.
     pub fn send_loan(&self, mut loan: Loan) -> impl Future<Output = Result<()>> + Send {
         let (writer, len) = (&self.0, loan.len);
-        let pool = &writer.outbox.loans;
         loan.is_foreign =
-            matches!(&loan.place, Place::Pool(range) if !Arc::ptr_eq(&range.pool, pool));
+            matches!(&loan.place, Place::Pool(Some(range)) if !writer.outbox.loans.has_lent(range));
         async move {
-            let mut loan = loan;
-            let is_ours = matches!(loan.place, Place::Pool(_)) && !loan.is_foreign;
-            let goes_in_place = is_ours && len > LONGEST_COPIED && writer.lends_in_place().await?;
-            match &mut loan.place {
-                Place::Pool(range) if goes_in_place => {
-                    let (mut room, mut wait) = (None, None);
-                    poll_fn(|cx| {
-                        writer.poll_send_range(cx, (&mut room, &mut wait), range, (len, None))
-                    })
-                    .await
-                }
-                _ => {
-                    self.send(&loan).await?;
-                    writer.outbox.copied_loans.fetch_add(1, Relaxed);
-                    Ok(())
+            let (mut loan, mut room) = (loan, None);
+            if let (Place::Pool(slot), false) =
+                (&mut loan.place, loan.is_foreign || len <= LONGEST_COPIED)
+            {
+                let admits =
+                    || slot.as_ref().map_or(Some(false), |range| writer.outbox.loans.admits(range));
+                if poll_fn(|cx| writer.poll_until(cx, &mut room, admits)).await? {
+                    return poll_fn(|cx| writer.poll_carry(cx, &mut room, slot, len, false)).await;
                 }
             }
+            let progress = Some(Progress::with(None, loan.turn));
+            Sending { writer, message: &loan, progress }.await?;
+            writer.outbox.copied_loans.fetch_add(1, Relaxed);
+            Ok(())
         }
     }
 
@@ -170,22 +215,15 @@ impl SendQueue {
     ///
     /// As for [`send`](Self::send).
     pub async fn send_vectored(&self, slices: &[IoSlice<'_>]) -> Result<()> {
-        let len = slices.iter().fold(0, |len, slice| slice.len().saturating_add(len));
+        let (len, mut progress) = (total_len(slices), Progress::default());
         if len == 0 {
-            return self.send(&[]).await;
+            self.send(&[]).await
+        } else if len <= self.max_reserve() {
+            poll_fn(|cx| self.0.poll_write(cx, &mut progress.ticket, slices)).await.map(drop)
+        } else {
+            let message = Parts::new(len, slices);
+            poll_fn(|cx| self.0.poll_send_large(cx, &mut progress, message)).await
         }
-        if len <= self.max_reserve() {
-            let mut room = None;
-            return poll_fn(|cx| self.0.poll_write(cx, &mut room, slices)).await.map(drop);
-        }
-        let mut loan = self.borrow(len, self.0.suits_pool(len)).await?;
-        let mut filled = 0;
-        for part in slices.iter().flat_map(|slice| slice.chunks(4 * SLOT_PAYLOAD)) {
-            self.0.copy(&mut loan[filled..], part);
-            filled += part.len();
-            coop::consume_budget().await;
-        }
-        self.send_loan(loan).await
     }
 }
 

@@ -9,6 +9,7 @@ use verbstream_ring::Claim;
 
 use super::Geometry;
 use super::large::Progress;
+use super::parts::Parts;
 use super::room::poll_budget;
 use super::wait_list::RoomTicket;
 use super::writer::Writer;
@@ -76,7 +77,11 @@ impl Writer {
         message: &[u8],
     ) -> Poll<Result<()>> {
         if message.len() > self.geometry.max_whole {
-            return self.poll_send_large(cx, progress, message);
+            return self.poll_send_large(
+                cx,
+                progress,
+                Parts::new(message.len(), &[IoSlice::new(message)]),
+            );
         }
         let blocks = self.blocks_for(message.len());
         if let Some(claim) = self.claim_quickly(&progress.ticket, blocks) {
@@ -88,12 +93,11 @@ impl Writer {
         Poll::Ready(self.send_whole(claim, message))
     }
 
-    pub(super) fn try_send(&self, message: &[u8]) -> Result<(), TrySendError> {
+    /// `message` fits one record.
+    #[inline]
+    pub(super) fn try_send_whole(&self, message: &[u8]) -> Result<(), TrySendError> {
         if let Some(sent) = self.send_quickly(message) {
             return Ok(sent?);
-        }
-        if message.len() > self.geometry.max_whole {
-            return self.try_send_large(message);
         }
         let blocks = self.blocks_for(message.len());
         let claim = self.try_room(|keep| self.context.claim(blocks, keep))?;

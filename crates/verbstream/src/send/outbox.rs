@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use bytes::Bytes;
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use verbstream_cq::Spinner;
@@ -12,9 +13,23 @@ use verbstream_ring::Context;
 use super::Wire;
 use super::bulk_copy::BulkCopier;
 use super::counter::SendCounter;
-use super::loan_pool::LoanPool;
+
 use super::wait_list::WaitList;
+use crate::bulk::{Account, Charge, Lender};
 use crate::{Config, Error, ErrorKind, Result, Wait, lock};
+
+/// A message of a backlog.
+#[derive(Debug)]
+pub(super) struct Held {
+    pub(super) bytes: Bytes,
+    pub(super) _charge: Charge,
+}
+
+impl AsRef<[u8]> for Held {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
 
 /// A send context and its writers' bookkeeping.
 #[derive(Debug)]
@@ -30,16 +45,18 @@ pub(super) struct ContextState {
     pub(super) spinner: Mutex<Spinner>,
     /// Relaxed: ids only have to differ, and large messages take turns.
     pub(super) next_large_id: AtomicU32,
+    /// What its backlog's task has yet to take, oldest first. Locked before the transport.
+    pub(super) backlog: Mutex<Vec<Held>>,
+    /// That task has messages. Relaxed: a task sees its own, and an announcement follows each change.
+    pub(super) is_holding: AtomicBool,
 }
 
 #[derive(Debug, Default)]
 struct SendStatus {
     /// Which contexts have a handle.
     in_use: [bool; MAX_CONTEXTS],
-    /// Which are still sending a large message that `try_send` accepted. They close after it.
-    deferred: [bool; MAX_CONTEXTS],
-    /// A task holds messages that were accepted. The contexts close after them.
-    has_backlog: bool,
+    /// Which have a backlog. They close after it.
+    backlogs: [bool; MAX_CONTEXTS],
     /// We have disconnected the peer, so the close deadline applies to a backlog.
     has_stopped_peer: bool,
     /// What the end mark is to say, once that is decided.
@@ -62,27 +79,29 @@ pub(crate) struct Outbox {
     wait: Wait,
     /// Relaxed: dropping the last handle comes after every use of any.
     pub(super) finishes_on_drop: AtomicBool,
-    pub(crate) loans: Arc<LoanPool>,
+    pub(crate) loans: Lender,
+    pub(crate) account: Arc<Account>,
     /// Statistics, so relaxed.
     pub(super) waits: AtomicU64,
     pub(super) copied_loans: AtomicU64,
 }
 
 impl Outbox {
-    pub(crate) fn new(config: &Config) -> Arc<Self> {
+    pub(crate) fn new(config: &Config, account: Arc<Account>) -> Arc<Self> {
         Arc::new(Self {
             contexts: Default::default(),
             status: Mutex::default(),
             changed: Notify::new(),
             wait: config.wait,
             finishes_on_drop: false.into(),
-            loans: LoanPool::new(config),
+            loans: Lender::new(config, &account),
+            account,
             waits: AtomicU64::new(0),
             copied_loans: AtomicU64::new(0),
         })
     }
 
-    /// Credit has come.
+    /// Credit has come, or news of the pool.
     pub(crate) fn wake_writers(&self) {
         self.contexts().for_each(|state| state.waiters.wake());
     }
@@ -108,7 +127,7 @@ impl Outbox {
             if !status.delivered {
                 status.error.get_or_insert_with(|| Error::fatal(ErrorKind::PeerClosed, text));
             }
-            status.delivered |= read_all && !status.has_backlog && !status.deferred.contains(&true);
+            status.delivered |= read_all && !status.has_backlog();
         });
     }
 
@@ -136,7 +155,7 @@ impl Outbox {
     /// Whether an ending waits for the peer, so that the close deadline applies.
     pub(crate) fn is_closing(&self) -> bool {
         let status = lock(&self.status);
-        (status.ending.is_some() || (status.has_stopped_peer && status.has_backlog))
+        (status.ending.is_some() || (status.has_stopped_peer && status.has_backlog()))
             && !status.is_over()
     }
 
@@ -145,8 +164,7 @@ impl Outbox {
     }
 
     pub(super) fn has_waiting_writers(&self) -> bool {
-        !self.has_deferred()
-            && (self.contexts().any(|state| state.waiters.held() > 0) || self.loans.has_waiters())
+        !self.has_backlog() && self.contexts().any(|state| state.waiters.held() > 0)
     }
 
     /// Closes the contexts, each after what it has accepted. Returns whether the transport must be told.
@@ -162,16 +180,19 @@ impl Outbox {
     fn stop(&self, change: impl FnOnce(&mut SendStatus)) {
         let mut status = lock(&self.status);
         change(&mut status);
-        if !status.is_stopped() || (status.has_backlog && status.error.is_none()) {
-            drop(status);
-            return self.notify();
-        }
-        let may_finish =
-            |state: &&Arc<ContextState>| status.deferred[state.index] && status.error.is_none();
-        self.contexts().filter(|state| !may_finish(state)).for_each(|state| state.context.close());
+        let (is_stopped, is_over) = (status.is_stopped(), status.is_over());
+        let is_done =
+            |state: &&Arc<ContextState>| is_stopped && (is_over || !status.backlogs[state.index]);
+        self.contexts().filter(is_done).for_each(|state| state.context.close());
         drop(status);
-        self.contexts().for_each(|state| state.waiters.close());
-        self.loans.wake();
+        if is_stopped {
+            if is_over {
+                self.loans.end()
+            } else {
+                self.loans.close()
+            }
+            self.contexts().for_each(|state| state.waiters.close());
+        }
         self.notify();
     }
 
@@ -179,6 +200,11 @@ impl Outbox {
     #[cold]
     pub(crate) fn refusal(&self) -> Error {
         lock(&self.status).refusal()
+    }
+
+    /// The same if the direction is over, and else `error`, which the transport has met.
+    pub(super) fn refusal_or(&self, error: Error) -> Error {
+        if self.is_over() { self.refusal() } else { error }
     }
 
     /// Why no send can succeed any more, if that is so. It does not count as reported.
@@ -217,54 +243,49 @@ impl Outbox {
         }
     }
 
-    /// Keeps a context open for a large message, even if a shutdown begins.
-    pub(super) fn start_deferred(&self, index: usize) -> Result<()> {
+    /// Has flushes and the end mark wait for a backlog. Returns whether the context had none.
+    pub(super) fn start_backlog(&self, index: usize) -> Result<bool> {
         let mut status = lock(&self.status);
         if status.is_stopped() {
             return Err(status.refusal());
         }
-        status.deferred[index] = true;
-        Ok(())
+        if status.has_stopped_peer {
+            // For the close deadline.
+            self.account.lifecycle.wake();
+        }
+        Ok(!std::mem::replace(&mut status.backlogs[index], true))
     }
 
-    /// Returns whether a shutdown was waiting for it, so that the transport must be told again.
-    pub(super) fn end_deferred(&self, state: &ContextState) -> bool {
-        let mut status = lock(&self.status);
-        status.deferred[state.index] = false;
-        let closing = status.ending.is_some() && !status.has_backlog;
-        if closing {
-            state.context.close();
-        }
-        drop(status);
-        self.loans.wake();
-        self.notify();
-        closing
+    /// Returns whether a close was waiting for it, so that the transport must be told again.
+    pub(super) fn end_backlog(&self, state: &ContextState) -> bool {
+        let mut is_closing = false;
+        self.stop(|status| {
+            (status.backlogs[state.index], is_closing) = (false, status.ending.is_some())
+        });
+        is_closing
+    }
+
+    pub(super) fn has_backlog(&self) -> bool {
+        lock(&self.status).has_backlog()
+    }
+
+    pub(super) fn has_backlog_in(&self, index: usize) -> bool {
+        lock(&self.status).backlogs[index]
+    }
+
+    /// The blocks that the transport has finished with, in all contexts.
+    pub(crate) fn released(&self) -> u64 {
+        self.rings().map(|ring| ring.tail().saturating_sub(ring.in_use() as u64)).sum()
+    }
+
+    /// [`free_pages`] for each context.
+    pub(crate) fn free_pages(&self) {
+        self.rings().for_each(free_pages);
     }
 
     /// The ring of each context.
     pub(crate) fn rings(&self) -> impl Iterator<Item = &Context> {
         self.contexts().map(|state| &*state.context)
-    }
-
-    pub(super) fn has_deferred(&self) -> bool {
-        let status = lock(&self.status);
-        status.has_backlog || status.deferred.contains(&true)
-    }
-
-    /// Has flushes and a close wait for a task that holds accepted messages. Returns whether that
-    /// starts the close deadline.
-    pub(super) fn start_backlog(&self) -> Result<bool> {
-        let mut status = lock(&self.status);
-        if status.is_stopped() {
-            return Err(status.refusal());
-        }
-        Ok(!std::mem::replace(&mut status.has_backlog, true) && status.has_stopped_peer)
-    }
-
-    /// Returns whether a close was waiting, so that the transport must be told again.
-    pub(super) fn end_backlog(&self) -> bool {
-        self.stop(|status| status.has_backlog = false);
-        self.is_closing()
     }
 
     /// A context that no handle uses, made if need be.
@@ -303,6 +324,8 @@ impl Outbox {
             copier: BulkCopier::default(),
             spinner: Mutex::new(Spinner::new(self.wait)),
             next_large_id: AtomicU32::new(0),
+            backlog: Mutex::default(),
+            is_holding: false.into(),
         });
         let mut status = lock(&self.status);
         self.contexts[index].get_or_init(|| state.clone());
@@ -334,7 +357,18 @@ impl Outbox {
     }
 }
 
+/// Gives the pages of `ring` that hold no record back to the system. No device may need them again.
+#[allow(unsafe_code)]
+pub(crate) fn free_pages(ring: &Context) {
+    // SAFETY: the ring keeps every writer out of these bytes meanwhile, and holds no record in them.
+    ring.with_free_memory(|bytes| unsafe { verbstream_pages::free(bytes) });
+}
+
 impl SendStatus {
+    fn has_backlog(&self) -> bool {
+        self.backlogs.contains(&true)
+    }
+
     fn is_stopped(&self) -> bool {
         self.ending.is_some() || self.error.is_some()
     }

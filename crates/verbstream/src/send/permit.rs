@@ -229,8 +229,8 @@ impl SendQueue {
         }
         let (blocks, mut ticket) = (self.0.blocks_for(len), None);
         let attempt = |keep| match Reservation::new(&self.0.context, blocks, keep)? {
-            // It could keep that message's last pieces waiting for ever; see `WaitList::defer`.
-            raced if self.0.waiters.is_deferring() => {
+            // It could keep a backlog waiting for ever; see `WaitList::try_seize`.
+            raced if self.0.waiters.is_seized() => {
                 drop(raced);
                 self.0.abandoned();
                 Err(ClaimError::Full)

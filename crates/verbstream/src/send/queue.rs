@@ -12,6 +12,7 @@ use verbstream_proto::Ending;
 use verbstream_ring::BLOCK;
 use verbstream_udp::socket::Losses;
 
+use super::backlog::Offered;
 use super::batch::BatchSend;
 use super::message::Sending;
 use super::writer::Writer;
@@ -70,7 +71,7 @@ impl Drop for ContextHandle {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct SendStats {
-    /// Times the other side was told of data: eventfd writes, or posts to the device.
+    /// Times the other side was told of data: wake-ups, or posts to the device.
     pub doorbells: u64,
     /// Times a writer slept for want of room.
     pub waits: u64,
@@ -113,17 +114,13 @@ impl SendQueue {
     }
 
     pub(crate) fn try_send_some<'a>(&self, messages: impl Iterator<Item = &'a [u8]>) -> usize {
-        self.0.try_send_some(messages)
+        if self.0.state.is_holding.load(Relaxed) { 0 } else { self.0.try_send_some(messages) }
     }
 
-    pub(crate) fn runtime(&self) -> &Handle {
-        &self.0.runtime
-    }
-
-    /// Fails as a send of `len` bytes would, whatever the room.
-    pub(crate) fn check(&self, len: usize) -> Result<()> {
-        self.0.check_size(len)?;
-        self.0.outbox.stopped().map_or(Ok(()), |_| Err(self.0.outbox.refusal()))
+    /// See `Message::reply`.
+    #[inline]
+    pub(crate) fn send_or_hold(&self, message: Offered<'_>) -> Result<()> {
+        self.0.send_or_hold(message)
     }
 
     /// Waits for room, and queues `message`. It leaves with no further call while the runtime runs.
@@ -164,12 +161,12 @@ impl SendQueue {
 
     /// [`send`](Self::send) without waiting.
     ///
-    /// If only the first pieces of a large message fit, it is copied and sent in the background.
+    /// If only the start of a large message can go, the rest is copied and sent in the background.
     /// Until then this context is full, and `flush` and `shutdown` wait for the peer to take it.
     /// A large message gives `Full` while other writers wait, and behind an open permit unless it
     /// fits whole.
     pub fn try_send(&self, message: &[u8]) -> Result<(), TrySendError> {
-        self.0.try_send(message)
+        self.0.try_send(Offered(message, None), false)
     }
 
     /// Sends every message, packed many to a claim. The iterator runs while the claim is open, so

@@ -20,7 +20,7 @@ impl Writer {
     /// Runs `attempt`, with the blocks to keep free, and does not wait.
     pub(super) fn try_room<T>(
         &self,
-        attempt: impl Fn(usize) -> Result<T, ClaimError>,
+        mut attempt: impl FnMut(usize) -> Result<T, ClaimError>,
     ) -> Result<T, TrySendError> {
         let claimed = attempt(self.waiters.held()).or_else(|_| {
             self.wire.reap();
@@ -45,7 +45,7 @@ impl Writer {
         cx: &mut Context<'_>,
         ticket: &mut Option<RoomTicket>,
         blocks: usize,
-        attempt: impl Fn(usize) -> Result<T, ClaimError>,
+        mut attempt: impl FnMut(usize) -> Result<T, ClaimError>,
     ) -> Poll<Result<T>> {
         if ticket.is_some() {
             return self.poll_queued(cx, ticket, blocks, attempt);
@@ -66,31 +66,35 @@ impl Writer {
         cx: &mut Context<'_>,
         slot: &mut Option<RoomTicket>,
         blocks: usize,
-        attempt: impl Fn(usize) -> Result<T, ClaimError>,
+        mut attempt: impl FnMut(usize) -> Result<T, ClaimError>,
     ) -> Poll<Result<T>> {
         let ticket = slot.get_or_insert_with(|| self.waiters.join());
+        // A backlog keeps its ticket, so it spends its budget here.
+        if ticket.is_backlogs() {
+            ready!(poll_budget(cx, ()));
+        }
         let claimed = ready!(self.poll_in_turn(cx, ticket, blocks, || attempt(0)));
-        *slot = None;
+        slot.take_if(|ticket| !ticket.is_backlogs());
         Poll::Ready(claimed)
     }
 
-    pub(super) fn poll_in_turn<T>(
+    fn poll_in_turn<T>(
         &self,
         cx: &mut Context<'_>,
         ticket: &RoomTicket,
         blocks: usize,
-        attempt: impl Fn() -> Result<T, ClaimError>,
+        mut attempt: impl FnMut() -> Result<T, ClaimError>,
     ) -> Poll<Result<T>> {
         let outcome = match ticket.poll(blocks, cx.waker()) {
             Turn::Closed => Some(Err(self.outbox.refusal())),
             Turn::Wait => None,
             Turn::Go => {
-                let look = || match attempt() {
+                let mut look = || match attempt() {
                     Ok(claimed) => Some(Ok(claimed)),
                     Err(ClaimError::Full) => None,
                     Err(_) => Some(Err(self.outbox.refusal())),
                 };
-                match self.spin(cx, look) {
+                match self.spin(cx, &mut look) {
                     Spun::Found(outcome) => Some(outcome),
                     Spun::Yielded => return Poll::Pending,
                     Spun::Sleep => {
@@ -108,7 +112,7 @@ impl Writer {
     }
 
     /// Looks once, and then for as long as `Wait` allows unless another writer is spinning.
-    pub(super) fn spin<T>(&self, cx: &mut Context<'_>, look: impl Fn() -> Option<T>) -> Spun<T> {
+    fn spin<T>(&self, cx: &mut Context<'_>, mut look: impl FnMut() -> Option<T>) -> Spun<T> {
         let mut spinner = self.state.spinner.try_lock().ok();
         if let Some(outcome) = look() {
             spinner.iter_mut().for_each(|spinner| spinner.found_at_once());

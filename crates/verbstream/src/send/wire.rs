@@ -7,10 +7,9 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use tokio::runtime::Handle;
-use verbstream_proto::Piece;
+
 use verbstream_ring::{Context, Doorbell};
 
-use super::loan_pool::{LoanRoute, Outgoing, PoolMemory};
 use crate::remote::RemoteDevice;
 use crate::{Error, Result};
 
@@ -28,7 +27,7 @@ pub(crate) struct Geometry {
     pub(crate) immediates: bool,
     /// The receiver's core reads the very memory that writers fill.
     pub(crate) is_shared: bool,
-    /// A commit that changes any of these bits of the position calls [`Wire::reap`].
+    /// A commit that changes any of these bits of the position calls [`Wire::reap`], and starts the idle clock.
     pub(crate) reap_mask: u64,
 }
 
@@ -46,34 +45,9 @@ pub(crate) trait Wire: Send + Sync {
     /// Looks for completions and credit now, for a writer that may never yield to the driver.
     fn reap(&self) {}
 
-    /// A commit has crossed [`Geometry::reap_mask`], or names a loan.
-    fn note_use(&self) {}
-
     /// A writer is about to sleep, so [`Outbox::wake_writers`](super::Outbox::wake_writers) must
     /// follow the next credit.
     fn await_credit(&self) {}
-
-    /// Sends `data` from where it lies, as full pieces of which the first is `piece`, ahead of the
-    /// open claim at `position`. Says how many bytes could go at once.
-    fn send_in_place(&self, _context: usize, _position: u64, _piece: Piece, _data: &[u8]) -> usize {
-        0
-    }
-
-    /// How loans reach the peer, and the bytes of the pool that the two ends have agreed on.
-    fn loan_route(&self) -> (LoanRoute, usize) {
-        (LoanRoute::Copied, 0)
-    }
-
-    /// Makes that pool. It is called at most once, and blocks if the route is locked.
-    fn open_pool(&self, _len: usize) -> Result<PoolMemory> {
-        Err(Error::closed())
-    }
-
-    /// Readies a loan for the peer, whose frame the caller then commits.
-    /// Gives `false` if too many are unfetched.
-    fn expose_loan(&self, _loan: &mut Outgoing<'_>) -> Result<bool> {
-        Ok(true)
-    }
 
     /// Sends the abort mark of a large message.
     fn abort_message(&self, context: usize, id: u32);
@@ -115,6 +89,11 @@ pub(crate) trait Wire: Send + Sync {
     /// The way to the peer's memory, if there is one. Slow work goes to `runtime`.
     fn remote_device(&self, _runtime: &Handle) -> Option<Result<Arc<dyn RemoteDevice>>> {
         None
+    }
+
+    /// A count that rises while bytes leave or arrive, where the contexts do not show that.
+    fn progress(&self) -> u64 {
+        0
     }
 
     /// The system calls or posts that told the other side of data.

@@ -71,7 +71,7 @@ impl Writer {
     #[inline(never)]
     fn answer(&self, rung: Rung, Range { start, end }: Range<u64>) -> Result<()> {
         if (start ^ end) & self.geometry.reap_mask != 0 {
-            self.wire.note_use();
+            self.outbox.account.lifecycle.note_use();
         }
         match rung {
             Rung::Quiet => self.wire.reap(),

@@ -10,7 +10,7 @@ use imports::Graph;
 /// From the bottom up. The modules of one group may use each other, and those of one row may not.
 const ROWS: [&[&[&str]]; 9] = [
     &[&["error", "addr", "config", "driver"]],
-    &[&["remote"]],
+    &[&["remote"], &["bulk"]],
     &[&["send"]],
     &[&["recv"]],
     &[&["connection", "listener", "byte_stream"]],

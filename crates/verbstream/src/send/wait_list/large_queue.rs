@@ -11,7 +11,7 @@ pub(super) struct Holder {
     pub(super) ticket: u64,
     /// When it was last polled, or last had reason to sleep.
     pub(super) since: Instant,
-    /// The ticket with which its next piece waits for room.
+    /// The ticket with which it waits for room.
     pub(super) piece: Option<u64>,
 }
 
@@ -24,6 +24,10 @@ pub(super) struct LargeQueue {
 impl LargeQueue {
     pub(super) fn has_waiters(&self) -> bool {
         !self.waiting.is_empty()
+    }
+
+    pub(super) fn first_waiting(&self) -> Option<u64> {
+        self.waiting.keys().next().copied()
     }
 
     /// If it is the turn of `ticket`, notes that it is being polled, and returns `true`.

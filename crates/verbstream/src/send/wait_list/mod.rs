@@ -10,7 +10,7 @@ mod room_queue;
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicUsize, fence};
+use std::sync::atomic::{AtomicU64, AtomicUsize, fence};
 use std::sync::{Arc, Mutex, Weak};
 use std::task::Waker;
 use std::time::Duration;
@@ -26,17 +26,26 @@ use crate::lock;
 /// How long a woken writer may go unpolled before others pass it. A guess, well above the time
 /// slice of a busy machine.
 const GRACE: Duration = Duration::from_millis(50);
-/// The ticket of a deferred message, which comes before all others and never loses its place.
-const DEFERRED: u64 = 0;
-/// Its need, which leaves no room for anybody else.
+/// The ticket of a backlog, which has the context to itself and is never refused.
+const BACKLOG: u64 = 0;
+/// What others must leave free meanwhile, and once the list is closed.
 const EVERY_BLOCK: usize = usize::MAX / 2;
+
+/// Tickets rise through the whole process, so a message can take its place from one list to another.
+fn next_ticket() -> u64 {
+    // Relaxed: they only have to differ.
+    static NEXT: AtomicU64 = AtomicU64::new(BACKLOG + 1);
+    NEXT.fetch_add(1, Relaxed)
+}
 
 #[derive(Debug, Default)]
 struct WaitQueues {
     room: RoomQueue,
     large: LargeQueue,
-    last_ticket: u64,
-    /// Only a deferred message may still be sent.
+    /// A backlog has the context. Its waker is here while it sleeps.
+    is_seized: bool,
+    backlog: Option<Waker>,
+    /// Only a backlog may still be sent.
     closed: bool,
     has_timer: bool,
     /// To be woken once the lock is free.
@@ -44,9 +53,15 @@ struct WaitQueues {
 }
 
 impl WaitQueues {
-    fn next_ticket(&mut self) -> u64 {
-        self.last_ticket += 1;
-        self.last_ticket
+    fn held(&self) -> usize {
+        if self.is_seized || self.closed { EVERY_BLOCK } else { self.room.need() }
+    }
+
+    fn wake(&mut self, context: &Context) {
+        match self.is_seized {
+            true => self.due.extend(self.backlog.take()),
+            false => self.room.wake(|| context.free(), &mut self.due),
+        }
     }
 
     fn holder_is_asleep(&self) -> bool {
@@ -65,8 +80,7 @@ impl WaitQueues {
     }
 
     fn pass_the_unpolled(&mut self) {
-        let first = self.room.first_awake();
-        if first.is_some_and(|(ticket, since)| ticket != DEFERRED && since.elapsed() >= GRACE) {
+        if self.room.first_awake().is_some_and(|since| since.elapsed() >= GRACE) {
             self.room.clear(&mut self.due);
         }
         if self.unpolled_holder().is_some() {
@@ -79,7 +93,7 @@ impl WaitQueues {
 #[derive(Debug)]
 pub(super) struct WaitList {
     /// The blocks that all waiters need. Relaxed: a task's own sends see its own changes, and
-    /// between tasks it is a matter of fairness, except in [`defer`](Self::defer).
+    /// between tasks it is a matter of fairness, except in [`try_seize`](Self::try_seize).
     held: AtomicUsize,
     state: Mutex<WaitQueues>,
     context: Arc<Context>,
@@ -106,47 +120,61 @@ impl WaitList {
         self.held.load(Relaxed)
     }
 
-    /// Whether a deferred message has the context to itself.
+    /// Whether only a backlog may claim.
     #[inline]
-    pub(super) fn is_deferring(&self) -> bool {
+    pub(super) fn is_seized(&self) -> bool {
         self.held() >= EVERY_BLOCK
     }
 
     /// A place in the line for room, which counts from its first poll.
     pub(super) fn join(self: &Arc<Self>) -> RoomTicket {
-        RoomTicket { list: self.clone(), ticket: lock(&self.state).next_ticket() }
+        RoomTicket { list: self.clone(), ticket: next_ticket() }
     }
 
-    /// A place among the large sends, which counts from its first poll.
-    pub(super) fn join_large(self: &Arc<Self>) -> LargeTicket {
-        let ticket = lock(&self.state).next_ticket();
-        LargeTicket { list: self.clone(), ticket, doubted: None }
+    /// A place among the large sends, which counts from its first poll. It may be one that was held before.
+    pub(super) fn join_large(self: &Arc<Self>, place: Option<u64>) -> LargeTicket {
+        LargeTicket { list: self.clone(), ticket: place.unwrap_or_else(next_ticket), doubted: None }
     }
 
-    /// Takes the whole context for a message whose call has returned, so that nothing sent later
-    /// can pass it. Fails if others wait, or if a large send is under way.
-    pub(super) fn defer(self: &Arc<Self>) -> Option<RoomTicket> {
+    /// The place ahead of all others, for the one backlog.
+    pub(super) fn join_large_first(self: &Arc<Self>) -> LargeTicket {
+        self.join_large(Some(BACKLOG))
+    }
+
+    /// Takes the whole context for a backlog, which has the turn of the large sends unless the list is closed.
+    pub(super) fn seize(self: &Arc<Self>) -> RoomTicket {
+        self.update(|state| {
+            state.is_seized = true;
+            if state.closed {
+                state.large.holder = None;
+            }
+        });
+        RoomTicket { list: self.clone(), ticket: BACKLOG }
+    }
+
+    /// [`seize`](Self::seize), unless others wait or a large send is under way.
+    pub(super) fn try_seize(self: &Arc<Self>) -> Option<RoomTicket> {
         let taken = self.update(|state| {
             state.pass_the_unpolled();
             let unpolled = state.unpolled_holder().map(|holder| holder.ticket);
-            if state.room.need() > 0 || (state.large.holder.is_some() && unpolled.is_none()) {
+            if state.held() > 0 || (state.large.holder.is_some() && unpolled.is_none()) {
                 return false;
             }
             unpolled.inspect(|&ticket| state.large.remove(ticket, &mut state.due));
-            state.room.add_awake(DEFERRED, EVERY_BLOCK);
+            state.is_seized = true;
             true
         });
         // With the barrier in `Reservation::new`: either the caller's `has_reservation` sees a new
-        // reservation, or its maker sees `is_deferring`.
+        // reservation, or its maker sees `is_seized`.
         fence(SeqCst);
-        taken.then(|| RoomTicket { list: self.clone(), ticket: DEFERRED })
+        taken.then(|| RoomTicket { list: self.clone(), ticket: BACKLOG })
     }
 
     /// For a call that cannot wait, and found its room held back. `Go` means that it is no longer.
     pub(super) fn ask_to_pass(self: &Arc<Self>) -> Turn {
         self.update(|state| {
             state.pass_the_unpolled();
-            match state.room.need() {
+            match state.held() {
                 _ if state.closed => Turn::Closed,
                 0 => Turn::Go,
                 _ => Turn::Wait,
@@ -156,19 +184,16 @@ impl WaitList {
 
     /// Blocks have come free.
     pub(super) fn wake(self: &Arc<Self>) {
-        self.update(|state| state.room.wake(|| self.context.free(), &mut state.due));
+        self.update(|state| state.wake(&self.context));
     }
 
-    /// Refuses every waiter but a deferred message, now and from now on.
+    /// Refuses every waiter but a backlog, now and from now on.
     pub(super) fn close(self: &Arc<Self>) {
         self.update(|state| {
-            let deferring = state.room.need() >= EVERY_BLOCK;
             state.closed = true;
             state.room.clear(&mut state.due);
             state.large.clear(&mut state.due);
-            if deferring {
-                state.room.add_awake(DEFERRED, EVERY_BLOCK);
-            }
+            state.due.extend(state.backlog.take());
         });
     }
 
@@ -179,7 +204,7 @@ impl WaitList {
             state.large.holder.iter_mut().for_each(|holder| holder.since = Instant::now());
         }
         let result = change(&mut state);
-        self.held.store(state.room.need(), Relaxed);
+        self.held.store(state.held(), Relaxed);
         let start_timer = state.needs_timer() && !std::mem::replace(&mut state.has_timer, true);
         while let Some(waker) = state.due.pop_front() {
             drop(state);
@@ -217,42 +242,46 @@ pub(super) struct RoomTicket {
 }
 
 impl RoomTicket {
+    pub(super) fn is_backlogs(&self) -> bool {
+        self.ticket == BACKLOG
+    }
+
     /// Asks whether it is this writer's turn to claim `blocks`.
     pub(super) fn poll(&self, blocks: usize, waker: &Waker) -> Turn {
+        if self.is_backlogs() {
+            return Turn::Go;
+        }
         self.list.update(|state| {
-            if self.is_refused(state) {
+            if state.closed {
                 return Turn::Closed;
             }
-            if state.room.poll(self.ticket, self.need(blocks), waker) {
-                Turn::Go
-            } else {
-                Turn::Wait
+            if state.is_seized {
+                state.room.sleep(self.ticket, blocks, waker);
+            } else if state.room.poll(self.ticket, blocks, waker) {
+                return Turn::Go;
             }
+            Turn::Wait
         })
     }
 
     /// It was this writer's turn, and there was no room. It must then ask for credit, and look again.
     pub(super) fn sleep(&self, blocks: usize, waker: &Waker) {
-        self.list.update(|state| match self.is_refused(state) {
-            true => state.due.push_back(waker.clone()),
-            false => state.room.sleep(self.ticket, self.need(blocks), waker),
+        self.list.update(|state| match self.ticket {
+            BACKLOG => state.backlog = Some(waker.clone()),
+            _ if state.closed => state.due.push_back(waker.clone()),
+            ticket => state.room.sleep(ticket, blocks, waker),
         });
-    }
-
-    fn is_refused(&self, state: &WaitQueues) -> bool {
-        state.closed && self.ticket != DEFERRED
-    }
-
-    fn need(&self, blocks: usize) -> usize {
-        if self.ticket == DEFERRED { EVERY_BLOCK } else { blocks }
     }
 }
 
 impl Drop for RoomTicket {
     fn drop(&mut self) {
         self.list.update(|state| {
-            state.room.remove(self.ticket);
-            state.room.wake(|| self.list.context.free(), &mut state.due);
+            match self.ticket {
+                BACKLOG => (state.is_seized, state.backlog) = (false, None),
+                ticket => _ = state.room.remove(ticket),
+            }
+            state.wake(&self.list.context);
         });
     }
 }
@@ -286,6 +315,21 @@ impl LargeTicket {
             state.large.wait(self.ticket, waker);
             state.due.extend(unpolled.map(|_| waker.clone()));
             Turn::Wait
+        })
+    }
+
+    pub(super) fn place(&self) -> u64 {
+        self.ticket
+    }
+
+    /// Passes its turn on if a send with an earlier place waits, and returns whether it did.
+    pub(super) fn yield_to_earlier(&self) -> bool {
+        self.list.update(|state| {
+            let is_due = state.large.first_waiting().is_some_and(|first| first < self.ticket);
+            if is_due {
+                state.large.remove(self.ticket, &mut state.due);
+            }
+            is_due
         })
     }
 

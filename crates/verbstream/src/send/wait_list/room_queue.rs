@@ -34,9 +34,9 @@ impl RoomQueue {
         !self.asleep.is_empty() && !self.awake.is_empty()
     }
 
-    /// The ticket of the oldest waiter that is awake, and since when it has been.
-    pub(super) fn first_awake(&self) -> Option<(u64, Instant)> {
-        self.awake.first_key_value().map(|(&ticket, &(_, since))| (ticket, since))
+    /// Since when the oldest waiter that is awake has been.
+    pub(super) fn first_awake(&self) -> Option<Instant> {
+        self.awake.values().next().map(|&(_, since)| since)
     }
 
     /// Adds or updates a waiter. Returns whether it may claim; if not, it is asleep.
@@ -52,7 +52,7 @@ impl RoomQueue {
         may_claim
     }
 
-    pub(super) fn add_awake(&mut self, ticket: u64, need: usize) {
+    fn add_awake(&mut self, ticket: u64, need: usize) {
         self.awake.insert(ticket, (need, Instant::now()));
         self.awake_need += need;
     }

@@ -8,7 +8,7 @@ use verbstream_proto::{Choice, Offer, Role};
 
 use super::terms::{LOG, hello, shm_name};
 use crate::addr::{AddrKind, HostPort};
-use crate::config::TokenUse;
+use crate::connection::Place;
 use crate::transport::{rdma, shm, tcp};
 use crate::{Config, Connection, Error, ErrorKind, Result, Transport};
 
@@ -31,8 +31,8 @@ pub(crate) async fn connect(config: &Config, endpoint: &HostPort) -> Result<Conn
         // It says whether the listener has taken the connection, and on what terms.
         theirs = tcp::receive_hello(&mut stream).await?;
     }
-    let connection =
-        moved.map_or_else(|| tcp::start(config, stream, Role::Active, theirs, None), Ok)?;
+    let connection = moved
+        .map_or_else(|| tcp::start(config, stream, Role::Active, theirs, Place::default()), Ok)?;
     tracing::info!(target: LOG, "using {}", connection.transport());
     Ok(connection)
 }
@@ -47,10 +47,9 @@ async fn choose(
     let half = config.handshake_timeout / 2;
     let limit = if may_stay { half.min(MOVE_LIMIT) } else { half };
     let mut attempts = Attempts { config, limit, start: Instant::now(), reasons: Vec::new() };
-    let giving = |token| Config { token: TokenUse::Give(token), ..config.clone() };
 
     let shm = offer.shm.map(async |(id, token)| {
-        shm::connect(&giving(token), &shm_name(&id)).await.map_err(|error| {
+        shm::connect(config, &shm_name(&id), &token).await.map_err(|error| {
             match error.raw_os_error() {
                 Some(libc::ECONNREFUSED) => error
                     .reworded("the listener is on another host, or in another network namespace"),
@@ -64,7 +63,7 @@ async fn choose(
     let rdma = offer.rdma.map(async |(port, token)| {
         let mut address = peer;
         address.set_port(port);
-        rdma::connect(&giving(token), &HostPort::Ip(address)).await
+        rdma::connect(config, &HostPort::Ip(address), &token).await
     });
     if let moved @ Some(_) = attempts.run(Transport::Rdma, rdma).await {
         return Ok((Choice::Rdma, moved));

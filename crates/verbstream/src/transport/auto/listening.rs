@@ -8,37 +8,32 @@ use std::task::{Context, Poll, ready};
 use rustix::rand::{GetRandomFlags, getrandom};
 use tokio::net::TcpStream;
 use tokio::sync::oneshot;
-use tokio::task::JoinSet;
+
 use tokio::time::timeout;
 use verbstream_proto::{Choice, Hello, Offer, Token};
 
 use super::terms::{LOG, hello, shm_name};
 use crate::addr::{AddrKind, HostPort};
-use crate::config::TokenUse;
-use crate::listener::{Acceptor, Admission, BACKLOG, Handshake, Refresh};
+
+use crate::listener::{self, Acceptor, Admission, Handshake, Refresh, Unaccepted};
 use crate::transport::tcp::{self, TcpAcceptor};
 use crate::transport::{rdma, shm};
-use crate::{Addr, Config, Connection, Error, ErrorKind, Result, Transport};
+use crate::{Addr, Config, Connection, Error, ErrorKind, Listener, Result, Transport};
 
 struct AutoAcceptor {
     tcp: TcpAcceptor,
     /// With what names it.
-    shm: Option<(Token, Box<dyn Acceptor>)>,
+    shm: Option<(Token, Listener)>,
     /// With its port.
-    rdma: Option<(u16, Box<dyn Acceptor>)>,
-    /// For the handshakes of those two.
-    config: Config,
-    /// From the first request on.
-    admission: Option<Arc<Admission>>,
-    /// They take no place in the listener's backlog, where the TCP handshakes wait for them.
-    handshakes: JoinSet<Result<Connection>>,
+    rdma: Option<(u16, Listener)>,
     /// The TCP handshake that waits for each token.
-    waiting: HashMap<(Transport, Token), oneshot::Sender<Connection>>,
+    waiting: HashMap<(Transport, Token), oneshot::Sender<Unaccepted>>,
 }
 
 pub(crate) async fn listen(
     config: &Config,
     endpoint: &HostPort,
+    admission: &Arc<Admission>,
 ) -> Result<(Box<dyn Acceptor>, Addr)> {
     let (tcp, address) = TcpAcceptor::bind(config, endpoint, AddrKind::Auto).await?;
     let id = random()?;
@@ -54,10 +49,12 @@ pub(crate) async fn listen(
         }
         (shm, rdma) => (shm.ok(), rdma.ok()),
     };
-    let config = Config { token: TokenUse::Expect, ..config.clone() };
-    let (admission, handshakes, waiting) = Default::default();
-    let acceptor = AutoAcceptor { tcp, shm, rdma, config, admission, handshakes, waiting };
-    Ok((Box::new(acceptor), Addr(AddrKind::Auto(HostPort::Ip(address)))))
+    let addr = Addr(AddrKind::Auto(HostPort::Ip(address)));
+    let start =
+        |acceptor| listener::start(config.clone(), addr.clone(), acceptor, admission.clone());
+    let (shm, rdma) =
+        (shm.map(|(id, it)| (id, start(it))), rdma.map(|(port, it)| (port, start(it))));
+    Ok((Box::new(AutoAcceptor { tcp, shm, rdma, waiting: HashMap::new() }), addr))
 }
 
 /// Gives the listener of `transport`, or the reason that there is none.
@@ -94,31 +91,20 @@ fn random() -> Result<Token> {
 }
 
 impl AutoAcceptor {
-    /// Runs the handshakes of the better transports, and passes each connection to whoever waits for
-    /// its token. It gives an error that those listeners will get over.
-    fn poll_moves(&mut self, cx: &mut Context<'_>) -> Result<()> {
-        let Some(admission) = &self.admission else { return Ok(()) };
-        loop {
-            let (config, handshakes) = (&self.config, &mut self.handshakes);
-            let started = start_handshakes(cx, &mut self.shm, config, admission, handshakes)
-                .and(start_handshakes(cx, &mut self.rdma, config, admission, handshakes));
-            let Poll::Ready(Some(finished)) = handshakes.poll_join_next(cx) else { return started };
-            match finished.unwrap_or_else(|_| Err(Error::runtime_gone())) {
-                Ok(mut connection) => {
-                    let token = Token::try_from(std::mem::take(&mut connection.private_data));
-                    let key = token.ok().map(|token| (connection.transport(), token));
-                    let passed = match key.and_then(|key| self.waiting.remove(&key)) {
-                        Some(waiter) => waiter.send(connection).err(),
-                        None => Some(connection),
-                    };
-                    passed.inspect(|unwanted| unwanted.tx.abort());
-                }
-                Err(error) => tracing::info!(target: LOG, "a peer could not move: {error}"),
+    /// Passes each connection of the better transports to whoever waits for its token.
+    fn poll_moves(&mut self, cx: &mut Context<'_>) {
+        while let Some(moved) =
+            next_moved(cx, &mut self.shm).or_else(|| next_moved(cx, &mut self.rdma))
+        {
+            let key = moved.connection().token.map(|token| (moved.connection().transport(), token));
+            // One that nobody wants is aborted as it is dropped.
+            if let Some(waiter) = key.and_then(|key| self.waiting.remove(&key)) {
+                let _ = waiter.send(moved);
             }
         }
     }
 
-    fn expect(&mut self, transport: Transport) -> Result<(Token, oneshot::Receiver<Connection>)> {
+    fn expect(&mut self, transport: Transport) -> Result<(Token, oneshot::Receiver<Unaccepted>)> {
         let (token, (waiter, moved)) = (random()?, oneshot::channel());
         self.waiting.retain(|_, waiter| !waiter.is_closed());
         self.waiting.insert((transport, token), waiter);
@@ -126,36 +112,21 @@ impl AutoAcceptor {
     }
 }
 
-/// Takes the requests of `listener`, which is dropped if it fails for good.
-fn start_handshakes<T>(
-    cx: &mut Context<'_>,
-    listener: &mut Option<(T, Box<dyn Acceptor>)>,
-    config: &Config,
-    admission: &Arc<Admission>,
-    handshakes: &mut JoinSet<Result<Connection>>,
-) -> Result<()> {
-    while let Some((_, acceptor)) = listener {
-        let polled = match handshakes.len() < BACKLOG {
-            true => acceptor.poll_request(cx, config, admission),
-            false => acceptor.poll_fault(cx).map(Err),
-        };
-        match polled {
-            Poll::Pending => break,
-            Poll::Ready(Ok(handshake)) => {
-                let limit = config.handshake_timeout;
-                let late =
-                    move |_| Err(Error::timed_out("it did not finish", limit, "handshake_timeout"));
-                handshakes
-                    .spawn(async move { timeout(limit, handshake).await.unwrap_or_else(late) });
-            }
+/// Drops `listener` if it fails for good.
+fn next_moved<T>(cx: &mut Context<'_>, listener: &mut Option<(T, Listener)>) -> Option<Unaccepted> {
+    loop {
+        match listener.as_ref()?.1.accept_queue.poll_accept(cx) {
+            Poll::Pending => return None,
+            Poll::Ready(Ok(moved)) => return Some(moved),
             Poll::Ready(Err(error)) if error.is_fatal() => {
                 tracing::warn!(target: LOG, "no longer offering a transport: {error}");
                 *listener = None;
             }
-            Poll::Ready(Err(error)) => return Err(error),
+            Poll::Ready(Err(error)) => {
+                tracing::info!(target: LOG, "a peer could not move: {error}")
+            }
         }
     }
-    Ok(())
 }
 
 impl Acceptor for AutoAcceptor {
@@ -165,8 +136,7 @@ impl Acceptor for AutoAcceptor {
         config: &Config,
         admission: &Arc<Admission>,
     ) -> Poll<Result<Handshake>> {
-        self.admission.get_or_insert_with(|| admission.clone());
-        self.poll_moves(cx)?;
+        self.poll_moves(cx);
         let (stream, theirs) = ready!(self.tcp.poll_greeted(cx, config))?;
         let mut offer =
             Offer { tcp: config.transports.contains(&Transport::Tcp), ..Offer::default() };
@@ -189,12 +159,11 @@ impl Acceptor for AutoAcceptor {
     }
 
     fn shared_completions(&self) -> Option<Refresh> {
-        self.rdma.as_ref()?.1.shared_completions()
+        self.rdma.as_ref()?.1.listen_guard.shared_completions.clone()
     }
 
     fn poll_fault(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
-        // The next request meets that error again, and reports it.
-        let _ = self.poll_moves(cx);
+        self.poll_moves(cx);
         Poll::Pending
     }
 }
@@ -205,7 +174,7 @@ async fn accept(
     admission: Arc<Admission>,
     (mut stream, theirs): (TcpStream, Hello),
     offer: Offer,
-    moves: [Option<oneshot::Receiver<Connection>>; 2],
+    moves: [Option<oneshot::Receiver<Unaccepted>>; 2],
 ) -> Result<Connection> {
     let choice = if theirs.moves {
         tcp::send(&mut stream, &[&hello(&config).encode()[..], &offer.encode()].concat()).await?;
@@ -225,7 +194,7 @@ async fn accept(
             let closed = |_| Error::new(ErrorKind::ConnectionRefused, "the listener was closed");
             let connection = moved.await.map_err(|error| tcp::refuse(&stream, closed(error)))?;
             tcp::send(&mut stream, &config.hello().encode()).await?;
-            connection
+            connection.take()
         }
     };
     tracing::info!(target: LOG, "using {}", connection.transport());

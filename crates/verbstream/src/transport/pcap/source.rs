@@ -105,7 +105,7 @@ impl CompletionSource for CaptureSource {
         drop(state);
         let mut freed = false;
         let unlease = |lease| freed |= end_lease(&mut self.held, &self.chunks, lease);
-        match self.quota.spill(buffer, |_, _| true, unlease) {
+        match self.quota.spill(buffer, |_| true, unlease) {
             _ if freed => Room::Made,
             spilled if spilled.at_limit => Room::Full,
             // A batch holds the chunks, and will give them back.

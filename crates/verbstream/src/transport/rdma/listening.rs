@@ -83,7 +83,7 @@ impl Acceptor for Listening {
 
     fn shared_completions(&self) -> Option<Refresh> {
         let srqs = self.srqs.clone();
-        Some(Box::new(move || srqs.refresh()))
+        Some(Arc::new(move || srqs.refresh()))
     }
 
     fn poll_fault(&mut self, cx: &mut Context<'_>) -> Poll<Error> {

@@ -35,9 +35,16 @@ pub(crate) async fn listen(
         .await
 }
 
-pub(crate) async fn connect(config: &Config, endpoint: &HostPort) -> Result<Connection> {
+/// `token` is empty unless the connection moves from TCP.
+pub(crate) async fn connect(
+    config: &Config,
+    endpoint: &HostPort,
+    token: &[u8],
+) -> Result<Connection> {
     endpoint
-        .first_success(config.local_addr, AddrKind::Rdma, |address| connect_to(config, address))
+        .first_success(config.local_addr, AddrKind::Rdma, |address| {
+            connect_to(config, address, token)
+        })
         .await
 }
 
@@ -76,10 +83,10 @@ async fn route(config: &Config, peer: SocketAddr) -> Result<Cm> {
     Ok(cm)
 }
 
-async fn connect_to(config: &Config, peer: SocketAddr) -> Result<Connection> {
+async fn connect_to(config: &Config, peer: SocketAddr, token: &[u8]) -> Result<Connection> {
     let cm = route(config, peer).await?;
     match config.plain.is_on {
         true => plain::connect(config, cm).await,
-        false => rc::connect(config, cm).await,
+        false => rc::connect(config, cm, token).await,
     }
 }

@@ -1,27 +1,37 @@
 //! The control socket of a connection, and what has been said on it.
 
 use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
 use rustix::io::Errno;
 use rustix::net::{SendFlags, Shutdown};
+use tokio::io::Interest;
 use verbstream_cq::Signal;
 use verbstream_proto::{
-    CONTROL_LEN, Control, Ending, LAST_WORD_LEN, MAX_CONTEXTS, Session, Violation,
+    CONTROL_LEN, Control, Ending, LAST_WORD_LEN, MAX_CONTEXTS, PoolMessage, Session, Violation,
 };
 use verbstream_ring::{Context, Rung};
 
-use super::pools::Pools;
 use super::segment::Segment;
 use super::socket::Socket;
+use crate::bulk::{LoanStatuses, News, Paging, PeerPool};
 use crate::driver::Lifecycle;
-use crate::recv::{Inbox, Membership, PeerPool};
-use crate::send::{LoanStatuses, Outbox};
+use crate::send::{Outbox, SharedDoorbell};
 use crate::{Error, Result, lock};
 
-/// The control message that is being read, and how much of it has come.
-pub(super) type PartialMessage = ([u8; LAST_WORD_LEN], usize);
+/// What was read, and is no whole control message yet.
+pub(super) struct Unparsed {
+    bytes: [u8; 2 * LAST_WORD_LEN],
+    len: usize,
+}
+
+impl Default for Unparsed {
+    fn default() -> Self {
+        Self { bytes: [0; 2 * LAST_WORD_LEN], len: 0 }
+    }
+}
 
 /// What the driver has learned for the receiver.
 #[derive(Clone, Debug, Default)]
@@ -51,65 +61,96 @@ pub(super) struct ControlSocket {
     pub(super) socket: Socket,
     pub(super) outbox: Arc<Outbox>,
     pub(super) lifecycle: Arc<Lifecycle>,
-    /// Our rings have pages that an idle spell would free.
-    pub(super) has_pages: AtomicBool,
+
     state: Mutex<ControlState>,
     /// Spares the receiver the lock. Relaxed: the lock orders the news, and the signal the flag.
     has_news: AtomicBool,
-    /// Wakes our own receiver. The eventfd would not do, since the peer controls it.
+    /// Wakes our own receiver.
     pub(super) news_signal: Signal,
-    membership: Arc<Membership>,
-    pub(super) pools: Option<Arc<Pools>>,
+    /// Armed by that before it sleeps.
+    data_bell: SharedDoorbell,
+    pub(super) peer_pool: Option<Arc<PeerPool>>,
 }
 
 impl ControlSocket {
-    /// `inbound` is the memory that this end receives through.
+    /// `inbound` is the memory that this end receives through, and the peer's pool has `pool_len` bytes.
     pub(super) fn new(
         socket: Socket,
         outbox: Arc<Outbox>,
-        inbox: &mut Inbox,
         inbound: &Arc<Segment>,
-        pools: Option<Arc<Pools>>,
+        pool_len: usize,
     ) -> Arc<Self> {
         let (statuses, credit_bell) = (LoanStatuses(inbound.clone()), inbound.credit_bell());
         Arc::new_cyclic(|this: &Weak<Self>| {
             let this = this.clone();
-            inbox.pool = Some(PeerPool::new(move |first, status| {
-                statuses.set(first, status);
-                if credit_bell.ring() == Rung::Wake {
-                    this.upgrade().inspect(|this| this.announce_credit());
+            let tell = move |news| match news {
+                News::Status(first, status) => {
+                    statuses.set(first, status);
+                    if credit_bell.ring() == Rung::Wake {
+                        this.upgrade().inspect(|this| this.announce_credit());
+                    }
                 }
-            }));
+                News::Window(message) => {
+                    _ = this.upgrade().inspect(|this| this.say(|it| it.say_of_pool(message)))
+                }
+            };
             Self {
                 socket,
-                outbox,
-                lifecycle: Lifecycle::new(),
-                has_pages: AtomicBool::new(false),
+                lifecycle: outbox.account.lifecycle.clone(),
                 state: Mutex::default(),
                 has_news: AtomicBool::new(false),
                 news_signal: Signal::new(),
-                membership: inbox.membership.clone(),
-                pools,
+                data_bell: inbound.data_bell(),
+                peer_pool: (pool_len > 0)
+                    .then(|| PeerPool::new(pool_len, Paging::Shared, &outbox.account, tell)),
+                outbox,
             }
         })
     }
 
-    /// Reads once, and acts on a message that is then whole. The outer error is the socket's.
-    pub(super) fn read(&self, (message, filled): &mut PartialMessage) -> io::Result<Result<()>> {
+    /// Reads once if the socket is readable, and acts on the messages that are then whole.
+    pub(super) fn read(&self, Unparsed { bytes, len }: &mut Unparsed) -> Result<()> {
+        // A fan-in queue looks for sleeping peers by their sockets, where this one is about not to show.
+        self.wake_receiver_if_rung();
+        let (mut outcome, room) = (None, bytes.len() - *len);
+        let _ = self.socket.try_io(Interest::READABLE, || {
+            match outcome.insert(self.socket.receive(&mut bytes[*len..])) {
+                Ok(received) if received.len == room => Ok(()),
+                // It is empty, which spares a read to find that out.
+                _ => Err(io::ErrorKind::WouldBlock.into()),
+            }
+        });
+        self.wake_receiver_if_rung();
+        let received = match outcome {
+            Some(Ok(received)) => received,
+            Some(Err(error)) if error.kind() != io::ErrorKind::WouldBlock => {
+                return Err(Error::peer_lost(&error).caused_by(error));
+            }
+            _ => return Ok(()),
+        };
+        if received.len == 0 {
+            return Err(Error::peer_lost("its process closed the connection or died"));
+        }
+        if received.truncated || !received.descriptors.0.is_empty() {
+            return Err(Error::violation(Violation("it passed descriptors after its hello")));
+        }
+        let (mut start, end) = (0, *len + received.len);
         let whole_len =
             |head: &[u8]| Control::decode(head).map_or(CONTROL_LEN, |it| it.whole_len());
-        let wanted = whole_len(&message[..*filled]);
-        let received = self.socket.receive(&mut message[*filled..wanted])?;
-        *filled += received.len;
-        Ok(if received.len == 0 {
-            Err(Error::peer_lost("its process closed the connection or died"))
-        } else if received.truncated || !received.descriptors.0.is_empty() {
-            Err(Error::violation(Violation("it passed descriptors after its hello")))
-        } else if *filled == whole_len(&message[..*filled]) {
-            self.receive(&message[..std::mem::take(filled)])
-        } else {
-            Ok(())
-        })
+        while let Some(message) = bytes[start..end].get(..whole_len(&bytes[start..end])) {
+            self.receive(message)?;
+            start += message.len();
+        }
+        bytes.copy_within(start..end, 0);
+        *len = end - start;
+        self.outbox.wake_writers();
+        Ok(())
+    }
+
+    fn wake_receiver_if_rung(&self) {
+        if !self.data_bell.is_armed() {
+            self.news_signal.notify();
+        }
     }
 
     /// Sends what `change` queues, at once, so that it arrives even if the process then exits.
@@ -150,8 +191,8 @@ impl ControlSocket {
         lock(&self.state).credit_requests
     }
 
-    /// Gives the peer something to read.
-    pub(super) fn probe(&self) {
+    /// Gives the peer something to read, which wakes its receiver if we have rung for that.
+    pub(super) fn nudge(&self) {
         self.send_any(&mut lock(&self.state));
     }
 
@@ -221,8 +262,11 @@ impl ControlSocket {
         if let Some(gone) = control.gone {
             self.outbox.peer_closed(gone.read_all);
         }
-        self.outbox.wake_writers();
-        self.outbox.loans.wake();
+        match (control.pool, &self.peer_pool) {
+            (Some(PoolMessage::Request(len)), Some(pool)) => pool.take_request(len),
+            (Some(message), _) => self.outbox.loans.hear(message),
+            (None, _) => {}
+        }
         Ok(())
     }
 
@@ -268,6 +312,12 @@ impl ControlSocket {
     fn tell_receiver(&self) {
         self.has_news.store(true, Relaxed);
         self.news_signal.notify();
-        self.membership.alert();
+        self.lifecycle.announce();
+    }
+}
+
+impl AsFd for ControlSocket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
     }
 }

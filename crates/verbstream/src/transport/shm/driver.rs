@@ -1,40 +1,49 @@
 //! The task of one connection. The handshake starts it; it ends when both directions have, or at
 //! a fault. It never touches a message.
+#![allow(unsafe_code)]
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+
 use std::time::Duration;
 
 use tokio::io::Interest;
-use verbstream_proto::{LAST_WORD_LEN, Session};
+use verbstream_proto::Session;
+use verbstream_ring::Context;
 
-use super::control::{ControlSocket, PartialMessage};
-use super::idle::IdleTimer;
+use super::control::{ControlSocket, Unparsed};
 use super::process::PeerProcess;
+use super::segment::Segment;
 use crate::connection::PeerPermit;
-use crate::driver::{self, Driver};
+use crate::driver::{self, Activity, Driver, IdleClock, Use};
 use crate::send::{CloseDeadline, CloseProgress};
 use crate::{Error, Result};
 
 /// Reads after which the other work gets a turn, so that a peer which never stops talking cannot
 /// put off the close deadline. Otherwise reads come first, and an acknowledgement beats it.
 const READS_PER_TURN: u32 = 1000;
+/// Fewer unread blocks than this are not worth another trim.
+const UNREAD_BLOCKS: usize = 128;
 
 struct ShmDriver {
     control_socket: Arc<ControlSocket>,
     lost: Pin<Box<dyn Future<Output = Error> + Send>>,
     deadline: CloseDeadline,
-    idle: IdleTimer,
+    /// What the peer receives through.
+    outbound: Arc<Segment>,
+    idle: IdleClock,
+    sending: Activity,
+    /// The last trim left pages that were unread, so credit calls for another.
+    awaits_credit: bool,
     reads: u32,
-    unread: PartialMessage,
+    unparsed: Unparsed,
     _ticket: Option<PeerPermit>,
 }
 
 pub(super) fn spawn(
     control_socket: Arc<ControlSocket>,
     peer: PeerProcess,
-    idle: IdleTimer,
+    outbound: Arc<Segment>,
     close_timeout: Duration,
     ticket: Option<PeerPermit>,
 ) {
@@ -43,17 +52,38 @@ pub(super) fn spawn(
         control_socket,
         lost: Box::pin(async move { peer.lost(&watched).await }),
         deadline: CloseDeadline::new(close_timeout),
-        idle,
+        outbound,
+        idle: IdleClock::default(),
+        sending: Activity::default(),
+        awaits_credit: false,
         reads: 0,
-        unread: ([0; LAST_WORD_LEN], 0),
+        unparsed: Unparsed::default(),
         _ticket: ticket,
     };
     driver::spawn(lifecycle, driver);
 }
 
+impl ShmDriver {
+    /// Only the sender may free a ring's pages: a receiver would race with commits, and zero messages.
+    fn trim_if_idle(&mut self) {
+        let ControlSocket { outbox, lifecycle, .. } = &*self.control_socket;
+        self.outbound.credit_bell().arm();
+        let sending =
+            self.sending.judge(outbox.released() + outbox.rings().map(Context::tail).sum::<u64>());
+        if sending == Use::Stopped {
+            outbox.free_pages();
+        }
+        if outbox.loans.trim() || sending == Use::Busy {
+            lifecycle.note_use();
+        }
+        self.awaits_credit = outbox.rings().any(|ring| ring.in_use() >= UNREAD_BLOCKS)
+            || outbox.loans.has_loans_out();
+    }
+}
+
 impl Driver for ShmDriver {
     async fn step(&mut self) -> Result<()> {
-        let Self { control_socket, lost, deadline, idle, reads, unread, .. } = self;
+        let Self { control_socket, lost, deadline, idle, reads, unparsed, .. } = self;
         if control_socket.is_finished() {
             return control_socket.lifecycle.finish(Ok(())).clone();
         }
@@ -64,14 +94,17 @@ impl Driver for ShmDriver {
         };
         tokio::select! {
             biased;
-            read = socket.async_io(Interest::READABLE, || control_socket.read(unread)), if *reads < READS_PER_TURN => {
-                read.map_err(|error| Error::peer_lost(&error).caused_by(error))??;
+            ready = socket.readable(), if *reads < READS_PER_TURN => {
+                ready.map_err(|_| Error::runtime_gone())?;
+                control_socket.read(unparsed)?;
                 *reads += 1;
-                control_socket.has_pages.fetch_or(std::mem::take(&mut idle.awaits_credit), Relaxed);
+                if std::mem::take(&mut self.awaits_credit) {
+                    control_socket.lifecycle.note_use();
+                }
             }
             _ = socket.async_io(Interest::WRITABLE, || control_socket.write_unsent()), if control_socket.has_unsent() => {}
             error = deadline.expired(&control_socket.outbox, progress) => return Err(error),
-            () = idle.tick(&control_socket.has_pages, &control_socket.outbox) => {}
+            () = idle.tick(&control_socket.lifecycle.is_in_use) => self.trim_if_idle(),
             error = lost => return Err(error),
             () = std::future::ready(()), if *reads == READS_PER_TURN => *reads = 0,
             // A commit tells nobody on this side, but a send in progress never waits.
@@ -82,7 +115,10 @@ impl Driver for ShmDriver {
 
     fn stop(&mut self, outcome: &Result<()>) {
         self.control_socket.fail(outcome.clone().err().unwrap_or_else(Error::closed));
-        // One message that is kept, at either end, keeps the whole file.
-        self.control_socket.outbox.loans.free_pages();
+        // A message that is kept may hold a sender, which would keep the peer's whole file.
+        if self.control_socket.outbox.rings().all(Context::is_abandoned) {
+            // SAFETY: as was just checked.
+            unsafe { self.outbound.detach() };
+        }
     }
 }

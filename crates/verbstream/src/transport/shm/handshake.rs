@@ -1,5 +1,5 @@
-//! Finding the peer, and exchanging hellos. With its hello each end sends the memory and the
-//! eventfd that it receives through.
+//! Finding the peer, and exchanging hellos. With its hello each end sends the memory that it
+//! receives through.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -10,24 +10,21 @@ use std::time::Duration;
 use rustix::io::Errno;
 use tokio::io::Interest;
 use tokio::net::{UnixListener, UnixStream};
-use verbstream_proto::{HELLO_LEN, Hello, Violation};
+use verbstream_proto::{HELLO_LEN, Hello, TOKEN_LEN, Token, Violation};
 
+use super::carrier::ShmCarrier;
 use super::control::ControlSocket;
-use super::eventfd::{PeerWaker, Wakeups};
-use super::foreign::{Foreign, Kind};
-use super::idle::IdleTimer;
+use super::pools::Pools;
 use super::process::PeerProcess;
 use super::segment::Segment;
 use super::socket::{Socket, identify_senders, send_with_descriptors};
 use super::socket_file::SocketFile;
 use super::source::ShmSource;
 use super::{driver, user, wire};
-use crate::connection::JoinState;
-use crate::connection::PeerPermit;
-use crate::connection::Watch;
-use crate::listener::Admission;
-use crate::listener::{Acceptor, Handshake};
-use crate::recv::Inbox;
+use crate::bulk::{Paging, Terms};
+use crate::connection::{JoinState, Place, Watch};
+use crate::driver::Lifecycle;
+use crate::listener::{Acceptor, Admission, Handshake};
 use crate::send::Outbox;
 use crate::{
     Config, Connection, Error, ErrorKind, PeerCred, PeerInfo, RecvQueue, Result, Transport,
@@ -39,46 +36,29 @@ const MAX_DIAL_PAUSE: Duration = Duration::from_millis(64);
 /// What this end receives through.
 struct OwnSegment {
     segment: Arc<Segment>,
+    pools: Option<Arc<Pools>>,
     file: OwnedFd,
-    wakeups: Wakeups,
 }
 
 impl OwnSegment {
     fn create(config: &Config, pool_len: usize) -> Result<Self> {
-        let (segment, file) = Segment::create(config.queue_depth, pool_len)?;
-        Ok(Self { segment, file, wakeups: Wakeups::new()? })
+        let ((segment, pools), file) = Segment::create(config.queue_depth, pool_len)?;
+        Ok(Self { segment, pools, file })
     }
 
-    async fn offer(&self, config: &Config, socket: &Socket) -> Result<()> {
-        let descriptors = [self.file.as_fd(), self.wakeups.descriptor().as_fd()];
-        send_hello(socket, &[&config.hello().encode(), config.token.given()].concat(), &descriptors)
-            .await
+    async fn offer(&self, config: &Config, socket: &Socket, token: &[u8]) -> Result<()> {
+        send_hello(socket, &[&config.hello().encode(), token].concat(), &[self.file.as_fd()]).await
     }
 }
 
-/// What the peer receives through.
+/// What the peer receives through, and what came with it.
 struct PeerSegment {
-    hello: Hello,
     segment: Arc<Segment>,
-    waker: PeerWaker,
+    pools: Option<Arc<Pools>>,
+    hello: Hello,
+    token: Option<Token>,
     process: PeerProcess,
     cred: PeerCred,
-}
-
-impl PeerSegment {
-    fn open(
-        hello: Hello,
-        (file, pool_len): (impl AsFd, usize),
-        eventfd: Foreign,
-        process: PeerProcess,
-        cred: PeerCred,
-    ) -> Result<Self> {
-        if !matches!(eventfd.kind, Kind::Eventfd | Kind::Unknown) {
-            return Err(Error::violation(Violation("its eventfd is another kind of descriptor")));
-        }
-        let segment = Segment::open(file, hello.depth, pool_len)?;
-        Ok(Self { hello, segment, waker: PeerWaker::new(eventfd), process, cred })
-    }
 }
 
 /// An abstract name, so that a dead process leaves nothing behind.
@@ -114,7 +94,7 @@ impl ShmAcceptor {
 }
 
 impl Acceptor for ShmAcceptor {
-    /// Each peer takes four descriptors.
+    /// Each peer takes two descriptors.
     fn max_peers(&self) -> usize {
         4096
     }
@@ -146,9 +126,10 @@ async fn dial(path: &str) -> io::Result<UnixStream> {
     }
 }
 
-pub(crate) async fn connect(config: &Config, name: &str) -> Result<Connection> {
+/// `token` is empty unless the connection moves from TCP.
+pub(crate) async fn connect(config: &Config, name: &str, token: &[u8]) -> Result<Connection> {
     match dial(&socket_path(name)).await {
-        Ok(stream) => greet(config, Socket::new(stream)).await,
+        Ok(stream) => greet(config, Socket::new(stream), token).await,
         Err(error) => Err(connect_error(name, error).await),
     }
 }
@@ -169,15 +150,15 @@ pub(crate) async fn connect_to_file(config: &Config, path: &str) -> Result<Conne
         Error::new(kind, format_args!("cannot connect to shm+unix://{path}: {error}; {remedy}"))
             .caused_by(error)
     };
-    greet(config, Socket::new(dial(path).await.map_err(explain)?)).await
+    greet(config, Socket::new(dial(path).await.map_err(explain)?), &[]).await
 }
 
-async fn greet(config: &Config, socket: Socket) -> Result<Connection> {
+async fn greet(config: &Config, socket: Socket, token: &[u8]) -> Result<Connection> {
     let config = &user::trust(config, user::check_peer(&socket, &config.allowed_uids)?);
     identify_senders(&socket, true);
     let inbound = OwnSegment::create(config, 0)?;
     // A listener that refuses may have hung up already, and its answer says why.
-    let outbound = match inbound.offer(config, &socket).await {
+    let outbound = match inbound.offer(config, &socket, token).await {
         Err(error) if error.kind() != ErrorKind::PeerLost => return Err(error),
         _ => {
             receive_hello(config, &socket, &mut [0; HELLO_LEN], |hello| {
@@ -186,7 +167,7 @@ async fn greet(config: &Config, socket: Socket) -> Result<Connection> {
             .await?
         }
     };
-    assemble(config, socket, inbound, outbound, None)
+    assemble(config, socket, inbound, outbound, Place::default(), false)
 }
 
 async fn connect_error(name: &str, error: io::Error) -> Error {
@@ -209,22 +190,21 @@ async fn connect_error(name: &str, error: io::Error) -> Error {
 }
 
 async fn accept(config: Config, admission: Arc<Admission>, socket: Socket) -> Result<Connection> {
-    let mut hello = vec![0; HELLO_LEN + config.token.expected_len()];
     // Our hello makes the peer's `connect` succeed, so all that can fail comes before it.
     let prepared = async {
         user::check_peer(&socket, &config.allowed_uids)?;
         identify_senders(&socket, true);
-        let outbound = receive_hello(&config, &socket, &mut hello, |_| 0).await?;
+        let outbound =
+            receive_hello(&config, &socket, &mut [0; HELLO_LEN + TOKEN_LEN], |_| 0).await?;
         let config = user::trust(&config, outbound.cred.uid);
-        let ticket = admission.admit(&config).await?;
+        let place = admission.admit(&config).await?;
         let inbound = OwnSegment::create(&config, config.pool_shared_with(&outbound.hello))?;
-        inbound.offer(&config, &socket).await?;
-        Ok::<_, Error>((config, inbound, outbound, ticket))
+        inbound.offer(&config, &socket, &[]).await?;
+        Ok::<_, Error>((config, inbound, outbound, place))
     };
     match prepared.await {
-        Ok((config, inbound, outbound, ticket)) => {
-            let private_data = hello.split_off(HELLO_LEN);
-            Ok(Connection { private_data, ..assemble(&config, socket, inbound, outbound, ticket)? })
+        Ok((config, inbound, outbound, place)) => {
+            assemble(&config, socket, inbound, outbound, place, true)
         }
         Err(error) => {
             let _ = send_hello(&socket, &error.refusal().encode(), &[]).await;
@@ -239,53 +219,64 @@ pub(crate) fn pair(config: &Config) -> Result<(Connection, Connection)> {
     let cred = user::peer_of(&near)?;
     let direction = |pool_len| {
         let inbound = OwnSegment::create(config, pool_len)?;
-        let eventfd = Foreign::new(inbound.wakeups.descriptor().try_clone().map_err(failed)?);
-        let outbound = PeerSegment::open(
-            config.hello(),
-            (&inbound.file, pool_len),
-            eventfd,
-            PeerProcess::Unwatched,
-            cred,
-        )?;
-        Ok::<_, Error>((inbound, outbound))
+        let (segment, pools) = Segment::open(&inbound.file, config.queue_depth, pool_len)?;
+        let (hello, process) = (config.hello(), PeerProcess::Unwatched);
+        Ok::<_, Error>((inbound, PeerSegment { segment, pools, hello, token: None, process, cred }))
     };
     let pool_len = config.pool_shared_with(&config.hello());
     let ((near_in, far_out), (far_in, near_out)) = (direction(0)?, direction(pool_len)?);
     Ok((
-        assemble(config, Socket::new(near), near_in, near_out, None)?,
-        assemble(config, Socket::new(far), far_in, far_out, None)?,
+        assemble(config, Socket::new(near), near_in, near_out, Place::default(), true)?,
+        assemble(config, Socket::new(far), far_in, far_out, Place::default(), true)?,
     ))
 }
 
-/// Takes no further descriptor or mapping.
+/// Takes no further descriptor or mapping. The loan window `is_unlimited` unless the peer is a listener.
 fn assemble(
     config: &Config,
     socket: Socket,
     inbound: OwnSegment,
     outbound: PeerSegment,
-    ticket: Option<PeerPermit>,
+    place: Place,
+    is_unlimited: bool,
 ) -> Result<Connection> {
-    let (mut inbox, eventfd) =
-        (Inbox::new(&user::trust(config, outbound.cred.uid)), inbound.wakeups.descriptor().clone());
-    let membership = inbox.membership.clone();
-    let pools = inbound.segment.pools.clone().or(outbound.segment.pools.clone());
-    let control_socket =
-        ControlSocket::new(socket, Outbox::new(config), &mut inbox, &inbound.segment, pools);
-    let idle = IdleTimer::new(outbound.segment.credit_bell());
-    let cred = Some(outbound.cred);
-    let max_message = config.max_message_size.min(outbound.hello.max_message_size);
-    let tx =
-        wire::send_queue(control_socket.clone(), outbound.segment, outbound.waker, max_message)?;
+    let PeerSegment { segment, pools, hello, token, process, cred } = outbound;
+    let (config, pools) = (&user::trust(config, cred.uid), inbound.pools.or(pools));
+    let (account, pool_len) =
+        (place.account(Lifecycle::new()), pools.as_ref().map_or(0, |pools| pools.pool_len()));
+    let outbox = Outbox::new(config, account.clone());
+    let control_socket = ControlSocket::new(socket, outbox.clone(), &inbound.segment, pool_len);
+    let tx = wire::send_queue(
+        &control_socket,
+        segment.clone(),
+        config.max_message_size.min(hello.max_message_size),
+    )?;
+    if let Some(pools) = pools.clone() {
+        let carrier = ShmCarrier {
+            pools,
+            segment: segment.clone(),
+            control_socket: Arc::downgrade(&control_socket),
+        };
+        outbox.loans.start(
+            Terms { pool_len, paging: Paging::Shared, is_unlimited, ..Terms::default() },
+            Arc::new(carrier),
+        );
+    }
     let rx = RecvQueue::new(
-        ShmSource::new(config, control_socket.clone(), inbound.segment, inbound.wakeups, inbox),
+        ShmSource::new(config, control_socket.clone(), inbound.segment, pools),
         config,
     );
-    let lifecycle = control_socket.lifecycle.clone();
-    driver::spawn(control_socket, outbound.process, idle, config.close_timeout, ticket.clone());
-    let join_state =
-        JoinState { membership, lifecycle, watch: Watch::Descriptor(eventfd), _ticket: ticket };
-    let peer = PeerInfo { transport: Transport::Shm, addr: None, cred };
-    Ok(Connection { peer_tag: outbound.hello.tag, ..Connection::new(rx, tx, join_state, peer) })
+    driver::spawn(
+        control_socket.clone(),
+        process,
+        segment,
+        config.close_timeout,
+        place.ticket.clone(),
+    );
+    let (pool, watch) = (control_socket.peer_pool.clone(), Watch::Descriptor(control_socket));
+    let join_state = JoinState { account, pool, watch, _ticket: place.ticket };
+    let peer = PeerInfo { transport: Transport::Shm, addr: None, cred: Some(cred) };
+    Ok(Connection { peer_tag: hello.tag, token, ..Connection::new(rx, tx, join_state, peer) })
 }
 
 async fn send_hello(
@@ -303,37 +294,27 @@ async fn send_hello(
 async fn receive_hello(
     config: &Config,
     socket: &Socket,
-    hello: &mut [u8],
+    bytes: &mut [u8],
     pool_len: impl FnOnce(&Hello) -> usize,
 ) -> Result<PeerSegment> {
     // A hello is sent in one call, so it comes in one.
-    let received = socket.async_io(Interest::READABLE, || socket.receive(hello)).await;
+    let received = socket.async_io(Interest::READABLE, || socket.receive(bytes)).await;
     let mut received = received.map_err(socket_error)?;
     identify_senders(socket, false);
     if received.len == 0 {
         return Err(socket_error(io::ErrorKind::BrokenPipe.into()));
     }
-    let hello = Hello::decode(&hello[..received.len]).map_err(Error::handshake)?;
+    let hello = Hello::decode(&bytes[..received.len]).map_err(Error::handshake)?;
+    let token = bytes[HELLO_LEN..received.len].try_into().ok();
     let cred = user::identify(socket, received.sender, &config.allowed_uids)?;
-    let descriptors = &mut received.descriptors.0;
-    if descriptors.len() < 2 && received.truncated {
+    if received.descriptors.0.is_empty() && received.truncated {
         return Err(Error::io("cannot take the peer's shared memory", Errno::MFILE));
     }
-    let [file, eventfd] = match <[OwnedFd; 2]>::try_from(std::mem::take(descriptors)) {
-        Ok(both) => both.map(Foreign::new),
-        Err(others) => {
-            *descriptors = others;
-            let what = "its hello came without its memory and eventfd, or with more";
-            return Err(Error::violation(Violation(what)));
-        }
-    };
-    PeerSegment::open(
-        hello,
-        (file, pool_len(&hello)),
-        eventfd,
-        PeerProcess::new(received.sender.map_or(0, |sender| sender.pid), received.pidfd)?,
-        cred,
-    )
+    let missing = || Error::violation(Violation("its hello came without its memory, or with more"));
+    let file = received.descriptors.take_memory().ok_or_else(missing)?;
+    let process = PeerProcess::new(received.sender.map_or(0, |sender| sender.pid), received.pidfd)?;
+    let (segment, pools) = Segment::open(file, hello.depth, pool_len(&hello))?;
+    Ok(PeerSegment { segment, pools, hello, token, process, cred })
 }
 
 fn socket_error(error: io::Error) -> Error {

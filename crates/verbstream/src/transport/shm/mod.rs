@@ -1,15 +1,14 @@
 //! `shm://`: the send contexts are the wire, in memory that both processes map.
 //!
 //! A Unix socket carries the handshake and control messages, and its end or a pidfd shows a peer's
-//! death. An eventfd is signalled only when the receiver sleeps.
+//! death. A message on it also wakes a receiver that sleeps.
 
-mod aio;
+mod carrier;
 mod control;
 mod driver;
-mod eventfd;
-mod foreign;
+
 mod handshake;
-mod idle;
+
 mod memory_file;
 mod poll_pacer;
 mod pools;

@@ -64,7 +64,7 @@ impl PeerProcess {
         let mut silent = 0;
         while silent < SILENT_PERIODS {
             if unread() == 0 {
-                control_socket.probe();
+                control_socket.nudge();
             }
             let (before, requests) = (unread(), control_socket.credit_requests());
             tokio::time::sleep(PROBE_PERIOD).await;

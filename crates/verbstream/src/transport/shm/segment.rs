@@ -3,7 +3,7 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, AtomicU64};
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
 
 use verbstream_proto::{GRANULES, MAX_CONTEXTS, Role, SLOT_PAYLOAD};
 use verbstream_ring::{BLOCK, Memory};
@@ -24,14 +24,15 @@ const HEADER_LEN: usize = 4096;
 pub(super) struct Segment {
     mapping: verbstream_pages::Memory,
     blocks: usize,
-    /// Only in the listener's.
-    pub(super) pools: Option<Arc<Pools>>,
 }
+
+/// A segment, and the pools that follow it if it is the listener's.
+pub(super) type Mapped = (Arc<Segment>, Option<Arc<Pools>>);
 
 impl Segment {
     /// Makes the memory for a window of `depth`. A listener adds pools of `pool_len` bytes, unless
     /// the file may not be that long.
-    pub(super) fn create(depth: usize, pool_len: usize) -> Result<(Arc<Self>, OwnedFd)> {
+    pub(super) fn create(depth: usize, pool_len: usize) -> Result<(Mapped, OwnedFd)> {
         let with_pools = layout(depth, pool_len).file_len();
         let len = if file_limit_below(with_pools).is_none() {
             with_pools
@@ -43,18 +44,18 @@ impl Segment {
     }
 
     /// Maps the memory that a peer made. A listener's may have pools of `pool_len` bytes.
-    pub(super) fn open(file: impl AsFd, depth: usize, pool_len: usize) -> Result<Arc<Self>> {
+    pub(super) fn open(file: impl AsFd, depth: usize, pool_len: usize) -> Result<Mapped> {
         Self::map(file, depth, pool_len, Role::Active)
     }
 
-    fn map(file: impl AsFd, depth: usize, pool_len: usize, role: Role) -> Result<Arc<Self>> {
+    fn map(file: impl AsFd, depth: usize, pool_len: usize, role: Role) -> Result<Mapped> {
         let (bare, with_pools) = (layout(depth, 0), layout(depth, pool_len));
         let len = sealed_len(&file, [bare.file_len(), with_pools.file_len()])?;
         let layout = if len == bare.file_len() { bare } else { with_pools };
         let mut mapping =
             verbstream_pages::Memory::shared(file, layout.mapped_len()).map_err(Error::mapping)?;
         let pools = Pools::split_from(&mut mapping, layout, role);
-        Ok(Arc::new(Self { mapping, blocks: blocks(depth), pools }))
+        Ok((Arc::new(Self { mapping, blocks: blocks(depth) }), pools))
     }
 
     /// The blocks in each context.
@@ -89,9 +90,29 @@ impl Segment {
     /// At most once for each `index`.
     pub(super) unsafe fn context(self: &Arc<Self>, index: usize) -> Memory {
         assert!(index < MAX_CONTEXTS);
-        let offset = HEADER_LEN + index * Memory::shared_len(self.blocks);
+        let offset = self.context_offset(index);
         // SAFETY: the range is inside the mapping, aligned, and by the caller's promise unused.
         unsafe { Memory::shared(self.mapping.at(offset), self.blocks, self.clone()) }
+    }
+
+    fn context_offset(&self, index: usize) -> usize {
+        HEADER_LEN + index * Memory::shared_len(self.blocks)
+    }
+
+    /// Lets go of the file, keeping only the header and how far each open context was read.
+    ///
+    /// # Safety
+    ///
+    /// This end only sends through it, and every context is abandoned.
+    pub(super) unsafe fn detach(&self) {
+        let open = self.open_contexts().load(Relaxed);
+        let starts = (0..MAX_CONTEXTS)
+            .filter(|index| open >> index & 1 != 0)
+            .map(|index| self.context_offset(index));
+        let kept =
+            starts.map(|start| start..start + Memory::shared_len(0)).chain(Some(0..HEADER_LEN));
+        // SAFETY: the caller's promise. A failure changes nothing.
+        let _ = unsafe { self.mapping.make_private(kept) };
     }
 
     fn bell(self: &Arc<Self>, offset: usize) -> SharedDoorbell {

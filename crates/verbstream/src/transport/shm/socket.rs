@@ -11,7 +11,6 @@ use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown, sockopt};
 use tokio::net::UnixStream;
 
-use super::foreign::close_elsewhere;
 use crate::PeerCred;
 
 /// From Linux 6.5. Neither libc nor rustix has it.
@@ -37,7 +36,8 @@ pub(super) struct Received {
     pub(super) pidfd: Option<Result<OwnedFd, Errno>>,
 }
 
-/// Those that nobody takes out are closed on another thread.
+/// Descriptors that a peer has passed. Even closing one can block, as with a socket that lingers or a
+/// file on FUSE, so those that nobody takes out are closed on another thread.
 #[derive(Debug, Default)]
 pub(super) struct Descriptors(pub(super) Vec<OwnedFd>);
 
@@ -47,6 +47,21 @@ impl Drop for Descriptors {
             close_elsewhere(std::mem::take(&mut self.0));
         }
     }
+}
+
+impl Descriptors {
+    /// Takes the only one, if it is a memory file. The check does not ask the file's own file system.
+    pub(super) fn take_memory(&mut self) -> Option<OwnedFd> {
+        let is_memory = matches!(&self.0[..], [only] if rustix::fs::fcntl_get_seals(only).is_ok());
+        is_memory.then(|| self.0.pop())?
+    }
+}
+
+/// Drops `descriptors` on a new thread. Not one of Tokio's, whose shutdown would wait for it.
+fn close_elsewhere(descriptors: impl Send + 'static) {
+    let thread = std::thread::Builder::new().name("verbstream-close".into()).stack_size(64 << 10);
+    // With no thread to be had, they are closed here after all.
+    let _ = thread.spawn(move || drop(descriptors));
 }
 
 impl Socket {
@@ -142,13 +157,13 @@ impl Drop for Socket {
     }
 }
 
-/// Writes without waiting, and passes up to two `descriptors`.
+/// Writes without waiting, and passes `descriptors`, of which there is at most one.
 pub(super) fn send_with_descriptors(
     socket: impl AsFd,
     bytes: &[u8],
     descriptors: &[BorrowedFd<'_>],
 ) -> io::Result<usize> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut ancillary = SendAncillaryBuffer::new(&mut space);
     if !descriptors.is_empty() {
         ancillary.push(SendAncillaryMessage::ScmRights(descriptors));

@@ -15,10 +15,11 @@ use verbstream_proto::{
 use verbstream_ring::{BLOCK, Reader, Record, Rung};
 
 use super::control::ControlSocket;
-use super::eventfd::Wakeups;
 use super::poll_pacer::PollPacer;
+use super::pools::Pools;
 use super::segment::Segment;
-use crate::recv::{FEW_ALIKE, Inbox, Lease, Origin, PeerPool, Run, Shape, lookahead};
+use crate::bulk::PeerPool;
+use crate::recv::{FEW_ALIKE, Inbox, Lease, Origin, Run, Shape, lookahead};
 use crate::send::SharedDoorbell;
 use crate::{Config, Error};
 
@@ -55,7 +56,7 @@ pub(super) struct ShmSource {
     segment: Arc<Segment>,
     data_bell: SharedDoorbell,
     credit_bell: SharedDoorbell,
-    wakeups: Wakeups,
+    pools: Option<Arc<Pools>>,
     /// A drain stopped at `MAX_OVERHEAD`, so the next sleep is only a yield.
     cut_short: bool,
     control_socket: Arc<ControlSocket>,
@@ -70,9 +71,13 @@ impl ShmSource {
         config: &Config,
         control_socket: Arc<ControlSocket>,
         segment: Arc<Segment>,
-        wakeups: Wakeups,
-        inbox: Inbox,
+        pools: Option<Arc<Pools>>,
     ) -> Self {
+        let inbox = Inbox::new(
+            config,
+            control_socket.outbox.account.clone(),
+            control_socket.peer_pool.clone(),
+        );
         // SAFETY: each index once, and this side makes no other use of the segment.
         let reader = |index| Reader::new(unsafe { segment.context(index) });
         Self {
@@ -89,7 +94,7 @@ impl ShmSource {
             data_bell: segment.data_bell(),
             credit_bell: segment.credit_bell(),
             segment,
-            wakeups,
+            pools,
             cut_short: false,
             control_socket,
             ending: None,
@@ -257,14 +262,13 @@ impl ShmSource {
     /// Maps the peer's pool, for its first loan.
     #[cold]
     fn open_pool(&self) {
-        let Some((pool, pools)) = self.inbox.pool.as_ref().zip(self.control_socket.pools.as_ref())
-        else {
+        let Some((pool, pools)) = self.inbox.pool.as_ref().zip(self.pools.as_ref()) else {
             return;
         };
         match pools.take_incoming() {
             // SAFETY: the peer is trusted not to rewrite a payload unless `copy_payloads` is on,
             // which offers no pool.
-            Ok(memory) => unsafe { pool.open(memory, pools.pool_len(), true) },
+            Ok(memory) => unsafe { pool.open(memory) },
             Err(error) => self.control_socket.fail(error),
         }
     }
@@ -336,8 +340,7 @@ impl ShmSource {
     fn give_way(&mut self) -> Drained {
         self.cut_short = true;
         if self.ending.is_some() || self.fault.is_some() {
-            // A queue of many peers reports a leave even while nobody receives.
-            self.inbox.membership.alert();
+            self.control_socket.lifecycle.announce();
         }
         Drained::Empty
     }
@@ -423,10 +426,7 @@ impl CompletionSource for ShmSource {
             cx.waker().wake_by_ref();
             return Poll::Pending;
         }
-        if self.control_socket.news_signal.poll_notified(cx).is_ready() {
-            return Poll::Ready(Ok(()));
-        }
-        self.wakeups.poll(cx).map_err(|_| Error::runtime_gone().into())
+        self.control_socket.news_signal.poll_notified(cx).map(Ok)
     }
 
     fn release(&mut self, runs: &mut dyn Iterator<Item = Run>) {

@@ -17,10 +17,11 @@ use super::inbound::Inbound;
 use super::landing::Landing;
 use super::liveness::Liveness;
 use super::outbound::{Outbound, SEND_DEPTH};
+use super::window::Window;
+use crate::bulk::PeerPool;
 use crate::config::Config;
 use crate::error::{Error, Result};
-use crate::link::{Completion, Fabric, PeerLoans, Proof, Request, SlotKeeper, Traits};
-use crate::send::{LoanRoute, Outgoing};
+use crate::link::{Completion, Fabric, Proof, Request, SendContexts, SlotKeeper, Traits};
 
 /// A writer that never yields makes one system call for a whole send context of the default size.
 const PACKETS_PER_WRITE: usize = 16;
@@ -35,6 +36,12 @@ pub(super) struct TcpFabric {
     socket: AsyncFd<Arc<OwnedFd>>,
     inbound: Inbound,
     outbound: Outbound,
+    window: Window,
+    /// The socket has left part of a stream, and has not become writable since. Writing sooner would
+    /// take little, and copy much.
+    is_full: bool,
+    /// A writer waits to stream.
+    is_room_awaited: bool,
     /// Notifies of what the socket cannot: a completion, or that there is room to wait for.
     signal: Signal,
     /// The socket was seen empty, and no notification has been consumed since.
@@ -49,14 +56,23 @@ pub(super) struct TcpFabric {
 }
 
 impl TcpFabric {
-    pub(super) fn new(socket: Arc<OwnedFd>, config: &Config, peer: &Hello) -> Result<Self> {
+    pub(super) fn new(
+        socket: Arc<OwnedFd>,
+        config: &Config,
+        peer: &Hello,
+        window: Window,
+        pool: Option<Arc<PeerPool>>,
+    ) -> Result<Self> {
         let interest = Interest::READABLE | Interest::WRITABLE;
         // SAFETY: an `OwnedFd` stays open and the same for as long as the `AsyncFd` shares it.
         let socket = unsafe { AsyncFd::register_with_interest(socket, interest) };
         Ok(Self {
             socket: socket.map_err(|error| Error::io("cannot wait on a socket", error))?,
-            inbound: Inbound::new(Link::slots(config.queue_depth))?,
+            inbound: Inbound::new(Link::slots(window.most), pool.map(Landing::new))?,
             outbound: Outbound::default(),
+            window,
+            is_full: false,
+            is_room_awaited: false,
             signal: Signal::new(),
             is_quiet: false,
             liveness: Liveness::default(),
@@ -90,12 +106,26 @@ impl TcpFabric {
         self.send(|outbound| outbound.push_progress(received))
     }
 
+    /// See `Carrier::stream`.
+    pub(super) fn stream(&mut self, offset: usize, bytes: &[u8]) -> Result<usize> {
+        let mut taken = 0;
+        if !self.is_full && !self.outbound.is_blocked() {
+            taken = self.outbound.stream(self.socket.as_fd(), offset, bytes)?;
+            self.is_full = taken < bytes.len() || self.outbound.is_blocked();
+            if self.is_full {
+                self.signal.notify();
+            }
+        }
+        self.is_room_awaited |= taken == 0;
+        Ok(taken)
+    }
+
     /// Runs `queue`, and writes what that adds unless earlier requests are waiting for room.
-    fn send(&mut self, queue: impl FnOnce(&mut Outbound)) -> Result<()> {
+    pub(super) fn send(&mut self, queue: impl FnOnce(&mut Outbound)) -> Result<()> {
         let was_blocked = self.outbound.is_blocked();
         queue(&mut self.outbound);
         let written = if was_blocked { Ok(()) } else { self.outbound.write(self.socket.as_fd()) };
-        self.outbound.copy_borrowed();
+
         if !was_blocked && (self.outbound.is_blocked() || self.outbound.is_completion_awaited()) {
             self.signal.notify();
         }
@@ -103,12 +133,11 @@ impl TcpFabric {
     }
 }
 
-// SAFETY: a chunk is not written or unmapped while a slot has a packet in it, and the keeper holds
-// the chunks. A request is reported only once it has left the queue.
+// SAFETY: a buffer is not written or unmapped while a slot has a packet in it, and the keeper holds
+// the buffers. A request is reported only once it has left the queue.
 unsafe impl Fabric for TcpFabric {
     const CAN_BE_QUIET: bool = true;
     const CAN_PEEK: bool = true;
-    const CAN_BORROW: bool = true;
 
     fn traits(&self) -> Traits {
         Traits {
@@ -120,7 +149,6 @@ unsafe impl Fabric for TcpFabric {
             packets_per_post: PACKETS_PER_WRITE,
             chains_in_flight: 1,
             has_locked_contexts: false,
-            loan_route: LoanRoute::Streamed,
         }
     }
 
@@ -130,24 +158,12 @@ unsafe impl Fabric for TcpFabric {
 
     unsafe fn post<'a>(&mut self, requests: impl Iterator<Item = &'a Request>) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.send(|outbound| requests.for_each(|&request| unsafe { outbound.push(Some(request)) }))
-    }
-
-    fn start_loans(&mut self, loans: PeerLoans) {
-        self.inbound.landing = Some(Box::new(Landing::new(loans)));
+        self.send(|outbound| requests.for_each(|&request| unsafe { outbound.push(request) }))
     }
 
     fn progress(&self) -> (u64, u64) {
         let delivered = self.inbound.delivered.min(self.outbound.bytes_written());
         (delivered / LEAST_PROGRESS, self.inbound.received / LEAST_PROGRESS)
-    }
-
-    /// The bytes go first, so they have landed when the record that names them arrives.
-    fn expose_loan(&mut self, loan: &mut Outgoing<'_>) -> Result<bool> {
-        let socket = self.socket.get_ref().clone();
-        // SAFETY: the loan is ours from now on, and the pool keeps it until the peer returns it.
-        self.send(|outbound| unsafe { outbound.push_loan(socket.as_fd(), loan) })?;
-        Ok(true)
     }
 
     unsafe fn post_receives(&mut self, slots: &[usize]) -> Result<()> {
@@ -166,6 +182,10 @@ unsafe impl Fabric for TcpFabric {
         }
         if let Some(id) = self.outbound.take_completion() {
             take(Completion::Sent { id, answered: false });
+        }
+        if self.is_room_awaited && !self.is_full && !self.outbound.is_blocked() {
+            self.is_room_awaited = false;
+            take(Completion::Room);
         }
         self.report_progress()
     }
@@ -189,7 +209,9 @@ unsafe impl Fabric for TcpFabric {
 
     fn poll_notified(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         let mut is_notified = self.signal.poll_notified(cx).is_ready();
-        let writable = self.outbound.is_blocked().then(|| self.socket.poll_write_ready(cx));
+        let writable =
+            (self.is_full || self.outbound.is_blocked()).then(|| self.socket.poll_write_ready(cx));
+        self.is_full &= writable.as_ref().is_some_and(Poll::is_pending);
         for polled in [self.socket.poll_read_ready(cx)].into_iter().chain(writable) {
             if let Poll::Ready(readiness) = polled {
                 readiness.map_err(|_| Error::runtime_gone())?.clear_ready();
@@ -200,25 +222,29 @@ unsafe impl Fabric for TcpFabric {
         if is_notified { Poll::Ready(Ok(())) } else { Poll::Pending }
     }
 
-    fn is_busy(&self) -> bool {
-        self.outbound.is_blocked()
+    #[inline]
+    fn advance(&mut self, link: &mut Link, _: &SendContexts) -> Result<()> {
+        self.window.balance(link);
+        Ok(())
     }
 
-    fn tick(&mut self, _: &mut Link) -> Result<()> {
+    fn is_busy(&self) -> bool {
+        self.outbound.is_blocked() || self.is_room_awaited
+    }
+
+    fn tick(&mut self) -> Result<()> {
         let tick = self.liveness.tick(self.socket.as_fd(), self.link_timeout);
         match tick.map_err(|error| Error::io("cannot query a socket", error))? {
             Tick::Dead => {
                 Err(Error::timed_out("the link did not answer", self.link_timeout, "link_timeout"))
             }
-            Tick::Probe if !self.outbound.is_blocked() => {
-                // SAFETY: there is no packet.
-                self.send(|outbound| unsafe { outbound.push(None) })
-            }
+            Tick::Probe if !self.outbound.is_blocked() => self.send(Outbound::push_keepalive),
             _ => Ok(()),
         }
     }
 
-    fn shrink(&mut self) -> Result<()> {
+    fn shrink(&mut self, link: &mut Link) -> Result<()> {
+        self.window.shrink(link);
         self.inbound.shrink()
     }
 

@@ -10,11 +10,15 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpSocket, TcpStream};
 use verbstream_proto::{HELLO_LEN, HandshakeError, Hello, Link, Role, may_start_hello};
 
+use super::carrier;
 use super::fabric::TcpFabric;
 use super::outbound::broken;
+use super::window::{LEAST_DEPTH, Window};
 use crate::addr::{AddrKind, HostPort};
-use crate::connection::{PeerPermit, Watch};
-use crate::link::{self, Setup};
+use crate::bulk::Terms;
+use crate::connection::{PeerPermit, Place, Watch};
+use crate::driver::Lifecycle;
+use crate::link::{self, Loans, PeerLoans, Setup};
 use crate::listener::Admission;
 use crate::{Addr, Config, Connection, Error, PeerInfo, Result, Transport, Wait};
 
@@ -26,7 +30,7 @@ pub(crate) async fn connect(config: &Config, endpoint: &HostPort) -> Result<Conn
     let mut stream = dial(config, endpoint, AddrKind::Tcp).await?;
     send(&mut stream, &config.hello().encode()).await?;
     let hello = receive_hello(&mut stream).await?;
-    start(config, stream, Role::Active, hello, None)
+    start(config, stream, Role::Active, hello, Place::default())
 }
 
 /// Tries each of the host's addresses. `kind` says which scheme an error names.
@@ -63,11 +67,14 @@ pub(crate) async fn accept(
     mut stream: TcpStream,
     hello: Hello,
 ) -> Result<Connection> {
-    let ticket = admission.admit(config).await.map_err(|error| refuse(&stream, error))?;
-    let config =
-        &if ticket.is_some() { config.clone().without_default_pool() } else { config.clone() };
-    send(&mut stream, &config.hello().encode()).await?;
-    start(config, stream, Role::Passive, hello, ticket)
+    let place = admission.admit(config).await.map_err(|error| refuse(&stream, error))?;
+    send(&mut stream, &Hello { depth: first_depth(config, &place), ..config.hello() }.encode())
+        .await?;
+    start(config, stream, Role::Passive, hello, place)
+}
+
+fn first_depth(config: &Config, place: &Place) -> usize {
+    if place.ticket.is_some() { config.queue_depth.min(LEAST_DEPTH) } else { config.queue_depth }
 }
 
 /// Tells the client that its handshake has failed with `error`, if the socket has room.
@@ -114,10 +121,10 @@ pub(crate) fn start(
     stream: TcpStream,
     role: Role,
     hello: Hello,
-    ticket: Option<PeerPermit>,
+    place: Place,
 ) -> Result<Connection> {
     let mut config = config.clone().link_timeout(config.link_timeout.max(LEAST_LINK_TIMEOUT));
-    if ticket.is_some() {
+    if place.ticket.is_some() {
         // The queue spins as its user asked. A task for each peer must not.
         config.wait = Wait::Sleep;
     }
@@ -125,16 +132,30 @@ pub(crate) fn start(
         .map(|address| address.ok().map(|address| Addr(AddrKind::Tcp(HostPort::Ip(address)))));
     let socket = stream.into_std().map_err(|error| Error::io("cannot wait on a socket", error))?;
     let socket = Arc::new(OwnedFd::from(socket));
+    let (account, depth) = (place.account(Lifecycle::new()), first_depth(&config, &place));
+    let pool_len = config.pool_shared_with(&hello);
+    let terms =
+        Terms { pool_len, is_unlimited: role == Role::Passive, streams: true, ..Terms::default() };
+    let incoming = PeerLoans::new(pool_len, terms.paging, &account);
+    let (window, pool) = (
+        Window::new(depth, config.queue_depth, &account),
+        incoming.as_ref().map(|it| it.pool.clone()),
+    );
     let setup = Setup {
-        fabric: TcpFabric::new(socket.clone(), &config, &hello)?,
-        link: Link::new(role, config.queue_depth, hello.depth),
+        fabric: TcpFabric::new(socket.clone(), &config, &hello, window, pool)?,
+        link: Link::new(role, depth, hello.depth),
         hello,
         peer: PeerInfo { transport: Transport::Tcp, addr, cred: None },
         watch: Watch::Descriptor(socket),
-        ticket: ticket.clone(),
+        ticket: place.ticket.clone(),
+        account,
+        loans: incoming.map(|incoming| Loans { incoming, terms, carrier: carrier::new }),
         open_remote: None,
     };
-    Ok(Connection { local_addr, ..link::start(&config, setup, PeerPlace { _ticket: ticket })? })
+    Ok(Connection {
+        local_addr,
+        ..link::start(&config, setup, PeerPlace { _ticket: place.ticket })?
+    })
 }
 
 /// Keeps a peer's place in its fan-in queue until the socket is shut.

@@ -1,4 +1,4 @@
-//! Reads the stream into chunks of memory, in which packets stay until their slots are free.
+//! Reads the stream into buffers, in which packets stay until their slots are free.
 #![allow(unsafe_code)]
 
 use std::io::IoSliceMut;
@@ -8,20 +8,20 @@ use rustix::io::Errno;
 use rustix::net::{RecvAncillaryBuffer, RecvFlags, recv, recvmsg};
 use verbstream_pages::Memory;
 use verbstream_proto::{
-    PACKET_LEN, PREFIX_LEN, Violation, first_loan, first_packet, first_progress,
+    PACKET_LEN, PREFIX_LEN, Violation, first_chunk, first_packet, first_progress,
 };
 
 use super::landing::Landing;
 use super::outbound::broken;
+use crate::bulk::PeerPool;
 use crate::error::{Error, Result};
 use crate::link::{Completion, SlotKeeper};
-use crate::recv::PeerPool;
 
 /// The most that one system call reads. A guess: seven full packets.
-const CHUNK_LEN: usize = 128 << 10;
+const BUFFER_LEN: usize = 128 << 10;
 /// Reads in one poll, beyond one for each slot. Only keepalives, which need no credit, come to that.
 const EXTRA_READS: usize = 16;
-/// An idle link keeps this much of a chunk, so that keepalives do not map it again and again.
+/// An idle link keeps this much of a buffer, so that keepalives do not map it again and again.
 const KEPT_LEN: usize = 4096;
 
 /// After a loan, a read takes only this much, since more could be the start of the next loan.
@@ -29,26 +29,26 @@ const WARY_LEN: usize = 512;
 /// A poll ends once it has read this much of loans, so that the messages are handed over.
 const LOAN_BYTES_PER_POLL: usize = 1 << 20;
 
-struct Chunk {
+struct Buffer {
     memory: Memory,
     /// The slots whose packets are in it.
     packets: usize,
 }
 
-/// There is at most a chunk for each slot and one more, and usually only enough to hold the window.
+/// There is at most a buffer for each slot and one more, and usually only enough to hold the window.
 #[derive(Default)]
 pub(super) struct Inbound {
-    chunks: Vec<Chunk>,
-    /// The chunk that is being filled, and its bytes that are not yet a whole packet.
+    buffers: Vec<Buffer>,
+    /// The buffer that is being filled, and its bytes that are not yet a whole packet.
     current: usize,
     start: usize,
     end: usize,
-    /// The furthest that a chunk was filled since its pages were last freed.
+    /// The furthest that a buffer was filled since its pages were last freed.
     most_filled: usize,
-    /// For each slot in use, its chunk.
-    chunk_of: Vec<usize>,
+    /// For each slot in use, its buffer.
+    buffer_of: Vec<usize>,
     free_slots: Vec<usize>,
-    pub(super) landing: Option<Box<Landing>>,
+    landing: Option<Landing>,
     is_wary: bool,
     loan_bytes: usize,
     /// The bytes that have come, and those of ours that the peer says it has.
@@ -59,17 +59,23 @@ pub(super) struct Inbound {
 impl SlotKeeper for Inbound {}
 
 impl Inbound {
-    pub(super) fn new(slots: usize) -> Result<Self> {
-        let (chunk_of, free_slots) = (vec![0; slots], (0..slots).rev().collect());
-        Ok(Self { chunks: vec![Chunk::new()?], chunk_of, free_slots, ..Self::default() })
+    pub(super) fn new(slots: usize, landing: Option<Landing>) -> Result<Self> {
+        let (buffer_of, free_slots) = (vec![0; slots], (0..slots).rev().collect());
+        Ok(Self {
+            buffers: vec![Buffer::new()?],
+            buffer_of,
+            free_slots,
+            landing,
+            ..Self::default()
+        })
     }
 
     pub(super) fn slots(&self) -> usize {
-        self.chunk_of.len()
+        self.buffer_of.len()
     }
 
     pub(super) fn free(&mut self, slots: &[usize]) {
-        slots.iter().for_each(|&slot| self.chunks[self.chunk_of[slot]].packets -= 1);
+        slots.iter().for_each(|&slot| self.buffers[self.buffer_of[slot]].packets -= 1);
         self.free_slots.extend(slots);
     }
 
@@ -116,9 +122,9 @@ impl Inbound {
     #[inline]
     fn fill(&mut self, socket: BorrowedFd<'_>) -> Result<bool> {
         self.make_room()?;
-        let base = self.chunks[self.current].memory.as_ptr();
-        let room = (CHUNK_LEN - self.end).min(if self.is_wary { WARY_LEN } else { CHUNK_LEN });
-        // SAFETY: the range is inside the chunk, and after every packet in it.
+        let base = self.buffers[self.current].memory.as_ptr();
+        let room = (BUFFER_LEN - self.end).min(if self.is_wary { WARY_LEN } else { BUFFER_LEN });
+        // SAFETY: the range is inside the buffer, and after every packet in it.
         let space = unsafe { std::slice::from_raw_parts_mut(base.add(self.end), room) };
         let mut landing = self.landing.as_mut().filter(|landing| landing.is_arriving());
         let received = match &mut landing {
@@ -149,24 +155,24 @@ impl Inbound {
     /// What was read, and is no packet yet.
     #[inline]
     fn unsplit<'a>(&self) -> &'a [u8] {
-        let start = self.chunks[self.current].memory.as_ptr().wrapping_add(self.start);
-        // SAFETY: the range is inside the chunk. The callers use it only until the next read, or
-        // give it a slot, which keeps the chunk from being written.
+        let start = self.buffers[self.current].memory.as_ptr().wrapping_add(self.start);
+        // SAFETY: the range is inside the buffer. The callers use it only until the next read, or
+        // give it a slot, which keeps the buffer from being written.
         unsafe { std::slice::from_raw_parts(start, self.end - self.start) }
     }
 
     #[inline]
     fn take_slot(&mut self) -> Option<usize> {
         let slot = self.free_slots.pop()?;
-        self.chunk_of[slot] = self.current;
-        self.chunks[self.current].packets += 1;
+        self.buffer_of[slot] = self.current;
+        self.buffers[self.current].packets += 1;
         Some(slot)
     }
 
     fn split(&mut self, take: &mut impl FnMut(Completion<'_>)) -> Result<(), Violation> {
         loop {
-            if let Some((first, len)) = first_loan(self.unsplit()) {
-                self.begin_loan(first, len)?;
+            if let Some((offset, len)) = first_chunk(self.unsplit()) {
+                self.begin_loan(offset, len)?;
                 continue;
             }
             if let Some(delivered) = first_progress(self.unsplit()) {
@@ -182,11 +188,11 @@ impl Inbound {
         }
     }
 
-    /// Moves what has come of a loan to its place. The rest is read there.
-    fn begin_loan(&mut self, first: usize, len: usize) -> Result<(), Violation> {
+    /// Moves what has come of a loan's chunk to its place. The rest is read there.
+    fn begin_loan(&mut self, offset: usize, len: usize) -> Result<(), Violation> {
         let early = &self.unsplit()[PREFIX_LEN..];
         let landing = self.landing.as_mut().ok_or(PeerPool::MISSING)?;
-        landing.begin(first, len)?;
+        landing.begin(offset, len)?;
         let space = landing.space();
         let len = early.len().min(space.len());
         space[..len].copy_from_slice(&early[..len]);
@@ -194,36 +200,35 @@ impl Inbound {
         Ok(())
     }
 
-    /// Sees that the packet which has begun will fit. It starts a chunk afresh whenever it can, so
+    /// Sees that the packet which has begun will fit. It starts a buffer afresh whenever it can, so
     /// that light traffic touches few pages.
     fn make_room(&mut self) -> Result<()> {
-        let is_spent = self.chunks[self.current].packets == 0;
-        if self.start == 0 || (!is_spent && self.start + PREFIX_LEN + PACKET_LEN <= CHUNK_LEN) {
+        let is_spent = self.buffers[self.current].packets == 0;
+        if self.start == 0 || (!is_spent && self.start + PREFIX_LEN + PACKET_LEN <= BUFFER_LEN) {
             return Ok(());
         }
-        let spent = self.chunks.iter().position(|chunk| chunk.packets == 0);
-        let next = spent.unwrap_or(self.chunks.len());
+        let spent = self.buffers.iter().position(|buffer| buffer.packets == 0);
+        let next = spent.unwrap_or(self.buffers.len());
         if spent.is_none() {
-            self.chunks.push(Chunk::new()?);
+            self.buffers.push(Buffer::new()?);
         }
-        let [from, to] = [self.current, next].map(|index| self.chunks[index].memory.as_ptr());
-        // SAFETY: both ranges are inside their chunks, and the second chunk has no packets.
+        let [from, to] = [self.current, next].map(|index| self.buffers[index].memory.as_ptr());
+        // SAFETY: both ranges are inside their buffers, and the second buffer has no packets.
         unsafe { to.copy_from(from.add(self.start), self.end - self.start) };
         (self.current, self.start, self.end) = (next, 0, self.end - self.start);
         Ok(())
     }
 
-    /// Gives the memory of chunks that are not in use back to the system.
+    /// Gives the memory of buffers that are not in use back to the system.
     pub(super) fn shrink(&mut self) -> Result<()> {
-        self.landing.iter().for_each(|landing| landing.shrink());
-        let last_used = self.chunks.iter().rposition(|chunk| chunk.packets > 0);
-        self.chunks.truncate(last_used.unwrap_or(0).max(self.current) + 1);
+        let last_used = self.buffers.iter().rposition(|buffer| buffer.packets > 0);
+        self.buffers.truncate(last_used.unwrap_or(0).max(self.current) + 1);
         if std::mem::take(&mut self.most_filled) > KEPT_LEN {
-            for (index, chunk) in self.chunks.iter_mut().enumerate() {
-                if chunk.packets == 0 && (index != self.current || self.start == self.end) {
-                    *chunk = Chunk::new()?;
+            for (index, buffer) in self.buffers.iter_mut().enumerate() {
+                if buffer.packets == 0 && (index != self.current || self.start == self.end) {
+                    *buffer = Buffer::new()?;
                 } else {
-                    self.most_filled = CHUNK_LEN;
+                    self.most_filled = BUFFER_LEN;
                 }
             }
         }
@@ -231,8 +236,8 @@ impl Inbound {
     }
 }
 
-impl Chunk {
+impl Buffer {
     fn new() -> Result<Self> {
-        Ok(Self { memory: Memory::new(CHUNK_LEN).map_err(Error::mapping)?, packets: 0 })
+        Ok(Self { memory: Memory::new(BUFFER_LEN).map_err(Error::mapping)?, packets: 0 })
     }
 }

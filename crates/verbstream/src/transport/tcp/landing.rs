@@ -1,4 +1,4 @@
-//! Reads the bytes of a loan from the stream straight into the pool that they are delivered in.
+//! Reads the chunks of a loan from the stream straight into the pool that it is delivered in.
 #![allow(unsafe_code)]
 
 use std::ops::Range;
@@ -7,31 +7,32 @@ use std::sync::Arc;
 use verbstream_pages::Memory;
 use verbstream_proto::{PREFIX_LEN, Violation};
 
-use crate::link::PeerLoans;
+use crate::bulk::PeerPool;
 
 pub(super) struct Landing {
-    loans: PeerLoans,
+    pool: Arc<PeerPool>,
     /// Made for the first loan.
     memory: Option<Arc<Memory>>,
-    /// The first granule of the loan that is arriving, and its bytes that have yet to.
-    first: usize,
+    /// The granules of the chunk that is arriving, and its bytes that have yet to.
+    span: Range<usize>,
     missing: Range<usize>,
 }
 
 impl Landing {
-    pub(super) fn new(loans: PeerLoans) -> Self {
-        Self { loans, memory: None, first: 0, missing: 0..0 }
+    pub(super) fn new(pool: Arc<PeerPool>) -> Self {
+        Self { pool, memory: None, span: 0..0, missing: 0..0 }
     }
 
-    pub(super) fn begin(&mut self, first: usize, len: usize) -> Result<(), Violation> {
-        let PeerLoans { pool, pool_len, .. } = &self.loans;
+    pub(super) fn begin(&mut self, offset: usize, len: usize) -> Result<(), Violation> {
         if self.memory.is_none() {
-            let memory = Arc::new(Memory::new(*pool_len).map_err(|_| Violation::OUT_OF_MEMORY)?);
+            let memory =
+                Arc::new(Memory::new(self.pool.len).map_err(|_| Violation::OUT_OF_MEMORY)?);
             // SAFETY: only `space` writes to it.
-            unsafe { pool.open(self.memory.insert(memory).clone(), *pool_len, false) };
+            unsafe { self.pool.open(self.memory.insert(memory).clone()) };
         }
-        let offset = pool.reserve(first, len)?;
-        (self.first, self.missing) = (first, offset..offset + len.next_multiple_of(PREFIX_LEN));
+        let padded = len.next_multiple_of(PREFIX_LEN);
+        (self.span, self.missing) = (self.pool.reserve(offset, padded)?, offset..offset + padded);
+        self.advance(0);
         Ok(())
     }
 
@@ -46,24 +47,19 @@ impl Landing {
         // SAFETY: the range is inside the granules that `begin` reserved, which have not landed.
         unsafe {
             std::slice::from_raw_parts_mut(
-                memory.as_ptr().add(self.missing.start),
+                memory.at(self.missing.start).as_ptr(),
                 self.missing.len(),
             )
         }
     }
 
-    /// Reports that `len` bytes have come, and says how many of them were the loan's.
+    /// Reports that `len` bytes have come, and says how many of them were the chunk's.
     pub(super) fn advance(&mut self, len: usize) -> usize {
         let len = len.min(self.missing.len());
         self.missing.start += len;
-        if len > 0 && !self.is_arriving() {
-            self.loans.pool.mark_landed(self.first);
+        if !self.is_arriving() {
+            self.pool.mark_landed(std::mem::take(&mut self.span));
         }
         len
-    }
-
-    pub(super) fn shrink(&self) {
-        // SAFETY: `begin` mapped it.
-        unsafe { self.loans.pool.free_pages() };
     }
 }

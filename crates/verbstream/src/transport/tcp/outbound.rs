@@ -11,12 +11,12 @@ use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendFlags, send, sendmsg};
 use verbstream_pages::Memory;
 use verbstream_proto::{
-    CONTROL_LEN, MAX_CONTEXTS, PREFIX_LEN, length_prefix, loan_prefix, progress_prefix,
+    CONTROL_LEN, MAX_CHUNK_LEN, MAX_CONTEXTS, PREFIX_LEN, chunk_prefix, length_prefix,
+    progress_prefix,
 };
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::{Body, Request};
-use crate::send::Outgoing;
 
 /// Enough for half of the default window in one write, with the link's control messages.
 pub(super) const SEND_DEPTH: usize = 40;
@@ -25,19 +25,26 @@ pub(super) const SEND_DEPTH: usize = 40;
 const SMALL_LEN: usize = 256;
 const FLAGS: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
 
-struct Unwritten {
-    prefix: [u8; PREFIX_LEN],
-    /// `None` for a prefix that stands alone, or for the bytes of the pool that are `loan`.
-    request: Option<Request>,
-    loan: Range<usize>,
-    /// The data of a piece that is no longer borrowed.
-    copy: Option<Box<[u8]>>,
+/// A message is streamed in chunks of this length. What the socket leaves of one is copied, and each
+/// costs the receiver a system call. A guess.
+const CHUNK_LEN: usize = 256 << 10;
+/// Enough for what a writer offers at once.
+const CHUNKS_PER_WRITE: usize = 8;
+
+enum Unwritten {
+    Request([u8; PREFIX_LEN], Request),
+    /// A keepalive, or a report of progress.
+    Prefix([u8; PREFIX_LEN]),
+    /// A chunk that lies in the pool.
+    Loan([u8; PREFIX_LEN], Arc<Memory>, Range<usize>),
+    /// What the socket left of a chunk that was streamed.
+    Rest(Vec<u8>),
 }
 
 #[derive(Default)]
 pub(super) struct Outbound {
     contexts: [Option<Arc<Memory>>; MAX_CONTEXTS],
-    pool: Option<Arc<Memory>>,
+
     queue: VecDeque<Unwritten>,
     /// The bytes of the first in `queue` that the kernel has.
     written: usize,
@@ -57,83 +64,83 @@ impl Outbound {
         Ok(self.contexts[index].insert(Arc::new(memory)).clone())
     }
 
-    /// Queues a request, or with `None` a keepalive.
-    ///
     /// # Safety
     ///
-    /// A packet lies in its context, and is not written until its completion is taken. Borrowed
-    /// bytes last until [`copy_borrowed`](Self::copy_borrowed).
-    pub(super) unsafe fn push(&mut self, request: Option<Request>) {
-        let len = match request.map(|request| request.body) {
-            Some(Body::Packet(packet)) => packet.len,
-            Some(Body::Piece { head, data } | Body::LastWord { head, data }) => {
-                head.len() + data.0.len()
-            }
-            Some(Body::Control { .. }) => CONTROL_LEN,
-            _ => 0,
+    /// A packet lies in its context, and is not written until its completion is taken. Borrowed bytes
+    /// last for as long as anything is written.
+    #[inline]
+    pub(super) unsafe fn push(&mut self, request: Request) {
+        let len = match request.body {
+            Body::Packet(packet) => packet.len,
+            Body::LastWord { head, data } => head.len() + data.0.len(),
+            Body::Control { .. } => CONTROL_LEN,
+            Body::Nothing | Body::Read => 0,
         };
-        self.queue.push_back(Unwritten {
-            prefix: length_prefix(len),
-            request,
-            loan: 0..0,
-            copy: None,
-        });
+        self.queue.push_back(Unwritten::Request(length_prefix(len), request));
+    }
+
+    pub(super) fn push_keepalive(&mut self) {
+        self.queue.push_back(Unwritten::Prefix(length_prefix(0)));
     }
 
     /// Queues a report of how much has arrived.
     pub(super) fn push_progress(&mut self, received: u64) {
-        let prefix = progress_prefix(received);
-        self.queue.push_back(Unwritten { prefix, request: None, loan: 0..0, copy: None });
+        self.queue.push_back(Unwritten::Prefix(progress_prefix(received)));
     }
 
-    /// Queues the bytes of a loan. If they are not in the pool yet, it writes what the socket takes
-    /// from where they lie, and copies only the rest.
+    /// Queues the bytes at `place` in `pool`.
     ///
     /// # Safety
     ///
-    /// The pool is the same each time. Nothing else uses the loan's range until the peer has it.
-    pub(super) unsafe fn push_loan(&mut self, socket: BorrowedFd<'_>, loan: &Outgoing<'_>) {
-        let &Outgoing { pool, offset, frame, uncopied } = loan;
-        let (pool, prefix) = (
-            self.pool.get_or_insert_with(|| pool.memory.clone()),
-            loan_prefix(frame.first, frame.len),
-        );
-        if let Some(mut rest) = uncopied.map(|bytes| &bytes[..frame.len]) {
-            if self.queue.is_empty() {
-                let slices = [&prefix, rest].map(IoSlice::new);
-                // A failure shows again in the write that follows.
-                self.written = sendmsg(socket, &slices, &mut SendAncillaryBuffer::default(), FLAGS)
-                    .unwrap_or(0);
-                rest = &rest[self.written.saturating_sub(PREFIX_LEN)..];
-            }
-            // SAFETY: the caller's promise, and this is the end of that range.
-            unsafe {
-                pool.as_ptr()
-                    .add(offset + frame.len - rest.len())
-                    .copy_from(rest.as_ptr(), rest.len())
-            };
+    /// Nothing writes them until the peer has them.
+    pub(super) unsafe fn push_loan(&mut self, pool: &Arc<Memory>, place: Range<usize>) {
+        for start in place.clone().step_by(MAX_CHUNK_LEN) {
+            let chunk = start..place.end.min(start + MAX_CHUNK_LEN);
+            self.queue.push_back(Unwritten::Loan(
+                chunk_prefix(start, chunk.len()),
+                pool.clone(),
+                chunk,
+            ));
         }
-        self.queue.push_back(Unwritten {
-            prefix,
-            request: None,
-            loan: offset..offset + frame.len,
-            copy: None,
-        });
     }
 
-    /// Copies the borrowed bytes that the socket has not taken.
-    #[inline]
-    pub(super) fn copy_borrowed(&mut self) {
-        for Unwritten { request, copy, .. } in &mut self.queue {
-            if let Some(Request {
-                body: Body::Piece { data, .. } | Body::LastWord { data, .. },
-                ..
-            }) = request
-            {
-                // SAFETY: the promise of `push`.
-                copy.get_or_insert_with(|| unsafe { data.0.as_ref() }.into());
-            }
+    /// Writes the start of `bytes` from where they lie, for `offset` in the peer's pool, and says how
+    /// many it has taken. Nothing may be queued.
+    pub(super) fn stream(
+        &mut self,
+        socket: BorrowedFd<'_>,
+        offset: usize,
+        bytes: &[u8],
+    ) -> Result<usize> {
+        let (mut prefixes, mut slices) =
+            ([[0; PREFIX_LEN]; CHUNKS_PER_WRITE], [[IoSlice::new(&[]); 3]; CHUNKS_PER_WRITE]);
+        for (index, ((prefix, slices), chunk)) in
+            prefixes.iter_mut().zip(&mut slices).zip(bytes.chunks(CHUNK_LEN)).enumerate()
+        {
+            *prefix = chunk_prefix(offset + index * CHUNK_LEN, chunk.len());
+            *slices = [&prefix[..], chunk, padding(chunk)].map(IoSlice::new);
         }
+        let mut written = accepted(sendmsg(
+            socket,
+            slices.as_flattened(),
+            &mut SendAncillaryBuffer::default(),
+            FLAGS,
+        ))?;
+        self.total += written as u64;
+        let mut taken = 0;
+        for parts in &slices {
+            if written == 0 {
+                break;
+            }
+            taken += parts[1].len();
+            let mut rest = Vec::new();
+            for part in parts {
+                rest.extend_from_slice(&part[written.min(part.len())..]);
+                written = written.saturating_sub(part.len());
+            }
+            self.queue.extend((!rest.is_empty()).then_some(Unwritten::Rest(rest)));
+        }
+        Ok(taken)
     }
 
     pub(super) fn bytes_written(&self) -> u64 {
@@ -179,11 +186,7 @@ impl Outbound {
             }
             _ => self.write_vectored(socket),
         };
-        match written {
-            Ok(len) => self.written += len,
-            Err(Errno::AGAIN) => {}
-            Err(error) => return Err(broken(error)),
-        }
+        self.written += accepted(written)?;
         self.complete_written();
         Ok(())
     }
@@ -207,8 +210,8 @@ impl Outbound {
         while let Some(first) = self.queue.front() {
             let len = self.parts(first).iter().map(|part| part.len()).sum();
             let Some(rest) = self.written.checked_sub(len) else { break };
-            if let Some(Request { id, body, signalled }) = first.request {
-                self.has_uncovered_packet |= matches!(body, Body::Packet(_) | Body::Piece { .. });
+            if let &Unwritten::Request(_, Request { id, body, signalled }) = first {
+                self.has_uncovered_packet |= matches!(body, Body::Packet(_));
                 if signalled {
                     self.completed = Some(id);
                     self.is_awaited |= std::mem::take(&mut self.has_uncovered_packet);
@@ -221,35 +224,39 @@ impl Outbound {
 
     #[inline]
     fn parts<'a>(&'a self, unwritten: &'a Unwritten) -> [&'a [u8]; 3] {
-        match unwritten.request.as_ref().map(|request| &request.body) {
-            Some(Body::Packet(packet)) => {
-                let context = self.contexts[packet.context].as_ref().expect("it was opened");
-                // SAFETY: the promise of `push`.
-                [&unwritten.prefix, &[], unsafe { packet.bytes(context) }]
-            }
-            Some(Body::Piece { head, data } | Body::LastWord { head, data }) => {
-                match &unwritten.copy {
-                    Some(copy) => [&unwritten.prefix, head, copy],
-                    // SAFETY: as above.
-                    None => [&unwritten.prefix, head, unsafe { data.0.as_ref() }],
+        match unwritten {
+            Unwritten::Request(prefix, request) => match &request.body {
+                Body::Packet(packet) => {
+                    let context = self.contexts[packet.context].as_ref().expect("it was opened");
+                    // SAFETY: the promise of `push`.
+                    [prefix, &[], unsafe { packet.bytes(context) }]
                 }
+                // SAFETY: as above.
+                Body::LastWord { head, data } => [prefix, head, unsafe { data.0.as_ref() }],
+                Body::Control { bytes, .. } => [prefix, &[], bytes],
+                Body::Nothing | Body::Read => [&[]; 3],
+            },
+            Unwritten::Prefix(prefix) => [prefix, &[], &[]],
+            Unwritten::Loan(prefix, pool, place) => {
+                // SAFETY: the promise of `push_loan`.
+                let chunk = unsafe {
+                    std::slice::from_raw_parts(pool.at(place.start).as_ptr(), place.len())
+                };
+                [prefix, chunk, padding(chunk)]
             }
-            Some(Body::Control { bytes, .. }) => [&unwritten.prefix, &[], bytes],
-            Some(Body::Nothing | Body::Read | Body::Write { .. }) => [&[]; 3],
-            None => {
-                let (start, len) = (unwritten.loan.start, unwritten.loan.len());
-                let loan = self.pool.as_ref().map_or(&[][..], |pool| {
-                    // SAFETY: the promise of `push_loan`.
-                    unsafe { std::slice::from_raw_parts(pool.as_ptr().add(start), len) }
-                });
-                [
-                    &unwritten.prefix,
-                    loan,
-                    &[0; PREFIX_LEN][..len.next_multiple_of(PREFIX_LEN) - len],
-                ]
-            }
+            Unwritten::Rest(rest) => [rest, &[], &[]],
         }
     }
+}
+
+fn padding(chunk: &[u8]) -> &'static [u8] {
+    &[0; PREFIX_LEN][..chunk.len().next_multiple_of(PREFIX_LEN) - chunk.len()]
+}
+
+/// How many bytes a write has taken.
+#[inline]
+fn accepted(written: rustix::io::Result<usize>) -> Result<usize> {
+    written.or_else(|error| if error == Errno::AGAIN { Ok(0) } else { Err(broken(error)) })
 }
 
 #[cold]

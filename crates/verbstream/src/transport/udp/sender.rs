@@ -61,7 +61,7 @@ pub(crate) async fn connect(config: &Config, targets: &Targets) -> Result<SendQu
         timer: Box::pin(tokio::time::sleep_until(Instant::now())),
         registration: None,
     };
-    datagram::send_queue(transmitter, max_len, config)
+    datagram::send_queue(transmitter, max_len, config, None)
 }
 
 /// A socket, and the interface that the settings or the address tie it to. This blocks.

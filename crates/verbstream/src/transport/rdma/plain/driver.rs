@@ -16,10 +16,10 @@ use super::prober::{self, ArrivalReads};
 use super::receiver::{PlainReceiver, slot_len};
 use super::sender::{self, PlainSender};
 use super::shared::PlainShared;
-use crate::connection::{JoinState, PeerPermit, Watch};
+use crate::connection::{JoinState, PeerPermit, Place, Watch};
 use crate::driver::{self, Driver};
 use crate::nic::{Completions, Events, device_removed, domain, needing};
-use crate::recv::{AnySource, Membership, SlotSource};
+use crate::recv::{AnySource, SlotSource};
 use crate::transport::rdma::cm::rdma_addr;
 use crate::{Config, Connection, Error, ErrorKind, PeerInfo, RecvQueue, Result, datagram};
 
@@ -74,40 +74,30 @@ impl Prepared {
     }
 
     /// Call it once the queue pair is connected.
-    pub(super) fn start(
-        self,
-        config: &Config,
-        events: Events,
-        ticket: Option<PeerPermit>,
-    ) -> Result<Connection> {
+    pub(super) fn start(self, config: &Config, events: Events, place: Place) -> Result<Connection> {
         let Self { control, receiver, mut sender, shared, device } = self;
         let probes = shared.is_iwarp && control.initiator_depth().map_err(Error::verbs)? > 0;
         sender.receipts = probes.then(ArrivalReads::default);
         let (max_len, slots) =
             (sender.max_len, config.plain.sizes(config.datagram_slots, shared.is_iwarp).1);
-        let tx = datagram::send_queue(sender, max_len, config)?;
-        let lifecycle = shared.lifecycle.clone();
+        let (lifecycle, account) =
+            (shared.lifecycle.clone(), place.account(shared.lifecycle.clone()));
+        let (tx, ticket) =
+            (datagram::send_queue(sender, max_len, config, Some(account.clone()))?, place.ticket);
         let rx =
             RecvQueue::new(SlotSource::new(receiver, slots, lifecycle.clone(), config), config);
-        let (membership, queue) = (Arc::<Membership>::default(), rx.stream.watcher());
+        let queue = rx.stream.watcher();
         let prober: ProbeLoop = match probes {
             true => Box::pin(prober::run(shared.clone(), queue.clone(), config.link_timeout)),
             false => Box::pin(pending()),
         };
-        let join_state = JoinState {
-            membership: membership.clone(),
-            lifecycle: lifecycle.clone(),
-            watch: Watch::Itself,
-            _ticket: ticket.clone(),
-        };
+        let join_state =
+            JoinState { account, pool: None, watch: Watch::Itself, _ticket: ticket.clone() };
         let addr = events.cm.id.peer_addr().map(rdma_addr);
         let local_addr = events.cm.id.local_addr().map(rdma_addr);
         let peer = PeerInfo { transport: crate::Transport::Rdma, addr, cred: None };
         let verbs = Some(ConnectionObjects { control, events, _ticket: ticket });
-        driver::spawn(
-            lifecycle,
-            PlainDriver { shared, verbs, queue, membership, prober, hang_up: None },
-        );
+        driver::spawn(lifecycle, PlainDriver { shared, verbs, queue, prober, hang_up: None });
         Ok(Connection {
             device: Some(device),
             local_addr,
@@ -130,7 +120,7 @@ struct PlainDriver {
     /// Until it stops.
     verbs: Option<ConnectionObjects>,
     queue: Watcher<AnySource>,
-    membership: Arc<Membership>,
+
     prober: ProbeLoop,
     /// The outcome of an iWARP connection, while the sender has yet to say what it lost.
     hang_up: Option<Result<()>>,
@@ -176,7 +166,7 @@ impl Driver for PlainDriver {
         self.queue.drain();
         // If this fails, the device is gone and runs nothing.
         let _ = self.verbs.as_ref().map(|verbs| verbs.control.fail());
-        self.membership.alert();
+        self.shared.lifecycle.announce();
         driver::destroy(self.verbs.take());
     }
 }

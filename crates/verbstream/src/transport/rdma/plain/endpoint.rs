@@ -94,7 +94,7 @@ impl Endpoint {
         let connected =
             blocking(move || end.control.connect(&route).map(|()| end).map_err(Error::verbs));
         let span = tracing::info_span!("connection", peer.qp_num, role = "plain");
-        async { connected.await?.start(&config, events, None) }.instrument(span).await
+        async { connected.await?.start(&config, events, Default::default()) }.instrument(span).await
     }
 }
 

@@ -4,7 +4,7 @@ use verbstream_verbs::{CmId, ConnectParams, raw};
 
 use super::RNR_TIMER;
 use super::driver::Prepared;
-use crate::connection::PeerPermit;
+use crate::connection::Place;
 use crate::nic::{Cm, Events, dial};
 use crate::transport::rdma::cm::{READ_DEPTH, RETRY_FOR_EVER, check_path, negotiate, reject};
 use crate::{Config, Connection, Error, Result, blocking};
@@ -19,14 +19,14 @@ pub(crate) async fn connect(config: &Config, cm: Cm) -> Result<Connection> {
     let (end, events, params) = prepared.await?;
     let (end, mut events) = dial(end, events, config.plain.private_data.to_vec(), params).await?;
     let private_data = events.established(|error, _| Error::verbs(error)).await?;
-    finish(config, end, events, private_data, None).await
+    finish(config, end, events, private_data, Place::default()).await
 }
 
 pub(crate) async fn accept(
     config: &Config,
     cm: Cm,
     private_data: Vec<u8>,
-    ticket: Option<PeerPermit>,
+    place: Place,
 ) -> Result<Connection> {
     let settings = config.clone();
     let accepted = blocking(move || {
@@ -41,7 +41,7 @@ pub(crate) async fn accept(
     });
     let (end, mut events) = accepted.await?;
     events.established(|error, _| Error::verbs(error)).await?;
-    finish(config, end, events, private_data, ticket).await
+    finish(config, end, events, private_data, place).await
 }
 
 /// This blocks.
@@ -63,7 +63,7 @@ async fn finish(
     end: Prepared,
     events: Events,
     private_data: Vec<u8>,
-    ticket: Option<PeerPermit>,
+    place: Place,
 ) -> Result<Connection> {
     let timed = blocking(move || {
         // iWARP has no such timer.
@@ -71,5 +71,5 @@ async fn finish(
         Ok((end, events))
     });
     let (end, events) = timed.await?;
-    Ok(Connection { private_data, ..end.start(config, events, ticket)? })
+    Ok(Connection { private_data, ..end.start(config, events, place)? })
 }

@@ -11,17 +11,15 @@ use verbstream_verbs::{
     WorkCompletion,
 };
 
-use super::loans::{Fetching, Loans, can_fetch};
+use super::loans::{Loans, can_fetch};
 use super::queues::{OwnQueues, Queues};
 use crate::config::Config;
 use crate::connection::PeerPermit;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::{
-    Body, Completion, Fabric, Packet, PeerLoans, PoolOpener, Proof, Request, SendContexts,
-    SlotKeeper, Traits,
+    Body, Completion, Fabric, Packet, Proof, Request, SendContexts, SlotKeeper, Traits,
 };
-use crate::nic::{domain, if_spare, post_error};
-use crate::send::{LoanRoute, Outgoing};
+use crate::nic::{domain, post_error};
 use crate::transport::rdma::one_sided::OneSided;
 use crate::transport::rdma::requests::{is_one_sided, receive_request, slot_of};
 use crate::transport::rdma::srq::{SharedReceives, SrqMember};
@@ -33,6 +31,8 @@ const CHAINS_IN_FLIGHT: usize = 3;
 /// Polls of the completion queue between the drains of a spin: about 0.3 µs on a card. A guess.
 const WATCH_POLLS: usize = 8;
 
+/// A locked pool is taken whole, so those of a queue's peers are this part of what they all may have.
+const POOLS_PER_QUEUE: usize = 4;
 /// A smaller pool would hold few messages that the window does not. A guess.
 const MIN_DEFAULT_POOL: usize = 4 << 20;
 
@@ -42,10 +42,7 @@ pub(super) struct RcFabric {
     pub(super) one_sided: Option<Box<OneSided>>,
     pub(super) qp: raw::QueuePair,
     /// Its windows go before the queue pair too; see `drop`.
-    pub(super) loans: Loans,
-    /// This end has offered to fetch loans, and so have both.
-    pub(super) offers_fetch: bool,
-    pub(super) fetches_loans: bool,
+    pub(super) loans: Option<Box<Loans>>,
     /// The user asked for no pool, so one is locked only if the memory can be spared by then.
     pub(super) has_default_pool: bool,
     pub(super) queues: Queues,
@@ -84,9 +81,7 @@ impl RcFabric {
         Self {
             one_sided,
             qp,
-            loans: Loans::default(),
-            offers_fetch: false,
-            fetches_loans: false,
+            loans: None,
             has_default_pool: false,
             queues,
             domain,
@@ -97,20 +92,19 @@ impl RcFabric {
         }
     }
 
-    /// `config`, with what this end offers for loans. It blocks.
-    pub(super) fn offer_loans(&mut self, id: &CmId, config: &Config) -> Result<Config> {
-        let mut config = config.clone();
-        if config.loan_pool.is_none() {
+    /// The bytes of the pool that this end offers. It blocks.
+    pub(super) fn offer_pool(&mut self, id: &CmId, config: &Config) -> Result<usize> {
+        let mut len = config.hello().pool_len;
+        if self.queues.member().is_some() {
+            len = len.min(config.pools_limit() / POOLS_PER_QUEUE);
+        }
+        self.has_default_pool = config.has_default_pool();
+        if self.has_default_pool {
             // There is one for each direction.
-            let len = config.pool_len().min(1 << (LockBudget::now().spare() / 2).max(1).ilog2());
-            config.offers_loans &= len >= MIN_DEFAULT_POOL && self.queues.member().is_none();
-            (config.loan_pool, self.has_default_pool) = (Some(len), true);
+            len = len.min(1 << (LockBudget::now().spare() / 2).max(1).ilog2());
+            len = if len >= MIN_DEFAULT_POOL { len } else { 0 };
         }
-        let offers_pool = config.pool_shared_with(&config.hello()) > 0;
-        if offers_pool && can_fetch(&self.domain, id).map_err(Error::verbs)? {
-            config.fetches = true;
-        }
-        Ok(config)
+        Ok(if len > 0 && can_fetch(&self.domain, id).map_err(Error::verbs)? { len } else { 0 })
     }
 
     /// Once the queue pair is connected, chooses how to learn what has reached an iWARP peer.
@@ -133,7 +127,7 @@ unsafe impl Fabric for RcFabric {
     fn traits(&self) -> Traits {
         Traits {
             send_depth: self.queues.depths().messages
-                - self.loans.fetching().map_or(0, |_| Fetching::SLOTS),
+                - self.loans.as_deref().map_or(0, |_| Loans::SLOTS),
             send_window: self.queues.send_window(),
             slots: self.slot_memory.len() / self.slot_len,
             proof: self.proof,
@@ -142,27 +136,7 @@ unsafe impl Fabric for RcFabric {
             packets_per_post: 1,
             chains_in_flight: CHAINS_IN_FLIGHT,
             has_locked_contexts: !self.queues.is_staged(),
-            loan_route: if self.fetches_loans { LoanRoute::Fetched } else { LoanRoute::Written },
         }
-    }
-
-    fn start_loans(&mut self, peer: PeerLoans) {
-        if self.fetches_loans {
-            self.loans = Loans::Fetched(Box::new(Fetching::new(peer)));
-        }
-    }
-
-    fn pool_opener(&mut self) -> PoolOpener {
-        let open = self.loans.pool_opener(&self.domain);
-        if self.has_default_pool { Box::new(|len| if_spare(len, || open(len))) } else { open }
-    }
-
-    fn deregister_pool(&mut self) {
-        self.loans.deregister_pool();
-    }
-
-    fn expose_loan(&mut self, loan: &mut Outgoing<'_>) -> Result<bool> {
-        Ok(self.loans.fetching_mut().is_none_or(|loans| loans.lender.expose(loan)))
     }
 
     fn open_context(&mut self, index: usize) -> Result<Arc<Memory>> {
@@ -179,7 +153,7 @@ unsafe impl Fabric for RcFabric {
 
     #[inline]
     unsafe fn post<'a>(&mut self, requests: impl Iterator<Item = &'a Request>) -> Result<()> {
-        let (queues, loans, peer_beacon) = (&self.queues, &self.loans, self.peer_beacon);
+        let (queues, peer_beacon) = (&self.queues, self.peer_beacon);
         let chain = requests.map(|&Request { id, ref body, signalled }| {
             let request = match body {
                 // SAFETY: the caller's promise.
@@ -201,8 +175,7 @@ unsafe impl Fabric for RcFabric {
                     };
                     SendRequest::new(id, region, offset, len)
                 }
-                Body::Piece { .. } => unreachable!("a device reads only registered memory"),
-                &Body::Write { offset, len, to } => loans.write(id, (offset, len), to),
+
                 Body::Nothing => SendRequest::empty_write(id),
                 Body::Read => {
                     let (from, into) = peer_beacon.zip(queues.beacon()).expect("it is iWARP");
@@ -242,7 +215,7 @@ unsafe impl Fabric for RcFabric {
     #[inline]
     fn poll(&mut self, mut take: impl FnMut(Completion<'_>)) -> Result<()> {
         let Self { one_sided, qp, loans, queues, slot_memory, slot_len, proof, .. } = self;
-        let (is_iwarp, mut loans) = (*proof != Proof::Completion, loans.fetching_mut());
+        let (is_iwarp, mut loans) = (*proof != Proof::Completion, loans.as_deref_mut());
         let mut take_one = |completion: &WorkCompletion| {
             let answered = || !is_iwarp || completion.opcode() == Some(Opcode::Read);
             let completion = match (slot_of(completion), one_sided.as_deref_mut()) {
@@ -264,7 +237,7 @@ unsafe impl Fabric for RcFabric {
                     let bytes = unsafe { std::slice::from_raw_parts(start, completion.byte_len()) };
                     Completion::Packet { slot, bytes }
                 }
-                (None, _) if Fetching::owns(completion) => {
+                (None, _) if Loans::owns(completion) => {
                     qp.sends.complete(completion);
                     loans.iter_mut().for_each(|loans| loans.complete(completion));
                     Completion::Other { answered: completion.opcode() == Some(Opcode::Read) }
@@ -299,7 +272,7 @@ unsafe impl Fabric for RcFabric {
     #[inline(always)]
     fn poll_lone(&mut self, take: impl FnOnce(usize, &[u8]) -> bool) -> bool {
         let Queues::Own(own) = &mut self.queues else { return false };
-        if self.loans.fetching().is_some_and(|loans| loans.fetcher.is_busy()) {
+        if self.loans.as_deref().is_some_and(|loans| loans.fetcher.is_busy()) {
             return false;
         }
         let [completion] = own.completions.peek() else { return false };
@@ -342,18 +315,18 @@ unsafe impl Fabric for RcFabric {
             }
             None => link.hold_data(false),
         }
-        self.loans.fetching_mut().map_or(Ok(()), |loans| loans.post(&mut self.qp.sends, link))
+        self.loans.as_deref_mut().map_or(Ok(()), |loans| loans.post(&mut self.qp.sends, link))
     }
 
     #[inline]
     fn is_busy(&self) -> bool {
         self.one_sided.as_deref().is_some_and(OneSided::is_busy)
-            || self.loans.fetching().is_some_and(Fetching::is_busy)
+            || self.loans.as_deref().is_some_and(Loans::is_busy)
     }
 
-    fn tick(&mut self, link: &mut Link) -> Result<()> {
-        if let Queues::Shared(member) = &mut self.queues {
-            member.recall_if_idle(link);
+    fn shrink(&mut self, link: &mut Link) -> Result<()> {
+        if self.queues.member().is_some() {
+            link.shrink_allotment(0);
         }
         Ok(())
     }
@@ -367,7 +340,7 @@ unsafe impl Fabric for RcFabric {
             Queues::Own(_) => Box::new(self.slot_memory.clone()),
             Queues::Shared(member) => member.slot_keeper(),
         };
-        if let Some(loans) = self.loans.fetching_mut() {
+        if let Some(loans) = self.loans.as_deref_mut() {
             // SAFETY: they have completed, and the link never saw them.
             unsafe { keeper.give_back(&loans.fetcher.abandon()) };
         }
@@ -383,11 +356,11 @@ impl Drop for RcFabric {
             let _ = self.qp.control.fail();
             member.refresh();
         }
-        if let Some(loans) = self.loans.fetching_mut() {
-            if loans.lender.is_busy() {
+        if let Some(loans) = self.loans.as_deref_mut() {
+            if loans.windows.is_busy() {
                 let _ = self.qp.control.fail();
             }
-            loans.lender = Default::default();
+            loans.windows = Default::default();
         }
     }
 }

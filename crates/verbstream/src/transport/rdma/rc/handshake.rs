@@ -3,14 +3,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use verbstream_proto::{Beacon, HELLO_LEN, HandshakeError, Hello, Link, Refusal, Role};
+use verbstream_proto::{Beacon, HELLO_LEN, HandshakeError, Hello, Link, Refusal, Role, TOKEN_LEN};
 use verbstream_verbs::{CmId, ConnectParams, LockBudget, RemoteAddress};
 
+use super::carrier;
 use super::fabric::RcFabric;
+use super::loans::{Loans, MAX_UNFETCHED};
 use super::monitor::RcMonitor;
 use super::remote;
-use crate::connection::{PeerPermit, Watch};
-use crate::link::{self, Setup};
+use crate::bulk::{Paging, Terms};
+use crate::connection::{PeerPermit, Place, Watch};
+use crate::driver::Lifecycle;
+use crate::link::{self, PeerLoans, Setup};
 use crate::listener::Admission;
 use crate::nic::{Cm, Events, dial, if_spare};
 use crate::transport::rdma::cm::{
@@ -51,6 +55,14 @@ impl Greeting {
     }
 }
 
+/// One end, with its receives posted, before the peer can send.
+struct Prepared {
+    fabric: RcFabric,
+    /// The settings that it has taken.
+    config: Config,
+    hello: Hello,
+}
+
 /// `hello`, and the beacon of `fabric`.
 fn greeting(hello: Hello, fabric: &RcFabric) -> Vec<u8> {
     let address = fabric.queues.beacon().map(|beacon| beacon.remote_address());
@@ -59,17 +71,17 @@ fn greeting(hello: Hello, fabric: &RcFabric) -> Vec<u8> {
 }
 
 /// `cm` has a route to the peer.
-pub(crate) async fn connect(config: &Config, cm: Cm) -> Result<Connection> {
+pub(crate) async fn connect(config: &Config, cm: Cm, token: &[u8]) -> Result<Connection> {
     let settings = config.clone();
     let prepared = blocking(move || {
-        let (config, fabric, params) = prepare(&settings, &cm.id, None)?;
-        Events::new(&fabric.qp.control, cm).map(|events| (config, fabric, events, params))
+        let (end, params) = prepare(&settings, &cm.id, None)?;
+        Events::new(&end.fabric.qp.control, cm).map(|events| (end, events, params))
     });
-    let (config, fabric, events, params) = prepared.await?;
-    let hello = [&greeting(config.hello(), &fabric), config.token.given()].concat();
-    let (fabric, mut events) = dial(fabric, events, hello, params).await?;
+    let (end, events, params) = prepared.await?;
+    let hello = [&greeting(end.hello, &end.fabric), token].concat();
+    let (end, mut events) = dial(end, events, hello, params).await?;
     let peer = Greeting::decode(&events.established(explain_rejection).await?)?;
-    start(&config, fabric, events, Role::Active, peer, None)
+    start(end, events, Role::Active, peer, Place::default())
 }
 
 pub(crate) async fn accept(
@@ -80,68 +92,67 @@ pub(crate) async fn accept(
     private_data: &[u8],
 ) -> Result<Connection> {
     let peer = Greeting::decode(private_data).map_err(|error| refuse(&cm.id, error))?;
-    let ticket = admission.admit(&config).await.map_err(|error| refuse(&cm.id, error))?;
+    let place = admission.admit(&config).await.map_err(|error| refuse(&cm.id, error))?;
     // A queue spins as its user asked. A task for each peer must not.
-    let config = if ticket.is_some() { config.wait(Wait::Sleep) } else { config };
-    let sharing = ticket.clone().map(|ticket| (srqs, ticket));
-    let (config, fabric, mut events) = blocking(move || answer(&config, cm, sharing)).await?;
+    let config = if place.ticket.is_some() { config.wait(Wait::Sleep) } else { config };
+    let sharing = place.ticket.clone().map(|ticket| (srqs, ticket));
+    let (end, mut events) = blocking(move || answer(&config, cm, sharing)).await?;
     events.established(explain_rejection).await?;
-    let token = private_data.iter().skip(TOKEN_OFFSET).take(config.token.expected_len());
-    let connection = start(&config, fabric, events, Role::Passive, peer, ticket)?;
-    Ok(Connection { private_data: token.copied().collect(), ..connection })
+    let token =
+        private_data.get(TOKEN_OFFSET..).and_then(<[u8]>::first_chunk::<TOKEN_LEN>).copied();
+    Ok(Connection { token, ..start(end, events, Role::Passive, peer, place)? })
 }
 
-/// Accepts or refuses a request, and gives the settings that it offered. This blocks.
-fn answer(config: &Config, cm: Cm, sharing: Sharing) -> Result<(Config, RcFabric, Events)> {
+/// Accepts or refuses a request. This blocks.
+fn answer(config: &Config, cm: Cm, sharing: Sharing) -> Result<(Prepared, Events)> {
     check_path(&cm.id, config, &Refusal::Mtu.encode())?;
-    let (config, fabric, params) =
-        prepare(config, &cm.id, sharing).map_err(|error| refuse(&cm.id, error))?;
-    let events = Events::new(&fabric.qp.control, cm)?;
-    let (id, member) = (&events.cm.id, fabric.queues.member());
-    let hello = member.map_or(config.hello(), |member| Hello {
-        depth: Link::POOLED_DEPTH,
-        packet_len: member.packet_len(),
-        ..config.hello()
-    });
-    let hello = greeting(hello, &fabric);
+    let (end, params) = prepare(config, &cm.id, sharing).map_err(|error| refuse(&cm.id, error))?;
+    let events = Events::new(&end.fabric.qp.control, cm)?;
+    let (id, hello) = (&events.cm.id, greeting(end.hello, &end.fabric));
     id.accept(&params.private_data(&hello)).map_err(|error| refuse(id, Error::verbs(error)))?;
-    if member.is_some() {
+    if end.fabric.queues.member().is_some() {
         // iWARP has no such timer.
-        let _ = fabric.qp.control.set_min_rnr_timer(SHARED_RNR_TIMER);
+        let _ = end.fabric.qp.control.set_min_rnr_timer(SHARED_RNR_TIMER);
     }
-    Ok((config, fabric, events))
+    Ok((end, events))
 }
 
 pub(crate) fn refuse(id: &CmId, error: Error) -> Error {
     reject(id, &error.refusal().encode(), error)
 }
 
-/// Makes one end, with its receives posted, before the peer can send, and gives the settings that it
-/// offers. This blocks.
+/// This blocks.
 fn prepare(
     config: &Config,
     id: &CmId,
     sharing: Sharing,
-) -> Result<(Config, RcFabric, ConnectParams<'static>)> {
-    let Some((srqs, ticket)) = sharing else {
+) -> Result<(Prepared, ConnectParams<'static>)> {
+    let (params, (config, mut fabric)) = match sharing {
         // Credits make receiver-not-ready retries needless, so none is allowed.
-        let params = negotiate(id, config, READ_DEPTH)?.rnr_retry_count(0);
-        let (config, mut fabric) = with_own_queues(config, id)?;
-        let config = fabric.offer_loans(id, &config)?;
-        tracing::debug!(
+        None => {
+            (negotiate(id, config, READ_DEPTH)?.rnr_retry_count(0), with_own_queues(config, id)?)
+        }
+        Some((srqs, ticket)) => {
+            let params = negotiate(id, config, Depths::SHARED.remote as u8)?;
+            let srq = srqs.on(&id.device().map_err(Error::verbs)?, config)?;
+            (
+                params.rnr_retry_count(RETRY_FOR_EVER),
+                (config.clone(), RcFabric::sharing(id, srq, ticket)?),
+            )
+        }
+    };
+    let mut hello = Hello { pool_len: fabric.offer_pool(id, &config)?, ..config.hello() };
+    match fabric.queues.member() {
+        Some(member) => (hello.depth, hello.packet_len) = (Link::POOLED_DEPTH, member.packet_len()),
+        None => tracing::debug!(
             locked_memory = %LockBudget::now(),
             queue_depth = config.queue_depth,
             send_window = config.network.context_len(0),
-            loan_pool = config.pool_shared_with(&config.hello()),
+            loan_pool = hello.pool_len,
             "sized the connection"
-        );
-        return Ok((config, fabric, params));
-    };
-    let params =
-        negotiate(id, config, Depths::SHARED.remote as u8)?.rnr_retry_count(RETRY_FOR_EVER);
-    let srq = srqs.on(&id.device().map_err(Error::verbs)?, config)?;
-    let mut fabric = RcFabric::sharing(id, srq, ticket)?;
-    Ok((fabric.offer_loans(id, config)?, fabric, params))
+        ),
+    }
+    Ok((Prepared { fabric, config, hello }, params))
 }
 
 /// Takes the wide defaults if their memory can be spared, and really is granted.
@@ -166,16 +177,22 @@ fn explain_rejection(error: verbstream_verbs::Error, private_data: &[u8]) -> Err
 }
 
 fn start(
-    config: &Config,
-    mut fabric: RcFabric,
+    Prepared { mut fabric, config, hello: ours }: Prepared,
     events: Events,
     role: Role,
     Greeting { mut hello, beacon }: Greeting,
-    ticket: Option<PeerPermit>,
+    place: Place,
 ) -> Result<Connection> {
     fabric.choose_proof(RemoteAddress { address: beacon.address, key: beacon.key })?;
-    fabric.offers_fetch = config.fetches;
-    fabric.fetches_loans = fabric.offers_fetch && hello.fetches;
+    let (account, pool_len) = (place.account(Lifecycle::new()), ours.pool_shared_with(&hello));
+    let terms = Terms {
+        pool_len,
+        paging: Paging::Locked,
+        most_unfetched: Some(MAX_UNFETCHED),
+        ..Terms::default()
+    };
+    let incoming = PeerLoans::new(pool_len, terms.paging, &account);
+    fabric.loans = incoming.clone().map(Loans::new);
     let (link, watch) = match fabric.queues.member() {
         Some(member) => {
             // Our packets leave from buffers of that length.
@@ -188,7 +205,18 @@ fn start(
     let [local_addr, addr] =
         [events.cm.id.local_addr(), events.cm.id.peer_addr()].map(|addr| addr.map(rdma_addr));
     let peer = PeerInfo { transport: Transport::Rdma, addr, cred: None };
-    let monitor = RcMonitor::new(events);
-    let setup = Setup { fabric, link, hello, peer, watch, ticket, open_remote: Some(remote::open) };
-    Ok(Connection { device, local_addr, ..link::start(config, setup, monitor)? })
+    let monitor = RcMonitor::new(events, incoming.as_ref().map(|it| it.pool.clone()));
+    let loans = incoming.map(|incoming| link::Loans { incoming, terms, carrier: carrier::new });
+    let setup = Setup {
+        fabric,
+        link,
+        hello,
+        peer,
+        watch,
+        ticket: place.ticket,
+        account,
+        loans,
+        open_remote: Some(remote::open),
+    };
+    Ok(Connection { device, local_addr, ..link::start(&config, setup, monitor)? })
 }

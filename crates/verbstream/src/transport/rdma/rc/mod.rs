@@ -1,8 +1,9 @@
 //! A link over a reliable-connection (RC) queue pair.
 
+mod carrier;
 mod fabric;
 mod handshake;
-mod landing;
+
 mod loans;
 mod monitor;
 mod queues;

@@ -1,19 +1,20 @@
 //! What the driver of a connection hears from rdma_cm and from the device.
 
 use std::pin::Pin;
+use std::sync::Arc;
 
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use tokio::time::{Sleep, sleep};
-use verbstream_proto::PoolAddress;
 
+use super::carrier::open_landing;
 use super::fabric::RcFabric;
-use super::landing;
+use crate::bulk::PeerPool;
 
 use crate::driver::destroy;
-use crate::error::{Error, ErrorKind, Result};
-use crate::link::{Monitor, PeerLoans, SharedEngine};
+use crate::error::{Error, ErrorKind};
+use crate::link::{Monitor, SharedEngine};
 use crate::nic::Events;
 use crate::transport::rdma::srq::SrqMember;
 
@@ -22,18 +23,23 @@ const ANSWER_LIMIT: Duration = Duration::from_secs(1);
 
 pub(super) struct RcMonitor {
     events: Events,
+    /// Until the peer has asked for it.
+    unopened: Option<Arc<PeerPool>>,
     /// A disconnect, and the end of the wait for the answers that it may have overtaken.
     hang_up: Option<(Error, Pin<Box<Sleep>>)>,
 }
 
 impl RcMonitor {
-    pub(super) fn new(events: Events) -> Self {
-        Self { events, hang_up: None }
+    pub(super) fn new(events: Events, unopened: Option<Arc<PeerPool>>) -> Self {
+        Self { events, unopened, hang_up: None }
     }
 }
 
 impl Monitor<RcFabric> for RcMonitor {
     fn poll_fault(&mut self, cx: &mut Context<'_>, engine: &SharedEngine<RcFabric>) -> Poll<Error> {
+        if let Some(pool) = self.unopened.take_if(|pool| pool.take_wanted()) {
+            tokio::spawn(open_landing(engine.clone(), pool));
+        }
         let (error, limit) = match &mut self.hang_up {
             Some(hang_up) => hang_up,
             None => match ready!(self.events.poll_fault(cx)) {
@@ -53,10 +59,6 @@ impl Monitor<RcFabric> for RcMonitor {
         ready!(limit.as_mut().poll(cx));
         // A queue pair with shared receives may have had nothing to flush.
         Poll::Ready(one_sided.infer_refusal(false).unwrap_or_else(|| error.clone()))
-    }
-
-    async fn open_landing(engine: SharedEngine<RcFabric>, loans: PeerLoans) -> Result<PoolAddress> {
-        landing::open(engine, loans).await
     }
 
     async fn retire(self, fabric: RcFabric) {

@@ -54,7 +54,7 @@ impl RcRemote {
 
     /// Opens `memory` to this peer alone. `finish` runs on the blocking thread, with the grant's id
     /// and start, and the news of its end. Without a revocation it lasts as long as the connection.
-    pub(super) async fn grant<T: Send + 'static>(
+    async fn grant<T: Send + 'static>(
         &self,
         memory: Arc<Memory>,
         access: Access,

@@ -60,8 +60,6 @@ pub(crate) struct SrqMember {
     staged: VecDeque<(u64, usize)>,
     /// Swapped with the pending completions, so that those are handled outside the pool's lock.
     polled: Vec<WorkCompletion>,
-    /// The link's count of packets at the last tick.
-    packets_seen: u32,
 }
 
 impl SrqMember {
@@ -107,7 +105,6 @@ impl SrqMember {
             regions: Default::default(),
             staged,
             polled: Vec::new(),
-            packets_seen: 0,
         };
         // In this order, even if what follows fails.
         let mut joined = (qp, member);
@@ -245,13 +242,6 @@ impl SrqMember {
             link.lend(lent);
         }
         Ok(())
-    }
-
-    /// Recalls the allotment of a peer that has sent nothing since the last call.
-    pub(crate) fn recall_if_idle(&mut self, link: &mut Link) {
-        if std::mem::replace(&mut self.packets_seen, link.packets_received()) == self.packets_seen {
-            link.shrink_allotment(0);
-        }
     }
 
     /// Finds a send buffer for request `id`. If there is none, this member's own is in flight, and

@@ -58,7 +58,7 @@ async fn connect_to(config: &Config, peer: SocketAddr) -> Result<SendQueue> {
         let ports = Ports { source, destination: peer.port() }.encode();
         Ok(UdTransmitter { pair, handle, contexts, ports })
     });
-    datagram::send_queue(transmitter.await?, max_len, config)
+    datagram::send_queue(transmitter.await?, max_len, config, None)
 }
 
 /// The receiver's queue pair, and the limit that it states.

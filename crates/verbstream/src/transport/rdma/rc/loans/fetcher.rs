@@ -2,17 +2,17 @@
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 use std::time::{Duration, Instant};
 
 use verbstream_proto::{Control, LoanFrame, LoanStatus, loans_of};
 use verbstream_verbs::raw::{SendQueue, SendRequest};
 use verbstream_verbs::{MemoryRegion, RemoteAddress};
 
+use crate::bulk::{News, PeerPool};
 use crate::error::{Error, Result};
 use crate::link::{Completion, PeerLoans};
 use crate::nic::post_error;
-use crate::recv::PeerPool;
 use crate::transport::rdma::requests::LOAN_READ;
 
 /// Reads in flight. At their longest they cover 400 Gb/s at 20 µs.
@@ -27,6 +27,8 @@ const READS_PER_REPORT: u32 = 16;
 struct Fetch {
     loan: LoanFrame,
     offset: usize,
+    /// Its granules, once they are reserved.
+    span: Range<usize>,
     /// The bytes whose reads are posted, and those that have come.
     posted: usize,
     landed: usize,
@@ -37,7 +39,7 @@ struct Fetch {
 pub(crate) struct Fetcher {
     peer: PeerLoans,
     /// Made when the peer asks for it.
-    pub(super) landing: Option<MemoryRegion>,
+    pub(crate) landing: Option<MemoryRegion>,
     /// Oldest first. Their reads complete in this order.
     fetches: VecDeque<Fetch>,
     /// The length of each read in flight, and when it was posted.
@@ -99,7 +101,14 @@ impl Fetcher {
     #[inline]
     fn note_packet(&mut self, packet: &[u8]) -> bool {
         for loan in loans_of(packet) {
-            self.fetches.push_back(Fetch { loan, offset: 0, posted: 0, landed: 0, reads: 0 });
+            self.fetches.push_back(Fetch {
+                loan,
+                offset: 0,
+                span: 0..0,
+                posted: 0,
+                landed: 0,
+                reads: 0,
+            });
             self.named += 1;
         }
         if self.named == self.landed {
@@ -121,12 +130,13 @@ impl Fetcher {
         }
         let (pool, landing) = (&self.peer.pool, self.landing.as_ref());
         let landing = landing.ok_or_else(|| Error::violation(PeerPool::MISSING))?;
-        for Fetch { loan, offset, posted, .. } in &mut self.fetches {
+        for Fetch { loan, offset, span, posted, .. } in &mut self.fetches {
             if self.reads.len() == MAX_READS {
                 break;
             }
             if *posted == 0 {
-                *offset = pool.reserve(loan.first, loan.len).map_err(Error::violation)?;
+                *offset = pool.offset(loan.first);
+                *span = pool.reserve(*offset, loan.len).map_err(Error::violation)?;
             }
             while *posted < loan.len && self.reads.len() < MAX_READS {
                 let len = self.read_len.min(loan.len - *posted);
@@ -158,13 +168,13 @@ impl Fetcher {
         .clamp(*READ_LENS.start(), *READ_LENS.end());
         (fetch.landed, fetch.reads) = (fetch.landed + len, fetch.reads + 1);
         if fetch.landed >= fetch.loan.len {
-            self.peer.pool.mark_landed(fetch.loan.first);
-            self.peer.news.report(fetch.loan.first, LoanStatus::InFlight);
+            self.peer.pool.mark_landed(fetch.span.clone());
+            self.peer.tell(News::Status(fetch.loan.first, LoanStatus::InFlight));
             self.fetches.pop_front();
             self.landed += 1;
         } else if fetch.reads.is_multiple_of(READS_PER_REPORT) {
             // It says nothing new, but a sender that is closing learns that its link works.
-            self.peer.news.report(fetch.loan.first, LoanStatus::Unfetched);
+            self.peer.tell(News::Status(fetch.loan.first, LoanStatus::Unfetched));
         }
     }
 

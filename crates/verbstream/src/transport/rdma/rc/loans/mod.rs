@@ -1,22 +1,20 @@
-//! Loans over verbs. A device moves each to the same place in a pool of the receiver's.
+//! Loans over verbs. The receiver's device reads each into the same place in a pool of its own.
 //!
-//! Where both ends have sound memory windows and reads, the receiver fetches it, and no peer can
-//! write to a pool. Elsewhere the sender writes it, and no peer can read one.
+//! So no peer can write to a pool, and a memory window lets it read only what was sent to it. Where a
+//! device lacks sound windows or reads, large messages go in pieces.
 
 mod fetcher;
-mod fetching;
-mod lender;
+mod windows;
 
-use std::sync::{Arc, OnceLock};
+use verbstream_proto::Link;
+use verbstream_verbs::raw::SendQueue;
+use verbstream_verbs::{CmId, ProtectionDomain, Transport, WorkCompletion};
 
-use verbstream_proto::PoolAddress;
-use verbstream_verbs::raw::SendRequest;
-use verbstream_verbs::{CmId, MemoryRegion, ProtectionDomain, RemoteAddress, Transport};
-
-pub(super) use self::fetching::Fetching;
-use crate::driver::destroy;
-use crate::link::PoolOpener;
-use crate::nic::{or_lower, register};
+use self::fetcher::Fetcher;
+pub(super) use self::windows::{LoanWindows, MAX_UNFETCHED};
+use crate::error::Result;
+use crate::link::PeerLoans;
+use crate::transport::rdma::requests::{LOAN_READ, LOAN_STEP};
 
 /// Whether this end could fetch loans and have its own fetched. It blocks.
 pub(super) fn can_fetch(domain: &ProtectionDomain, id: &CmId) -> verbstream_verbs::Result<bool> {
@@ -28,76 +26,42 @@ pub(super) fn can_fetch(domain: &ProtectionDomain, id: &CmId) -> verbstream_verb
         && domain.has_windows()?)
 }
 
-pub(super) enum Loans {
-    Fetched(Box<Fetching>),
-    Written {
-        /// Filled by the thread that registers it.
-        pool: Arc<OnceLock<MemoryRegion>>,
-        landing: Option<MemoryRegion>,
-    },
-}
-
-impl Default for Loans {
-    fn default() -> Self {
-        Self::Written { pool: Arc::default(), landing: None }
-    }
+/// Both directions of a connection.
+pub(super) struct Loans {
+    pub(super) windows: LoanWindows,
+    pub(super) fetcher: Fetcher,
 }
 
 impl Loans {
+    /// The slots of the send queue that it takes from messages.
+    pub(super) const SLOTS: usize = fetcher::MAX_READS + windows::MAX_STEPS;
+
+    pub(super) fn new(peer: PeerLoans) -> Box<Self> {
+        Box::new(Self { windows: LoanWindows::default(), fetcher: Fetcher::new(peer) })
+    }
+
+    /// Whether `completion` is of one of its requests.
     #[inline]
-    pub(super) fn fetching(&self) -> Option<&Fetching> {
-        match self {
-            Self::Fetched(fetching) => Some(fetching),
-            Self::Written { .. } => None,
+    pub(super) fn owns(completion: &WorkCompletion) -> bool {
+        matches!(completion.id(), LOAN_READ | LOAN_STEP)
+    }
+
+    pub(super) fn complete(&mut self, completion: &WorkCompletion) {
+        match completion.id() {
+            LOAN_READ => self.fetcher.complete_read(),
+            _ => self.windows.complete_step(),
         }
     }
 
     #[inline]
-    pub(super) fn fetching_mut(&mut self) -> Option<&mut Fetching> {
-        match self {
-            Self::Fetched(fetching) => Some(fetching),
-            Self::Written { .. } => None,
-        }
+    pub(super) fn is_busy(&self) -> bool {
+        self.windows.is_busy() || self.fetcher.is_busy()
     }
 
-    pub(super) fn pool_opener(&self, domain: &ProtectionDomain) -> PoolOpener {
-        let (domain, pool) = match self {
-            Self::Fetched(fetching) => return fetching.lender.pool_opener(domain),
-            Self::Written { pool, .. } => (domain.clone(), pool.clone()),
-        };
-        Box::new(move |len| {
-            let region = register(&domain, len).map_err(|error| or_lower(error, "loan_pool"))?;
-            Ok(pool.get_or_init(|| region).memory().clone())
-        })
-    }
-
-    /// No loan was sent from it.
-    pub(super) fn deregister_pool(&mut self) {
-        match self {
-            Self::Fetched(fetching) => destroy(std::mem::take(&mut fetching.lender)),
-            Self::Written { pool, .. } => destroy(std::mem::take(pool)),
-        }
-    }
-
-    pub(super) fn keep_landing(&mut self, region: MemoryRegion) {
-        match self {
-            Self::Fetched(fetching) => fetching.fetcher.landing = Some(region),
-            Self::Written { landing, .. } => *landing = Some(region),
-        }
-    }
-
-    /// The request that writes `len` bytes of our pool.
-    pub(super) fn write(
-        &self,
-        id: u64,
-        (offset, len): (usize, usize),
-        to: PoolAddress,
-    ) -> SendRequest<'_> {
-        let Self::Written { pool, .. } = self else {
-            unreachable!("fetched loans are not written")
-        };
-        let pool = pool.get().expect("a loan comes of a registered pool");
-        let to = RemoteAddress { address: to.address.wrapping_add(offset as u64), key: to.key };
-        SendRequest::new(id, pool, offset, len).write_to(to, None)
+    /// Posts all that may go now, and holds back the packets that must follow a bind.
+    #[inline]
+    pub(super) fn post(&mut self, sends: &mut SendQueue, link: &mut Link) -> Result<()> {
+        self.windows.post(sends, link)?;
+        self.fetcher.post(sends)
     }
 }

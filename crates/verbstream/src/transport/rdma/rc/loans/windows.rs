@@ -3,34 +3,20 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
 
 use verbstream_proto::{Link, LoanStatus};
+use verbstream_verbs::MemoryWindow;
 use verbstream_verbs::raw::{SendQueue, SendRequest};
-use verbstream_verbs::{Memory, MemoryWindow, ProtectionDomain, RemoteAccess};
 
-use crate::driver::lock;
+use crate::bulk::{LoanStatuses, Outgoing};
 use crate::error::{Error, Result};
-use crate::link::PoolOpener;
-use crate::nic::{or_lower, post_error};
-use crate::send::{LoanStatuses, MAX_UNFETCHED, Outgoing};
+use crate::nic::post_error;
 use crate::transport::rdma::requests::LOAN_STEP;
 
+/// The most loans that the peer's device may have yet to read. Each holds a window.
+pub(crate) const MAX_UNFETCHED: usize = 32;
 /// Binds and invalidations in flight.
 pub(super) const MAX_STEPS: usize = 2;
-
-/// One window for each loan that may be unfetched, over a new pool.
-fn pool_with_windows(
-    domain: &ProtectionDomain,
-    len: usize,
-) -> verbstream_verbs::Result<(Arc<Memory>, Vec<MemoryWindow>)> {
-    let memory = Arc::new(Memory::new(len)?);
-    let mut windows = vec![domain.window(memory.clone(), RemoteAccess::READ)?];
-    for _ in 1..MAX_UNFETCHED {
-        windows.push(windows[0].sibling()?);
-    }
-    Ok((memory, windows))
-}
 
 /// What a window shows, once the queued steps are posted.
 #[derive(Clone, Copy)]
@@ -47,9 +33,7 @@ enum WindowStep {
 
 /// It must be dropped before its queue pair, which a bound window keeps busy.
 #[derive(Default)]
-pub(crate) struct Lender {
-    /// Filled by the thread that registers the pool, and taken for the first loan.
-    registered: Arc<Mutex<Vec<MemoryWindow>>>,
+pub(crate) struct LoanWindows {
     windows: Vec<MemoryWindow>,
     statuses: Option<LoanStatuses>,
     /// One for each window.
@@ -59,25 +43,19 @@ pub(crate) struct Lender {
     steps_in_flight: usize,
 }
 
-impl Lender {
-    pub(crate) fn pool_opener(&self, domain: &ProtectionDomain) -> PoolOpener {
-        let (registered, domain) = (self.registered.clone(), domain.clone());
-        Box::new(move |len| {
-            let (memory, windows) = pool_with_windows(&domain, len)
-                .map_err(|error| or_lower(Error::verbs(error), "loan_pool"))?;
-            *lock(&registered) = windows;
-            Ok(memory)
-        })
-    }
-
-    /// Gives `false` if too many loans are unfetched.
-    pub(crate) fn expose(&mut self, loan: &mut Outgoing<'_>) -> bool {
-        let &mut Outgoing { pool, offset, ref mut frame, .. } = loan;
+impl LoanWindows {
+    /// Gives `false` if too many loans are unfetched. The first call takes the pool's `windows`.
+    pub(crate) fn expose(
+        &mut self,
+        windows: &mut Vec<MemoryWindow>,
+        loan: &mut Outgoing<'_>,
+    ) -> bool {
+        let &mut Outgoing { memory, statuses, offset, ref mut frame, .. } = loan;
         if self.statuses.is_none() {
-            self.windows = std::mem::take(&mut lock(&self.registered));
+            self.windows = std::mem::take(windows);
             let keys = self.windows.iter().map(|window| window.remote_address().key);
             self.views = keys.map(|key| View { key, loan: None }).collect();
-            self.statuses = Some(pool.statuses.clone());
+            self.statuses = Some(statuses.clone());
         }
         self.close_fetched();
         let Some(index) = self.views.iter().position(|view| view.loan.is_none()) else {
@@ -86,9 +64,9 @@ impl Lender {
         let view = &mut self.views[index];
         view.key = MemoryWindow::next_key(view.key);
         self.steps.push_back(WindowStep::Bind(index, offset..offset + frame.len));
-        pool.statuses.set(frame.first, LoanStatus::Unfetched);
+        statuses.set(frame.first, LoanStatus::Unfetched);
         (view.loan, self.unfetched) = (Some(frame.first), self.unfetched + 1);
-        (frame.address, frame.key) = ((pool.memory.as_ptr().addr() + offset) as u64, view.key);
+        (frame.address, frame.key) = ((memory.as_ptr().addr() + offset) as u64, view.key);
         true
     }
 

@@ -1,37 +1,29 @@
-//! One of several streams that a source merges, choosing among them as messages are handed over.
+//! What a source needs in order to merge several others, and to choose among them as messages are
+//! handed over.
 
-use std::{fmt, io};
+use std::io;
 
-use crate::{CompletionSource, CompletionStream, Drained, Prefetch, Relay, Room};
+use crate::prefetch::KEPT_ITEMS;
+use crate::{CompletionSource, Drained, Prefetch, Room};
 
-/// A stream whose items wait apart from the buffer that it is merged into. They count as waiting
-/// there, but join it only in [`CompletionSource::select`], so the source can be fair to each branch.
-pub struct Branch<S: CompletionSource> {
-    relay: Relay<S>,
-    queue: Prefetch<S::Item>,
+/// The items of one source, which wait apart from the buffer that they are merged into. They count as
+/// waiting there, but join it only in [`CompletionSource::select`].
+#[derive(Debug)]
+pub struct Branch<T> {
+    queue: Prefetch<T>,
     paused: bool,
 }
 
-impl<S: CompletionSource> Branch<S> {
+impl<T> Branch<T> {
     /// A branch that is not paused.
-    pub fn new(stream: CompletionStream<S>) -> Self {
-        Self { relay: stream.into_relay(), queue: Prefetch::new(0, 0, S::count), paused: false }
-    }
-
-    /// The stream, to wait on it and to release its items.
-    pub fn relay(&mut self) -> &mut Relay<S> {
-        &mut self.relay
+    pub fn of<S: CompletionSource<Item = T>>() -> Self {
+        Self { queue: Prefetch::of::<S>(), paused: false }
     }
 
     /// The messages that were drained and not yet selected.
     #[inline]
     pub fn queued(&self) -> usize {
         self.queue.len()
-    }
-
-    /// Their items, oldest first.
-    pub fn items(&self) -> impl Iterator<Item = &S::Item> {
-        self.queue.items.iter()
     }
 
     /// Whether its messages are left out of the merged count.
@@ -41,7 +33,7 @@ impl<S: CompletionSource> Branch<S> {
     }
 
     /// Leaves its messages out of the count of `merged`, or counts them again.
-    pub fn set_paused(&mut self, merged: &mut Prefetch<S::Item>, paused: bool) {
+    pub fn set_paused(&mut self, merged: &mut Prefetch<T>, paused: bool) {
         match (std::mem::replace(&mut self.paused, paused), paused) {
             (false, true) => merged.unhold(self.queued()),
             (true, false) => merged.hold(self.queued()),
@@ -54,9 +46,10 @@ impl<S: CompletionSource> Branch<S> {
     #[inline]
     pub fn drain(
         &mut self,
-        merged: &mut Prefetch<S::Item>,
+        source: &mut impl CompletionSource<Item = T>,
+        merged: &mut Prefetch<T>,
         least: usize,
-        arrived: impl FnMut(&mut S::Item),
+        arrived: impl FnMut(&mut T),
     ) -> io::Result<Drained> {
         let (items, messages) = (self.queue.items.len(), self.queued());
         self.queue.set_wanted(if self.paused {
@@ -64,7 +57,7 @@ impl<S: CompletionSource> Branch<S> {
         } else {
             least.max(messages + merged.room())
         });
-        let drained = self.relay.drain(&mut self.queue);
+        let drained = source.drain(&mut self.queue);
         if self.queued() > messages {
             self.queue.items.range_mut(items..).for_each(arrived);
             merged.stats.copied += std::mem::take(&mut self.queue.stats.copied);
@@ -75,19 +68,19 @@ impl<S: CompletionSource> Branch<S> {
         drained
     }
 
-    /// The oldest item.
+    /// The oldest item, unless the branch is paused.
     #[inline]
-    pub fn front(&self) -> Option<&S::Item> {
-        self.queue.items.front()
+    pub fn front(&self) -> Option<&T> {
+        self.queue.items.front().filter(|_| !self.paused)
     }
 
-    /// Moves the oldest item to `merged`, unless the branch is paused. `split` may leave only its
-    /// first messages in it, and return the rest. Says how many messages moved.
+    /// Moves that item to `merged`. `split` may leave only its first messages in it, and return the
+    /// rest. Says how many messages moved.
     #[inline]
     pub fn select(
         &mut self,
-        merged: &mut Prefetch<S::Item>,
-        split: impl FnOnce(&mut S::Item) -> Option<S::Item>,
+        merged: &mut Prefetch<T>,
+        split: impl FnOnce(&mut T) -> Option<T>,
     ) -> usize {
         let Some(mut item) = (!self.paused).then(|| self.queue.items.pop_front()).flatten() else {
             return 0;
@@ -95,7 +88,7 @@ impl<S: CompletionSource> Branch<S> {
         if let Some(rest) = split(&mut item) {
             self.queue.items.push_front(rest);
         }
-        let messages = S::count(&item);
+        let messages = (self.queue.count)(&item);
         self.queue.remove(messages);
         merged.held -= messages;
         merged.items.push_back(item);
@@ -103,39 +96,69 @@ impl<S: CompletionSource> Branch<S> {
     }
 
     /// Makes an item that was [withdrawn](Prefetch::withdraw) the oldest again.
-    pub fn put_back(&mut self, merged: &mut Prefetch<S::Item>, item: S::Item) {
+    pub fn put_back(&mut self, merged: &mut Prefetch<T>, item: T) {
         if !self.paused {
-            merged.hold(S::count(&item));
+            merged.hold((self.queue.count)(&item));
         }
         self.queue.push(item);
         self.queue.items.rotate_right(1);
     }
 
-    /// Frees the room that a burst made it and its stream take.
+    /// Takes out all of its items. It must be paused.
+    pub fn take_all(&mut self) -> impl Iterator<Item = T> {
+        self.queue.take_all()
+    }
+
+    /// Frees the room that a burst made it take.
     pub fn shrink(&mut self) {
         self.queue.shrink();
-        self.relay.shrink();
     }
 
-    /// [`CompletionSource::make_room`] for its queued items, and for those of its that are selected.
-    pub fn make_room(&mut self, merged: &mut Prefetch<S::Item>) -> Room {
-        let queued = self.relay.make_room(&mut self.queue);
-        merged.stats.copied += std::mem::take(&mut self.queue.stats.copied);
-        if queued == Room::Full || merged.items.is_empty() {
-            return queued;
+    /// [`CompletionSource::make_room`] for its queued items, and for the selected ones that `is_ours` picks.
+    pub fn make_room(
+        &mut self,
+        source: &mut impl CompletionSource<Item = T>,
+        merged: &mut Prefetch<T>,
+        is_ours: impl Fn(&T) -> bool,
+    ) -> Room {
+        let places =
+            Vec::from_iter((0..merged.items.len()).filter(|&at| is_ours(&merged.items[at])));
+        let selected = places.iter().rev().filter_map(|&at| merged.items.remove(at));
+        selected.for_each(|item| self.queue.items.push_front(item));
+        let room = source.make_room(&mut self.queue);
+        for (&at, item) in places.iter().zip(self.queue.items.drain(..places.len())) {
+            merged.items.insert(at, item);
         }
-        Some(self.relay.make_room(merged)).filter(|&room| room != Room::Enough).unwrap_or(queued)
+        merged.stats.copied += std::mem::take(&mut self.queue.stats.copied);
+        room
     }
 }
 
-impl<S: CompletionSource> fmt::Debug for Branch<S> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Branch").field("queued", &self.queued()).finish_non_exhaustive()
-    }
-}
-
-/// What a source that merges [`Branch`]es does with its buffer.
+#[doc(hidden)]
 impl<T> Prefetch<T> {
+    /// An empty buffer for the items of an `S`.
+    pub fn of<S: CompletionSource<Item = T>>() -> Self {
+        Self::new(0, 0, S::count)
+    }
+
+    /// Takes out every item of a buffer that no consumer reads.
+    pub fn take_all(&mut self) -> impl Iterator<Item = T> {
+        self.remove(self.len());
+        self.items.drain(..)
+    }
+
+    /// Moves the items of such a buffer here.
+    pub fn append(&mut self, other: &mut Self) {
+        self.stats.copied += std::mem::take(&mut other.stats.copied);
+        other.take_all().for_each(|item| self.push(item));
+    }
+
+    /// Frees the room that a burst made it take.
+    pub fn shrink(&mut self) {
+        self.items.shrink_to(KEPT_ITEMS);
+        self.arrivals.shrink_to(KEPT_ITEMS);
+    }
+
     /// The waiting messages that are no longer in any branch.
     #[inline]
     pub fn selected(&self) -> usize {
@@ -147,6 +170,13 @@ impl<T> Prefetch<T> {
     #[inline]
     pub fn set_complete(&mut self, complete: bool) {
         self.is_complete = complete;
+    }
+
+    /// Has each call that does not insist on more take just one message. The source must keep its
+    /// [`interrupt`](CompletionSource::interrupt) set meanwhile.
+    #[inline]
+    pub fn set_rationed(&mut self, is_rationed: bool) {
+        self.ration = if is_rationed { 1 } else { usize::MAX };
     }
 
     /// Takes out the selected items that `pick` picks, newest first, each with the number of its

@@ -1,0 +1,127 @@
+//! One peer, as both the queue's source and the program's handles see it.
+
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+
+use super::events::PeerStats;
+use crate::driver::Lifecycle;
+use crate::recv::Replies;
+use crate::send::Direction;
+use crate::{Error, PeerInfo};
+
+/// The program has paused it.
+const PAUSED: u8 = 1;
+/// It was asked for its end mark, which ends that pause.
+const DISCONNECTED: u8 = 1 << 1;
+/// No more is taken from it, which ends every pause.
+const DISMISSED: u8 = 1 << 2;
+const ABORTED: u8 = 1 << 3;
+/// Its direction has ended, and all of its messages were read.
+const LEFT: u8 = 1 << 4;
+
+#[derive(Debug)]
+pub(super) struct Membership {
+    pub(super) info: PeerInfo,
+    pub(super) direction: Direction,
+    pub(super) replies: Weak<Replies>,
+    pub(super) lifecycle: Arc<Lifecycle>,
+    /// Relaxed: the queue's mailbox follows each change that the source must see.
+    flags: AtomicU8,
+    /// Running totals, which only the source writes. Relaxed: they are only counts.
+    messages: AtomicU64,
+    bytes: AtomicU64,
+}
+
+impl Membership {
+    pub(super) fn new(
+        info: PeerInfo,
+        replies: &Arc<Replies>,
+        lifecycle: Arc<Lifecycle>,
+    ) -> Arc<Self> {
+        let (direction, replies) = (replies.sender.direction(), Arc::downgrade(replies));
+        let (flags, messages, bytes) = Default::default();
+        Arc::new(Self { info, direction, replies, lifecycle, flags, messages, bytes })
+    }
+
+    fn has(&self, flags: u8) -> bool {
+        self.flags.load(Relaxed) & flags != 0
+    }
+
+    /// Returns whether none of them was set.
+    fn set(&self, flags: u8) -> bool {
+        let before = self.flags.fetch_or(flags, Relaxed);
+        self.lifecycle.announce();
+        before & flags == 0
+    }
+
+    pub(super) fn pause(&self) {
+        self.set(PAUSED);
+    }
+
+    pub(super) fn resume(&self) {
+        self.flags.fetch_and(!PAUSED, Relaxed);
+        self.lifecycle.announce();
+    }
+
+    /// Whether its messages are held back, for the program or until its answers have left.
+    pub(super) fn is_paused(&self) -> bool {
+        self.is_owed_answers() || (self.has(PAUSED) && !self.has(DISCONNECTED | DISMISSED))
+    }
+
+    pub(super) fn is_owed_answers(&self) -> bool {
+        self.direction.has_backlog() && !self.is_dismissed()
+    }
+
+    /// Asks for its end mark. Returns whether that is the first time.
+    pub(super) fn disconnect(&self) -> bool {
+        let is_first = !self.is_dismissed() && self.set(DISCONNECTED);
+        if is_first && !self.direction.stop_peer() {
+            self.set(DISMISSED);
+        }
+        is_first
+    }
+
+    pub(super) fn abort(&self, reason: Option<&str>) {
+        self.set(DISMISSED | ABORTED);
+        self.direction.abort(reason);
+    }
+
+    /// Aborts it, and has its event give `error`.
+    pub(super) fn evict(&self, reason: &str, error: Error) {
+        let replies = self.replies.upgrade();
+        replies.iter().for_each(|replies| _ = replies.eviction.set(error.clone()));
+        self.abort(Some(reason));
+    }
+
+    pub(super) fn is_dismissed(&self) -> bool {
+        self.has(DISMISSED)
+    }
+
+    /// Whether our end mark may say that we have finished, if its own direction `has_finished`.
+    pub(super) fn may_finish(&self, has_finished: bool) -> bool {
+        (has_finished || self.has(DISCONNECTED)) && !self.has(ABORTED)
+    }
+
+    pub(super) fn leave(&self) {
+        self.flags.fetch_or(LEFT, Relaxed);
+    }
+
+    pub(super) fn has_left(&self) -> bool {
+        self.has(LEFT)
+    }
+
+    pub(super) fn is_present(&self) -> bool {
+        !(self.has(LEFT | DISMISSED) && self.direction.has_ended())
+    }
+
+    #[inline]
+    pub(super) fn count_received(&self, messages: usize, bytes: usize) {
+        self.messages.store(self.messages.load(Relaxed) + messages as u64, Relaxed);
+        self.bytes.store(self.bytes.load(Relaxed) + bytes as u64, Relaxed);
+    }
+
+    pub(super) fn stats(&self) -> PeerStats {
+        let (messages, bytes) = (self.messages.load(Relaxed), self.bytes.load(Relaxed));
+        PeerStats { messages, bytes, paused: self.is_paused(), sent: self.direction.stats() }
+    }
+}
