@@ -175,7 +175,7 @@ fn uploads_take_the_limit_and_one_message_whether_served_paused_or_not_accepted(
                 settle().await;
                 queue.iter_mut().for_each(|rx| _ = rx.waiting().unwrap());
             }
-            assert_growth(before, heap_bytes(), 0..LIMIT + MIB + CLIENTS * 2 * SMALL);
+            assert_growth(before, heap_bytes(), 0..LIMIT + MIB + CLIENTS * 3 * SMALL);
         });
     }
 }

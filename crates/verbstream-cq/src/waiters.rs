@@ -33,6 +33,11 @@ pub(crate) struct Waiters {
 }
 
 impl Waiters {
+    /// With room for a receiver and a driver, so that their first sleep allocates nothing.
+    pub(crate) fn new() -> Self {
+        Self { sleepers: Mutex::new(Vec::with_capacity(2)), ..Self::default() }
+    }
+
     #[inline]
     pub(crate) fn has_readers(&self) -> bool {
         self.readers.load(Relaxed) > 0

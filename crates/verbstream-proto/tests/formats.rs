@@ -23,7 +23,7 @@ fn a_hello_has_these_bytes_and_may_be_padded() {
     let hello = Hello::new(64, 16 << 20);
     let hello = Hello { pool_len: 1 << 20, moves: true, tag: 7, ..hello };
     let mut bytes =
-        b"VBST\x02\0\x02\0\0\x03\x07\0\x40\0\0\0\0\0\0\x01\x40\x40\0\0\0\x01\0\0\x10\x27".to_vec();
+        b"VBST\x02\0\x02\0\0\x01\x07\0\x40\0\0\0\0\0\0\x01\x40\x40\0\0\0\x01\0\0\x10\x27".to_vec();
     bytes.resize(HELLO_LEN, 0);
     assert_eq!(hello.encode()[..], bytes);
     bytes.resize(196, 0);

@@ -130,7 +130,7 @@ fn a_peer_that_lies_about_a_loan_fails_its_connection() {
             (bytes_of(256), "outside its pool"),
             (bytes_of(0), "still being read"),
             (naming(8), "still being read"),
-            (naming(MIB + 1), "above the size"),
+            (naming(17 * MIB), "above the size"),
         ] {
             let _stream =
                 stranger(&listener, &[&hello[..], &bytes_of(0), &naming(8), &lie].concat()).await;

@@ -49,7 +49,7 @@ struct State<S: CompletionSource> {
 
 impl<S: CompletionSource> Queue<S> {
     pub(crate) fn new(source: S, options: Options) -> Self {
-        let waiters = Arc::new(Waiters::default());
+        let waiters = Arc::new(Waiters::new());
         let (capacity, lookahead) = (source.capacity(), source.lookahead());
         let interrupt = source.interrupt().unwrap_or_default();
         let buffer = Prefetch::new(capacity.min(Options::MAX_PREFETCH), options.prefetch, S::count);

@@ -4,7 +4,7 @@ use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use tokio::time::{Sleep, sleep};
+use tokio::time::{Instant, Sleep, sleep};
 
 /// What was not used for one to two of these is idle. Faulting a ring in again takes well under a
 /// thousandth of it.
@@ -12,7 +12,10 @@ const PERIOD: Duration = Duration::from_secs(1);
 
 /// It sets no timer while there is nothing to give back.
 #[derive(Default)]
-pub(crate) struct IdleClock(Option<Pin<Box<Sleep>>>);
+pub(crate) struct IdleClock {
+    timer: Option<Pin<Box<Sleep>>>,
+    is_running: bool,
+}
 
 impl IdleClock {
     /// Waits for the end of a period and clears `is_in_use`, or for ever if that is not set. The
@@ -22,8 +25,12 @@ impl IdleClock {
         if !is_in_use.load(Relaxed) {
             return std::future::pending().await;
         }
-        self.0.get_or_insert_with(|| Box::pin(sleep(PERIOD))).await;
-        self.0 = None;
+        let timer = self.timer.get_or_insert_with(|| Box::pin(sleep(PERIOD)));
+        if !std::mem::replace(&mut self.is_running, true) {
+            timer.as_mut().reset(Instant::now() + PERIOD);
+        }
+        timer.await;
+        self.is_running = false;
         is_in_use.store(false, Relaxed);
     }
 }

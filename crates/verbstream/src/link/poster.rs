@@ -283,13 +283,16 @@ impl Poster {
     }
 
     /// Takes the completion of request `id`, which stands for every request before it too.
-    pub(super) fn complete(&mut self, id: u64) {
+    /// Returns whether any was a data packet.
+    pub(super) fn complete(&mut self, id: u64) -> bool {
+        let mut has_data = false;
         for body in self.requests.complete(id) {
             match body {
                 Body::Packet(packet) => {
                     let of_packet =
                         self.contexts.open.iter_mut().find(|it| it.context == packet.context);
                     of_packet.into_iter().for_each(|packetizer| packetizer.complete(packet.end));
+                    has_data = true;
                 }
                 Body::Control { is_end, .. } => self.has_end_completed |= is_end,
                 Body::LastWord { .. } | Body::Nothing | Body::Read => {}
@@ -303,6 +306,7 @@ impl Poster {
             prober.complete(id);
             self.leave_room_for_probes();
         }
+        has_data
     }
 
     /// Whether something is under way that the peer must answer.

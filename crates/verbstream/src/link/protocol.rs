@@ -91,7 +91,9 @@ impl Protocol {
                 slots.take_immediate((slot, immediate), link, inbox, buffer).map(|()| None)
             }
             Completion::Sent { id, answered } => {
-                poster.complete(id);
+                if poster.complete(id) {
+                    self.lifecycle.note_use();
+                }
                 return self.note_progress(answered);
             }
             Completion::Other { answered } => return self.note_progress(answered),

@@ -261,6 +261,8 @@ impl ControlSocket {
         }
         if let Some(gone) = control.gone {
             self.outbox.peer_closed(gone.read_all);
+            // Its search for unread records has touched every commit word.
+            self.outbox.free_pages();
         }
         match (control.pool, &self.peer_pool) {
             (Some(PoolMessage::Request(len)), Some(pool)) => pool.take_request(len),
