@@ -27,6 +27,12 @@ enum Link {
     RemoteWrite,
     /// That transport, with --peers in one queue
     FanIn,
+    /// The guide's server, with --peers clients that each await a burst of --send-batch; rate only
+    Echo,
+    /// The same, with a task and a `UnixStream` for each client
+    EchoUnix,
+    /// The same with a `TcpStream`
+    EchoTcp,
     /// The key-value example, with --peers pipelining clients and a quiet one; rate only
     KeyValue,
     /// The same, with a task and a `Framed<UnixStream>` for each client
@@ -112,6 +118,9 @@ impl Worker {
                     remote_memory::run(Operation::Write, &job, role, &address, options).await
                 }
                 Link::FanIn => links::fan_in::run(&job, role, &address, options).await,
+                Link::Echo => links::echo::run(&job, role, &address, options.peers).await,
+                Link::EchoUnix => links::echo::run_unix(&job, role, &address, options.peers).await,
+                Link::EchoTcp => links::echo::run_tcp(&job, role, &address, options.peers).await,
                 Link::KeyValue => links::key_value::run(&job, role, &address, options.peers).await,
                 Link::KeyValueFramed => {
                     links::key_value::run_framed(&job, role, &address, options.peers).await

@@ -14,12 +14,8 @@ const MAX_STORE: usize = 256 << 20;
 /// Roughly what the map and the allocator add to an entry.
 const ENTRY_OVERHEAD: usize = 128;
 
-/// A small window keeps each client's requests in the cache, and its memory low.
-pub(crate) const WINDOW_SLOTS: usize = 8;
-
-/// If the server fails, its clients get an error and not the end of their answers.
 pub(crate) fn config() -> Config {
-    Config::new().queue_depth(WINDOW_SLOTS).max_message_size(MAX_REQUEST)
+    Config::new().max_message_size(MAX_REQUEST)
 }
 
 /// Answers until `stop` is ready. Clients then have `grace` to finish, and the rest are aborted.

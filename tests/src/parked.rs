@@ -9,8 +9,9 @@ use std::task::{Context, Poll, Wake, Waker};
 use futures::task::AtomicWaker;
 use tokio::task::{coop, yield_now};
 
-/// Polls of a future that keeps waking itself, as one does under `Wait::Busy`.
-const MAX_SETTLING_POLLS: usize = 8;
+/// Polls of a future that keeps waking itself, as one does under `Wait::Busy`. It is more than
+/// `Wait::Adaptive` takes to fall asleep.
+const MAX_SETTLING_POLLS: usize = 72;
 
 /// Polls `future` once, and cancels it if it is not ready.
 pub async fn poll_once<F: Future>(future: F) -> Option<F::Output> {

@@ -157,6 +157,45 @@ async fn a_queue_of_many_allocates_nothing(transport: Transport) {
     assert_eq!(ALLOCATIONS.get(), before);
 }
 
+/// Each of eight clients on one thread has a request answered, again and again.
+async fn a_service_neither_allocates_nor_spins(transport: Transport) {
+    let listener = transport.listen().await;
+    let (addr, mut rx) = (listener.local_addr(), listener.into_recv_queue());
+    tokio::spawn(async move {
+        while let Ok(Some(batch)) = rx.next_batch(256).await {
+            batch.reply_with(|request, reply| reply.extend(&*request)).unwrap();
+        }
+    });
+    let clients = (0..8).map(|_| {
+        let connecting = usual().connect(addr.clone());
+        tokio::spawn(async move {
+            let (mut client, mut marks) = (End::from(connecting.await.unwrap()), [(0, 0); 4]);
+            for mark in &mut marks {
+                for _ in 0..ROUNDS {
+                    client.tx.send(&MESSAGE).await.unwrap();
+                    assert_eq!(client.rx.next_batch(1).await.unwrap().unwrap().len(), 1);
+                }
+                *mark = (ALLOCATIONS.get(), client.rx.stats().spins);
+            }
+            (marks, client)
+        })
+    });
+    for ([_, warm, later, _], _) in futures::future::try_join_all(clients).await.unwrap() {
+        // A list may still meet its longest length.
+        assert!(
+            later.0 - warm.0 < 16 && later.1 == warm.1,
+            "{transport:?}: {warm:?}, then {later:?}"
+        );
+    }
+}
+
+#[test]
+fn clients_that_share_a_thread_do_not_spin_and_their_server_allocates_nothing() {
+    for transport in [Transport::Shm, Transport::Tcp] {
+        run(Flavor::CurrentThread, a_service_neither_allocates_nor_spins(transport));
+    }
+}
+
 #[test]
 fn shm_fan_in_allocates_nothing_in_steady_state() {
     run(Flavor::CurrentThread, a_queue_of_many_allocates_nothing(Transport::Shm));

@@ -19,6 +19,11 @@ use verbstream_verbs::{
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(2);
 const HELLO: Hello = Hello::new(8, MIB);
 
+/// A hello, and a beacon that nobody reads.
+fn greeting() -> Vec<u8> {
+    [&HELLO.encode()[..], &verbstream_proto::Beacon::default().encode()].concat()
+}
+
 fn hello_of_version_99() -> [u8; HELLO_LEN] {
     let mut hello = HELLO.encode();
     hello[4..8].copy_from_slice(&[99, 0, 99, 0]);
@@ -140,7 +145,7 @@ fn a_malformed_packet_fails_the_connection() {
         let listener = Transport::Rdma.listen().await;
         for packet in [vec![1], vec![0xff; 64], data(0, 8), data(2, 8), data(1, 49)] {
             let (mut impostor, answer) =
-                Impostor::connect(&listener.local_addr(), &HELLO.encode()).await;
+                Impostor::connect(&listener.local_addr(), &greeting()).await;
             assert!(matches!(answer, CmEvent::Established { .. }), "{answer:?}");
             impostor.send(&data(1, 48));
             let mut server = End::from(listener.accept().await.unwrap());
@@ -164,7 +169,7 @@ fn a_peer_that_overspends_is_cut_off_and_its_queue_keeps_every_receive() {
         let honest = End::from(Transport::Rdma.client(narrow()).connect(&addr).await.unwrap());
         assert!(matches!(peers.next_event().await, Some(PeerEvent::Joined { .. })));
         for _ in 0..15 {
-            let (mut impostor, _) = Impostor::connect(&addr, &HELLO.encode()).await;
+            let (mut impostor, _) = Impostor::connect(&addr, &greeting()).await;
             assert!(matches!(peers.next_event().await, Some(PeerEvent::Joined { .. })));
             (0..16).for_each(|_| impostor.send(&data(1, 48)));
             queue(&honest.tx, 0..1).await;

@@ -39,9 +39,10 @@ fn an_idle_ring_and_pool_are_freed_but_for_what_is_unread_or_kept() {
         tokio::time::pause();
         for is_paced in [true, false, false] {
             if is_paced {
-                for message in overfill() {
+                // Each is too long for the hot area.
+                for _ in 0..128 {
                     let asleep = Parked::new(rx.recv()).await;
-                    tx.send(&message).await.unwrap();
+                    tx.send(&[0; 17 * KIB]).await.unwrap();
                     asleep.woken().await.unwrap();
                 }
             } else {
@@ -70,6 +71,28 @@ fn an_idle_ring_and_pool_are_freed_but_for_what_is_unread_or_kept() {
         drop(kept);
         tokio::time::sleep(Duration::from_secs(4)).await;
         assert!(resident() < 128, "{} KiB", resident());
+    });
+}
+
+#[test]
+fn a_connection_that_keeps_up_stays_in_a_few_pages() {
+    let _alone = ALONE.lock();
+    run(Flavor::CurrentThread, async {
+        for burst in [1, 64] {
+            let before = HashSet::<_>::from_iter(mappings().into_iter().map(|(name, _)| name));
+            let (client, mut server) = Transport::Shm.pair().await;
+            for _ in 0..40_000 / burst {
+                client.tx.send_batch(std::iter::repeat_n([7; 64], burst)).await.unwrap();
+                assert_eq!(server.rx.next_batch(64).await.unwrap().unwrap().len(), burst);
+            }
+            let each_end = mappings()
+                .into_iter()
+                .filter(|(name, _)| !before.contains(name))
+                .map(|(_, kib)| kib)
+                .max();
+            // The commit words take 128 KiB of that.
+            assert!(each_end.unwrap() < 256, "{each_end:?} KiB");
+        }
     });
 }
 

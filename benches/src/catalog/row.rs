@@ -60,6 +60,22 @@ impl Timed {
             .target(Bound::AtLeast(least), "that peer alone")
     }
 
+    /// The guide's server with so many `clients`, against a task for each `socket`.
+    pub(super) fn echo(
+        clients: u32,
+        burst: u64,
+        counts: [u64; 2],
+        (socket, link): (&'static str, &str),
+        least: f64,
+    ) -> Self {
+        let work = format!("rate --peers {clients} --send-batch {burst} --link");
+        let cases = vec![
+            Case::worker(SUBJECT, counts[0], format!("{work} echo")),
+            Case::worker(socket, counts[1], format!("{work} {link}")),
+        ];
+        Self::new(Metric::MessagesPerSecond, 5, cases).target(Bound::AtLeast(least), socket)
+    }
+
     pub(super) fn target(mut self, bound: Bound, against: &'static str) -> Self {
         self.targets.push(Target { bound, against });
         self
@@ -199,3 +215,6 @@ impl fmt::Display for Row {
         Ok(())
     }
 }
+
+pub(super) const ECHO_NOTE: &str = "Echoes of 64 B. The clients are tasks of one thread, and each awaits all the answers \
+    to its burst. The socket's server answers all of one read with one write.";

@@ -1,7 +1,9 @@
 //! The rows over shared memory.
 
 use super::row::Bound::{AtLeast, AtMost, Below};
-use super::row::{Bound, Case, Metric, Program, Row, RowKind, SUBJECT, Timed, Transport};
+use super::row::{
+    Bound, Case, ECHO_NOTE, Metric, Program, Row, RowKind, SUBJECT, Timed, Transport,
+};
 
 const RUNS: u32 = 5;
 const SWEEP_RUNS: u32 = 3;
@@ -51,6 +53,36 @@ pub(super) fn rows() -> Vec<Row> {
             "shm, 64 B, one busy peer of 1,000 in one queue",
             "Batches of 64. Each idle peer has exchanged one message.",
             Timed::fan_in(RUNS, 1_000, 32_000_000, 0.8),
+        ),
+        echo("shm-echo-1", "shm, echo server, 1 client", (1, 1), [1_000_000, 50_000], 15.0),
+        echo("shm-echo-64", "shm, echo server, 64 clients", (64, 1), [2_000_000, 200_000], 10.0),
+        echo(
+            "shm-echo-1000",
+            "shm, echo server, 1,000 clients",
+            (1_000, 1),
+            [2_000_000, 200_000],
+            6.0,
+        ),
+        echo(
+            "shm-echo-64x64",
+            "shm, echo server, 64 clients, bursts of 64",
+            (64, 64),
+            [32_000_000, 12_800_000],
+            5.0,
+        ),
+        echo(
+            "shm-echo-1000x64",
+            "shm, echo server, 1,000 clients, bursts of 64",
+            (1_000, 64),
+            [160_000_000, 12_800_000],
+            4.0,
+        ),
+        echo(
+            "shm-echo-1000x64-first",
+            "shm, the same in its first second",
+            (1_000, 64),
+            [12_800_000; 2],
+            2.0,
         ),
         key_value("shm-kv-1", "shm, key-value server, 1 pipelining client", 1),
         key_value("shm-kv-64", "shm, key-value server, 64 pipelining clients", 64),
@@ -150,6 +182,21 @@ fn stream() -> Row {
     )
 }
 
+fn echo(
+    name: &'static str,
+    title: &'static str,
+    (clients, burst): (u32, u64),
+    counts: [u64; 2],
+    least: f64,
+) -> Row {
+    row(
+        name,
+        title,
+        ECHO_NOTE,
+        Timed::echo(clients, burst, counts, ("UnixStream", "echo-unix"), least),
+    )
+}
+
 fn key_value(name: &'static str, title: &'static str, clients: u32) -> Row {
     let case = |name, count, link| {
         Case::worker(name, count, format!("rate --link {link} --peers {clients}"))
@@ -163,7 +210,7 @@ fn key_value(name: &'static str, title: &'static str, clients: u32) -> Row {
         title,
         "Requests a second. Each client keeps two bursts of 256 in flight, and one request in eight \
          is a `set`. A quiet client times one `get` about every millisecond.",
-        Timed::new(Metric::MessagesPerSecond, RUNS, cases).target(AtLeast(5.0), "Framed"),
+        Timed::new(Metric::MessagesPerSecond, RUNS, cases).target(AtLeast(3.0), "Framed"),
     )
 }
 

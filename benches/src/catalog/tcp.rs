@@ -1,7 +1,7 @@
 //! The rows over TCP, on loopback.
 
 use super::row::Bound::{AtLeast, AtMost};
-use super::row::{Case, Metric, Program, Row, RowKind, SUBJECT, Timed, Transport};
+use super::row::{Case, ECHO_NOTE, Metric, Program, Row, RowKind, SUBJECT, Timed, Transport};
 
 const RUNS: u32 = 5;
 const FRAMED: &str = "Framed<TcpStream>";
@@ -13,6 +13,11 @@ pub(super) fn rows() -> Vec<Row> {
         batches("tcp-mixed", "tcp, 16 to 112 B, batches of 64", "mixed --send-batch 64"),
         single(),
         round_trip(),
+        echo("tcp-echo-1", "tcp, echo server, 1 client", 1, 1),
+        echo("tcp-echo-64", "tcp, echo server, 64 clients", 64, 1),
+        echo("tcp-echo-1000", "tcp, echo server, 1,000 clients", 1_000, 1),
+        echo("tcp-echo-64x64", "tcp, echo server, 64 clients, bursts of 64", 64, 64),
+        echo("tcp-echo-1000x64", "tcp, echo server, 1,000 clients, bursts of 64", 1_000, 64),
         bandwidth("tcp-64k", "tcp, 64 KiB", 64 << 10),
         bandwidth("tcp-1m", "tcp, 1 MiB", 1 << 20),
         row(
@@ -35,6 +40,11 @@ fn batches(name: &'static str, title: &'static str, work: &str) -> Row {
     ];
     let timed = Timed::new(Metric::MessagesPerSecond, RUNS, cases).target(AtLeast(4.0), FRAMED);
     row(name, title, "`Framed` is flushed after every 64.", timed)
+}
+
+fn echo(name: &'static str, title: &'static str, clients: u32, burst: u64) -> Row {
+    let count = burst * if clients == 1 { 30_000 } else { 150_000 };
+    row(name, title, ECHO_NOTE, Timed::echo(clients, burst, [count; 2], (BARE, "echo-tcp"), 1.0))
 }
 
 fn single() -> Row {

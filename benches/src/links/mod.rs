@@ -2,6 +2,7 @@
 
 pub(crate) mod byte_stream;
 pub(crate) mod cache_line;
+pub(crate) mod echo;
 pub(crate) mod eventfd;
 pub(crate) mod fan_in;
 pub(crate) mod framed;

@@ -63,7 +63,7 @@ pub(crate) fn run([server, client]: [Command; 2], context: &RunContext<'_>) -> R
     let (server, client) = (parse(&finished.server)?, parse(&finished.client)?);
     let latency = client.latency.or(server.latency);
     let timed = server.messages.max(client.messages);
-    let clock = if client.quiet_client.is_some() { client } else { server };
+    let clock = if client.quiet_client.is_some() || server.messages == 0 { client } else { server };
     Ok(Sample {
         messages_per_second: latency.is_none().then(|| clock.messages as f64 / clock.seconds),
         quiet_p99_ns: client.quiet_client.map(|latency| latency.p99),

@@ -90,6 +90,7 @@ impl<T> Branch<T> {
         }
         let messages = (self.queue.count)(&item);
         self.queue.remove(messages);
+        self.queue.rewind();
         merged.held -= messages;
         merged.items.push_back(item);
         messages

@@ -6,7 +6,8 @@
 pub enum Wait {
     /// Sleep at once: the least CPU time, and a wake-up's latency.
     Sleep,
-    /// Poll for up to 25 µs first, unless recent polling found nothing.
+    /// Poll for up to 25 µs first, unless recent polling found nothing. A task that shares its thread with
+    /// other users of queues polls between their turns, up to 64 times, and sleeps at once on a socket.
     #[default]
     Adaptive,
     /// Never sleep: the least latency, for a whole core.

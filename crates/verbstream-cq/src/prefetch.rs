@@ -160,6 +160,14 @@ impl<T> Prefetch<T> {
         }
     }
 
+    /// Has an empty buffer start at its first line again, which is still in the cache.
+    #[inline]
+    pub(crate) fn rewind(&mut self) {
+        if self.items.is_empty() {
+            self.items.clear();
+        }
+    }
+
     /// Counts a poll whose one message went straight to the consumer.
     #[inline]
     pub(crate) fn pass_through(&mut self) {

@@ -1,5 +1,9 @@
 //! How long to poll before yielding or sleeping.
+//!
+//! A task that has its thread to itself spins. One that shares it with other users of queues would
+//! starve them, so it looks once each time that the runtime comes round to it.
 
+use std::cell::Cell;
 use std::pin::pin;
 use std::task::Context;
 use std::time::{Duration, Instant};
@@ -14,6 +18,28 @@ const YIELD_AFTER: Duration = Duration::from_micros(50);
 const LOOKS_PER_CLOCK_READ: u32 = 4;
 /// At worst one wait in 256 spins in vain: 0.1 µs a wait.
 const MAX_BACKOFF: u32 = 511;
+/// On a shared thread, this many turns cost about what a sleep costs the two ends.
+const MAX_TURNS: u32 = 64;
+/// A thread counts as shared until one task has waited this often in a row.
+const LONE_WAITS: u8 = 4;
+
+thread_local! {
+/// The task that last used a queue here, and the waits after which it counts as alone.
+static LAST_TASK: Cell<(*const (), u8)> = const { Cell::new((std::ptr::null(), 0)) };
+}
+
+/// Notes that the task of `cx` uses a queue, and says whether others on this thread do.
+#[inline]
+pub(crate) fn shares_thread(cx: &Context<'_>, is_wait: bool) -> bool {
+    let (task, (last, waits)) = (cx.waker().data(), LAST_TASK.get());
+    let waits = if last == task || last.is_null() {
+        waits.saturating_sub(is_wait.into())
+    } else {
+        LONE_WAITS
+    };
+    LAST_TASK.set((task, waits));
+    waits > 0
+}
 
 /// How a [`Spinner::spin`] ended.
 #[derive(Debug)]
@@ -36,6 +62,8 @@ pub struct Spinner {
     skip: u32,
     /// Under `Busy`: the last spin found nothing, and the task yielded.
     yielded_empty: bool,
+    /// The yields in this wait, on a shared thread.
+    turns: u32,
     spins: u64,
 }
 
@@ -48,6 +76,7 @@ impl Spinner {
             backoff: 0,
             skip: 0,
             yielded_empty: false,
+            turns: 0,
             spins: 0,
         }
     }
@@ -59,6 +88,8 @@ impl Spinner {
         if self.yielded_empty {
             self.yielded_empty = false;
             self.back_off();
+        } else if self.turns > 0 {
+            (self.turns, self.backoff) = (0, 0);
         }
     }
 
@@ -77,6 +108,10 @@ impl Spinner {
             self.skip -= 1;
             return self.give_up(cx);
         }
+        if shares_thread(cx, true) {
+            return self.give_way(cx);
+        }
+        self.turns = 0;
         if self.since_yield >= YIELD_AFTER {
             return self.yield_now(cx);
         }
@@ -104,6 +139,15 @@ impl Spinner {
     /// The spins since the last call.
     pub(crate) fn take_spins(&mut self) -> u64 {
         std::mem::take(&mut self.spins)
+    }
+
+    fn give_way<T>(&mut self, cx: &mut Context<'_>) -> Spun<T> {
+        self.turns = (self.turns + 1) % MAX_TURNS;
+        if self.turns > 0 || self.wait == Wait::Busy {
+            return self.yield_now(cx);
+        }
+        self.back_off();
+        Spun::Sleep
     }
 
     fn back_off(&mut self) {

@@ -1,7 +1,7 @@
 //! Control messages, which need no data credit.
 
 use crate::packet::{CONTROL, PACKET_HEADER_LEN};
-use crate::{GRANULES, LoanStatus, PacketHeader, PoolMessage, Violation, read_once, read_u32};
+use crate::{LoanReport, PacketHeader, PoolMessage, Violation, read_once, read_u32};
 
 /// The bytes in a control message.
 pub const CONTROL_LEN: usize = 24;
@@ -69,8 +69,8 @@ pub struct Control {
     pub gone: Option<Gone>,
     /// The abort mark of a large message: its context and id.
     pub abort: Option<(usize, u32)>,
-    /// News of loans that the peer has sent, each by its first granule.
-    pub loans: [Option<(usize, LoanStatus)>; 2],
+    /// News of loans that the peer has sent. The second takes the bytes of `abort`.
+    pub loans: [Option<LoanReport>; 2],
     /// It takes the bytes of `gone`, `abort` and `loans`, so it comes without them.
     pub pool: Option<PoolMessage>,
     pub(crate) urgency: Option<Urgency>,
@@ -125,17 +125,15 @@ impl Control {
         };
         let mut bytes = [0; CONTROL_LEN];
         bytes[..PACKET_HEADER_LEN].copy_from_slice(&header.encode());
-        bytes[8..12].copy_from_slice(&id.to_le_bytes());
+        let [first, second] = self.loans.map(|report| report.map_or(0, LoanReport::encode));
+        bytes[8..12].copy_from_slice(&if self.abort.is_some() { id } else { second }.to_le_bytes());
         bytes[12..16].copy_from_slice(&self.gone.map_or(0, |gone| gone.packets).to_le_bytes());
         bytes[16..18].copy_from_slice(&self.returned.to_le_bytes());
         bytes[18] = flag(self.end == Some(Ending::Dropped), DROPPED)
             | flag(self.stop, STOP)
             | flag(self.reason_len.is_some(), LAST_WORD);
         bytes[19] = self.reason_len.unwrap_or(0);
-        for (field, loan) in bytes[20..].chunks_exact_mut(2).zip(self.loans) {
-            let bits = loan.map_or(0, |(first, status)| (first as u16) << 2 | status as u16);
-            field.copy_from_slice(&bits.to_le_bytes());
-        }
+        bytes[20..].copy_from_slice(&first.to_le_bytes());
         if let Some(PoolMessage::Request(window) | PoolMessage::Answer(window)) = self.pool {
             bytes[8..16].copy_from_slice(&(window as u64).to_le_bytes());
         }
@@ -164,10 +162,8 @@ impl Control {
             POOL_UNLIMITED => Some(PoolMessage::Unlimited),
             _ => None,
         };
-        let loans = [news as u16, (news >> 16) as u16].map(|bits| {
-            (bits & 3 != 0 && pool.is_none())
-                .then(|| (usize::from(bits >> 2) % GRANULES, LoanStatus::from_bits(bits as u8)))
-        });
+        let loans = [news, if has(ABORT) { 0 } else { id }]
+            .map(|bits| LoanReport::decode(bits).filter(|_| pool.is_none()));
         Ok(Self {
             loans,
             pool,

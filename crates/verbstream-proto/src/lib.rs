@@ -31,7 +31,8 @@ pub use hello::{HELLO_LEN, HandshakeError, Hello, Refusal, VERSION};
 pub use keepalive::{Keepalive, Tick};
 pub use link::{Arrival, Link, Role};
 pub use loan::{
-    GRANULES, Granules, LOAN_FRAME_LEN, LoanFrame, LoanStatus, MAX_POOL_LEN, PoolMessage,
+    GRANULES, Granules, LOAN_FRAME_LEN, LoanFrame, LoanReport, LoanStatus, MAX_POOL_LEN,
+    PoolMessage,
 };
 pub use offer::{Choice, OFFER_LEN, Offer, TOKEN_LEN, Token};
 pub use packer::{Packer, copy_message};

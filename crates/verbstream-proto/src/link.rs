@@ -2,7 +2,7 @@
 
 mod allotment;
 
-use crate::packet::{DATA, MAY_NAME_LOANS};
+use crate::packet::{DATA, LAST_CREDIT, MAY_NAME_LOANS};
 use crate::{Control, MAX_DEPTH, PacketHeader, Records, Session, Urgency, Violation};
 
 /// Receives for control messages. The last credit is kept for returning two or more, so the two
@@ -119,6 +119,7 @@ impl Link {
             (self.asked, self.ask_due) = (None, false);
         }
         if header.kind == DATA {
+            self.allotment.is_peer_stalled = header.flags & LAST_CREDIT != 0;
             self.count_data()?;
             return Ok(Arrival::Data(header.context.into(), Records(packet)));
         }
@@ -231,7 +232,7 @@ impl Link {
             let (data_credits, control_credits) = self.grant();
             PacketHeader {
                 kind: DATA,
-                flags: self.data_flags,
+                flags: self.data_flags | if self.data_credits == 0 { LAST_CREDIT } else { 0 },
                 context: context as u8,
                 control_credits,
                 data_credits,
@@ -347,7 +348,7 @@ impl Link {
         }
         self.peer_data_credits = self.peer_data_credits.checked_sub(1).ok_or(OVERSPENT)?;
         self.packets_received = self.packets_received.wrapping_add(1);
-        self.allotment.ran_dry |= self.peer_data_credits == 0;
+        self.allotment.ran_dry |= self.peer_data_credits == 0 || self.allotment.is_peer_stalled;
         Ok(())
     }
 

@@ -38,6 +38,29 @@ impl LoanStatus {
     }
 }
 
+/// News of the loans that start in some granules. Neighbours share one, since a long path carries few
+/// control messages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LoanReport {
+    /// The first granule.
+    pub first: usize,
+    /// The one after the last.
+    pub end: usize,
+    /// How far they have come.
+    pub status: LoanStatus,
+}
+
+impl LoanReport {
+    pub(crate) fn encode(self) -> u32 {
+        (self.end << 16 | self.first << 2 | self.status as usize) as u32
+    }
+
+    pub(crate) fn decode(bits: u32) -> Option<Self> {
+        let (first, end) = ((bits as usize >> 2) % GRANULES, GRANULES.min(bits as usize >> 16));
+        (bits & 3 != 0).then(|| Self { first, end, status: LoanStatus::from_bits(bits as u8) })
+    }
+}
+
 /// A sender's loans must lie within its loan window: the first so many bytes of the pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PoolMessage {

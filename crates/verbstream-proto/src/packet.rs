@@ -16,6 +16,8 @@ pub(crate) const DATA: u8 = 1;
 pub(crate) const CONTROL: u8 = 2;
 /// A flag of data packets. The others need no search for loans.
 pub(crate) const MAY_NAME_LOANS: u8 = 1;
+/// Another: the packet has spent its sender's last credit.
+pub(crate) const LAST_CREDIT: u8 = 1 << 1;
 
 /// The start of every packet and control message.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -76,7 +78,8 @@ pub fn lone_message_of(packet: &[u8]) -> Option<&[u8]> {
 
 /// The loans that the receiver of `packet` must fetch before it reads the packet.
 pub fn loans_of(packet: &[u8]) -> impl Iterator<Item = LoanFrame> {
-    let records = Records(if packet.starts_with(&[DATA, MAY_NAME_LOANS]) { packet } else { &[] });
+    let may_name = matches!(packet, [DATA, flags, ..] if flags & MAY_NAME_LOANS != 0);
+    let records = Records(if may_name { packet } else { &[] });
     records.flatten().filter(|&(tag, _)| tag == LOAN_TAG).filter_map(|(tag, body)| {
         let Some(Ok(Frame::Loan(loan))) = Frames::new(tag, body).next() else { return None };
         Some(loan)

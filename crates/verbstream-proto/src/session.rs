@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::mem::discriminant;
 
-use crate::{Control, Ending, Gone, LoanStatus, MAX_CONTEXTS, PoolMessage, Violation};
+use crate::{Control, Ending, Gone, LoanReport, MAX_CONTEXTS, PoolMessage, Violation};
 
 /// What each end has told the other about stopping. What is still to be said has a bounded size.
 #[derive(Debug, Default)]
@@ -11,7 +11,7 @@ pub struct Session {
     unsaid: Control,
     aborts: [Option<u32>; MAX_CONTEXTS],
     /// At most one for each granule.
-    loans: VecDeque<(usize, LoanStatus)>,
+    loans: VecDeque<LoanReport>,
     /// At most one of each kind.
     pool_messages: Vec<PoolMessage>,
     /// Whether those four hold anything, since a link asks for each message.
@@ -68,15 +68,15 @@ impl Session {
         (self.aborts[context], self.has_news) = (Some(id), true);
     }
 
-    /// Queues news of the peer's loan at granule `first`, in place of any older.
-    pub fn report_loan(&mut self, first: usize, status: LoanStatus) {
+    /// Queues news of one loan of the peer's, in place of any older.
+    pub fn report_loan(&mut self, report: LoanReport) {
         // It can send no more, and may hang up at any time.
         if !self.is_receiving() {
             return;
         }
-        match self.loans.iter_mut().rfind(|loan| loan.0 == first) {
-            Some(loan) => loan.1 = status,
-            None => self.loans.push_back((first, status)),
+        match self.loans.iter_mut().rfind(|loan| loan.first == report.first) {
+            Some(loan) => *loan = report,
+            None => self.loans.push_back(report),
         }
         self.has_news = true;
     }
@@ -131,8 +131,19 @@ impl Session {
             .iter_mut()
             .enumerate()
             .find_map(|(context, id)| Some((context, id.take()?)));
-        let loans = [self.loans.pop_front(), self.loans.pop_front()];
+        let loans = [self.take_report(), abort.is_none().then(|| self.take_report()).flatten()];
         Control { abort, loans, ..std::mem::take(&mut self.unsaid) }
+    }
+
+    fn take_report(&mut self) -> Option<LoanReport> {
+        let mut report = self.loans.pop_front()?;
+        while let Some(next) =
+            self.loans.front().filter(|it| (it.first, it.status) == (report.end, report.status))
+        {
+            report.end = next.end;
+            self.loans.pop_front();
+        }
+        Some(report)
     }
 
     /// Whether the peer's end mark has come.

@@ -161,3 +161,15 @@ fn a_message_of_any_length_is_copied_whole_and_no_further() {
         assert!(to[len..].iter().all(|&byte| byte == 0));
     }
 }
+
+#[test]
+fn neighbouring_loans_share_a_report() {
+    use verbstream_proto::{LoanReport, LoanStatus::*, Session};
+    let (report, mut session) =
+        (|first, end, status| LoanReport { first, end, status }, Session::default());
+    (0..100).for_each(|loan| session.report_loan(report(8 * loan, 8 * loan + 8, Returned)));
+    session.report_loan(report(800, 2048, Kept));
+    let control = Control::decode(&session.transmit().encode()).unwrap();
+    assert_eq!(control.loans, [Some(report(0, 800, Returned)), Some(report(800, 2048, Kept))]);
+    assert!(!session.has_news());
+}

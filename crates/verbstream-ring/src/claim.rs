@@ -80,9 +80,10 @@ impl Context {
         }
         let blocks = 1 + u64::from(len > BLOCK);
         let (start, limit) = self.advance_quickly(blocks)?;
-        let (claim, memory) = (Claim::new(self, Span { start, blocks }), &self.memory);
-        let (block, word) = (memory.block(start), memory.word(start));
-        let committed = Word::new(memory.lap(start), State::Committed, blocks, tag);
+        let is_hot = self.memory.fits_hot(start + blocks, limit);
+        let (claim, memory) = (Claim::new(self, Span { start, blocks, is_hot }), &self.memory);
+        let (block, word) = (memory.block(start, is_hot), memory.word(start));
+        let committed = Word::new(memory.lap(start), State::Committed, blocks, tag).placed(is_hot);
         if start + PREFETCH_BLOCKS + 2 <= limit {
             prefetch_to_write::<{ AHEAD * BLOCK }>(block.as_ptr());
             prefetch_to_write::<{ (AHEAD + 1) * BLOCK }>(block.as_ptr());
@@ -111,5 +112,8 @@ impl Drop for Claim<'_> {
 #[inline]
 pub(crate) fn span_bytes(context: &Context, span: Span) -> NonNull<[u8]> {
     context.memory.probe(span.start);
-    NonNull::slice_from_raw_parts(context.memory.block(span.start), span.blocks as usize * BLOCK)
+    NonNull::slice_from_raw_parts(
+        context.memory.block(span.start, span.is_hot),
+        span.blocks as usize * BLOCK,
+    )
 }

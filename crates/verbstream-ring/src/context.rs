@@ -6,6 +6,7 @@ use std::sync::PoisonError;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
+use crate::memory::HOT_BLOCKS;
 use crate::memory::prefetch_to_write;
 use crate::sync::{AtomicU64, Mutex, MutexGuard, Site, at, full_barrier};
 use crate::word::{SCRUB_EVERY, State, Word};
@@ -19,6 +20,9 @@ const FROZEN: u64 = 1 << 62;
 pub(crate) const PREFETCH_BLOCKS: u64 = 32;
 /// A longer copy is left to the processor's own prefetching. A guess.
 const MAX_PREFETCH_BLOCKS: u64 = 128;
+
+/// A writer whose reader is far behind looks this seldom whether it has caught up.
+const CATCH_UP_BLOCKS: u64 = 2048;
 
 /// Why nothing was claimed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +53,7 @@ impl std::error::Error for ClaimError {}
 pub(crate) struct Span {
     pub(crate) start: u64,
     pub(crate) blocks: u64,
+    pub(crate) is_hot: bool,
 }
 
 /// A ring that any number of threads write to.
@@ -123,7 +128,7 @@ impl Context {
         (tail - self.first_unread(tail)) as usize
     }
 
-    /// Shows `visit` the bytes of the free blocks and of their commit words, in up to four parts.
+    /// Shows `visit` the bytes of the free blocks and of their commit words, in a few parts.
     /// Writers wait meanwhile, so it may set them to zero, as freeing their pages does.
     pub fn with_free_memory(&self, mut visit: impl FnMut(NonNull<[u8]>)) {
         struct Thaw<'a>(&'a AtomicU64);
@@ -144,6 +149,11 @@ impl Context {
             let parts =
                 [tail..limit.min(wrap), wrap..limit].into_iter().filter(|part| !part.is_empty());
             parts.flat_map(|part| self.memory.bytes_of(part)).for_each(&mut visit);
+            self.memory
+                .hot_area()
+                .filter(|_| self.memory.fits_hot(tail + HOT_BLOCKS, limit))
+                .into_iter()
+                .for_each(visit);
         }
     }
 
@@ -168,8 +178,7 @@ impl Context {
     #[inline(always)]
     pub fn claim_quickly(&self, blocks: usize) -> Option<Claim<'_>> {
         let (start, limit) = self.advance_quickly(blocks as u64)?;
-        self.prefetch_ahead(start, blocks as u64, limit);
-        Some(Claim::new(self, Span { start, blocks: blocks as u64 }))
+        Some(self.place(start, blocks as u64, limit))
     }
 
     /// Gives the first of the blocks, and the limit.
@@ -216,7 +225,9 @@ impl Context {
             let start = tail + padding;
             // Acquires, from `refresh_limit`, the reader's last use of the blocks below it.
             let mut limit = self.limit.load(Acquire);
-            if limit.saturating_sub(keep) < start + most {
+            if limit.saturating_sub(keep) < start + most
+                || self.may_turn_hot(start, start + most, limit)
+            {
                 limit = self.refresh_limit();
             }
             let blocks = limit.saturating_sub(keep).saturating_sub(start).min(most);
@@ -227,14 +238,37 @@ impl Context {
             match self.tail.compare_exchange_weak(tail, start + blocks, Acquire, Relaxed) {
                 Ok(_) => {
                     if padding > 0 {
-                        self.publish(Span { start: tail, blocks: padding }, State::Skipped, 0);
+                        self.publish(
+                            Span { start: tail, blocks: padding, is_hot: false },
+                            State::Skipped,
+                            0,
+                        );
                     }
-                    self.prefetch_ahead(start, blocks, limit);
-                    return Ok(Claim::new(self, Span { start, blocks }));
+                    return Ok(self.place(start, blocks, limit));
                 }
                 Err(current) => tail = current,
             }
         }
+    }
+
+    /// Whether fresh credit might let this claim, and the quick ones after it, be hot. Reading it takes a
+    /// line from the reader's core.
+    #[inline]
+    fn may_turn_hot(&self, start: u64, end: u64, limit: u64) -> bool {
+        let was_hot = self.memory.fits_hot(end, limit + HOT_BLOCKS);
+        !self.memory.fits_hot(end + QUICK_BLOCKS as u64, limit)
+            && (was_hot || start ^ end >= CATCH_UP_BLOCKS)
+    }
+
+    #[inline(always)]
+    fn place(&self, start: u64, blocks: u64, limit: u64) -> Claim<'_> {
+        let is_hot = self.memory.fits_hot(start + blocks, limit);
+        // A reader that keeps up may not need the next blocks for long, and has read these lately.
+        let ahead = if is_hot { start } else { start + blocks.max(PREFETCH_BLOCKS) };
+        if blocks <= MAX_PREFETCH_BLOCKS && ahead + blocks <= limit {
+            self.prefetch(Span { start: ahead, blocks, is_hot });
+        }
+        Claim::new(self, Span { start, blocks, is_hot })
     }
 
     /// Refuses further claims and voids every [`Reservation`](crate::Reservation), whose blocks
@@ -251,8 +285,10 @@ impl Context {
         for start in self.first_unread(tail)..tail {
             let word = Word(self.memory.word(start).load(Relaxed));
             if word.state(self.memory.lap(start)) == State::Held {
-                has_voided |=
-                    self.replace_held(Span { start, blocks: word.blocks() }, State::Skipped);
+                has_voided |= self.replace_held(
+                    Span { start, blocks: word.blocks(), is_hot: word.is_hot() },
+                    State::Skipped,
+                );
             }
         }
         // Relaxed: it is true only if nothing is left to publish.
@@ -323,30 +359,27 @@ impl Context {
     }
 
     #[inline(never)]
-    fn prefetch_ahead(&self, start: u64, blocks: u64, limit: u64) {
-        let ahead = start + blocks.max(PREFETCH_BLOCKS);
-        if blocks <= MAX_PREFETCH_BLOCKS && ahead + blocks <= limit {
-            // Past the wrap this fetches lines of no use, which does no harm.
-            let mut block = self.memory.block(ahead).as_ptr();
-            for _ in 0..blocks.div_ceil(4) {
-                prefetch_to_write::<0>(block);
-                prefetch_to_write::<BLOCK>(block);
-                prefetch_to_write::<{ 2 * BLOCK }>(block);
-                prefetch_to_write::<{ 3 * BLOCK }>(block);
-                block = block.wrapping_add(4 * BLOCK);
-            }
-            prefetch_to_write::<0>(std::ptr::from_ref(self.memory.word(ahead)).cast());
+    fn prefetch(&self, Span { start, blocks, is_hot }: Span) {
+        // Past the wrap this fetches lines of no use, which does no harm.
+        let mut block = self.memory.block(start, is_hot).as_ptr();
+        for _ in 0..blocks.div_ceil(4) {
+            prefetch_to_write::<0>(block);
+            prefetch_to_write::<BLOCK>(block);
+            prefetch_to_write::<{ 2 * BLOCK }>(block);
+            prefetch_to_write::<{ 3 * BLOCK }>(block);
+            block = block.wrapping_add(4 * BLOCK);
         }
+        prefetch_to_write::<0>(std::ptr::from_ref(self.memory.word(start)).cast());
     }
 
     /// Commits the first `used` blocks of `span`, and gives back or skips the rest.
     #[inline(always)]
     pub(crate) fn finish(&self, span: Span, used: u64, tag: u64) {
         if used < span.blocks {
-            self.give_back(Span { start: span.start + used, blocks: span.blocks - used });
+            self.give_back(Span { start: span.start + used, blocks: span.blocks - used, ..span });
         }
         if used > 0 {
-            self.publish(Span { start: span.start, blocks: used }, State::Committed, tag);
+            self.publish(Span { blocks: used, ..span }, State::Committed, tag);
         }
     }
 
@@ -373,7 +406,7 @@ impl Context {
             self.scrub(span);
         }
         // Publishes the blocks and the cleared words to the load in `Reader::record_at`.
-        let word = Word::new(lap, state, span.blocks, tag);
+        let word = Word::new(lap, state, span.blocks, tag).placed(span.is_hot);
         self.memory.word(span.start).store(word.0, at(Site::Commit, Release));
     }
 
@@ -387,7 +420,9 @@ impl Context {
 
     /// Returns `false` if somebody else replaced the mark first.
     pub(crate) fn replace_held(&self, span: Span, state: State) -> bool {
-        let word = |state| Word::new(self.memory.lap(span.start), state, span.blocks, 0).0;
+        let word = |state| {
+            Word::new(self.memory.lap(span.start), state, span.blocks, 0).placed(span.is_hot).0
+        };
         // Publishes a pin to the reader, and through its credit to `refresh_limit`.
         let swap = self.memory.word(span.start).compare_exchange(
             word(State::Held),

@@ -1,4 +1,8 @@
 //! Where a context lives: control words, one commit word for each block, then the blocks.
+//!
+//! A context may end with a small *hot area*. A record goes there, and not to its place in the
+//! ring, if the reader is less than [`HOT_BLOCKS`] behind its end. So a connection that keeps up
+//! uses the same few pages again, and still has the whole ring when it needs it.
 #![allow(unsafe_code)]
 
 use std::any::Any;
@@ -12,6 +16,12 @@ use crate::sync::AtomicU64;
 /// Credit and the end position each get 128 bytes, since some processors fetch lines in pairs.
 const CONTROL_WORDS: usize = if cfg!(verbstream_loom) { 2 } else { 32 };
 
+/// Two hot records can overlap only if their positions are this far apart. The area is twice as
+/// long, so that a record never wraps.
+pub(crate) const HOT_BLOCKS: u64 = 256;
+/// Far above any limit.
+const NEVER_HOT: u64 = 1 << 61;
+
 type Owner = Arc<dyn Any + Send + Sync>;
 
 /// The memory of one context. Positions count blocks from the start of time, and never wrap.
@@ -22,6 +32,8 @@ pub struct Memory {
     /// One less than the number of blocks.
     mask: u64,
     lap_shift: u32,
+    /// How far a hot record must end below the writers' limit.
+    hot_lead: u64,
     owners: Arc<[Owner]>,
     /// Lets loom see races on the payload, which is plain memory.
     #[cfg(verbstream_loom)]
@@ -37,7 +49,7 @@ unsafe impl Sync for Memory {}
 impl Memory {
     /// The bytes that [`Memory::shared`] needs for `blocks`.
     pub const fn shared_len(blocks: usize) -> usize {
-        (CONTROL_WORDS + blocks) * size_of::<u64>() + blocks * BLOCK
+        (CONTROL_WORDS + blocks) * size_of::<u64>() + blocks * BLOCK + Self::hot_len(blocks)
     }
 
     /// A context wholly inside a mapping, which another process may share.
@@ -59,7 +71,9 @@ impl Memory {
         assert!(blocks >= 8, "the blocks would not be aligned");
         // SAFETY: the offset is below `shared_len`.
         let payload = unsafe { start.add((CONTROL_WORDS + blocks) * size_of::<u64>()) };
-        Self::new(start.cast(), payload, blocks, Arc::new([owner]))
+        let memory = Self::new(start.cast(), payload, blocks, Arc::new([owner]));
+        // SAFETY: `shared_len` includes it.
+        unsafe { memory.with_hot_area() }
     }
 
     /// A context whose blocks are at `payload`, such as registered memory, and whose words are on
@@ -88,6 +102,21 @@ impl Memory {
         )
     }
 
+    /// The bytes of the hot area of a context of `blocks`. A small one has none.
+    pub const fn hot_len(blocks: usize) -> usize {
+        if blocks >= 4 * HOT_BLOCKS as usize { 2 * HOT_BLOCKS as usize * BLOCK } else { 0 }
+    }
+
+    /// The same context, with a hot area.
+    ///
+    /// # Safety
+    ///
+    /// [`hot_len`](Self::hot_len) more bytes follow the blocks, on the same terms.
+    pub unsafe fn with_hot_area(self) -> Self {
+        let has_area = Self::hot_len(self.blocks() as usize) > 0;
+        Self { hot_lead: if has_area { self.blocks() - HOT_BLOCKS } else { NEVER_HOT }, ..self }
+    }
+
     pub(crate) fn on_heap(blocks: usize) -> Self {
         // Atomics, since the bytes are written through a shared owner.
         let bytes: Arc<Vec<_>> =
@@ -108,6 +137,7 @@ impl Memory {
             payload,
             mask: blocks as u64 - 1,
             lap_shift: blocks.trailing_zeros(),
+            hot_lead: NEVER_HOT,
             owners,
             #[cfg(verbstream_loom)]
             #[expect(clippy::arc_with_non_send_sync, reason = "loom checks each access to them")]
@@ -173,10 +203,31 @@ impl Memory {
         &self.words()[CONTROL_WORDS + self.index(position) as usize..][..count as usize]
     }
 
+    /// Whether a record that ends at `end` can be hot, given the writers' `limit`.
     #[inline]
-    pub(crate) fn block(&self, position: u64) -> NonNull<u8> {
-        // SAFETY: `index` is below `blocks`, so this stays inside the payload.
-        unsafe { self.payload.add(self.index(position) as usize * BLOCK) }
+    pub(crate) fn fits_hot(&self, end: u64, limit: u64) -> bool {
+        end + self.hot_lead <= limit
+    }
+
+    /// Where a record at `position` starts. It may be hot only if it [fits](Self::fits_hot) for some limit.
+    #[inline]
+    pub(crate) fn block(&self, position: u64, is_hot: bool) -> NonNull<u8> {
+        let index =
+            if is_hot { self.blocks() + position % HOT_BLOCKS } else { self.index(position) };
+        // SAFETY: `index` is below `blocks`, or inside a hot area that exists.
+        unsafe { self.payload.add(index as usize * BLOCK) }
+    }
+
+    /// The position up to which records like that one lie end to end.
+    #[inline]
+    pub(crate) fn wrap_after(&self, position: u64, is_hot: bool) -> u64 {
+        (position | if is_hot { HOT_BLOCKS - 1 } else { self.mask }) + 1
+    }
+
+    pub(crate) fn hot_area(&self) -> Option<NonNull<[u8]>> {
+        let len = Self::hot_len(self.blocks() as usize);
+        (self.hot_lead != NEVER_HOT)
+            .then(|| NonNull::slice_from_raw_parts(self.block(0, true), len))
     }
 
     /// The blocks at `positions`, which are in one lap, and then their words.
@@ -184,7 +235,7 @@ impl Memory {
         let count = (positions.end - positions.start) as usize;
         let word =
             NonNull::from(&self.words()[CONTROL_WORDS + self.index(positions.start) as usize..]);
-        [(self.block(positions.start), BLOCK), (word.cast(), size_of::<u64>())]
+        [(self.block(positions.start, false), BLOCK), (word.cast(), size_of::<u64>())]
             .map(|(start, len)| NonNull::slice_from_raw_parts(start, count * len))
     }
 

@@ -90,7 +90,7 @@ fn free_memory_is_never_that_of_a_claim() {
         let writer = spawn(move || assert!(write(&other, 1)));
         let mut is_first_block_free = None;
         context.with_free_memory(|bytes| {
-            if *is_first_block_free.get_or_insert(bytes.cast() == context.memory.block(0)) {
+            if *is_first_block_free.get_or_insert(bytes.cast() == context.memory.block(0, false)) {
                 context.memory.probe(0);
             }
         });

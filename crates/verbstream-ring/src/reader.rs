@@ -53,6 +53,8 @@ pub struct Reader {
     id: u64,
     memory: Memory,
     position: u64,
+    /// Whether the record before `position` was in the hot area.
+    is_hot: bool,
     released: u64,
     /// Where a salvage first passed an open claim, whose writer might live after all.
     release_limit: u64,
@@ -64,7 +66,7 @@ impl Reader {
         // Relaxed: the ids only have to differ.
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let id = NEXT_ID.fetch_add(1, Relaxed);
-        Self { id, memory, position: 0, released: 0, release_limit: u64::MAX }
+        Self { id, memory, position: 0, is_hot: false, released: 0, release_limit: u64::MAX }
     }
 
     /// The position of the next record.
@@ -93,7 +95,7 @@ impl Reader {
     /// Starts fetching the next record's first block, so that it comes together with its commit word.
     #[inline]
     pub fn prefetch(&self) {
-        prefetch(self.memory.block(self.position).as_ptr());
+        prefetch(self.memory.block(self.position, self.is_hot).as_ptr());
     }
 
     /// Returns as soon as the next record may be finished, or after `loads` looks at its word.
@@ -116,7 +118,7 @@ impl Reader {
     pub fn advance(&mut self, record: &Record) {
         let Found { reader, start, word } = record.found;
         if start == self.position && reader == self.id {
-            self.position += word.blocks();
+            (self.position, self.is_hot) = (start + word.blocks(), word.is_hot());
         }
     }
 
@@ -129,7 +131,7 @@ impl Reader {
         if start + blocks != self.position || reader != self.id {
             return 0;
         }
-        let lap_end = start - self.memory.index(start) + self.memory.blocks();
+        let lap_end = self.memory.wrap_after(start, word.is_hot());
         let stop = lap_end.min(self.released + self.memory.blocks());
         let words = self.memory.words_from(self.position, stop.saturating_sub(self.position));
         // Acquires each record's blocks from `Context::publish`.
@@ -139,7 +141,7 @@ impl Reader {
         count
     }
 
-    /// Passes committed records for as long as they lie `within` these positions, on one lap, and
+    /// Passes committed records for as long as they lie `within` these positions, end to end, and
     /// `take` accepts them. It gets each one's tag, and its bytes counted from the first position.
     #[inline]
     pub fn advance_while(
@@ -148,7 +150,7 @@ impl Reader {
         mut take: impl FnMut(u64, Range<usize>) -> bool,
     ) {
         let from = within.start;
-        let lap_end = from - self.memory.index(from) + self.memory.blocks();
+        let lap_end = self.memory.wrap_after(from, self.is_hot);
         let stop = lap_end.min(self.released + self.memory.blocks()).min(within.end);
         if !(from..stop).contains(&self.position) {
             return;
@@ -159,7 +161,9 @@ impl Reader {
             // Acquires each record's blocks from `Context::publish`.
             let word = Word(word.load(Acquire));
             let blocks = word.blocks() as usize;
-            let is_sound = word.is_committed(lap) && blocks.wrapping_sub(1) < words.len() - at;
+            let is_sound = word.is_committed(lap)
+                && word.is_hot() == self.is_hot
+                && blocks.wrapping_sub(1) < words.len() - at;
             if !is_sound || !take(word.tag(), at * BLOCK..(at + blocks) * BLOCK) {
                 break;
             }
@@ -233,14 +237,17 @@ impl Reader {
         if blocks == 0
             || self.memory.index(start) + blocks > capacity
             || end > self.released + capacity
+            || (word.is_hot() && !self.memory.fits_hot(blocks, capacity))
         {
             return Err(Corrupt);
         }
         if tag.is_some() {
             self.memory.probe(start);
         }
-        let bytes =
-            NonNull::slice_from_raw_parts(self.memory.block(start), blocks as usize * BLOCK);
+        let bytes = NonNull::slice_from_raw_parts(
+            self.memory.block(start, word.is_hot()),
+            blocks as usize * BLOCK,
+        );
         Ok(Some(Record { start, end, tag, bytes, found: Found { reader: self.id, start, word } }))
     }
 }

@@ -1,10 +1,11 @@
-//! The commit word of a block: `lap:4 state:2 blocks:16 tag:42`, from the top bit down.
+//! The commit word of a block: `lap:4 state:2 hot:1 blocks:15 tag:42`, from the top bit down.
 //!
 //! The words have an array of their own, so a payload can never be read as one.
 
 use crate::TAG_BITS;
 
 const STATE_SHIFT: u32 = 58;
+const HOT_SHIFT: u32 = 57;
 const LAP_SHIFT: u32 = 60;
 const LAP_MASK: u64 = 0xf;
 
@@ -36,6 +37,17 @@ impl Word {
         )
     }
 
+    /// The same for a record that may lie in the hot area.
+    #[inline]
+    pub(crate) fn placed(self, is_hot: bool) -> Self {
+        Self(self.0 | u64::from(is_hot) << HOT_SHIFT)
+    }
+
+    #[inline]
+    pub(crate) fn is_hot(self) -> bool {
+        self.0 >> HOT_SHIFT & 1 != 0
+    }
+
     /// A word of any other lap is empty.
     #[inline]
     pub(crate) fn state(self, lap: u64) -> State {
@@ -54,7 +66,7 @@ impl Word {
 
     #[inline]
     pub(crate) fn blocks(self) -> u64 {
-        self.0 >> TAG_BITS & 0xffff
+        self.0 >> TAG_BITS & 0x7fff
     }
 
     #[inline]

@@ -177,3 +177,35 @@ fn a_record_of_an_earlier_ring_in_the_same_memory_moves_no_reader() {
     reader.advance(&own);
     assert_eq!([stale, own].map(|record| reader.advance_alike(&record, 1)), [0, 1]);
 }
+
+proptest! {
+    /// Each step writes a record of so many blocks, and then reads until at most so many are unread.
+    #[test]
+    #[expect(unsafe_code)]
+    fn hot_records_are_never_written_over(steps in prop::collection::vec((1..200usize, 0..6usize), 1..300)) {
+        const BLOCKS: usize = 2048;
+        let bytes = Arc::new(Vec::from_iter((0..BLOCKS * BLOCK + Memory::hot_len(BLOCKS)).map(|_| std::sync::atomic::AtomicU8::new(0))));
+        let start = std::ptr::NonNull::from(&bytes[..]).cast();
+        // SAFETY: `bytes` has room for both parts, and nothing else uses it.
+        let (context, mut reader) = Context::with_reader(unsafe { Memory::private(start, BLOCKS, bytes).with_hot_area() });
+        let (mut unread, mut hot) = (0, 0);
+        for (tag, &(blocks, lag)) in (0..).zip(&steps) {
+            let mut claim = context.claim(blocks, 0).unwrap();
+            claim.bytes().fill(tag as u8);
+            claim.commit_all(tag);
+            unread += 1;
+            while unread > lag {
+                let record = reader.peek().unwrap().unwrap();
+                reader.advance(&record);
+                if let Some(tag) = record.tag {
+                    // SAFETY: it is not released yet.
+                    let bytes = unsafe { record.bytes.as_ref() }; prop_assert!(bytes.iter().all(|&byte| byte == tag as u8));
+                    hot += usize::from(record.bytes.addr().get() - start.addr().get() >= BLOCKS * BLOCK);
+                    unread -= 1;
+                }
+                reader.release(record.end);
+            }
+        }
+        prop_assert!(hot > 0 || unread == steps.len());
+    }
+}

@@ -25,21 +25,11 @@ pub fn is_right(frame: &[u8], packet: &Packet<'_>) -> bool {
         && udp_is_right != Some(false)
 }
 
-/// The Internet checksum (RFC 1071). Only the last part may have an odd length.
+/// The Internet checksum (RFC 1071) of `parts` together.
 pub(crate) fn checksum(parts: &[&[u8]]) -> u16 {
-    // Words of 32 bits fold to the same sum as those of 16.
-    let value = |word: &[u8; 4]| u64::from(u32::from_be_bytes(*word));
-    let mut sum = 0;
-    for part in parts {
-        let (words, rest) = part.as_chunks();
-        let mut last = [0; 4];
-        last[..rest.len()].copy_from_slice(rest);
-        sum += words.iter().map(value).sum::<u64>() + value(&last);
-    }
-    while sum > 0xffff {
-        sum = (sum >> 16) + (sum & 0xffff);
-    }
-    !(sum as u16)
+    let mut sum = internet_checksum::Checksum::new();
+    parts.iter().for_each(|part| sum.add_bytes(part));
+    u16::from_be_bytes(sum.checksum())
 }
 
 /// Whether the checksum and the length of `udp`, a header and its payload, are right. `None` if it

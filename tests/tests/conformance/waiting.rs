@@ -62,7 +62,10 @@ async fn no_wake_up_is_lost_in_a_ping_pong_in_any_mode(transport: Transport) {
 }
 
 async fn sleep_never_spins_and_busy_never_sleeps(transport: Transport) {
-    for (wait, expected) in MODES.into_iter().zip([(false, true), (true, true), (true, false)]) {
+    // `Adaptive` comes first, while no other task has used a queue on this thread.
+    for (wait, expected) in
+        [(Wait::Adaptive, (true, true)), (Wait::Sleep, (false, true)), (Wait::Busy, (true, false))]
+    {
         let (_tx, mut rx) = transport.one_way_with(narrow().wait(wait)).await;
         Parked::new(rx.next_batch(1)).await;
         let stats = rx.stats();

@@ -15,7 +15,6 @@ use crate::shim;
 faults!(
     a_large_limit_gives_wide_windows_until_half_is_used: CurrentThread [connection],
     a_larger_limit_gives_larger_packets: CurrentThread [queue],
-    default_pools_leave_half_of_the_limit_free: CurrentThread [connection],
     what_cannot_be_registered_after_all_is_made_smaller: CurrentThread [connection, queue],
     loans_are_copied_where_locked_memory_is_scarce: CurrentThread [connection],
     both_ends_fit_in_eight_mebibytes: CurrentThread [connection, queue, plain, datagrams],
@@ -67,7 +66,10 @@ async fn a_larger_limit_gives_larger_packets(kind: Kind) {
     }
 }
 
+faults!(roce; default_pools_leave_half_of_the_limit_free: CurrentThread [connection]);
+
 async fn default_pools_leave_half_of_the_limit_free(_: Kind) {
+    shim::impose("mlx5");
     become_nobody_with(64 * MIB);
     let config = Config::new().queue_depth(2).send_window(64 * KIB);
     let mut pairs = Vec::new();

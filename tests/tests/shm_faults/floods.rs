@@ -19,7 +19,7 @@ const ANOTHER_FRAME: u64 = 1 << 23;
 const RING_BLOCKS: u64 = 16 * 1024;
 
 fn write_ring(rogue: &Rogue, ring: u64, words: &[u64], payload: &[u8]) {
-    let start = WORDS + ring * (256 + 72 * RING_BLOCKS);
+    let start = WORDS + ring * (256 + 72 * RING_BLOCKS + (32 << 10));
     let words = Vec::from_iter(words.iter().flat_map(|word| word.to_le_bytes()));
     rogue.outbound.write_all_at(payload, start + 8 * RING_BLOCKS).unwrap();
     rogue.outbound.write_all_at(&words, start).unwrap();

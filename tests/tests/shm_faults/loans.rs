@@ -17,7 +17,7 @@ in_both_shapes!(
 );
 
 const POOL: usize = MIB;
-const STATUSES: u64 = 2048;
+const STATUSES: u64 = 512;
 const FIRST_POOL: u64 = MEMORY_LEN.next_multiple_of(64 << 10);
 
 async fn start(shape: Shape) -> Host {

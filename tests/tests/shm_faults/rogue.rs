@@ -19,11 +19,11 @@ pub(crate) const BLOCKS: u64 = 2048;
 pub(crate) const DATA_BELL: u64 = 0;
 pub(crate) const OPEN_CONTEXTS: u64 = 256;
 /// The offsets of the first ring's parts.
-pub(crate) const CREDIT: u64 = 4096;
+pub(crate) const CREDIT: u64 = 2560;
 pub(crate) const END: u64 = CREDIT + 128;
 pub(crate) const WORDS: u64 = CREDIT + 256;
 pub(crate) const PAYLOAD: u64 = WORDS + 8 * BLOCKS;
-pub(crate) const RING_LEN: u64 = 256 + 72 * BLOCKS;
+pub(crate) const RING_LEN: u64 = 256 + 72 * BLOCKS + if BLOCKS >= 1024 { 32 << 10 } else { 0 };
 pub(crate) const MEMORY_LEN: u64 = CREDIT + MAX_CONTEXTS as u64 * RING_LEN;
 
 pub(crate) const HELLO: Hello = Hello::new(8, MIB);

@@ -4,4 +4,5 @@ mod addresses;
 mod auto;
 mod endings;
 mod links;
+mod long_paths;
 mod strangers;

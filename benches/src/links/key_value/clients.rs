@@ -55,11 +55,10 @@ impl Script {
     }
 }
 
-/// `connect` is told whether its client is the only busy one.
 pub(super) async fn run<T, R, F>(
     job: &Job,
     busy: u32,
-    connect: impl Fn(bool) -> F + Send + 'static,
+    connect: impl Fn() -> F + Send + 'static,
 ) -> Result<Outcome>
 where
     T: Tx + 'static,
@@ -71,14 +70,14 @@ where
     on_own_thread(async move || {
         let mut clients = Vec::new();
         for _ in 0..busy {
-            clients.push(connect(busy == 1).await?);
+            clients.push(connect().await?);
         }
         // The quiet client fills the store. On a thread of its own, its times leave out the turns
         // of the other clients' tasks.
         let (phase, seen_by_quiet) = watch::channel(Phase::WarmUp);
         let (filled, is_filled) = oneshot::channel();
         let quiet = on_own_thread(async move || {
-            let mut client = connect(false).await?;
+            let mut client = connect().await?;
             Script::new(|_| true).play(&mut client, 1).await?;
             let _ = filled.send(());
             time_requests(&mut client, &seen_by_quiet).await

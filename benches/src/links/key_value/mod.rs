@@ -14,7 +14,7 @@ use futures::{SinkExt, StreamExt};
 use tokio::task::JoinSet;
 use tokio_util::bytes::{Buf, BytesMut};
 use tokio_util::codec::Encoder;
-use verbstream::{Config, Wait};
+use verbstream::Connection;
 use verbstream_workloads::queues::{Receiver, Sender};
 use verbstream_workloads::{Job, Outcome, Role, announce};
 
@@ -29,13 +29,8 @@ pub(crate) async fn run(job: &Job, role: Role, address: &str, busy: u32) -> Resu
     allow_all_descriptors()?;
     if role == Role::Client {
         let address = address.to_owned();
-        return clients::run(job, busy, move |is_alone| {
-            // A client that shares its core with other busy ones must not spin on it.
-            let wait = if is_alone { Wait::Adaptive } else { Wait::Sleep };
-            let connecting = Config::new()
-                .queue_depth(example::WINDOW_SLOTS)
-                .wait(wait)
-                .connect(address.clone());
+        return clients::run(job, busy, move || {
+            let connecting = Connection::connect(address.clone());
             async {
                 let (rx, tx) = connecting.await?.into_split();
                 Ok((Sender::new(tx), Receiver(rx)))
@@ -61,7 +56,7 @@ pub(crate) async fn run_framed(job: &Job, role: Role, address: &str, busy: u32) 
     allow_all_descriptors()?;
     let name = SocketAddr::from_abstract_name(address)?;
     if role == Role::Client {
-        return clients::run(job, busy, move |_| {
+        return clients::run(job, busy, move || {
             let socket = UnixStream::connect_addr(&name);
             async { framed::split(socket?, FRAMED_BUFFER) }
         })

@@ -67,7 +67,7 @@ fn root_gets_the_fast_sizes_under_the_same_limit_and_is_told_why() {
     .finish()
     .assert(0, "")
     .json();
-    assert_says(&report, &["128 slots", "through a pool", "packets of 16 KiB", "CAP_IPC_LOCK"]);
+    assert_says(&report, &["128 slots", "packets of 16 KiB", "CAP_IPC_LOCK"]);
 }
 
 #[track_caller]

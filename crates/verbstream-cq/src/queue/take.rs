@@ -92,6 +92,7 @@ impl<S: CompletionSource> Locked<'_, S> {
             gone = 0;
         }
         cursor.batch = 0..cursor.items.len();
+        buffer.rewind();
         if peek {
             (cursor.item, cursor.gone) = (0, buffer.skip);
             return;

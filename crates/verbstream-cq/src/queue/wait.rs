@@ -7,6 +7,7 @@ use tokio::task::coop;
 use super::{Locked, MAX_PASSES, Queue};
 use crate::cursor::Cursor;
 use crate::error::Cause;
+use crate::spinner::shares_thread;
 use crate::spinner::yield_now;
 use crate::waiters::{Interest, SleeperSlot};
 use crate::{CompletionSource, Drained, Error, Options, Room, Spinner, Spun, TryRecvError, Wait};
@@ -81,11 +82,16 @@ impl<S: CompletionSource> Queue<S> {
             budget.made_progress();
             return Poll::Ready(Ok(Some(locked)));
         }
-        // A caller that would sleep at once can leave the look to the notification.
-        let is_eager = is_woken || self.wait != Wait::Sleep || locked.len() > 0;
-        if is_eager || !locked.state.source.is_quiet() {
-            locked.fill(demand.most);
+        // Where each look is a system call, a caller that is not to spin leaves it to the notification.
+        let is_shared = shares_thread(cx, false) && self.wait == Wait::Adaptive;
+        let is_patient = !is_woken && (is_shared || self.wait == Wait::Sleep) && locked.len() == 0;
+        if is_patient && locked.state.source.is_quiet() && locked.state.outcome.is_none() {
+            shares_thread(cx, true);
+            ready!(locked.poll_demand(cx, caller, demand))?;
+            budget.made_progress();
+            return Poll::Ready(locked.serve());
         }
+        locked.fill(demand.most);
         let served = if locked.can_serve(demand) {
             caller.spinner.found_at_once();
             locked.serve()
@@ -125,19 +131,7 @@ impl<S: CompletionSource> Queue<S> {
             return Poll::Pending;
         }
         if !found && !locked.can_serve(demand) {
-            let slept = locked.poll_sleep(cx, &mut caller.slot, |locked| {
-                let empty = locked.state.source.is_quiet() || locked.fill(demand.most);
-                if locked.can_serve(demand) {
-                    return Look::Done(Ok(()));
-                }
-                match locked.make_room(demand) {
-                    Ok(Room::Enough) if empty => Look::Empty,
-                    Ok(_) => Look::More,
-                    Err(overflow) => Look::Done(Err(overflow)),
-                }
-            });
-            caller.has_slept = slept.is_pending();
-            ready!(slept)?;
+            ready!(locked.poll_demand(cx, caller, demand))?;
         }
         Poll::Ready(locked.serve())
     }
@@ -218,6 +212,29 @@ impl<S: CompletionSource> Locked<'_, S> {
             return Err(Error(Cause::Overflow { asked: demand.least, waiting }));
         }
         Ok(room)
+    }
+
+    /// Sleeps until `demand` is met.
+    #[inline]
+    fn poll_demand(
+        &mut self,
+        cx: &mut Context<'_>,
+        caller: &mut Caller,
+        demand: Demand,
+    ) -> Poll<Result<(), Error>> {
+        let slept = self.poll_sleep(cx, &mut caller.slot, |locked| {
+            let empty = locked.state.source.is_quiet() || locked.fill(demand.most);
+            if locked.can_serve(demand) {
+                return Look::Done(Ok(()));
+            }
+            match locked.make_room(demand) {
+                Ok(Room::Enough) if empty => Look::Empty,
+                Ok(_) => Look::More,
+                Err(overflow) => Look::Done(Err(overflow)),
+            }
+        });
+        caller.has_slept = slept.is_pending();
+        slept
     }
 
     /// Waits for a message or the outcome, and never spins.

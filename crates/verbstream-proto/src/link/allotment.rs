@@ -11,6 +11,8 @@ const OWN_RESERVE: usize = 1;
 pub(super) struct Allotment {
     /// The peer has spent its last credit.
     pub(super) ran_dry: bool,
+    /// Its latest packet said so.
+    pub(super) is_peer_stalled: bool,
     /// The depth to shrink to.
     target: Option<usize>,
     recall_due: bool,
@@ -53,6 +55,12 @@ impl Link {
             && !self.allotment.is_shrinking()
             && !self.withhold;
         if due { self.depth } else { 0 }
+    }
+
+    /// Whether all that has come was read, and the peer could send no more then.
+    #[inline]
+    pub fn is_starved(&self) -> bool {
+        self.allotment.is_peer_stalled && self.in_use() == 0
     }
 
     /// The window, in slots.

@@ -31,7 +31,8 @@ impl DatagramHeader {
         // An IPv4 header fills the second half, and the first may be left from an IPv6 one. Its
         // checksum tells it from the addresses that IPv6 has there.
         let (is_v6, second_half) = (bytes[0] >> 4 == 6, &bytes[20..]);
-        if second_half[0] == 0x45 && (!is_v6 || checksum_holds(second_half)) {
+        if second_half[0] == 0x45 && (!is_v6 || internet_checksum::checksum(second_half) == [0; 2])
+        {
             let address = |at: usize| Some(Ipv4Addr::from(*bytes[at..].first_chunk::<4>()?).into());
             return Some(Self { source: address(32)?, destination: address(36)? });
         }
@@ -41,11 +42,6 @@ impl DatagramHeader {
         };
         Some(Self { source: address(8)?, destination: address(24)? })
     }
-}
-
-fn checksum_holds(header: &[u8]) -> bool {
-    let words = header.as_chunks().0.iter().map(|&word| u32::from(u16::from_be_bytes(word)));
-    words.sum::<u32>() % 0xffff == 0
 }
 
 #[cfg(test)]

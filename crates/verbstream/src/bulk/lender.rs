@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use verbstream_pages::Memory;
-use verbstream_proto::{LoanFrame, LoanStatus, PoolMessage};
+use verbstream_proto::{LoanFrame, LoanReport, LoanStatus, PoolMessage};
 
 use super::account::{Account, Charge};
 use super::carrier::{Carrier, LoanStatuses, Outgoing, Paging, Terms};
@@ -249,10 +249,10 @@ impl Lender {
         lock(&self.books).in_state(..LoanStatus::Kept).map(|loan| loan.range.place.len()).sum()
     }
 
-    /// Takes the peer's news of a loan. It changes nothing unless that loan is with the peer.
-    pub(crate) fn report(&self, first: usize, status: LoanStatus) {
+    /// Takes the peer's news of loans. It changes nothing for those that are not with the peer.
+    pub(crate) fn report(&self, LoanReport { first, end, status }: LoanReport) {
         if let State::Open(_, statuses) = &lock(&self.books).state {
-            statuses.raise(first, status);
+            (first..end).for_each(|granule| statuses.raise(granule, status));
         }
     }
 

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 use verbstream_pages::Memory;
-use verbstream_proto::{GRANULES, Granules, LoanStatus, PoolMessage, Violation};
+use verbstream_proto::{GRANULES, Granules, LoanReport, LoanStatus, PoolMessage, Violation};
 
 use super::account::{Account, Charge};
 use super::carrier::Paging;
@@ -18,8 +18,7 @@ use crate::driver::lock;
 /// What the sender must be told.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum News {
-    /// Of the loan at a granule.
-    Status(usize, LoanStatus),
+    Loan(LoanReport),
     Window(PoolMessage),
 }
 
@@ -231,7 +230,8 @@ impl Books {
         let loan = &mut self.loans[first];
         if loan.holders > 0 && !std::mem::replace(&mut loan.is_kept, true) {
             self.unreported -= 1;
-            self.tell(News::Status(first, LoanStatus::Kept));
+            let end = self.granules.span(first, loan.len as usize).end;
+            self.tell(News::Loan(LoanReport { first, end, status: LoanStatus::Kept }));
         }
     }
 
@@ -305,7 +305,7 @@ impl Drop for PeerLoan {
             // SAFETY: this was the last holder, and the sender never hears that they are free.
             unsafe { verbstream_pages::free(bytes) };
         }
-        books.granules.free(span);
-        books.tell(News::Status(first, LoanStatus::Returned));
+        books.granules.free(span.clone());
+        books.tell(News::Loan(LoanReport { first, end: span.end, status: LoanStatus::Returned }));
     }
 }

@@ -40,8 +40,8 @@ const MAX_SPILL_LIMIT: usize = isize::MAX as usize / 2;
 pub struct Config {
     pub(crate) wait: Wait,
     pub(crate) queue_depth: usize,
-    /// `queue_depth` if it was set, since datagrams have defaults of their own.
-    pub(crate) datagram_slots: Option<usize>,
+    /// `queue_depth` if it was set, since some transports have defaults of their own.
+    pub(crate) chosen_depth: Option<usize>,
     pub(crate) prefetch: usize,
     pub(crate) max_message_size: usize,
     pub(crate) spill_limit: usize,
@@ -70,7 +70,7 @@ impl Config {
         Self {
             wait: Wait::default(),
             queue_depth: 64,
-            datagram_slots: None,
+            chosen_depth: None,
             prefetch: Options::DEFAULT_PREFETCH,
             max_message_size: 16 << 20,
             spill_limit: 64 << 20,
@@ -102,11 +102,11 @@ impl Config {
     /// The receive window, in slots of 16 KiB: 64 by default, from 1 to 4,096. Many small messages
     /// share a slot. Over verbs each slot is locked memory; over shared memory the window is
     /// rounded up to a power of two. Over `rdma://` the default is 128 where locked memory can
-    /// be spared. Over `rdma-ud://` a slot is one datagram, and the default 512.
+    /// be spared, and over `tcp://` it grows to 512 on a long path. Over `rdma-ud://` a slot is one datagram, and the default 512.
     /// In [plain](Self::plain) mode it is one message. `udp://` has [`slots`](Self::slots) in its place.
     pub fn queue_depth(mut self, slots: usize) -> Self {
         self.queue_depth = slots;
-        self.datagram_slots = Some(slots);
+        self.chosen_depth = Some(slots);
         self
     }
 
@@ -308,7 +308,7 @@ impl Config {
 
     /// These settings with the defaults for a fast card, unless the user has chosen the depth.
     pub(crate) fn widened(mut self) -> Self {
-        if self.datagram_slots.is_none() {
+        if self.chosen_depth.is_none() {
             (self.queue_depth, self.network.is_wide) = (WIDE_QUEUE_DEPTH, true);
         }
         self

@@ -9,7 +9,7 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use crate::connection::Watch;
 
 /// Events taken in one system call.
-const EVENTS: usize = 64;
+const EVENTS: usize = 256;
 
 #[derive(Debug, Default)]
 pub(super) struct IdlePeers {

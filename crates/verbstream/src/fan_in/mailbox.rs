@@ -24,6 +24,8 @@ pub(super) enum Notice {
 pub(super) struct Mailbox {
     /// Members to look at. A stale index costs only a look.
     pub(super) woken: WorkList,
+    /// The same for those that may also have been paused, resumed or dismissed.
+    pub(super) changed: WorkList,
     pub(super) joining: Vec<Connection>,
     /// Peers have waited for the budget since the last audit.
     pub(super) audit_due: bool,
@@ -121,6 +123,9 @@ impl Wake for Bell {
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        self.shared.post(self.notice, |mailbox| mailbox.woken.push(self.index));
+        self.shared.post(self.notice, |mailbox| match self.notice {
+            Notice::NextDrain => mailbox.woken.push(self.index),
+            Notice::Urgent => mailbox.changed.push(self.index),
+        });
     }
 }

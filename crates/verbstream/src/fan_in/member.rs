@@ -37,6 +37,7 @@ pub(super) struct Member {
     pub(super) outcome: Option<Result<()>>,
     waker: Waker,
     rest: Rest,
+    is_stirred: bool,
     /// Drains in a row that found nothing.
     pub(super) quiet: u32,
     /// The last round of polling that drained it, unless that left messages behind.
@@ -78,6 +79,7 @@ impl Member {
             outcome: None,
             waker: bell(Notice::NextDrain),
             rest: Rest::Unarmed,
+            is_stirred: false,
             quiet: 0,
             emptied_in: 0,
             deficit: 0,
@@ -117,6 +119,7 @@ impl Member {
         if self.outcome.is_some() {
             return false;
         }
+        self.is_stirred = false;
         let (paused, before, mut bytes) = (self.branch.is_paused(), self.branch.queued(), 0);
         let drained =
             self.branch.drain(&mut self.source, merged, if paused { 1 } else { least }, |run| {
@@ -203,6 +206,7 @@ impl Member {
     /// It must be drained again before it rests.
     #[inline]
     pub(super) fn stir(&mut self) {
+        self.is_stirred = true;
         if self.rest == Rest::Ready {
             self.rest = Rest::Armed;
         }
@@ -212,6 +216,12 @@ impl Member {
     #[inline]
     pub(super) fn is_quiet(&self) -> bool {
         self.source.is_quiet()
+    }
+
+    /// The same, and nothing has stirred it since its last drain.
+    #[inline]
+    pub(super) fn can_rest_at_once(&self) -> bool {
+        !self.is_stirred && self.is_quiet()
     }
 
     pub(super) fn arm(&mut self) {

@@ -7,26 +7,29 @@ use super::members::Members;
 use crate::recv::Run;
 
 /// Empty drains after which a peer is armed and left alone. Arming costs its sender a system call,
-/// and this many looks cost about as much.
-const QUIET_DRAINS: u32 = 64;
+/// and its own end a sleep, and this many looks cost about as much.
+const QUIET_DRAINS: u32 = 256;
 
 impl Members {
     /// Drains the active members, or only those with nothing queued. Returns whether more may wait.
     #[inline]
     pub(super) fn poll_active(&mut self, buffer: &mut Prefetch<Run>, only_empty: bool) -> bool {
-        let mut any_more = false;
+        let (mut any_more, is_alone) = (false, self.active.len() == 1);
         for _ in 0..self.active.len() {
             let Some(index) = self.active.pop() else { break };
+            // Among others, one that is quiet is left to its notification.
+
             let is_due = |member: &Member| {
-                member.emptied_in != self.round && !(only_empty && member.branch.queued() > 0)
+                member.emptied_in != self.round
+                    && !(only_empty && member.branch.queued() > 0)
+                    && (is_alone || !member.can_rest_at_once())
             };
             if self.all.get(index).is_some_and(is_due) {
                 any_more |= self.drain(index, buffer);
             }
             let Some(member) = self.all.get_mut(index) else { continue };
-            // The last stays, so that a receiver which only spins costs its sender no system call.
-            let is_idle =
-                self.active.len() > 0 && (member.quiet >= QUIET_DRAINS || member.is_quiet());
+            // One that is alone stays, so that a receiver which only spins costs its sender no system call.
+            let is_idle = !is_alone && (member.quiet >= QUIET_DRAINS || member.is_quiet());
             if !(member.is_held() || is_idle && member.rest()) {
                 any_more |= is_idle;
                 self.active.push(index);

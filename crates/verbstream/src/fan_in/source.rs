@@ -13,16 +13,17 @@ use super::mailbox::Mailbox;
 use super::members::{Members, index_of};
 use super::turns::Turns;
 use crate::listener::ListenGuard;
-use crate::recv::Run;
+use crate::recv::{MAX_TURN_RUN, Run};
 use crate::{Config, Result};
 
-/// Peers with nothing queued are looked at whenever a call is short, and after this many messages.
+/// Peers with nothing queued are looked at whenever a call is short, and after this many messages and
+/// a turn for each peer that had some.
 const MESSAGES_BETWEEN_LOOKS: usize = 2048;
 
 pub(super) struct FanIn {
     members: Members,
     turns: Turns,
-    messages_since_look: usize,
+    messages_until_look: usize,
     /// Empty between drains.
     mailbox: Mailbox,
     /// Dropping it closes the listener, and so ends the queue's task.
@@ -39,7 +40,7 @@ impl FanIn {
         Self {
             members,
             turns: Turns::default(),
-            messages_since_look: 0,
+            messages_until_look: MESSAGES_BETWEEN_LOOKS,
             mailbox: Mailbox::default(),
             listen_guard: Some(listen_guard),
             listener_outcome: None,
@@ -59,9 +60,9 @@ impl FanIn {
     fn read_mail(&mut self, buffer: &mut Prefetch<Run>) -> bool {
         let (Self { members, mailbox, .. }, mut more) = (&mut *self, false);
         for connection in mailbox.joining.drain(..) {
-            mailbox.woken.push(members.join(connection));
+            mailbox.changed.push(members.join(connection));
         }
-        while let Some(index) = self.mailbox.woken.pop() {
+        while let Some(index) = self.mailbox.changed.pop() {
             let Some(member) = self.members.all.get(index) else { continue };
             if member.membership.is_paused() != member.branch.is_paused() {
                 self.turns.pausing.push(index);
@@ -69,8 +70,11 @@ impl FanIn {
             }
             match member.membership.is_dismissed() {
                 true => self.members.dismiss(index),
-                false => more |= self.members.wake(index, buffer),
+                false => self.mailbox.woken.push(index),
             }
+        }
+        while let Some(index) = self.mailbox.woken.pop() {
+            more |= self.members.wake(index, buffer);
         }
         if std::mem::take(&mut self.mailbox.audit_due) {
             self.members.audit(buffer, self.link_timeout);
@@ -86,7 +90,8 @@ impl FanIn {
 
     /// Drains the resting members that have sent, without waiting for the runtime to wake them.
     fn poll_idle(&mut self, buffer: &mut Prefetch<Run>) -> bool {
-        self.messages_since_look = 0;
+        self.messages_until_look =
+            MESSAGES_BETWEEN_LOOKS + MAX_TURN_RUN * self.members.ready.len().saturating_sub(1);
         if self.members.active.len() >= self.members.all.len() {
             return false;
         }
@@ -136,7 +141,7 @@ impl CompletionSource for FanIn {
         let n = n.min(buffer.len());
         self.turns.forget_read(buffer);
         while buffer.selected() < n {
-            if self.messages_since_look >= MESSAGES_BETWEEN_LOOKS {
+            if self.messages_until_look == 0 {
                 // A member that had nothing at the last drain may have sent since.
                 self.members.round += 1;
                 self.take_mail(buffer);
@@ -144,7 +149,7 @@ impl CompletionSource for FanIn {
                 self.poll_idle(buffer);
             }
             let Some(messages) = self.turns.take(&mut self.members, buffer) else { break };
-            self.messages_since_look += messages;
+            self.messages_until_look = self.messages_until_look.saturating_sub(messages);
         }
         self.members.round += 1;
     }
@@ -152,14 +157,11 @@ impl CompletionSource for FanIn {
     #[inline]
     fn exchange(&mut self, runs: &mut Vec<Run>) -> bool {
         let shared = &self.members.shared;
-        if shared.has_mail()
-            || shared.interrupt.load(Relaxed)
-            || self.messages_since_look >= MESSAGES_BETWEEN_LOOKS
-        {
+        if shared.has_mail() || shared.interrupt.load(Relaxed) || self.messages_until_look == 0 {
             return false;
         }
         let is_made = self.members.lone_active().is_some_and(|member| member.exchange(runs));
-        self.messages_since_look += usize::from(is_made);
+        self.messages_until_look -= usize::from(is_made);
         is_made
     }
 

@@ -14,7 +14,7 @@ use verbstream_proto::Keepalive;
 use super::engine::SharedEngine;
 use super::fabric::Fabric;
 use super::sleepers::Sleeper;
-use super::standby::Standby;
+use super::standby::SHARED_TURNS;
 use crate::config::Config;
 use crate::driver::{self, Activity, Driver, IdleClock, Use};
 use crate::error::{Error, Result};
@@ -60,7 +60,8 @@ struct LinkDriver<F, M> {
 struct FabricWatch<F> {
     engine: SharedEngine<F>,
     wait: Wait,
-    standby: Standby,
+    /// Those of its turns since it was last called back in which the receiver had polled too.
+    shared_turns: u32,
     polls_at_last_turn: u64,
 }
 
@@ -68,13 +69,19 @@ impl<F: Fabric> FabricWatch<F> {
     /// Ready only if the fabric can no longer be waited on.
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         let mut engine = self.engine.lock();
+        engine.is_writer_ahead = false;
         let polls = engine.reader_polls;
         let has_polled = std::mem::replace(&mut self.polls_at_last_turn, polls) != polls;
-        let stands_by = self.wait != Wait::Busy && self.standby.holds(cx, polls);
+        let is_called_back = engine.sleepers.resume();
+        self.shared_turns = if is_called_back {
+            0
+        } else {
+            SHARED_TURNS.min(self.shared_turns + u32::from(has_polled))
+        };
+        let stands_by = self.wait != Wait::Busy && self.shared_turns == SHARED_TURNS;
         engine.driver_stands_by = stands_by && !engine.needs_watching();
         if engine.driver_stands_by {
-            // A receiver with a backlog does not drain, and control messages must not wait for that.
-            engine.reap();
+            engine.sleepers.stand_by(cx.waker());
             return Poll::Pending;
         }
         if self.wait == Wait::Busy {
@@ -106,12 +113,7 @@ pub(super) fn spawn<F: Fabric>(config: &Config, engine: SharedEngine<F>, monitor
     let (lifecycle, (idle, sending, receiving)) =
         (outbox.account.lifecycle.clone(), Default::default());
     let driver = LinkDriver {
-        watch: FabricWatch {
-            engine,
-            wait: config.wait,
-            standby: Standby::new(),
-            polls_at_last_turn: 0,
-        },
+        watch: FabricWatch { engine, wait: config.wait, shared_turns: 0, polls_at_last_turn: 0 },
         outbox,
         deadline: CloseDeadline::new(config.close_timeout),
         received: 0,

@@ -27,7 +27,7 @@ pub(crate) struct SharedEngine<F>(Arc<Mutex<Engine<F>>>);
 
 impl<F> SharedEngine<F> {
     pub(super) fn new(fabric: F, protocol: Protocol) -> Self {
-        let sleepers = Arc::<Sleepers>::default();
+        let sleepers = Sleepers::new();
         Self(Arc::new(Mutex::new(Engine {
             fabric: Some(fabric),
             protocol,
@@ -37,6 +37,7 @@ impl<F> SharedEngine<F> {
             sleepers,
             reader_polls: 0,
             driver_stands_by: false,
+            is_writer_ahead: false,
         })))
     }
 
@@ -60,13 +61,15 @@ pub(crate) struct Engine<F> {
     pub(super) early: Option<Prefetch<Run>>,
     /// The fabric will notify of its next completion.
     is_armed: bool,
-    sleepers: Arc<Sleepers>,
+    pub(super) sleepers: Arc<Sleepers>,
     /// Of `sleepers`.
     waker: Waker,
-    /// Counts the drains that looked for messages, and the times that messages were given back.
+    /// Counts the drains that looked for messages.
     pub(super) reader_polls: u64,
     /// The driver has left the fabric to the receiver, and must be woken if a sender needs it.
     pub(super) driver_stands_by: bool,
+    /// A writer has had to drain the fabric itself since anybody else did, so it is sending flat out.
+    pub(super) is_writer_ahead: bool,
 }
 
 impl<F: Fabric> Engine<F> {
@@ -111,7 +114,9 @@ impl<F: Fabric> Engine<F> {
     /// The receiver's drain.
     #[inline]
     pub(super) fn drain(&mut self, buffer: &mut Prefetch<Run>) -> Result<Drained> {
-        self.reader_polls += u64::from(buffer.is_short());
+        if buffer.is_short() {
+            self.note_poll();
+        }
         if let Some(early) = self.early.as_mut().filter(|early| !early.is_empty()) {
             buffer.append(early);
             // That poll was as good as one now.
@@ -125,6 +130,12 @@ impl<F: Fabric> Engine<F> {
             (None, None) if self.protocol.lifecycle.is_over() => Ok(Drained::More),
             (None, None) => Ok(Drained::Empty),
         }
+    }
+
+    #[inline]
+    fn note_poll(&mut self) {
+        self.reader_polls += 1;
+        self.sleepers.note_poll();
     }
 
     /// Anybody else's drain.
@@ -147,6 +158,7 @@ impl<F: Fabric> Engine<F> {
     /// everything that came first.
     #[inline]
     fn poll(&mut self, buffer: &mut Prefetch<Run>) -> Option<Result<()>> {
+        self.is_writer_ahead = false;
         let was_over = self.protocol.lifecycle.is_over();
         if self.fabric.as_mut().is_some_and(|fabric| self.protocol.poll(fabric, buffer)) {
             self.advance();
@@ -205,13 +217,13 @@ impl<F: Fabric> Engine<F> {
         );
         if is_made {
             protocol.note_data();
-            self.reader_polls += 1;
-            if protocol.link.is_repost_due()
-                || protocol.link.is_control_due()
-                || self.needs_watching()
-            {
+            let is_due = protocol.link.is_repost_due() || protocol.link.is_control_due();
+            self.note_poll();
+            if is_due || self.needs_watching() {
                 self.advance();
             }
+        } else if F::CAN_BE_QUIET && !self.is_quiet() {
+            self.reap();
         }
         is_made
     }

@@ -34,7 +34,7 @@ pub(crate) unsafe trait Fabric: Send + Sized + 'static {
         (0, 0)
     }
 
-    /// New, zeroed memory for send context `index`, whose length is a power of two.
+    /// New, zeroed memory for send context `index`, whose length is a power of two and perhaps a hot area.
     fn open_context(&mut self, index: usize) -> Result<Arc<Memory>>;
 
     /// Sets aside what the packet of request `id` needs. After `false`, a completion is on its way.
@@ -51,17 +51,19 @@ pub(crate) unsafe trait Fabric: Send + Sized + 'static {
     /// [`Borrowed`] bytes last as long as the link.
     unsafe fn post<'a>(&mut self, requests: impl Iterator<Item = &'a Request>) -> Result<()>;
 
-    /// [`post`](Self::post) for one request, which is for `packet`.
+    /// [`post`](Self::post) for one request, which is for `packet`. Returns whether its bytes have left
+    /// already, in which case it never completes, and its id is used again.
     ///
     /// # Safety
     ///
     /// As for [`post`](Self::post).
     #[inline(always)]
-    unsafe fn post_packet(&mut self, id: u64, packet: Packet, signalled: bool) -> Result<()> {
+    unsafe fn post_packet(&mut self, id: u64, packet: Packet, signalled: bool) -> Result<bool> {
         // SAFETY: the caller's promise.
         unsafe {
             self.post(std::iter::once(&Request { id, body: Body::Packet(packet), signalled }))
         }
+        .map(|()| false)
     }
 
     /// Lets packets arrive in `slots` again.
@@ -78,7 +80,7 @@ pub(crate) unsafe trait Fabric: Send + Sized + 'static {
     fn watch(&mut self) {}
 
     /// If just one completion is ready, and it is a packet, offers its slot and bytes to `take`.
-    /// Returns whether that took it. Otherwise all stay ready.
+    /// Returns whether that took it. Otherwise all stay ready, and a `poll` follows unless it is quiet.
     #[inline]
     fn poll_lone(&mut self, _take: impl FnOnce(usize, &[u8]) -> bool) -> bool {
         false
@@ -154,8 +156,15 @@ pub(crate) struct Traits {
     pub(crate) packets_per_post: usize,
     /// Behind this many signalled chains of data, a partly filled packet waits for a completion.
     pub(crate) chains_in_flight: usize,
+    /// The longest reply that may go unsignalled, which spares a wake-up.
+    pub(crate) max_reply_len: usize,
     /// A device knows the pages of the send contexts, so they can never be freed.
     pub(crate) has_locked_contexts: bool,
+}
+
+impl Traits {
+    /// The blocks that a few unsignalled replies of this length hold are far fewer than a writer could wait for.
+    pub(crate) const SMALL_REPLY_LEN: usize = 1024;
 }
 
 /// What shows that a packet has reached the peer, and that the link works.

@@ -208,6 +208,7 @@ unsafe impl Fabric for Fake {
             signals_every_chain: false,
             packets_per_post: 1,
             chains_in_flight: CHAINS_IN_FLIGHT,
+            max_reply_len: Traits::SMALL_REPLY_LEN,
             has_locked_contexts: false,
         }
     }

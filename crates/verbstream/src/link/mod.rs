@@ -17,6 +17,7 @@ mod poster;
 mod prober;
 mod protocol;
 mod requests;
+mod rota;
 mod sleepers;
 mod slots;
 mod source;

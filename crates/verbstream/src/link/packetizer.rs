@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use verbstream_pages::Memory;
 use verbstream_proto::{PacketHeader, write_record_header};
-use verbstream_ring::{BLOCK, Context, Reader};
+use verbstream_ring::{BLOCK, Context, Reader, Record};
 
 /// Where a data packet lies in its send context.
 #[derive(Clone, Copy, Debug)]
@@ -35,6 +35,8 @@ pub(super) struct Packetizer {
     memory: Arc<Memory>,
     /// Gathered and not yet posted. It ends at the reader's position.
     packet: Range<u64>,
+    /// Where its bytes start in `memory`.
+    offset: usize,
     packet_blocks: u64,
     /// Nothing more can join the packet.
     sealed: bool,
@@ -44,13 +46,18 @@ pub(super) struct Packetizer {
 }
 
 impl Packetizer {
-    /// `memory` must be new, and its length a power of two. The peer takes packets of `packet_len`.
+    /// `memory` must be new, and its length a power of two, with or without a hot area. The peer takes packets of `packet_len`.
     pub(super) fn new(context: usize, memory: Arc<Memory>, packet_len: usize) -> (Self, Context) {
         let start = memory.at(0);
-        let blocks = memory.len() / BLOCK;
+        let blocks = 1 << (memory.len() / BLOCK).ilog2();
+        let has_hot_area =
+            memory.len() == blocks * BLOCK + verbstream_ring::Memory::hot_len(blocks);
         // SAFETY: the mapping is zeroed and long enough. Besides the context, only the fabric uses
         // it, and only to read records that are not yet released.
-        let ring = unsafe { verbstream_ring::Memory::private(start, blocks, memory.clone()) };
+        let ring = unsafe {
+            let ring = verbstream_ring::Memory::private(start, blocks, memory.clone());
+            if has_hot_area { ring.with_hot_area() } else { ring }
+        };
         let (writers, reader) = Context::with_reader(ring);
         let packet_blocks = (packet_len / BLOCK) as u64;
         let packetizer = Self {
@@ -58,6 +65,7 @@ impl Packetizer {
             reader,
             memory,
             packet: 0..0,
+            offset: 0,
             packet_blocks,
             sealed: false,
             in_flight: 0,
@@ -75,8 +83,9 @@ impl Packetizer {
         while !self.sealed
             && let Ok(Some(mut record)) = self.reader.peek()
         {
+            let offset = self.offset_of(&record);
             let joins = || {
-                self.reader.offset(record.start) > 0
+                offset == self.offset + (record.start - self.packet.start) as usize * BLOCK
                     && record.end - self.packet.start <= self.packet_blocks
             };
             match record.tag {
@@ -84,6 +93,9 @@ impl Packetizer {
                     // SAFETY: a committed record is the reader's until it is released.
                     let bytes = unsafe { record.bytes.as_mut() };
                     write_record_header(bytes, tag);
+                    if self.packet.is_empty() {
+                        self.offset = offset;
+                    }
                     self.packet.end = record.end;
                     self.sealed = self.packet.end - self.packet.start >= self.packet_blocks;
                 }
@@ -112,9 +124,14 @@ impl Packetizer {
         };
         // SAFETY: as in `gather`.
         write_record_header(unsafe { record.bytes.as_mut() }, tag);
-        self.packet.end = record.end;
+        (self.offset, self.packet.end) = (self.offset_of(&record), record.end);
         self.reader.advance(&record);
         true
+    }
+
+    #[inline]
+    fn offset_of(&self, record: &Record) -> usize {
+        record.bytes.addr().get() - self.memory.as_ptr().addr()
     }
 
     #[inline]
@@ -135,7 +152,7 @@ impl Packetizer {
     pub(super) fn take_packet(&mut self, header: PacketHeader) -> Packet {
         assert!(self.has_packet());
         let Range { start, end } = self.packet;
-        let offset = self.reader.offset(start);
+        let offset = self.offset;
         // SAFETY: this is the headroom of a committed record that is not posted yet.
         unsafe { self.memory.as_ptr().add(offset).cast::<[u8; 8]>().write(header.encode()) };
         (self.packet, self.sealed) = (end..end, false);

@@ -54,7 +54,7 @@ impl PeerLoans {
             let mut news = lock(&self.newsletter.news);
             self.newsletter.is_due.store(false, Relaxed);
             news.drain(..).for_each(|news| match news {
-                News::Status(first, status) => session.report_loan(first, status),
+                News::Loan(report) => session.report_loan(report),
                 News::Window(message) => session.say_of_pool(message),
             });
         }

@@ -19,9 +19,8 @@ use crate::send::{FlushTicket, SharedDoorbell};
 /// Data leaves this many requests free, for control messages and probes.
 const CONTROL_ROOM: usize = 8;
 /// In a request-and-reply exchange, small packets go unsignalled, which spares a wake-up each.
-/// These bounds keep the blocks and slots that they hold far below what a writer could wait for.
+/// So few hold far fewer slots than a writer could wait for.
 const MAX_UNSIGNALLED: usize = 16;
-const MAX_UNSIGNALLED_LEN: usize = 1024;
 
 /// What the last post left to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -108,17 +107,21 @@ impl Poster {
         let may_go = is_reply && !self.traits.signals_every_chain && self.has_room_for_data(link);
         let signalled = self.is_signal_due();
         let (true, [packetizer]) = (may_go, &mut self.contexts.open[..]) else { return Ok(false) };
-        if !packetizer.gather_lone(MAX_UNSIGNALLED_LEN) || !fabric.reserve(self.requests.next_id) {
+        if !packetizer.gather_lone(self.traits.max_reply_len)
+            || !fabric.reserve(self.requests.next_id)
+        {
             return Ok(false);
         }
         let Some(header) = link.send_data(packetizer.context) else { return Ok(false) };
         let packet = packetizer.take_packet(header);
-        self.requests.post_packet(fabric, packet, signalled)?;
+        if self.requests.post_packet(fabric, packet, signalled)? {
+            packetizer.complete(packet.end);
+        }
         self.is_answering = false;
         self.bell.arm();
         let has_more = packetizer.has_next_record();
         self.count_bytes(packet.len);
-        Ok(!has_more && self.has_room_for_data(link))
+        Ok(!has_more && self.has_room_for_data(link) && !fabric.is_busy())
     }
 
     /// Posts all that may go now. Returns whether blocks were freed, or a flush may be done.
@@ -201,7 +204,7 @@ impl Poster {
 
     #[inline]
     fn is_small_reply(&self) -> bool {
-        let is_small = |it: &Request| matches!(it.body, Body::Packet(packet) if packet.len <= MAX_UNSIGNALLED_LEN);
+        let is_small = |it: &Request| matches!(it.body, Body::Packet(packet) if packet.len <= Traits::SMALL_REPLY_LEN);
         self.is_answering
             && self.requests.planned().len() == 1
             && self.requests.planned().all(is_small)

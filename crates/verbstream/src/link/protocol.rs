@@ -136,8 +136,8 @@ impl Protocol {
         if let Some((context, id)) = control.abort {
             self.inbox.abort(context, id);
         }
-        for &(first, status) in control.loans.iter().flatten() {
-            self.outbox.loans.report(first, status);
+        for &report in control.loans.iter().flatten() {
+            self.outbox.loans.report(report);
             self.lifecycle.note_use();
         }
         match (control.pool, &self.loans) {

@@ -66,21 +66,24 @@ impl Requests {
         unsafe { fabric.post(self.queue.range(first..)) }
     }
 
-    /// Plans and posts `packet` alone, with no chain built.
+    /// Plans and posts `packet` alone, with no chain built. Returns whether it has left already.
     #[inline(always)]
     pub(super) fn post_packet(
         &mut self,
         fabric: &mut impl Fabric,
         packet: Packet,
         signalled: bool,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let id = self.next_id;
         // SAFETY: as above.
-        unsafe { fabric.post_packet(id, packet, signalled) }?;
+        if unsafe { fabric.post_packet(id, packet, signalled) }? {
+            self.doorbells += 1;
+            return Ok(true);
+        }
         self.queue.push_back(Request { id, body: Body::Packet(packet), signalled });
         self.next_id += 1;
         self.count_post(signalled);
-        Ok(())
+        Ok(false)
     }
 
     #[inline(always)]

@@ -20,11 +20,10 @@ pub(super) struct LinkSource<F> {
 }
 
 impl<F: Fabric> LinkSource<F> {
-    /// Only a receiver comes here.
     #[inline]
     fn change<R>(&self, change: impl FnOnce(&mut Protocol) -> R) -> R {
         let mut engine = self.engine.lock();
-        engine.reader_polls += 1;
+
         engine.protocol.lifecycle.note_use();
         let result = change(&mut engine.protocol);
         engine.advance();

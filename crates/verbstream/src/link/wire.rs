@@ -56,6 +56,7 @@ impl<F: Fabric> Wire for LinkWire<F> {
     fn reap(&self) {
         let mut engine = self.engine.lock();
         engine.reap();
+        engine.is_writer_ahead = true;
         engine.post_and_hurry();
     }
 
@@ -91,7 +92,8 @@ impl<F: Fabric> Wire for LinkWire<F> {
     }
 
     fn is_idle(&self) -> bool {
-        self.engine.lock().protocol.poster.is_idle()
+        let engine = self.engine.lock();
+        engine.protocol.poster.is_idle() && !engine.is_writer_ahead
     }
 
     fn start_flush(&self) -> FlushTicket {

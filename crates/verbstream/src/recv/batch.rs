@@ -98,7 +98,9 @@ impl Batch<'_> {
         while let Some(request) = requests.next() {
             let peer = request.run.peer().ok_or_else(no_peer)?;
             answer(request, &mut answers.next);
-            let is_last = requests.peek().is_none_or(|next| next.peer() != Some(peer.id));
+            let is_last = requests.peek().is_none_or(|next| {
+                !std::ptr::eq(next.run, request.run) && next.peer() != Some(peer.id)
+            });
             if let Err(error) = answers.take_next(&peer.replies, is_last)
                 && error.kind() == ErrorKind::MessageTooLarge
             {

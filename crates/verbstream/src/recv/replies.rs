@@ -57,16 +57,32 @@ pub(super) struct Answers {
 
 impl Answers {
     /// Empties `next`. It is sent by the time that one which `is_last` is.
-    #[inline]
+    #[inline(always)]
     pub(super) fn take_next(&mut self, to: &Replies, is_last: bool) -> Result<()> {
+        if !is_last
+            && self.next.capacity() <= LONGEST_KEPT
+            && self.gathered.len() + self.lens.len() + self.next.len() < GATHERED_LEN
+        {
+            self.gather();
+            self.next.clear();
+            return Ok(());
+        }
+        self.send_next(to, is_last)
+    }
+
+    #[inline(always)]
+    fn gather(&mut self) {
+        self.gathered.extend_from_slice(&self.next);
+        self.lens.push(self.next.len());
+    }
+
+    fn send_next(&mut self, to: &Replies, is_last: bool) -> Result<()> {
         let is_alone = (is_last && self.lens.is_empty()) || self.next.len() > GATHERED_LEN;
         if !is_alone {
-            self.gathered.extend_from_slice(&self.next);
-            self.lens.push(self.next.len());
+            self.gather();
         }
-        let is_due = is_alone || is_last || self.gathered.len() + self.lens.len() >= GATHERED_LEN;
-        let sent =
-            if is_due && !self.lens.is_empty() { self.send_gathered(&to.sender) } else { Ok(()) };
+
+        let sent = if self.lens.is_empty() { Ok(()) } else { self.send_gathered(&to.sender) };
         let owner = (self.next.capacity() > LONGEST_KEPT)
             .then(|| Bytes::from(std::mem::take(&mut self.next)));
         let answer = Offered(owner.as_deref().unwrap_or(&self.next), owner.as_ref());

@@ -10,7 +10,8 @@ use rustix::net::{SendFlags, Shutdown};
 use tokio::io::Interest;
 use verbstream_cq::Signal;
 use verbstream_proto::{
-    CONTROL_LEN, Control, Ending, LAST_WORD_LEN, MAX_CONTEXTS, PoolMessage, Session, Violation,
+    CONTROL_LEN, Control, Ending, LAST_WORD_LEN, LoanReport, MAX_CONTEXTS, PoolMessage, Session,
+    Violation,
 };
 use verbstream_ring::{Context, Rung};
 
@@ -84,7 +85,7 @@ impl ControlSocket {
         Arc::new_cyclic(|this: &Weak<Self>| {
             let this = this.clone();
             let tell = move |news| match news {
-                News::Status(first, status) => {
+                News::Loan(LoanReport { first, status, .. }) => {
                     statuses.set(first, status);
                     if credit_bell.ring() == Rung::Wake {
                         this.upgrade().inspect(|this| this.announce_credit());
@@ -110,8 +111,6 @@ impl ControlSocket {
 
     /// Reads once if the socket is readable, and acts on the messages that are then whole.
     pub(super) fn read(&self, Unparsed { bytes, len }: &mut Unparsed) -> Result<()> {
-        // A fan-in queue looks for sleeping peers by their sockets, where this one is about not to show.
-        self.wake_receiver_if_rung();
         let (mut outcome, room) = (None, bytes.len() - *len);
         let _ = self.socket.try_io(Interest::READABLE, || {
             match outcome.insert(self.socket.receive(&mut bytes[*len..])) {
@@ -147,7 +146,7 @@ impl ControlSocket {
         Ok(())
     }
 
-    fn wake_receiver_if_rung(&self) {
+    pub(super) fn wake_receiver_if_rung(&self) {
         if !self.data_bell.is_armed() {
             self.news_signal.notify();
         }

@@ -5,6 +5,7 @@
 use std::pin::Pin;
 use std::sync::Arc;
 
+use std::task::Poll;
 use std::time::Duration;
 
 use tokio::io::Interest;
@@ -81,6 +82,19 @@ impl ShmDriver {
     }
 }
 
+/// Lets the tasks that are ready run first. Unlike `yield_now`, it makes no system call.
+async fn step_aside() {
+    let mut has_waited = false;
+    std::future::poll_fn(|cx| {
+        if std::mem::replace(&mut has_waited, true) {
+            return Poll::Ready(());
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
+}
+
 impl Driver for ShmDriver {
     async fn step(&mut self) -> Result<()> {
         let Self { control_socket, lost, deadline, idle, reads, unparsed, .. } = self;
@@ -93,23 +107,26 @@ impl Driver for ShmDriver {
             moved: 0,
         };
         tokio::select! {
-            biased;
-            ready = socket.readable(), if *reads < READS_PER_TURN => {
-                ready.map_err(|_| Error::runtime_gone())?;
-                control_socket.read(unparsed)?;
-                *reads += 1;
-                if std::mem::take(&mut self.awaits_credit) {
-                    control_socket.lifecycle.note_use();
+                    biased;
+                    ready = socket.readable(), if *reads < READS_PER_TURN => {
+                        ready.map_err(|_| Error::runtime_gone())?;
+                        // A fan-in queue looks for sleeping peers by their sockets, where this one is about not to show.
+        control_socket.wake_receiver_if_rung();
+        step_aside().await;
+        control_socket.read(unparsed)?;
+                        *reads += 1;
+                        if std::mem::take(&mut self.awaits_credit) {
+                            control_socket.lifecycle.note_use();
+                        }
+                    }
+                    _ = socket.async_io(Interest::WRITABLE, || control_socket.write_unsent()), if control_socket.has_unsent() => {}
+                    error = deadline.expired(&control_socket.outbox, progress) => return Err(error),
+                    () = idle.tick(&control_socket.lifecycle.is_in_use) => self.trim_if_idle(),
+                    error = lost => return Err(error),
+                    () = std::future::ready(()), if *reads == READS_PER_TURN => *reads = 0,
+                    // A commit tells nobody on this side, but a send in progress never waits.
+                    () = tokio::task::yield_now(), if control_socket.is_end_due() => control_socket.end(),
                 }
-            }
-            _ = socket.async_io(Interest::WRITABLE, || control_socket.write_unsent()), if control_socket.has_unsent() => {}
-            error = deadline.expired(&control_socket.outbox, progress) => return Err(error),
-            () = idle.tick(&control_socket.lifecycle.is_in_use) => self.trim_if_idle(),
-            error = lost => return Err(error),
-            () = std::future::ready(()), if *reads == READS_PER_TURN => *reads = 0,
-            // A commit tells nobody on this side, but a send in progress never waits.
-            () = tokio::task::yield_now(), if control_socket.is_end_due() => control_socket.end(),
-        }
         Ok(())
     }
 

@@ -104,10 +104,15 @@ impl PollPacer {
             Phase::Sampling { .. } if self.streak == 0 => Phase::Watching,
             Phase::Sampling { since } if self.streak >= self.trial_at + SAMPLE => {
                 let now = now();
-                Phase::Pacing {
-                    since: now,
-                    to_beat: self.take_rate(now - since) * GAIN,
-                    intervals: 0,
+                if now - since > INTERVAL * SAMPLE / 2 {
+                    // Looks this far apart need no pacing, as when the thread has other queues.
+                    self.end_trial(false)
+                } else {
+                    Phase::Pacing {
+                        since: now,
+                        to_beat: self.take_rate(now - since) * GAIN,
+                        intervals: 0,
+                    }
                 }
             }
             Phase::Pacing { since, to_beat, intervals } => {
@@ -122,8 +127,12 @@ impl PollPacer {
             return Phase::Pacing { since: now, to_beat, intervals: intervals + 1 };
         }
         // One good interval may be chance, as when a burst falls into it.
+        self.end_trial(intervals > 1)
+    }
+
+    fn end_trial(&mut self, has_gained: bool) -> Phase {
         self.trial_at =
-            if intervals > 1 { FIRST_TRIAL } else { (self.trial_at * 2).min(RAREST_TRIAL) };
+            if has_gained { FIRST_TRIAL } else { (self.trial_at * 2).min(RAREST_TRIAL) };
         self.streak = 0;
         Phase::Watching
     }

@@ -18,7 +18,8 @@ const DATA_BELL: usize = 0;
 const CREDIT_BELL: usize = 128;
 const OPEN_CONTEXTS: usize = 256;
 const LOAN_STATUSES: usize = HEADER_LEN - GRANULES;
-const HEADER_LEN: usize = 4096;
+/// Less than a page, so that the bells and the first context's credit take one entry of the TLB.
+const HEADER_LEN: usize = 512 + GRANULES;
 
 #[derive(Debug)]
 pub(super) struct Segment {

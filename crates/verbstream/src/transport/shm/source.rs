@@ -12,7 +12,7 @@ use verbstream_proto::{
     Ending, Gone, LOAN_TAG, MAX_CONTEXTS, Span, Violation, alike_messages_within,
     lone_message_within,
 };
-use verbstream_ring::{BLOCK, Reader, Record, Rung};
+use verbstream_ring::{BLOCK, QUICK_BLOCKS, Reader, Record, Rung};
 
 use super::control::ControlSocket;
 use super::poll_pacer::PollPacer;
@@ -461,7 +461,8 @@ impl CompletionSource for ShmSource {
         // SAFETY: the message is inside the record. No credit returns for that while it is leased,
         // and we hold the mapping.
         unsafe { Run::in_window(record.bytes.cast(), shape, lease) }.replace(runs);
-        if record.start >= ring.announced + self.segment.max_claim() as u64 {
+        if record.start >= ring.reader.released() + QUICK_BLOCKS as u64 {
+            ring.reader.release(record.start);
             self.return_credit(0);
         }
         self.pacer.after_lone_look(Instant::now);

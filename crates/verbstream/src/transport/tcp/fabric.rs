@@ -11,7 +11,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use verbstream_cq::Signal;
 use verbstream_pages::Memory;
-use verbstream_proto::{Hello, Link, Tick};
+use verbstream_proto::{Hello, Link, PACKET_LEN, Tick};
 
 use super::inbound::Inbound;
 use super::landing::Landing;
@@ -21,7 +21,7 @@ use super::window::Window;
 use crate::bulk::PeerPool;
 use crate::config::Config;
 use crate::error::{Error, Result};
-use crate::link::{Completion, Fabric, Proof, Request, SendContexts, SlotKeeper, Traits};
+use crate::link::{Completion, Fabric, Packet, Proof, Request, SendContexts, SlotKeeper, Traits};
 
 /// A writer that never yields makes one system call for a whole send context of the default size.
 const PACKETS_PER_WRITE: usize = 16;
@@ -46,6 +46,8 @@ pub(super) struct TcpFabric {
     signal: Signal,
     /// The socket was seen empty, and no notification has been consumed since.
     is_quiet: bool,
+    /// The receiver finds its packets before the runtime hears of them, as one that spins does.
+    is_ahead: bool,
     liveness: Liveness,
     link_timeout: Duration,
     context_len: usize,
@@ -75,6 +77,7 @@ impl TcpFabric {
             is_room_awaited: false,
             signal: Signal::new(),
             is_quiet: false,
+            is_ahead: false,
             liveness: Liveness::default(),
             link_timeout: config.link_timeout,
             context_len: config.network.context_len(0),
@@ -148,6 +151,7 @@ unsafe impl Fabric for TcpFabric {
             signals_every_chain: false,
             packets_per_post: PACKETS_PER_WRITE,
             chains_in_flight: 1,
+            max_reply_len: PACKET_LEN,
             has_locked_contexts: false,
         }
     }
@@ -161,6 +165,16 @@ unsafe impl Fabric for TcpFabric {
         self.send(|outbound| requests.for_each(|&request| unsafe { outbound.push(request) }))
     }
 
+    #[inline]
+    unsafe fn post_packet(&mut self, id: u64, packet: Packet, _: bool) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        let has_left = unsafe { self.outbound.write_packet(self.socket.as_fd(), id, packet) }?;
+        if !has_left {
+            self.signal.notify();
+        }
+        Ok(has_left)
+    }
+
     fn progress(&self) -> (u64, u64) {
         let delivered = self.inbound.delivered.min(self.outbound.bytes_written());
         (delivered / LEAST_PROGRESS, self.inbound.received / LEAST_PROGRESS)
@@ -172,8 +186,11 @@ unsafe impl Fabric for TcpFabric {
     }
 
     fn poll(&mut self, mut take: impl FnMut(Completion<'_>)) -> Result<()> {
-        self.take_readiness();
+        // Readiness that has come since a lone read is left for the next.
+        let is_unprompted = !self.inbound.has_seen_empty && !self.take_readiness() && self.is_quiet;
+        let before = self.inbound.received;
         self.is_quiet = self.inbound.read(self.socket.as_fd(), &mut take)?;
+        self.is_ahead |= is_unprompted && self.inbound.received != before;
         if !self.is_quiet {
             self.signal.notify();
         }
@@ -192,15 +209,16 @@ unsafe impl Fabric for TcpFabric {
 
     #[inline]
     fn poll_lone(&mut self, take: impl FnOnce(usize, &[u8]) -> bool) -> bool {
-        if self.outbound.is_blocked() || !self.take_readiness() {
+        if self.outbound.is_blocked() || !(self.is_ahead || self.take_readiness()) {
             return false;
         }
-        self.is_quiet = self.inbound.read_lone(self.socket.as_fd(), take);
-        if !self.is_quiet {
-            // The socket no longer shows what was read.
-            self.signal.notify();
-        }
-        self.is_quiet
+        let taken = self.inbound.read_lone(self.socket.as_fd(), take);
+        (self.is_quiet, self.is_ahead) = (taken.is_some(), self.is_ahead && taken != Some(false));
+        taken == Some(true)
+    }
+
+    fn watch(&mut self) {
+        self.is_ahead = true;
     }
 
     fn is_quiet(&self) -> bool {

@@ -137,10 +137,8 @@ pub(crate) fn start(
     let terms =
         Terms { pool_len, is_unlimited: role == Role::Passive, streams: true, ..Terms::default() };
     let incoming = PeerLoans::new(pool_len, terms.paging, &account);
-    let (window, pool) = (
-        Window::new(depth, config.queue_depth, &account),
-        incoming.as_ref().map(|it| it.pool.clone()),
-    );
+    let (window, pool) =
+        (Window::new(depth, &config, &account), incoming.as_ref().map(|it| it.pool.clone()));
     let setup = Setup {
         fabric: TcpFabric::new(socket.clone(), &config, &hello, window, pool)?,
         link: Link::new(role, depth, hello.depth),

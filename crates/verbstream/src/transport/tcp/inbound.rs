@@ -29,6 +29,9 @@ const WARY_LEN: usize = 512;
 /// A poll ends once it has read this much of loans, so that the messages are handed over.
 const LOAN_BYTES_PER_POLL: usize = 1 << 20;
 
+/// Those of the default window.
+const FIRST_SLOTS: usize = 72;
+
 struct Buffer {
     memory: Memory,
     /// The slots whose packets are in it.
@@ -48,8 +51,12 @@ pub(super) struct Inbound {
     /// For each slot in use, its buffer.
     buffer_of: Vec<usize>,
     free_slots: Vec<usize>,
+    /// The most slots, of which those two hold only as many as were ever in use at once.
+    slots: usize,
     landing: Option<Landing>,
     is_wary: bool,
+    /// [`read_lone`](Self::read_lone) has just emptied the socket, and left the rest to `read`.
+    pub(super) has_seen_empty: bool,
     loan_bytes: usize,
     /// The bytes that have come, and those of ours that the peer says it has.
     pub(super) received: u64,
@@ -60,18 +67,20 @@ impl SlotKeeper for Inbound {}
 
 impl Inbound {
     pub(super) fn new(slots: usize, landing: Option<Landing>) -> Result<Self> {
-        let (buffer_of, free_slots) = (vec![0; slots], (0..slots).rev().collect());
+        let first = slots.min(FIRST_SLOTS);
+        let (buffer_of, free_slots) = (vec![0; first], (0..first).rev().collect());
         Ok(Self {
             buffers: vec![Buffer::new()?],
             buffer_of,
             free_slots,
+            slots,
             landing,
             ..Self::default()
         })
     }
 
     pub(super) fn slots(&self) -> usize {
-        self.buffer_of.len()
+        self.slots
     }
 
     pub(super) fn free(&mut self, slots: &[usize]) {
@@ -86,6 +95,9 @@ impl Inbound {
         take: &mut impl FnMut(Completion<'_>),
     ) -> Result<bool> {
         self.split(take).map_err(Error::violation)?;
+        if std::mem::take(&mut self.has_seen_empty) {
+            return Ok(true);
+        }
         self.loan_bytes = 0;
         for _ in 0..self.slots() + EXTRA_READS {
             let is_empty = self.fill(socket)?;
@@ -97,25 +109,28 @@ impl Inbound {
         Ok(false)
     }
 
-    /// Reads once. If that empties the socket of just one packet, offers it to `take`. Returns
-    /// whether that took it; otherwise all is left for [`read`](Self::read), a failure too.
+    /// Reads once. If that empties the socket of just one packet, offers it to `take`. Says whether that took
+    /// it, or `None` if [`read`](Self::read) must follow at once, as it must after a failure.
     #[inline]
     pub(super) fn read_lone(
         &mut self,
         socket: BorrowedFd<'_>,
         take: impl FnOnce(usize, &[u8]) -> bool,
-    ) -> bool {
+    ) -> Option<bool> {
         if self.start != self.end || self.is_wary || !matches!(self.fill(socket), Ok(true)) {
-            return false;
+            return None;
         }
-        let (unsplit, Some(&slot)) = (self.unsplit(), self.free_slots.last()) else { return false };
-        let Ok(Some(packet)) = first_packet(unsplit) else { return false };
-        let is_taken = PREFIX_LEN + packet.len() == unsplit.len() && take(slot, packet);
-        if is_taken {
+        let unsplit = self.unsplit();
+        if let (Some(&slot), Ok(Some(packet))) = (self.free_slots.last(), first_packet(unsplit))
+            && PREFIX_LEN + packet.len() == unsplit.len()
+            && take(slot, packet)
+        {
             self.start = self.end;
             self.take_slot();
+            return Some(true);
         }
-        is_taken
+        self.has_seen_empty = !unsplit.is_empty();
+        unsplit.is_empty().then_some(false)
     }
 
     /// Reads once, behind less than a whole packet. Returns whether the socket was seen empty.
@@ -163,6 +178,10 @@ impl Inbound {
 
     #[inline]
     fn take_slot(&mut self) -> Option<usize> {
+        if self.free_slots.is_empty() && self.buffer_of.len() < self.slots {
+            self.free_slots.push(self.buffer_of.len());
+            self.buffer_of.push(0);
+        }
         let slot = self.free_slots.pop()?;
         self.buffer_of[slot] = self.current;
         self.buffers[self.current].packets += 1;

@@ -16,7 +16,7 @@ use verbstream_proto::{
 };
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::link::{Body, Request};
+use crate::link::{Body, Packet, Request};
 
 /// Enough for half of the default window in one write, with the link's control messages.
 pub(super) const SEND_DEPTH: usize = 40;
@@ -60,7 +60,9 @@ pub(super) struct Outbound {
 
 impl Outbound {
     pub(super) fn open_context(&mut self, index: usize, len: usize) -> Result<Arc<Memory>> {
-        let memory = Memory::new(len).map_err(Error::mapping)?;
+        let memory =
+            Memory::new(len + verbstream_ring::Memory::hot_len(len / verbstream_ring::BLOCK))
+                .map_err(Error::mapping)?;
         Ok(self.contexts[index].insert(Arc::new(memory)).clone())
     }
 
@@ -77,6 +79,36 @@ impl Outbound {
             Body::Nothing | Body::Read => 0,
         };
         self.queue.push_back(Unwritten::Request(length_prefix(len), request));
+    }
+
+    /// Writes `packet` past the queue, and says whether the socket took all of it. If not, the rest is queued
+    /// as request `id`, which is signalled.
+    ///
+    /// # Safety
+    ///
+    /// As for [`push`](Self::push).
+    #[inline]
+    pub(super) unsafe fn write_packet(
+        &mut self,
+        socket: BorrowedFd<'_>,
+        id: u64,
+        packet: Packet,
+    ) -> Result<bool> {
+        if !self.is_blocked() {
+            // SAFETY: the caller's promise.
+            let body = unsafe {
+                packet.bytes(self.contexts[packet.context].as_ref().expect("it was opened"))
+            };
+            let written = accepted(write_prefixed(socket, body))?;
+            if written == PREFIX_LEN + body.len() {
+                self.total += written as u64;
+                return Ok(true);
+            }
+            self.written = written;
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.push(Request { id, body: Body::Packet(packet), signalled: true }) };
+        Ok(false)
     }
 
     pub(super) fn push_keepalive(&mut self) {
@@ -178,12 +210,7 @@ impl Outbound {
     fn write_once(&mut self, socket: BorrowedFd<'_>) -> Result<()> {
         let small = self.queue.front().filter(|_| self.queue.len() == 1 && self.written == 0);
         let written = match small.map(|unwritten| self.parts(unwritten)) {
-            Some([prefix, [], body]) if (1..=SMALL_LEN).contains(&body.len()) => {
-                let mut bytes = [0; PREFIX_LEN + SMALL_LEN];
-                bytes[..PREFIX_LEN].copy_from_slice(prefix);
-                bytes[PREFIX_LEN..][..body.len()].copy_from_slice(body);
-                send(socket, &bytes[..PREFIX_LEN + body.len()], FLAGS)
-            }
+            Some([_, [], body]) if !body.is_empty() => write_prefixed(socket, body),
             _ => self.write_vectored(socket),
         };
         self.written += accepted(written)?;
@@ -247,6 +274,23 @@ impl Outbound {
             Unwritten::Rest(rest) => [rest, &[], &[]],
         }
     }
+}
+
+#[inline]
+fn write_prefixed(socket: BorrowedFd<'_>, body: &[u8]) -> rustix::io::Result<usize> {
+    let prefix = length_prefix(body.len());
+    if body.len() > SMALL_LEN {
+        return sendmsg(
+            socket,
+            &[&prefix, body].map(IoSlice::new),
+            &mut SendAncillaryBuffer::default(),
+            FLAGS,
+        );
+    }
+    let mut bytes = [0; PREFIX_LEN + SMALL_LEN];
+    bytes[..PREFIX_LEN].copy_from_slice(&prefix);
+    bytes[PREFIX_LEN..][..body.len()].copy_from_slice(body);
+    send(socket, &bytes[..PREFIX_LEN + body.len()], FLAGS)
 }
 
 fn padding(chunk: &[u8]) -> &'static [u8] {

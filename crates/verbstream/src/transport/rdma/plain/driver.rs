@@ -47,7 +47,7 @@ impl Prepared {
         ) -> verbstream_verbs::Result<raw::QueuePair>,
     ) -> Result<Self> {
         let shared = Arc::new(PlainShared::new(device.transport() == Transport::Iwarp));
-        let (max_len, slots) = config.plain.sizes(config.datagram_slots, shared.is_iwarp);
+        let (max_len, slots) = config.plain.sizes(config.chosen_depth, shared.is_iwarp);
         let domain = domain(device, config)?;
         let (sent, received) =
             (Completions::new(device, sender::DEPTH)?, Completions::new(device, slots)?);
@@ -79,7 +79,7 @@ impl Prepared {
         let probes = shared.is_iwarp && control.initiator_depth().map_err(Error::verbs)? > 0;
         sender.receipts = probes.then(ArrivalReads::default);
         let (max_len, slots) =
-            (sender.max_len, config.plain.sizes(config.datagram_slots, shared.is_iwarp).1);
+            (sender.max_len, config.plain.sizes(config.chosen_depth, shared.is_iwarp).1);
         let (lifecycle, account) =
             (shared.lifecycle.clone(), place.account(shared.lifecycle.clone()));
         let (tx, ticket) =

@@ -135,6 +135,7 @@ unsafe impl Fabric for RcFabric {
             signals_every_chain: self.queues.is_staged(),
             packets_per_post: 1,
             chains_in_flight: CHAINS_IN_FLIGHT,
+            max_reply_len: Traits::SMALL_REPLY_LEN,
             has_locked_contexts: !self.queues.is_staged(),
         }
     }
@@ -190,13 +191,13 @@ unsafe impl Fabric for RcFabric {
     }
 
     #[inline(always)]
-    unsafe fn post_packet(&mut self, id: u64, packet: Packet, signalled: bool) -> Result<()> {
+    unsafe fn post_packet(&mut self, id: u64, packet: Packet, signalled: bool) -> Result<bool> {
         // SAFETY: as in `post`.
         let posted = unsafe {
             let request = packet_request(&self.queues, id, &packet);
             self.qp.sends.post_one(request.signalled(signalled))
         };
-        posted.map(drop).map_err(post_error)
+        posted.map(|_| false).map_err(post_error)
     }
 
     unsafe fn post_receives(&mut self, slots: &[usize]) -> Result<()> {

@@ -23,7 +23,7 @@ const HEADER_AT: usize = PAYLOAD_AT - DatagramHeader::LEN;
 const SLOT_LEN: usize = PAYLOAD_AT + MAX_PAYLOAD;
 
 pub(super) fn slot_count(config: &Config) -> usize {
-    config.datagram_slots.unwrap_or(DEFAULT_SLOTS)
+    config.chosen_depth.unwrap_or(DEFAULT_SLOTS)
 }
 
 /// The queue pair comes before the slots, so that it stops using them before they go.

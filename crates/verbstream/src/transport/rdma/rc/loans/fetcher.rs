@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::ops::{Range, RangeInclusive};
 use std::time::{Duration, Instant};
 
-use verbstream_proto::{Control, LoanFrame, LoanStatus, loans_of};
+use verbstream_proto::{Control, LoanFrame, LoanReport, LoanStatus, loans_of};
 use verbstream_verbs::raw::{SendQueue, SendRequest};
 use verbstream_verbs::{MemoryRegion, RemoteAddress};
 
@@ -169,12 +169,12 @@ impl Fetcher {
         (fetch.landed, fetch.reads) = (fetch.landed + len, fetch.reads + 1);
         if fetch.landed >= fetch.loan.len {
             self.peer.pool.mark_landed(fetch.span.clone());
-            self.peer.tell(News::Status(fetch.loan.first, LoanStatus::InFlight));
+            self.peer.tell(news(fetch.loan.first, LoanStatus::InFlight));
             self.fetches.pop_front();
             self.landed += 1;
         } else if fetch.reads.is_multiple_of(READS_PER_REPORT) {
             // It says nothing new, but a sender that is closing learns that its link works.
-            self.peer.tell(News::Status(fetch.loan.first, LoanStatus::Unfetched));
+            self.peer.tell(news(fetch.loan.first, LoanStatus::Unfetched));
         }
     }
 
@@ -186,4 +186,8 @@ impl Fetcher {
         };
         self.held.drain(..).filter_map(slot).collect()
     }
+}
+
+fn news(first: usize, status: LoanStatus) -> News {
+    News::Loan(LoanReport { first, end: first + 1, status })
 }
