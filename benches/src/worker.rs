@@ -133,8 +133,10 @@ impl Worker {
                 }
                 Link::UnixStream => links::byte_stream::run_unix(&job, role, &address).await,
                 Link::Framed => links::framed::run(&job, role, &address).await,
-                Link::TcpStream => links::byte_stream::run_tcp(&job, role, &address).await,
-                Link::FramedTcp => links::framed::run_tcp(&job, role, &address).await,
+                Link::TcpStream => {
+                    links::byte_stream::run_tcp(&job, role, &address, options.tls).await
+                }
+                Link::FramedTcp => links::framed::run_tcp(&job, role, &address, options.tls).await,
                 Link::Zmq => links::zmq::run(&job, role, &address).await,
                 Link::Ring => links::ring::run(&job, role, &address).await,
                 Link::CacheLine => links::cache_line::run(&job, role, &address),

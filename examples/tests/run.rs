@@ -112,3 +112,20 @@ async fn echo_server_answers_every_50_ms_on_each_card() {
         }
     }
 }
+
+#[tokio::test]
+async fn mutual_tls_refuses_a_stranger_and_outlives_a_restart() {
+    let program = example("mutual_tls").as_std().get_program().to_owned();
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/mutual_tls.sh");
+    let ran = tokio::process::Command::new("timeout")
+        .args(["60", script])
+        .arg(program)
+        .output()
+        .await
+        .unwrap();
+    let output = String::from_utf8_lossy(&ran.stdout);
+    assert!(ran.status.success(), "{ran:?}");
+    for part in ["PermissionDenied", "lost the server", "REQUEST 10"] {
+        assert!(output.contains(part), "{output}");
+    }
+}

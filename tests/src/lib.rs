@@ -14,6 +14,7 @@ mod parked;
 mod peer;
 mod runner;
 pub mod shm_socket;
+pub mod tls;
 mod transport;
 
 pub use errors::assert_error;

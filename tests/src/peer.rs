@@ -24,6 +24,13 @@ impl Peer {
         command.arg(addr.to_string());
         if transport == Transport::Rdma {
             command.arg(format!("from={}", lab::client_ip()));
+        } else if transport == Transport::Tls {
+            command.arg(format!(
+                "trust={}",
+                String::from_iter(
+                    crate::tls::AUTHORITY.certificate().iter().map(|byte| format!("{byte},"))
+                )
+            ));
         }
         command
     }

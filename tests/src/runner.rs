@@ -59,6 +59,7 @@ macro_rules! conformance {
             $crate::case!($test, shm_multi_thread, Shm, MultiThread);
             $crate::case!($test, tcp_current_thread, Tcp, CurrentThread);
             $crate::case!($test, tcp_multi_thread, Tcp, MultiThread);
+            $crate::case!($test, tls_multi_thread, Tls, MultiThread);
 
             #[test]
             #[ignore = "needs a RoCE device"]
@@ -71,6 +72,7 @@ macro_rules! conformance {
         mod $test {
             $crate::case!($test, shm_current_thread, Shm, CurrentThread);
             $crate::case!($test, tcp_current_thread, Tcp, CurrentThread);
+            $crate::case!($test, tls_current_thread, Tls, CurrentThread);
             $crate::case!($test, rdma_current_thread, Rdma, CurrentThread);
         }
     )+};
@@ -80,6 +82,7 @@ macro_rules! conformance {
             $crate::case!($test, shm_multi_thread, Shm, MultiThread);
             $crate::case!($test, tcp_current_thread, Tcp, CurrentThread);
             $crate::case!($test, tcp_multi_thread, Tcp, MultiThread);
+            $crate::case!($test, tls_multi_thread, Tls, MultiThread);
             $crate::case!($test, rdma_current_thread, Rdma, CurrentThread);
             $crate::case!($test, rdma_multi_thread, Rdma, MultiThread);
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use verbstream::{Config, Connection, Listener, RecvQueue, SendQueue};
 
-use crate::lab;
+use crate::{lab, tls};
 
 /// A transport under test.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,6 +17,8 @@ pub enum Transport {
     Rdma,
     /// `tcp://`, on loopback.
     Tcp,
+    /// The same under TLS.
+    Tls,
 }
 
 /// One end of a connection.
@@ -55,7 +57,7 @@ impl Transport {
                 format!("shm://test-{}-{}", process::id(), NEXT.fetch_add(1, Ordering::Relaxed))
             }
             Self::Rdma => format!("rdma://{}:0", lab::server_ip()),
-            Self::Tcp => "tcp://127.0.0.1:0".to_owned(),
+            Self::Tcp | Self::Tls => "tcp://127.0.0.1:0".to_owned(),
         }
     }
 
@@ -63,23 +65,36 @@ impl Transport {
     pub fn client(self, config: Config) -> Config {
         match self {
             Self::Shm | Self::Tcp => config,
+            Self::Tls => config
+                .tls_client(tls::client(None, tls::AUTHORITY.certificate()))
+                .tls_server_name("127.0.0.1"),
             // Without a source address it would land on the server's device.
             Self::Rdma => config.local_addr(lab::client_ip().into()),
         }
     }
 
+    /// Adapts `config` for the end that listens.
+    pub fn server(self, config: Config) -> Config {
+        match self {
+            Self::Tls => {
+                config.tls_server(tls::server(tls::AUTHORITY.issue("127.0.0.1", 3000), None))
+            }
+            _ => config,
+        }
+    }
+
     /// A listener with the [`usual`] settings.
     pub async fn listen(self) -> Listener {
-        usual().listen(self.free_address().as_str()).await.unwrap()
+        self.server(usual()).listen(self.free_address().as_str()).await.unwrap()
     }
 
     /// A client and a server, each with settings of its own.
     pub async fn connect(self, client: Config, server: Config) -> (End, End) {
-        let listener = server.listen(self.free_address().as_str()).await.unwrap();
+        let listener = self.server(server).listen(self.free_address().as_str()).await.unwrap();
         let client = self.client(client).connect(listener.local_addr()).await.unwrap();
         let server = listener.accept().await.unwrap();
         let devices = match self {
-            Self::Shm | Self::Tcp => (None, None),
+            Self::Shm | Self::Tcp | Self::Tls => (None, None),
             Self::Rdma => (Some(lab::client_device()), Some(lab::server_device())),
         };
         assert_eq!((client.device(), server.device()), devices);

@@ -66,6 +66,14 @@ fn an_address_prints_as_it_was_written() {
 }
 
 #[test]
+fn a_group_as_players_write_it_is_that_group() {
+    assert_eq!(
+        "udp://@239.1.1.1:5004".parse::<Addr>().unwrap().to_string(),
+        "udp://239.1.1.1:5004"
+    );
+}
+
+#[test]
 fn a_slash_after_a_port_is_ignored() {
     let forms = [
         "rdma://192.0.2.1:7471/",

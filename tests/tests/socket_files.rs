@@ -158,3 +158,26 @@ fn two_users_connect_only_if_each_admits_the_other() {
         }
     });
 }
+
+#[test]
+fn listeners_in_one_folder_can_replace_their_files_at_once() {
+    let (folder, start) = (tempfile::tempdir().unwrap(), std::sync::Barrier::new(4));
+    let failures = |name: &str| {
+        let (path, runtime) = (
+            folder.path().join(name),
+            tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap(),
+        );
+        let fails = |_: &u32| {
+            drop(std::os::unix::net::UnixListener::bind(&path));
+            start.wait();
+            runtime
+                .block_on(verbstream::Listener::bind(format!("shm+unix://{}", path.display())))
+                .is_err()
+        };
+        (0..300).filter(fails).count()
+    };
+    let failed = std::thread::scope(|scope| {
+        ["a", "b", "c", "d"].map(|name| scope.spawn(|| failures(name))).map(|it| it.join().unwrap())
+    });
+    assert_eq!(failed, [0; 4]);
+}

@@ -20,6 +20,22 @@ pub(super) fn rows() -> Vec<Row> {
         echo("tcp-echo-1000x64", "tcp, echo server, 1,000 clients, bursts of 64", 1_000, 64),
         bandwidth("tcp-64k", "tcp, 64 KiB", 64 << 10),
         bandwidth("tcp-1m", "tcp, 1 MiB", 1 << 20),
+        under_tls(
+            "tls-batch",
+            "tls, 64 B, batches of 64",
+            "rate --send-batch 64",
+            ("Framed<TlsStream>", "framed-tcp"),
+            [6_400_000, 1_920_000],
+            3.0,
+        ),
+        under_tls(
+            "tls-1m",
+            "tls, 1 MiB",
+            "rate --size 1048576",
+            ("TlsStream", "tcp-stream"),
+            [512; 2],
+            0.9,
+        ),
         row(
             "tcp-fan-in",
             "tcp, 64 B, one busy peer of 1,000 in one queue",
@@ -45,6 +61,26 @@ fn batches(name: &'static str, title: &'static str, work: &str) -> Row {
 fn echo(name: &'static str, title: &'static str, clients: u32, burst: u64) -> Row {
     let count = burst * if clients == 1 { 30_000 } else { 150_000 };
     row(name, title, ECHO_NOTE, Timed::echo(clients, burst, [count; 2], (BARE, "echo-tcp"), 1.0))
+}
+
+fn under_tls(
+    name: &'static str,
+    title: &'static str,
+    work: &str,
+    (peer, link): (&'static str, &str),
+    counts: [u64; 2],
+    least: f64,
+) -> Row {
+    let cases = vec![
+        Case::worker(SUBJECT, counts[0], format!("{work} --tls")),
+        Case::worker(peer, counts[1], format!("{work} --tls --link {link}")),
+    ];
+    row(
+        name,
+        title,
+        "The peer is tokio-rustls. Both use ring, with TLS 1.3.",
+        Timed::new(Metric::MessagesPerSecond, RUNS, cases).target(AtLeast(least), peer),
+    )
 }
 
 fn single() -> Row {

@@ -28,7 +28,10 @@ pub(crate) async fn run_unix(job: &Job, role: Role, address: &str) -> Result<Out
     run(job, role, UnixStream::from_std(socket)?).await
 }
 
-pub(crate) async fn run_tcp(job: &Job, role: Role, address: &str) -> Result<Outcome> {
+pub(crate) async fn run_tcp(job: &Job, role: Role, address: &str, tls: bool) -> Result<Outcome> {
+    if tls {
+        return run(job, role, super::tls::connect(role, address).await?).await;
+    }
     run(job, role, rendezvous::connect_tcp(role, address).await?).await
 }
 
@@ -49,7 +52,8 @@ impl<S: AsyncWrite> Tx for Sender<S> {
     type Error = io::Error;
 
     async fn send(&mut self, message: &[u8]) -> io::Result<()> {
-        self.0.write_all(message).await
+        self.0.write_all(message).await?;
+        self.0.flush().await
     }
 }
 

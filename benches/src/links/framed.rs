@@ -22,7 +22,12 @@ pub(crate) async fn run(job: &Job, role: Role, address: &str) -> Result<Outcome>
     verbstream_workloads::run(job, role, &mut tx, &mut rx).await
 }
 
-pub(crate) async fn run_tcp(job: &Job, role: Role, address: &str) -> Result<Outcome> {
+pub(crate) async fn run_tcp(job: &Job, role: Role, address: &str, tls: bool) -> Result<Outcome> {
+    if tls {
+        let (mut tx, mut rx) =
+            frame(tokio::io::split(super::tls::connect(role, address).await?), BUFFER);
+        return verbstream_workloads::run(job, role, &mut tx, &mut rx).await;
+    }
     let (mut tx, mut rx) =
         frame(rendezvous::connect_tcp(role, address).await?.into_split(), BUFFER);
     verbstream_workloads::run(job, role, &mut tx, &mut rx).await

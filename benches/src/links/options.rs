@@ -27,6 +27,9 @@ pub(crate) struct LinkOptions {
     /// Plain mode, with receives of this size
     #[arg(long)]
     pub(crate) plain: Option<usize>,
+    /// Runs a link over TCP under TLS
+    #[arg(long)]
+    pub(crate) tls: bool,
     /// Gives each writer a send context of its own
     #[arg(long)]
     pub(crate) own_contexts: bool,

@@ -49,6 +49,7 @@ impl Rx for StreamReceiver {
 
 pub(super) async fn connect(role: Role, address: &str, options: LinkOptions) -> Result<Connection> {
     let config = config(role, options);
+    let config = if options.tls { super::tls::protect(config, role)? } else { config };
     Ok(match role {
         Role::Server => {
             let listener = config.listen(address).await?;

@@ -40,17 +40,18 @@ pub(crate) struct Bench {
     #[arg(long)]
     connect: bool,
     /// Bytes in a message: a multiple of 64
-    #[arg(long, default_value_t = 64)]
+    #[arg(long, default_value_t = 64, value_parser = crate::units::size::<usize>)]
     size: usize,
     /// Messages in each send and receive call, for the rate
-    #[arg(long, default_value_t = 64)]
+    #[arg(long, default_value_t = 64, value_parser = crate::units::count::<usize>)]
     batch: usize,
     /// Messages to time; a tenth as many warm up first [default: by size and transport]
-    #[arg(short, long)]
+    #[arg(short, long, value_parser = crate::units::count::<u64>)]
     count: Option<u64>,
-    /// How this end waits for messages
-    #[arg(long, default_value = "adaptive")]
-    wait: Wait,
+    /// How this end waits for messages: sleep, adaptive (the default) or busy. Or a time, such as 30s, for which to
+    /// try to connect while nobody listens. Give it twice for both
+    #[arg(long, value_name = "MODE|TIME", value_parser = parse_wait)]
+    wait: Vec<Wait>,
     #[command(flatten)]
     format: Format,
     #[command(flatten)]
@@ -66,14 +67,23 @@ enum Measure {
     Latency,
 }
 
-#[derive(Clone, Copy, Debug, ValueEnum)]
+#[derive(Clone, Copy, Debug)]
 enum Wait {
-    /// Sleep at once
-    Sleep,
-    /// Spin briefly when that helps, then sleep
-    Adaptive,
-    /// Busy-poll, and never sleep
-    Busy,
+    ForMessages(verbstream::Wait),
+    ForListener(std::time::Duration),
+}
+
+fn parse_wait(text: &str) -> Result<Wait, String> {
+    Ok(Wait::ForMessages(match text {
+        "sleep" => verbstream::Wait::Sleep,
+        "adaptive" => verbstream::Wait::Adaptive,
+        "busy" => verbstream::Wait::Busy,
+        _ => {
+            return crate::units::duration(text)
+                .map(Wait::ForListener)
+                .map_err(|why| format!("{why}, or sleep, adaptive or busy"));
+        }
+    }))
 }
 
 /// The first message, as JSON. The last is the listening end's `seconds`, and then the report.
@@ -108,10 +118,9 @@ impl Bench {
         );
         let plan = self.plan();
         plan.job()?;
-        let config = self.route.config().wait(match self.wait {
-            Wait::Sleep => verbstream::Wait::Sleep,
-            Wait::Adaptive => verbstream::Wait::Adaptive,
-            Wait::Busy => verbstream::Wait::Busy,
+        let config = self.wait.iter().fold(self.route.config()?, |config, &wait| match wait {
+            Wait::ForMessages(mode) => config.wait(mode),
+            Wait::ForListener(limit) => config.retry_connect(limit),
         });
         let report = match (self.listen, self.connect) {
             (true, _) => alone(|| async { serve(accept(&config, addr).await?).await }),

@@ -1,14 +1,16 @@
 //! Opening an address of any transport.
 
 use std::net::IpAddr;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use clap::{Args, ValueEnum};
 use verbstream::{Addr, Config, Connection, RecvQueue, SendQueue, SendStats, UdpPath};
 
 use crate::exit::Usage;
-use crate::receipt;
 use crate::report::{note, with_flags};
+use crate::tls::Tls;
+use crate::{receipt, units};
 
 pub(crate) fn is_connection(addr: &Addr) -> bool {
     matches!(addr.scheme(), "shm" | "shm+unix" | "rdma" | "tcp" | "auto")
@@ -33,15 +35,38 @@ pub(crate) struct Route {
     /// The InfiniBand service level
     #[arg(long, value_name = "0-15")]
     service_level: Option<u8>,
+
+    /// Fail once the peer's program has not answered for so long, even behind a proxy
+    #[arg(long, value_name = "TIME", value_parser = units::duration)]
+    peer_timeout: Option<Duration>,
+    #[command(flatten)]
+    tls: Tls,
 }
 
 impl Route {
-    pub(crate) fn config(&self) -> Config {
+    pub(crate) fn config(&self) -> Result<Config> {
         let config = self.from.into_iter().fold(Config::new(), Config::local_addr);
         let config = config.allow_uids(self.allow_uid.iter().copied());
         let config = self.traffic_class.into_iter().fold(config, Config::traffic_class);
         let config = self.service_level.into_iter().fold(config, Config::service_level);
-        self.interface.iter().fold(config, Config::interface)
+        let config = self.peer_timeout.into_iter().fold(config, Config::peer_timeout);
+        self.tls.apply(self.interface.iter().fold(config, Config::interface))
+    }
+}
+
+/// [`Route`], for a command that connects.
+#[derive(Args, Clone, Debug)]
+pub(crate) struct Dialling {
+    /// Try to connect for so long, such as 30s, while nobody listens
+    #[arg(long, value_name = "TIME", value_parser = units::duration)]
+    wait: Option<Duration>,
+    #[command(flatten)]
+    route: Route,
+}
+
+impl Dialling {
+    pub(crate) fn config(&self) -> Result<Config> {
+        Ok(self.route.config()?.retry_connect(self.wait.unwrap_or_default()))
     }
 }
 
@@ -59,7 +84,7 @@ pub(crate) struct Receiving {
     #[arg(long)]
     path: Option<Path>,
     /// The longest udp:// payload; longer ones are dropped [default: 9000]
-    #[arg(long, value_name = "BYTES")]
+    #[arg(long, value_name = "BYTES", value_parser = units::size::<usize>)]
     slot_size: Option<usize>,
     /// Keep only a capture's packets to these ports
     #[arg(long, value_name = "PORT", value_delimiter = ',')]
@@ -69,7 +94,7 @@ pub(crate) struct Receiving {
 impl Receiving {
     /// Over a connection, it waits for the first peer.
     pub(crate) async fn open(&self, addr: &Addr, offload: bool) -> Result<RecvQueue> {
-        Ok(self.open_with(self.route.config().udp_offload(offload), addr).await?.0)
+        Ok(self.open_with(self.route.config()?.udp_offload(offload), addr).await?.0)
     }
 
     /// [`open`](Self::open), and the way back to a peer that waits for a receipt.
@@ -77,7 +102,7 @@ impl Receiving {
         &self,
         addr: &Addr,
     ) -> Result<(RecvQueue, Option<SendQueue>)> {
-        self.open_with(self.route.config().tag(receipt::TAG), addr).await
+        self.open_with(self.route.config()?.tag(receipt::TAG), addr).await
     }
 
     async fn open_with(

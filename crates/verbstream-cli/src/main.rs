@@ -18,6 +18,8 @@ mod replay;
 mod report;
 mod send;
 mod stdio;
+mod tls;
+mod units;
 
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
@@ -34,7 +36,7 @@ const AFTER_HELP: &str = "\
 Addresses:
   shm://NAME            shared memory, on any Linux
   rdma://HOST:PORT      a reliable RDMA connection
-  tcp://HOST:PORT       a TCP connection, neither encrypted nor authenticated
+  tcp://HOST:PORT       a TCP connection, in plain text without the --tls options
   auto://HOST:PORT      the first of shared memory, RDMA and TCP that works
   rdma-ud://HOST:PORT   RDMA datagrams, unicast or multicast
   udp://HOST:PORT       UDP packets: unicast, multicast or broadcast
@@ -102,13 +104,14 @@ impl Command {
 
 fn main() -> ExitCode {
     let command = Arguments::parse().command;
-    // Faults are printed as errors anyway, so by default only the choice of auto:// and the
-    // warnings of udp:// are logged.
-    let filter = EnvFilter::try_from_default_env()
-        .unwrap_or_else(|_| "verbstream::auto=info,verbstream::udp=warn".into());
+    // Faults are printed as errors anyway, so by default only the choice of auto://, the
+    // warnings of udp:// and the clients that were refused for their TLS are logged.
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| {
+        "verbstream::auto=info,verbstream::udp=warn,verbstream::refused=warn".into()
+    });
     tracing_subscriber::fmt()
         .with_env_filter(filter)
-        .with_writer(|| Blocking(io::stderr()))
+        .with_writer(|| report::Log)
         .with_ansi(io::stderr().is_terminal())
         .init();
     let runtime =

@@ -12,10 +12,3 @@ pub(crate) fn wait(schedule: &mut Schedule, gap: Duration) {
 pub(crate) fn seconds(seconds: f64) -> Duration {
     Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)
 }
-
-pub(crate) fn parse_positive(text: &str) -> Result<f64, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|&value: &f64| value > 0.0 && value.is_finite())
-        .ok_or("give a number above 0")
-}

@@ -26,7 +26,7 @@ pub(crate) struct Recv {
     #[arg(long)]
     lines: bool,
     /// Stop after this many messages
-    #[arg(short, long)]
+    #[arg(short, long, value_parser = crate::units::count::<u64>)]
     count: Option<u64>,
     #[command(flatten)]
     receiving: Receiving,

@@ -13,7 +13,7 @@ use verbstream_udp::capture::Reader;
 use verbstream_udp::pace::{RecordedGaps, Schedule};
 
 use crate::interrupt::Interrupt;
-use crate::link::{Route, finish, open_sender};
+use crate::link::{Dialling, finish, open_sender};
 use crate::pace;
 use crate::report::{Drops, Format, Skipped, Summary};
 use crate::stdio::{self, Blocking};
@@ -28,25 +28,25 @@ pub(crate) struct Replay {
     /// The receiver, such as udp://127.0.0.1:7148 or shm://demo
     addr: Addr,
     /// Packets per second, instead of the recorded pace
-    #[arg(long, value_parser = pace::parse_positive, group = "pace")]
+    #[arg(long, value_parser = crate::units::rate, group = "pace")]
     rate: Option<f64>,
     /// Multiply the recorded pace by this
-    #[arg(long, value_parser = pace::parse_positive, group = "pace", default_value_t = 1.0)]
+    #[arg(long, value_parser = crate::units::rate, group = "pace", default_value_t = 1.0)]
     speed: f64,
     /// Send as fast as possible
     #[arg(long, group = "pace")]
     fast: bool,
     /// Wait at most this long between two packets [default: as recorded]
-    #[arg(long, value_name = "SECONDS", value_parser = pace::parse_positive)]
+    #[arg(long, value_name = "TIME", value_parser = crate::units::duration)]
     #[arg(conflicts_with_all = ["rate", "fast"])]
-    max_gap: Option<f64>,
+    max_gap: Option<Duration>,
     /// Send only the packets that went to these ports
     #[arg(long, value_name = "PORT", value_delimiter = ',')]
     port: Vec<u16>,
     #[command(flatten)]
     format: Format,
     #[command(flatten)]
-    route: Route,
+    route: Dialling,
 }
 
 impl Replay {
@@ -63,7 +63,7 @@ impl Replay {
         if !self.port.is_empty() {
             reader = reader.port_filter(self.port.clone());
         }
-        let sender = open_sender(&self.route.config(), &self.addr).await?;
+        let sender = open_sender(&self.route.config()?, &self.addr).await?;
         let tx = sender.tx.clone();
 
         let (mut summary, mut schedule, mut gaps, start) =
@@ -105,7 +105,8 @@ impl Replay {
         pace::seconds(match self.rate {
             _ if self.fast => 0.0,
             Some(rate) => 1.0 / rate,
-            None => (recorded.as_secs_f64() / self.speed).min(self.max_gap.unwrap_or(f64::MAX)),
+            None => (recorded.as_secs_f64() / self.speed)
+                .min(self.max_gap.map_or(f64::MAX, |gap| gap.as_secs_f64())),
         })
     }
 }

@@ -39,20 +39,48 @@ pub(crate) fn note(line: impl Display) {
     let _ = Blocking(io::stderr()).write_all(format!("{line}\n").as_bytes());
 }
 
-/// A text of the library, with our options in place of its settings.
+/// A text of the library, with our options in place of its settings. Advice about any other is left out.
 pub(crate) fn with_flags(text: &str) -> String {
-    const FLAGS: [(&str, &str); 8] = [
+    const FLAGS: [(&str, &str); 12] = [
         ("allow_uids", "--allow-uid"),
         ("interface", "--interface"),
         ("local_addr", "--from"),
+        ("peer_timeout", "--peer-timeout"),
         ("port_filter", "--port"),
         ("service_level", "--service-level"),
         ("slot_size", "--slot-size"),
+        ("tls_client", "--tls-ca"),
+        ("tls_server", "--tls-cert and --tls-key"),
+        ("tls_server_name", "--tls-name"),
         ("traffic_class", "--traffic-class"),
         ("udp_path", "--path"),
     ];
     let replace = |text: String, (setter, flag)| text.replace(&format!("`Config::{setter}`"), flag);
-    FLAGS.into_iter().fold(text.to_owned(), replace)
+    let mut text = FLAGS.into_iter().fold(text.to_owned(), replace);
+    while let Some(at) = text.find("`Config::") {
+        let start = ["; ", ", or "].iter().filter_map(|joint| text[..at].rfind(joint)).max();
+        let end = text[at..].find([';', ')', '\n']).map_or(text.len(), |len| at + len);
+        match start {
+            Some(start) => text.replace_range(start..end, ""),
+            None => text.replace_range(at..at + "`Config::".len(), "the built-in `"),
+        }
+    }
+    text
+}
+
+/// The standard error, for the library's log, which is written an event at a time.
+pub(crate) struct Log;
+
+impl std::io::Write for Log {
+    fn write(&mut self, event: &[u8]) -> std::io::Result<usize> {
+        Blocking(std::io::stderr())
+            .write_all(with_flags(&String::from_utf8_lossy(event)).as_bytes())
+            .map(|()| event.len())
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
 }
 
 /// Three digits, a prefix and the unit, such as `1.25 MB/s` or `1.25 M packets/s`.

@@ -10,7 +10,7 @@ use verbstream_udp::pace::Schedule;
 
 use crate::exit::Usage;
 use crate::interrupt::Interrupt;
-use crate::link::{Route, finish, open_sender};
+use crate::link::{Dialling, finish, open_sender};
 use crate::pace;
 use crate::report::note;
 use crate::stdio::Blocking;
@@ -30,22 +30,22 @@ pub(crate) struct Send {
     #[arg(long)]
     lines: bool,
     /// The largest message; each is filled from the input that is ready [default: by transport]
-    #[arg(long, value_name = "BYTES", conflicts_with = "lines")]
+    #[arg(long, value_name = "BYTES", value_parser = crate::units::size::<NonZeroUsize>, conflicts_with = "lines")]
     size: Option<NonZeroUsize>,
     /// Wait for this many bytes, and send them as one message
-    #[arg(long, value_name = "BYTES", conflicts_with_all = ["lines", "size"])]
+    #[arg(long, value_name = "BYTES", value_parser = crate::units::size::<NonZeroUsize>, conflicts_with_all = ["lines", "size"])]
     record_size: Option<NonZeroUsize>,
     /// Messages per second [default: no limit]
-    #[arg(long, value_parser = pace::parse_positive)]
+    #[arg(long, value_parser = crate::units::rate)]
     rate: Option<f64>,
     #[command(flatten)]
-    route: Route,
+    route: Dialling,
 }
 
 impl Send {
     pub(crate) async fn run(self) -> Result<()> {
         Interrupt::exit_at_once()?;
-        let sender = open_sender(&self.route.config(), &self.addr).await?;
+        let sender = open_sender(&self.route.config()?, &self.addr).await?;
         let outcome = self.send_input(&sender.tx).await;
         finish(sender, outcome).await
     }

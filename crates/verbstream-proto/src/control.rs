@@ -21,6 +21,7 @@ const RECALL: u8 = 1 << 7;
 const DROPPED: u8 = 1;
 const STOP: u8 = 1 << 1;
 const LAST_WORD: u8 = 1 << 2;
+const PING: u8 = 1 << 3;
 
 // No flag is left, so without `ABORT` the context says which `PoolMessage` this is.
 const POOL_REQUEST: u8 = 1;
@@ -61,6 +62,8 @@ pub struct Control {
     pub end: Option<Ending>,
     /// The receiver wants what was accepted so far, and then the end mark.
     pub stop: bool,
+    /// The peer is to answer, with any message.
+    pub ping: bool,
     /// The connection is aborted, for a reason of so many bytes. They follow, padded to 8.
     pub reason_len: Option<u8>,
     /// The peer's end mark has arrived.
@@ -131,6 +134,7 @@ impl Control {
         bytes[16..18].copy_from_slice(&self.returned.to_le_bytes());
         bytes[18] = flag(self.end == Some(Ending::Dropped), DROPPED)
             | flag(self.stop, STOP)
+            | flag(self.ping, PING)
             | flag(self.reason_len.is_some(), LAST_WORD);
         bytes[19] = self.reason_len.unwrap_or(0);
         bytes[20..].copy_from_slice(&first.to_le_bytes());
@@ -169,6 +173,7 @@ impl Control {
             pool,
             end: has(END).then_some(ending),
             stop: more & STOP != 0,
+            ping: more & PING != 0,
             reason_len: (more & LAST_WORD != 0).then_some(reason_len),
             end_ack: has(END_ACK),
             gone: has(GONE).then_some(Gone { read_all: has(READ_ALL), packets }),

@@ -44,6 +44,14 @@ pub enum Refusal {
     Resources = 3,
     /// The path has a larger MTU than its port.
     Mtu = 4,
+    /// Its program has said no.
+    NotAdmitted = 5,
+    /// It requires TLS.
+    NeedsTls = 6,
+    /// It has no TLS.
+    NoTls = 7,
+    /// The hello was slow to come, while others waited.
+    Late = 8,
 }
 
 /// Why a hello was not accepted.
@@ -59,7 +67,7 @@ pub enum HandshakeError {
     #[error("the peer's queue depth, message size or packet size is outside the protocol's bounds")]
     OutOfBounds,
     /// The peer said no.
-    #[error("the peer refused the connection")]
+    #[error("the listener refused the connection")]
     Refused(Refusal),
 }
 
@@ -107,12 +115,11 @@ impl Hello {
         if !(oldest..=newest).contains(&VERSION) {
             return Err(HandshakeError::OtherVersion(newest));
         }
-        match bytes[8] {
-            0 => {}
-            1 => return Err(HandshakeError::Refused(Refusal::Incompatible)),
-            2 => return Err(HandshakeError::Refused(Refusal::OtherUser)),
-            4 => return Err(HandshakeError::Refused(Refusal::Mtu)),
-            _ => return Err(HandshakeError::Refused(Refusal::Resources)),
+        if bytes[8] != 0 {
+            use Refusal::*;
+            let known = [Incompatible, OtherUser, Mtu, NotAdmitted, NeedsTls, NoTls, Late];
+            let refusal = known.into_iter().find(|&refusal| refusal as u8 == bytes[8]);
+            return Err(HandshakeError::Refused(refusal.unwrap_or(Resources)));
         }
         let [depth, max_message_size, packet_len, pool_pages, close_millis] =
             [12, 16, 20, 24, 28].map(|at| read_u32(&bytes, at).unwrap_or(0) as usize);

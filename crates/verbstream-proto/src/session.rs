@@ -16,6 +16,8 @@ pub struct Session {
     pool_messages: Vec<PoolMessage>,
     /// Whether those four hold anything, since a link asks for each message.
     has_news: bool,
+    /// The messages that have come.
+    heard: u64,
     ended: bool,
     end_acked: bool,
     gone: bool,
@@ -40,6 +42,18 @@ impl Session {
         self.unsaid.stop |=
             self.is_receiving() && !std::mem::replace(&mut self.has_stopped_peer, true);
         self.has_news |= self.unsaid.stop;
+    }
+
+    /// Queues the request for an answer, which shows that the peer's program runs.
+    pub fn ping(&mut self) {
+        if self.reason.is_none() {
+            (self.unsaid.ping, self.has_news) = (true, true);
+        }
+    }
+
+    /// How many messages have come.
+    pub fn heard(&self) -> u64 {
+        self.heard
     }
 
     /// Queues our last word, with as much of `reason` as fits. No data follows it.
@@ -100,7 +114,8 @@ impl Session {
             return Err(Violation("it acknowledged an end mark that was never sent"));
         }
         self.unsaid.end_ack |= control.end.is_some() && !self.peer_ended();
-        self.has_news |= self.unsaid.end_ack;
+        self.has_news |= self.unsaid.end_ack || control.ping;
+        self.heard += 1;
         self.peer_ending = self.peer_ending.or(control.end);
         self.end_acked |= control.end_ack;
         self.peer_gone |= control.gone.is_some();
@@ -184,6 +199,8 @@ impl Session {
     pub fn is_finished(&self) -> bool {
         // A peer whose receiver is gone needs no end mark.
         let sending_over = (self.end_acked || self.peer_gone) && self.reason.is_none();
-        sending_over && !self.is_receiving() && self.unsaid == Control::default()
+        sending_over
+            && !self.is_receiving()
+            && Control { ping: false, ..self.unsaid } == Control::default()
     }
 }

@@ -7,6 +7,9 @@ use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+
 pub(crate) use self::host_port::HostPort;
 pub(crate) use self::udp_targets::{MAX_TARGETS, Target, Targets};
 use crate::{Error, ErrorKind, Result};
@@ -15,6 +18,8 @@ use crate::{Error, ErrorKind, Result};
 const MAX_NAME_LEN: usize = 96;
 /// What a Unix socket's address holds.
 const MAX_SOCKET_PATH_LEN: usize = 107;
+/// What RFC 8305 advises.
+const HEAD_START: std::time::Duration = std::time::Duration::from_millis(250);
 const FORMS: &str = "shm://NAME, shm+unix://PATH, rdma://HOST:PORT, tcp://HOST:PORT, \
                      auto://HOST:PORT, rdma-ud://HOST:PORT, udp://HOST:PORT or pcap://PATH";
 
@@ -31,7 +36,8 @@ const FORMS: &str = "shm://NAME, shm+unix://PATH, rdma://HOST:PORT, tcp://HOST:P
 /// most 107 bytes.
 ///
 /// To receive, `udp://` takes up to 256 destinations with commas between them, and a multicast
-/// group may name its only sender: `udp://0.0.0.0:7000,192.0.2.1@232.1.1.1:7001`.
+/// group may name its only sender: `udp://0.0.0.0:7000,192.0.2.1@232.1.1.1:7001`. As media players
+/// write it, `udp://@GROUP:PORT` takes any sender.
 ///
 /// ```
 /// let addr: verbstream::Addr = "rdma://[fd00::1]:7471".parse()?;
@@ -111,20 +117,8 @@ impl Addr {
     }
 }
 
-impl HostPort {
-    /// Tries each of the host's addresses that `local` can reach, and gives the first error if all
-    /// fail. `kind` says which transport that error names.
-    pub(crate) async fn first_success<T, F: Future<Output = Result<T>>>(
-        &self,
-        local: Option<IpAddr>,
-        kind: fn(Self) -> AddrKind,
-        attempt: impl Fn(SocketAddr) -> F,
-    ) -> Result<T> {
-        first_success(&self.resolve().await?, local, kind, attempt).await
-    }
-}
-
-/// [`HostPort::first_success`], for a host that has these `addresses`.
+/// Tries each of `addresses` that `local` can reach, and gives the first error if all fail. One that is taken
+/// ends the search. `kind` says which transport an error names.
 pub(crate) async fn first_success<T, F: Future<Output = Result<T>>>(
     addresses: &[SocketAddr],
     local: Option<IpAddr>,
@@ -132,19 +126,61 @@ pub(crate) async fn first_success<T, F: Future<Output = Result<T>>>(
     attempt: impl Fn(SocketAddr) -> F,
 ) -> Result<T> {
     let mut first_error = None;
-    for &address in addresses {
-        if local.is_some_and(|local| local.is_ipv4() != address.is_ipv4()) {
-            continue;
-        }
-        match attempt(address).await {
-            Ok(done) => return Ok(done),
-            Err(error) => {
-                first_error.get_or_insert_with(|| error.at(Addr(kind(HostPort::Ip(address)))))
-            }
+    for address in reachable(addresses, local) {
+        match attempt(address).await.map_err(|error| error.at(Addr(kind(HostPort::Ip(address))))) {
+            Err(error) if error.kind() != ErrorKind::AddrInUse => first_error.get_or_insert(error),
+            outcome => return outcome,
         };
     }
+    Err(first_error.unwrap_or_else(none_reachable))
+}
+
+/// [`first_success`], but the attempts overlap until they have a path: each starts once the last has failed, or
+/// has been silent for [`HEAD_START`]. Paths are then given to `finish` one at a time, so that no listener sees two
+/// connections.
+pub(crate) async fn race<P, T, F: Future<Output = Result<P>>, G: Future<Output = Result<T>>>(
+    addresses: &[SocketAddr],
+    local: Option<IpAddr>,
+    kind: fn(HostPort) -> AddrKind,
+    find_path: impl Fn(SocketAddr) -> F,
+    finish: impl Fn(P) -> G,
+) -> Result<T> {
+    // The IP versions take turns, since it is often a whole version that is silent.
+    let mut counts = [0; 2];
+    let mut waiting = Vec::from_iter(reachable(addresses, local).map(|address| {
+        let count = &mut counts[usize::from(address.is_ipv4())];
+        *count += 1;
+        (*count, address)
+    }));
+    waiting.sort_by_key(|(turn, _)| *turn);
+    let (mut waiting, mut attempts, mut first_error) =
+        (waiting.into_iter(), FuturesUnordered::new(), None);
+    loop {
+        attempts.extend(
+            waiting.next().map(|(_, address)| find_path(address).map(move |path| (address, path))),
+        );
+        let (address, path) = tokio::select! {
+        biased;
+        ended = attempts.next() => match ended { Some(ended) => ended, None => return Err(first_error.unwrap_or_else(none_reachable)) },
+        () = tokio::time::sleep(HEAD_START), if waiting.len() > 0 => continue,
+        };
+        match async { finish(path?).await }.await {
+            Ok(done) => return Ok(done),
+            Err(error) => first_error.get_or_insert(error.at(Addr(kind(HostPort::Ip(address))))),
+        };
+    }
+}
+
+fn reachable(addresses: &[SocketAddr], local: Option<IpAddr>) -> impl Iterator<Item = SocketAddr> {
+    addresses
+        .iter()
+        .copied()
+        .filter(move |address| local.is_none_or(|local| local.is_ipv4() == address.is_ipv4()))
+}
+
+fn none_reachable() -> Error {
     let text = "the host has no address of the same IP version as `Config::local_addr`; change one of them";
-    Err(first_error.unwrap_or_else(|| Error::new(ErrorKind::InvalidAddress, text)))
+    Error::new(ErrorKind::InvalidAddress, text)
 }
 
 fn parse_name(name: &str) -> Result<AddrKind, &'static str> {

@@ -1,15 +1,13 @@
 //! Both directions to one peer.
 
-mod peer_info;
-
 use std::fmt::Debug;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use tokio::sync::OwnedSemaphorePermit;
-use verbstream_proto::Token;
+use verbstream_proto::{Role, Token};
 
-pub use self::peer_info::{PeerCred, PeerInfo};
+use crate::PeerInfo;
 use crate::bulk::{Account, Budget, PeerPool};
 use crate::driver::Lifecycle;
 use crate::{Addr, ByteStream, Config, Error, RecvQueue, Result, SendQueue, Transport};
@@ -164,6 +162,7 @@ impl Connection {
 
 pub(crate) async fn within_handshake_timeout(
     config: &Config,
+    role: Role,
     handshake: impl Future<Output = Result<Connection>>,
 ) -> Result<Connection> {
     let limit = config.handshake_timeout;
@@ -172,6 +171,9 @@ pub(crate) async fn within_handshake_timeout(
     let outcome = tokio::time::timeout(limit, handshake).await.unwrap_or_else(timed_out);
     match &outcome {
         Ok(connection) => tracing::debug!(device = connection.device(), "connected"),
+        Err(error) if role == Role::Passive && error.is_of_identity() => {
+            tracing::warn!(target: "verbstream::refused", %error, "refused a client")
+        }
         Err(error) => tracing::warn!(%error, "handshake failed"),
     }
     outcome.map(|connection| connection.established(config))

@@ -2,6 +2,7 @@
 
 mod idle;
 mod lock;
+mod peer_clock;
 mod shared_task;
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -14,6 +15,7 @@ use tracing::{Instrument, Span};
 
 pub(crate) use self::idle::{Activity, IdleClock, Use};
 pub(crate) use self::lock::lock;
+pub(crate) use self::peer_clock::PeerClock;
 use self::shared_task::SharedTask;
 use crate::error::{Error, ErrorKind, Result};
 

@@ -30,9 +30,10 @@ pub enum ErrorKind {
     AddrInUse,
     /// Nobody listens there, or the listener said no.
     ConnectionRefused,
-    /// This user may not use the device or the peer.
+    /// This user may not use the device or the peer, the listener does not admit this client, or a
+    /// certificate was rejected.
     PermissionDenied,
-    /// The peer speaks another protocol, or another version of this one.
+    /// The peer speaks another protocol or another version of this one, or only one end has TLS.
     Incompatible,
     /// The peer broke the protocol.
     Protocol,
@@ -85,6 +86,10 @@ struct Inner {
     fatal: bool,
     text: String,
     peer_reason: Option<Box<str>>,
+    /// Why a handshake was refused, by either end.
+    refusal: Option<Refusal>,
+    /// A name did not resolve.
+    is_lookup: bool,
     io_kind: Option<io::ErrorKind>,
     os_error: Option<i32>,
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
@@ -121,6 +126,8 @@ impl Error {
             fatal: false,
             text,
             peer_reason: None,
+            refusal: None,
+            is_lookup: false,
             io_kind: None,
             os_error: None,
             source: None,
@@ -282,25 +289,79 @@ impl Error {
                 ErrorKind::Incompatible,
                 "its port has a smaller MTU than ours, so long messages would fail; give both interfaces the same, with `ip link set INTERFACE mtu BYTES`",
             ),
+            HandshakeError::Refused(Refusal::NotAdmitted) => (
+                ErrorKind::PermissionDenied,
+                "its program does not admit this client, so check who it allows",
+            ),
+            HandshakeError::Refused(Refusal::NeedsTls) => (
+                ErrorKind::Incompatible,
+                "it requires TLS, and the client has none; give the client `Config::tls_client`",
+            ),
+            HandshakeError::Refused(Refusal::NoTls) => (
+                ErrorKind::Incompatible,
+                "the client speaks TLS, and the listener has none; give the listener `Config::tls_server`",
+            ),
+            HandshakeError::Refused(Refusal::Late) => (
+                ErrorKind::ConnectionRefused,
+                "the client was slow in its handshake, so check its load and connect again",
+            ),
             HandshakeError::Refused(Refusal::Resources) => (
                 ErrorKind::ConnectionRefused,
                 "it lacks a place for another peer, or has met its limit on memory (`ulimit -v`), descriptors (`ulimit -n`) or file size (`ulimit -f`), and its own error says which",
             ),
         };
-        Self::new(kind, format_args!("{error}; {remedy}"))
+        let ours = Self::new(kind, format_args!("{error}; {remedy}"));
+        match error {
+            HandshakeError::Refused(refusal) => ours.refusing(refusal),
+            _ => ours,
+        }
+    }
+
+    pub(crate) fn refused(refusal: Refusal) -> Self {
+        Self::handshake(HandshakeError::Refused(refusal))
+    }
+
+    pub(crate) fn refusing(self, refusal: Refusal) -> Self {
+        self.with(|inner| inner.refusal = Some(refusal))
+    }
+
+    /// Whether a client was refused for who it is or for its TLS, which the listener's owner must hear of.
+    pub(crate) fn is_of_identity(&self) -> bool {
+        matches!(self.0.refusal, Some(Refusal::NotAdmitted | Refusal::NeedsTls | Refusal::NoTls))
+    }
+
+    pub(crate) fn lookup(kind: ErrorKind, text: impl fmt::Display) -> Self {
+        Self::new(kind, text).with(|inner| inner.is_lookup = true)
+    }
+
+    /// Whether connecting has failed for want of a listener, which may yet come.
+    pub(crate) fn may_pass(&self) -> bool {
+        use ErrorKind::{ConnectionRefused, PeerLost, TimedOut};
+        let is_unreachable = matches!(
+            self.0.io_kind,
+            Some(
+                io::ErrorKind::HostUnreachable
+                    | io::ErrorKind::NetworkUnreachable
+                    | io::ErrorKind::TimedOut
+                    | io::ErrorKind::ConnectionReset
+            )
+        );
+        is_unreachable
+            || self.0.is_lookup
+            || matches!(self.kind(), ConnectionRefused | PeerLost | TimedOut)
     }
 
     /// What a listener tells a peer whose handshake failed with this.
     pub(crate) fn refusal(&self) -> Refusal {
-        match self.kind() {
+        self.0.refusal.unwrap_or(match self.kind() {
             ErrorKind::Incompatible | ErrorKind::Protocol => Refusal::Incompatible,
             ErrorKind::PermissionDenied if self.0.io_kind.is_none() => Refusal::OtherUser,
             _ => Refusal::Resources,
-        }
+        })
     }
 
-    #[cold]
     /// The error of a source of ours, which may be a whole queue.
+    #[cold]
     pub(crate) fn from_source(error: io::Error) -> Self {
         let of_queue =
             |error: io::Error| error.downcast().map_or_else(Self::peer_lost, Self::from_queue);

@@ -56,8 +56,8 @@ mod transport;
 
 pub use addr::{Addr, ToAddr};
 pub use byte_stream::ByteStream;
-pub use config::{Config, Transport, UdpPath};
-pub use connection::{Connection, PeerCred, PeerInfo};
+pub use config::{Config, PeerCred, PeerInfo, Transport, UdpPath};
+pub use connection::Connection;
 pub use error::{Error, ErrorKind, Result, TryRecvError, TrySendError};
 pub use fan_in::{PeerEvent, PeerStats, Peers};
 pub use listener::{Incoming, Listener};
@@ -65,6 +65,9 @@ pub use recv::{
     Batch, BatchStream, BatchesWithin, Message, MessageRef, MessageStream, Messages, PeerId,
     RecvQueue, SharedRecvQueue, Watcher,
 };
+/// The version of rustls that [`Config::tls_server`] and [`Config::tls_client`] take.
+#[cfg(feature = "tls")]
+pub use rustls;
 pub use send::{Loan, MessageSink, Permit, PermitPart, SendQueue, SendStats};
 pub use transport::rdma::plain;
 pub use transport::udp::UdpBinding;

@@ -1,5 +1,7 @@
 //! Accepting connections, on any transport.
 
+mod acceptor;
+mod addresses;
 mod admission;
 
 use std::future::poll_fn;
@@ -15,6 +17,8 @@ use tokio::sync::{Notify, mpsc};
 use tokio::task::{AbortHandle, JoinSet};
 use tracing::Instrument;
 
+pub(crate) use self::acceptor::{Acceptor, Handshake, Refresh};
+pub(crate) use self::addresses::{Bound, bind_all};
 pub(crate) use self::admission::Admission;
 use crate::connection::within_handshake_timeout;
 use crate::{Addr, ByteStream, Config, Connection, Error, ErrorKind, Result, lock};
@@ -23,34 +27,6 @@ use crate::{Addr, ByteStream, Config, Connection, Error, ErrorKind, Result, lock
 pub(crate) const BACKLOG: usize = 128;
 /// Nothing signals that a descriptor is free again, so a failed accept is retried after a pause.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(50);
-
-pub(crate) type Handshake = Pin<Box<dyn Future<Output = Result<Connection>> + Send>>;
-
-pub(crate) type Refresh = Arc<dyn Fn() + Send + Sync>;
-
-/// A transport's listening socket.
-pub(crate) trait Acceptor: Send {
-    /// The handshake with the next peer. A fatal error ends the listener.
-    fn poll_request(
-        &mut self,
-        cx: &mut Context<'_>,
-        config: &Config,
-        admission: &Arc<Admission>,
-    ) -> Poll<Result<Handshake>>;
-
-    /// The default of `Config::max_peers`.
-    fn max_peers(&self) -> usize;
-
-    /// What hands idle peers their completions, if they share a completion queue.
-    fn shared_completions(&self) -> Option<Refresh> {
-        None
-    }
-
-    /// Polled in its place while the backlog is full, for a fault that cannot wait.
-    fn poll_fault(&mut self, _: &mut Context<'_>) -> Poll<Error> {
-        Poll::Pending
-    }
-}
 
 /// Emptied when the listener is dropped, which frees the address at once.
 type SharedAcceptor = Arc<Mutex<Result<Box<dyn Acceptor>>>>;
@@ -329,13 +305,23 @@ async fn take_requests(
             Ok((place, handshake)) => {
                 failing = false;
                 while handshakes.try_join_next().is_some() {}
-                let (config, local) = (config.clone(), addr.clone());
+                let (config, local, admission) = (config.clone(), addr.clone(), admission.clone());
                 let finish = async move {
-                    let mut outcome = within_handshake_timeout(&config, handshake).await;
+                    let mut outcome = within_handshake_timeout(
+                        &config,
+                        verbstream_proto::Role::Passive,
+                        handshake,
+                    )
+                    .await;
                     if let Ok(connection) = &mut outcome {
                         connection.local_addr.get_or_insert(local);
                     }
-                    if !outcome.as_ref().is_err_and(is_the_peers_fault) {
+                    // A queue has events for refusals, whereas an error of `accept` ends most servers.
+                    let is_news = |error: &Error| {
+                        !is_the_peers_fault(error)
+                            || (error.is_of_identity() && admission.is_limited())
+                    };
+                    if outcome.as_ref().err().is_none_or(is_news) {
                         let outcome = outcome.map(|connection| Unaccepted(Some(connection)));
                         place.send(outcome.map_err(Error::into_passing));
                     }

@@ -1,38 +1,72 @@
 //! The one place that turns an address into a transport.
 
+use std::time::Duration;
+
+use backon::{ExponentialBuilder, Retryable};
+use tokio::time::Instant;
 use tracing::Instrument;
 
 use crate::addr::AddrKind;
 use crate::connection::within_handshake_timeout;
+use crate::listener::bind_all;
 use crate::transport::rdma::{self, ud};
 use crate::transport::{auto, shm, tcp, udp};
-use crate::{Addr, Config, Connection, Listener, RecvQueue, Result, SendQueue, ToAddr, listener};
+use crate::{
+    Addr, Config, Connection, Error, ErrorKind, Listener, RecvQueue, Result, SendQueue, ToAddr,
+    listener,
+};
 
 async fn listen(config: Config, addr: Addr) -> Result<Listener> {
-    check_plain(&config, &addr)?;
+    check_modes(&config, &addr)?;
     let admission = listener::Admission::new(&config);
     let (acceptor, addr) = match &addr.0 {
         AddrKind::Shm(name) => (shm::listen(name)?, addr),
-        AddrKind::ShmUnix(path) => (shm::listen_at_file(&config, path)?, addr),
-        AddrKind::Rdma(endpoint) => rdma::listen(&config, endpoint).await?,
-        AddrKind::Tcp(endpoint) => tcp::listen(&config, endpoint).await?,
-        AddrKind::Auto(endpoint) => auto::listen(&config, endpoint, &admission).await?,
+        AddrKind::ShmUnix(path) => (shm::listen_at_file(&config, path).await?, addr),
+        AddrKind::Rdma(endpoint) => {
+            bind_all(&config, endpoint, AddrKind::Rdma, |at| rdma::listen(&config, at)).await?
+        }
+        AddrKind::Tcp(endpoint) => {
+            bind_all(&config, endpoint, AddrKind::Tcp, async |at| tcp::listen(&config, at)).await?
+        }
+        AddrKind::Auto(endpoint) => {
+            bind_all(&config, endpoint, AddrKind::Auto, |at| auto::listen(&config, at, &admission))
+                .await?
+        }
         _ => return Err(addr.wrong_call("RecvQueue::bind", "bind")),
     };
     Ok(listener::start(config, addr, acceptor, admission))
 }
 
-/// Of the transports that have connections, only RDMA has a plain mode.
-fn check_plain(config: &Config, addr: &Addr) -> Result<()> {
+/// Only RDMA has a plain mode, and only TCP has TLS, which what stays on this host does not need.
+fn check_modes(config: &Config, addr: &Addr) -> Result<()> {
     match addr.0 {
-        AddrKind::Rdma(_) | AddrKind::RdmaUd(_) | AddrKind::Udp(_) | AddrKind::Pcap(_) => Ok(()),
+        AddrKind::Rdma(_) if config.plain.is_on && config.port.peer_timeout.is_some() => {
+            let text = "a plain peer answers no ping; leave out `Config::peer_timeout`, or `Config::plain`";
+            Err(Error::new(ErrorKind::Unsupported, text))
+        }
+        AddrKind::Rdma(_) | AddrKind::RdmaUd(_) | AddrKind::Udp(_) => config.refuse_tls(addr),
+        AddrKind::Pcap(_) => Ok(()),
         _ => config.plain.refuse(),
     }
 }
 
+/// Makes `attempt` again for as long as [`Config::retry_connect`] says.
+async fn retrying<T, F: Future<Output = Result<T>>>(
+    config: &Config,
+    attempt: impl FnMut() -> F,
+) -> Result<T> {
+    let (start, pauses) =
+        (Instant::now(), ExponentialBuilder::new().with_jitter().without_max_times());
+    let pauses =
+        pauses.with_min_delay(Duration::from_millis(10)).with_max_delay(Duration::from_millis(250));
+    let left =
+        || config.port.retry_connect.checked_sub(start.elapsed()).filter(|left| !left.is_zero());
+    attempt.retry(pauses).when(Error::may_pass).adjust(|_, pause| pause.min(left())).await
+}
+
 async fn connect(config: Config, addr: Addr) -> Result<Connection> {
-    let attempt = async {
-        check_plain(&config, &addr)?;
+    check_modes(&config, &addr)?;
+    let attempt = || async {
         match &addr.0 {
             AddrKind::Shm(name) => shm::connect(&config, name, &[]).await,
             AddrKind::ShmUnix(path) => shm::connect_to_file(&config, path).await,
@@ -43,10 +77,15 @@ async fn connect(config: Config, addr: Addr) -> Result<Connection> {
         }
     };
     let span = tracing::info_span!("connection", %addr, role = "connect");
-    within_handshake_timeout(&config, Box::pin(attempt)).instrument(span).await
+    retrying(&config, || {
+        within_handshake_timeout(&config, verbstream_proto::Role::Active, Box::pin(attempt()))
+    })
+    .instrument(span)
+    .await
 }
 
 async fn bind(config: Config, addr: Addr) -> Result<RecvQueue> {
+    check_modes(&config, &addr)?;
     let span = tracing::info_span!("datagrams", %addr, role = "receive");
     match &addr.0 {
         AddrKind::RdmaUd(endpoint) => ud::bind(&config, endpoint).instrument(span).await,
@@ -57,17 +96,22 @@ async fn bind(config: Config, addr: Addr) -> Result<RecvQueue> {
         AddrKind::Pcap(_) => {
             let text =
                 "this program was built without capture files; turn on verbstream's `pcap` feature";
-            Err(crate::Error::new(crate::ErrorKind::Unsupported, text).at(&addr))
+            Err(Error::new(ErrorKind::Unsupported, text).at(&addr))
         }
         _ => Err(addr.wrong_call("Listener::bind", "listen")),
     }
 }
 
 async fn sender(config: Config, addr: Addr) -> Result<SendQueue> {
+    check_modes(&config, &addr)?;
     let span = tracing::info_span!("datagrams", %addr, role = "send");
     match &addr.0 {
-        AddrKind::RdmaUd(endpoint) => ud::connect(&config, endpoint).instrument(span).await,
-        AddrKind::Udp(targets) => udp::connect(&config, targets).instrument(span).await,
+        AddrKind::RdmaUd(endpoint) => {
+            retrying(&config, || ud::connect(&config, endpoint)).instrument(span).await
+        }
+        AddrKind::Udp(targets) => {
+            retrying(&config, || udp::connect(&config, targets)).instrument(span).await
+        }
         _ => Err(addr.wrong_call("Connection::connect", "connect")),
     }
 }
@@ -159,7 +203,8 @@ impl Connection {
 }
 
 impl Listener {
-    /// Listens at `addr`, with the default [`Config`]. Port 0 picks a free port.
+    /// Listens at `addr`, with the default [`Config`]. Port 0 picks a free port. A name stands for all of its
+    /// addresses that this host has.
     ///
     /// # Errors
     ///

@@ -1,5 +1,5 @@
 //! The other process of a test: `peer ADDRESS [from=IP] [send=COUNT] [memlock=BYTES] [user=UID]
-//! [allow=UID] [lend=COUNT]`.
+//! [allow=UID] [lend=COUNT] [trust=CERTIFICATE]`.
 //!
 //! It connects, sends numbered messages and then loans of 256 KiB, and prints one line. It never receives. When its standard
 //! input closes it shuts down and exits, so it cannot outlive its test.
@@ -18,6 +18,11 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         match arg.split_once('=') {
             Some(("from", ip)) => config = config.local_addr(ip.parse()?),
             Some(("allow", uid)) => config = config.allow_uids([uid.parse()?]),
+            Some(("trust", bytes)) => {
+                let root: Vec<u8> =
+                    bytes.split_terminator(',').map(str::parse).collect::<Result<_, _>>()?;
+                config = config.tls_client(verbstream_tests::tls::client(None, &root.into()));
+            }
             Some(("send", n)) => count = n.parse()?,
             Some(("lend", n)) => (config, loans) = (config.loan_pool(MIB), n.parse()?),
             Some(("memlock", bytes)) => {

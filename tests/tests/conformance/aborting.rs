@@ -120,7 +120,11 @@ async fn a_reason_passes_a_full_window(transport: Transport) {
 }
 
 async fn a_connection_that_is_never_accepted_ends_in_an_error(transport: Transport) {
-    let listener = usual().abort_on_drop(false).listen(transport.free_address()).await.unwrap();
+    let listener = transport
+        .server(usual().abort_on_drop(false))
+        .listen(transport.free_address())
+        .await
+        .unwrap();
     let mut client =
         End::from(transport.client(usual()).connect(listener.local_addr()).await.unwrap());
     queue(&client.tx, 0..1).await;

@@ -106,7 +106,11 @@ async fn a_setting_out_of_range_is_named(transport: Transport) {
         ("max_message_size", usual().max_message_size(usize::MAX)),
     ];
     for (name, config) in settings {
-        let error = config.listen(transport.free_address().as_str()).await.unwrap_err();
+        let error = transport
+            .server(config.clone())
+            .listen(transport.free_address().as_str())
+            .await
+            .unwrap_err();
         assert_error(&error, ErrorKind::InvalidInput, &[name]);
         let error = transport.client(config).connect(listener.local_addr()).await.unwrap_err();
         assert_error(&error, ErrorKind::InvalidInput, &[name]);

@@ -25,7 +25,7 @@ conformance!(
 );
 
 async fn connections(transport: Transport) -> (Connection, Connection) {
-    let listener = narrow().listen(transport.free_address()).await.unwrap();
+    let listener = transport.server(narrow()).listen(transport.free_address()).await.unwrap();
     let client = transport.client(narrow()).connect(listener.local_addr()).await.unwrap();
     (client, listener.accept().await.unwrap())
 }

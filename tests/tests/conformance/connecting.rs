@@ -88,7 +88,7 @@ async fn connecting_where_nobody_listens_is_refused(transport: Transport) {
         Transport::Shm => transport.free_address(),
         // Below the range that port 0 picks from.
         Transport::Rdma => format!("rdma://{}:7", lab::server_ip()),
-        Transport::Tcp => "tcp://127.0.0.1:1".to_owned(),
+        Transport::Tcp | Transport::Tls => "tcp://127.0.0.1:1".to_owned(),
     };
     let error = transport.client(usual()).connect(nobody.as_str()).await.unwrap_err();
     assert_error(&error, ErrorKind::ConnectionRefused, &["listen"]);

@@ -16,7 +16,8 @@ conformance!(
 
 /// A connection from a child process that has flushed `count` messages and never receives.
 async fn from_child(transport: Transport, config: Config, count: u64) -> (Peer, End) {
-    let listener = config.listen(transport.free_address().as_str()).await.unwrap();
+    let listener =
+        transport.server(config).listen(transport.free_address().as_str()).await.unwrap();
     let mut command = Peer::command(env!("CARGO_BIN_EXE_peer"), transport, &listener.local_addr());
     let (peer, accepted) =
         tokio::join!(Peer::start(command.arg(format!("send={count}"))), listener.accept());

@@ -176,7 +176,7 @@ async fn a_caller_may_gather_more_than_the_pool_holds(transport: Transport) {
 }
 
 async fn loans_outlive_their_killed_sender(transport: Transport) {
-    let listener = pooled().listen(transport.free_address()).await.unwrap();
+    let listener = transport.server(pooled()).listen(transport.free_address()).await.unwrap();
     let mut command = Peer::command(env!("CARGO_BIN_EXE_peer"), transport, &listener.local_addr());
     let (peer, accepted) = tokio::join!(Peer::start(command.arg("lend=3")), listener.accept());
     let End { mut rx, tx } = accepted.unwrap().into();

@@ -18,6 +18,7 @@ mod mixed_lengths;
 mod ordering;
 mod owned_messages;
 mod permits;
+mod port;
 mod sending;
 mod waiting;
 mod waiting_writers;

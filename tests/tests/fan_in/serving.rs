@@ -140,7 +140,7 @@ async fn closed_waits_for_the_last_connection(transport: Transport) {
 }
 
 async fn closed_waits_for_a_peer_that_came_before_the_queue(transport: Transport) {
-    let listener = narrow().listen(transport.free_address()).await.unwrap();
+    let listener = transport.server(narrow()).listen(transport.free_address()).await.unwrap();
     let (mut back, tx) =
         transport.client(narrow()).connect(listener.local_addr()).await.unwrap().into_split();
     let mut rx = listener.into_recv_queue();

@@ -102,9 +102,11 @@ fn a_connection_without_the_token_takes_nobodys_place() {
 
         let mut intruder = Connection::connect(format!("shm://auto-{name}")).await.unwrap();
         assert_eq!(intruder.split().0.recv().await.unwrap_err().kind(), ErrorKind::PeerLost);
-        // Nor is a word over TCP enough: the listener waits for the token, and then hangs up.
+        // Nor is a word over TCP enough: the listener waits for the token, and then refuses.
         victim.write_all(&[Choice::Shm as u8]).await.unwrap();
-        assert_eq!(victim.read(&mut answer).await.unwrap(), 0);
+        let mut refusal = Vec::new();
+        victim.read_to_end(&mut refusal).await.unwrap();
+        assert_eq!(refusal, verbstream_proto::Refusal::Late.encode());
         assert_eq!(chosen(&Config::new(), &at("auto", &listener), &listener).await, Shm);
     });
 }

@@ -26,7 +26,7 @@ pub(crate) fn in_namespace(name: &str, test: impl Future<Output = ()> + Send + '
     let output = Command::new("unshare")
         // The guest runs as root under `chroot`, where no user namespace can be made.
         .args((!lab::is_inside()).then_some("--map-root-user"))
-        .arg("--net")
+        .args(["--net", "--mount"])
         .arg(std::env::current_exe().unwrap())
         .args(["--include-ignored", "--exact", name])
         .env(INSIDE, "1")

@@ -2,7 +2,9 @@
 
 mod addresses;
 mod auto;
+mod dialling;
 mod endings;
 mod links;
 mod long_paths;
 mod strangers;
+mod tls;

@@ -38,9 +38,10 @@ fn another_protocol_is_refused_at_its_first_byte() {
     run(Flavor::CurrentThread, async {
         let listener = Transport::Tcp.listen().await;
         let (http, tls) = (b"GET / HTTP/1.1\r\nHost: example\r\n\r\n", [0x16, 3, 1, 2, 0, 1]);
-        for bytes in [&http[..], &tls, b"x", &patterned(7, 4 * KIB)] {
+        for bytes in [&http[..], b"x", &patterned(7, 4 * KIB)] {
             expect_refusal(stranger(&listener, bytes).await, Refusal::Incompatible).await;
         }
+        expect_refusal(stranger(&listener, &tls).await, Refusal::NoTls).await;
         expect_an_honest_peer_gets_in(&listener).await;
     });
 }
@@ -54,7 +55,7 @@ fn a_hello_may_come_in_pieces_but_not_for_ever() {
         expect_an_honest_peer_gets_in(&listener).await;
         prompt.write_all(&hello[9..]).await.unwrap();
         listener.accept().await.unwrap();
-        expect_refusal(late, Refusal::Resources).await;
+        expect_refusal(late, Refusal::Late).await;
     });
 }
 
@@ -64,6 +65,12 @@ fn ten_thousand_silent_sockets_keep_no_honest_peer_out() {
     crate::links::in_namespace(
         "strangers::ten_thousand_silent_sockets_keep_no_honest_peer_out",
         async {
+            let limit = Some(1024);
+            rustix::process::setrlimit(
+                rustix::process::Resource::Nofile,
+                rustix::process::Rlimit { current: limit, maximum: limit },
+            )
+            .unwrap();
             let config = Config::new().handshake_timeout(Duration::from_secs(3600));
             let listener = config.listen("tcp://127.0.0.1:0").await.unwrap();
             let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
@@ -73,7 +80,7 @@ fn ten_thousand_silent_sockets_keep_no_honest_peer_out() {
             for count in 1..=10_000 {
                 silent.push_back(stranger(&listener, b"").await);
                 if silent.len() > 600 {
-                    expect_refusal(silent.pop_front().unwrap(), Refusal::Resources).await;
+                    expect_refusal(silent.pop_front().unwrap(), Refusal::Late).await;
                 }
                 if count % 2_000 == 0 {
                     assert!(descriptors() <= before + silent.len() + 256 + 8);

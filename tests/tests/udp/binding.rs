@@ -33,7 +33,6 @@ fn a_malformed_address_is_refused_with_the_form_to_use() {
         ("127.0.0.1:1,127.0.0.1:1", "twice"),
         ("232.1.1.1:1,192.0.2.1@232.1.1.1:1", "twice"),
         ("192.0.2.1@192.0.2.2:1", "only a multicast group"),
-        ("@232.1.1.1:1", "SOURCE@GROUP:PORT"),
         ("232.1.1.2@232.1.1.1:1", "SOURCE@GROUP:PORT"),
         ("[fd00::1]@232.1.1.1:1", "IP version"),
         (&many.join(","), "256"),

@@ -20,7 +20,6 @@ use crate::backlog::{self, BATCH};
 use crate::exit::Usage;
 use crate::interrupt::Interrupt;
 use crate::link::{Receiving, is_connection};
-use crate::pace;
 use crate::report::{Format, Summary};
 use crate::stdio::{Blocking, is_stdout};
 use output::Output;
@@ -42,11 +41,11 @@ pub(crate) struct Capture {
     #[arg(short, long, value_name = "FILE")]
     write: Option<PathBuf>,
     /// Stop after this many packets
-    #[arg(short, long)]
+    #[arg(short, long, value_parser = crate::units::count::<u64>)]
     count: Option<u64>,
-    /// Stop after this many seconds
-    #[arg(long, value_name = "SECONDS", value_parser = pace::parse_positive)]
-    duration: Option<f64>,
+    /// Stop after this long, such as 10s
+    #[arg(long, value_name = "TIME", value_parser = crate::units::duration)]
+    duration: Option<Duration>,
     /// Use receive offload (GRO): faster, but joined packets share one timestamp and count as one drop
     #[arg(long)]
     offload: bool,
@@ -96,8 +95,7 @@ impl Capture {
         recorder: &mut Recorder,
         mut interrupt: Interrupt,
     ) -> Result<()> {
-        let duration = self.duration.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-        let mut deadline = pin!(tokio::time::sleep(duration.unwrap_or(Duration::MAX)));
+        let mut deadline = pin!(tokio::time::sleep(self.duration.unwrap_or(Duration::MAX)));
         let (mut ticks, line) = (
             tokio::time::interval(TICK),
             ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear),

@@ -12,7 +12,7 @@ use verbstream::Addr;
 
 use crate::exit::{ChecksFailed, Usage};
 use crate::interrupt::Interrupt;
-use crate::link::{Route, is_connection};
+use crate::link::{Dialling, is_connection};
 use crate::report::{Format, note};
 use host::Counters;
 
@@ -34,7 +34,7 @@ pub(crate) struct Check {
     #[command(flatten)]
     format: Format,
     #[command(flatten)]
-    route: Route,
+    route: Dialling,
 }
 
 impl Check {
@@ -44,7 +44,7 @@ impl Check {
         let usage =
             format!("{addr} has no connections to check; use rdma://, tcp://, auto:// or shm://");
         ensure!(is_connection(addr), Usage(usage));
-        let (config, counters) = (self.route.config(), Counters::read());
+        let (config, counters) = (self.route.config()?, Counters::read());
         let (report, refusal) = if self.connect {
             client::run(&config, addr, &counters).await
         } else if self.listen {

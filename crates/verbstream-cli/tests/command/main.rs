@@ -5,5 +5,6 @@ mod check;
 mod devices;
 mod netcat;
 mod packets;
+mod port;
 mod run;
 mod surroundings;

@@ -1,14 +1,21 @@
 //! The `HOST:PORT` of an address.
 
-use std::fmt;
+use std::collections::HashSet;
+use std::net::ToSocketAddrs;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
+use std::time::Duration;
+use std::{fmt, io};
 
+use tokio::sync::{Semaphore, oneshot};
+use tokio::time::timeout;
 use verbstream_udp::socket::Interface;
 
 use crate::error::{Error, ErrorKind, Result};
 
 /// The limit of DNS.
 const MAX_HOST_LEN: usize = 253;
+/// Lookups at once, in a process. One that was given up keeps its thread until the resolver does too.
+const MAX_LOOKUPS: usize = 256;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum HostPort {
@@ -80,23 +87,48 @@ impl HostPort {
         }
     }
 
-    /// The lookup of a name runs on a blocking thread. The list is never empty.
-    pub(crate) async fn resolve(&self) -> Result<Vec<SocketAddr>> {
+    /// The list is never empty, and has no address twice. It takes a little less than `limit`, so that a timeout
+    /// of that length around it does not take the blame.
+    pub(crate) async fn resolve(&self, limit: Duration) -> Result<Vec<SocketAddr>> {
         let (host, port) = match self {
             Self::Ip(socket) => return Ok(vec![*socket]),
             Self::Scoped(socket, scope) => return Ok(vec![scoped(*socket, scope)?]),
             Self::Host(host, port) => (host.as_str(), *port),
         };
-        let cause = match tokio::net::lookup_host((host, port)).await.map(Vec::from_iter) {
-            Ok(found) if found.is_empty() => "it has no address".to_owned(),
-            Ok(found) => return Ok(found),
-            Err(error) => error.to_string(),
+        let (kind, cause) = match timeout(limit - limit / 50, look_up(host.to_owned(), port)).await
+        {
+            Ok(Ok(found)) if found.is_empty() => {
+                (ErrorKind::InvalidAddress, "it has no address".to_owned())
+            }
+            Ok(Ok(found)) => return Ok(found),
+            Ok(Err(error)) => (ErrorKind::InvalidAddress, error.to_string()),
+            Err(_) => (
+                ErrorKind::TimedOut,
+                format!("no name server answered its lookup within {limit:?}"),
+            ),
         };
-        let text = format!(
-            "cannot resolve the host {host:?}: {cause}; check the name, or give an IP address"
-        );
-        Err(Error::new(ErrorKind::InvalidAddress, text))
+        Err(Error::lookup(
+            kind,
+            format_args!(
+                "cannot resolve the host {host:?}: {cause}; check the name, or give an IP address"
+            ),
+        ))
     }
+}
+
+/// It has a thread of its own, since a runtime's shutdown would wait for one of Tokio's.
+async fn look_up(host: String, port: u16) -> io::Result<Vec<SocketAddr>> {
+    static THREADS: Semaphore = Semaphore::const_new(MAX_LOOKUPS);
+    let (thread, (tell, told)) = (THREADS.acquire().await, oneshot::channel());
+    std::thread::Builder::new().name("verbstream-dns".into()).spawn(move || {
+        let (_thread, mut seen) = (thread, HashSet::new());
+        let _ = tell.send(
+            (host, port)
+                .to_socket_addrs()
+                .map(|found| found.filter(|it| seen.insert(*it)).collect()),
+        );
+    })?;
+    told.await.map_err(io::Error::other)?
 }
 
 fn scoped(mut socket: SocketAddrV6, scope: &str) -> Result<SocketAddr> {

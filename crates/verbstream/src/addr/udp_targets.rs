@@ -21,6 +21,11 @@ pub(crate) struct Targets(pub(crate) Vec<Target>);
 
 impl Target {
     fn parse(text: &str) -> Result<Self, &'static str> {
+        // Media players write `@GROUP:PORT`, and `@:PORT` for every interface.
+        let text = &text.strip_prefix("@:").map_or_else(
+            || text.strip_prefix('@').unwrap_or(text).to_owned(),
+            |port| format!("0.0.0.0:{port}"),
+        );
         let Some((source, group)) = text.split_once('@') else {
             return Ok(Self { endpoint: HostPort::parse(text)?, source: None });
         };

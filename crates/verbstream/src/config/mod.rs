@@ -3,13 +3,16 @@
 mod auto;
 mod check;
 mod network;
+mod peer_info;
 mod plain;
+mod port;
 mod setters;
 mod settings;
 mod udp;
 
 pub use auto::Transport;
 pub(crate) use network::{NetworkSettings, SEND_WINDOW};
+pub use peer_info::{PeerCred, PeerInfo};
 pub use settings::Config;
 pub use udp::UdpPath;
 pub(crate) use udp::UdpSettings;

@@ -1,9 +1,11 @@
-//! The setters of `udp://`, of plain mode, and of the network.
+//! The setters of `udp://`, of plain mode, of the network and of a port.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::settings::Config;
 use super::udp::UdpPath;
+use crate::PeerInfo;
 
 /// The settings of `udp://`.
 impl Config {
@@ -177,6 +179,63 @@ impl Config {
     /// expose memory.
     pub fn memory_windows(mut self, uses_windows: bool) -> Self {
         self.network.placement.avoids_windows = !uses_windows;
+        self
+    }
+}
+
+/// The settings of a port.
+impl Config {
+    /// Has a listener ask `admit` about each client, on every transport, before that client's `connect` returns
+    /// or a message of its is taken. One that is refused gets [`PermissionDenied`](crate::ErrorKind::PermissionDenied).
+    /// It runs on the listener's runtime, so it must not block.
+    ///
+    /// ```
+    /// // Only processes of this host, whichever address they have dialled.
+    /// let config = verbstream::Config::new().admit(|peer| peer.cred().is_some());
+    /// ```
+    pub fn admit(mut self, admit: impl Fn(&PeerInfo) -> bool + Send + Sync + 'static) -> Self {
+        self.port.admit = Some(Arc::new(admit));
+        self
+    }
+
+    /// For so long, connecting tries again while nobody listens or the name does not resolve. The pauses grow
+    /// from 10 ms to between 0.25 and 0.5 s. It never tries again after a refusal of rights or versions.
+    pub fn retry_connect(mut self, limit: Duration) -> Self {
+        self.port.retry_connect = limit;
+        self
+    }
+
+    /// Fails a connection with [`TimedOut`](crate::ErrorKind::TimedOut) once the peer's runtime has not
+    /// answered for so long: from 1 ms to a day, and off by default. Unlike [`link_timeout`](Self::link_timeout),
+    /// it finds a peer that is stopped, or lost behind a proxy. It fires up to a quarter late.
+    ///
+    /// The peer needs no setting and no receive call. Plain mode has no way to ask.
+    pub fn peer_timeout(mut self, limit: Duration) -> Self {
+        self.port.peer_timeout = Some(limit);
+        self
+    }
+
+    /// Has a `tcp://` or `auto://` listener require TLS. Any other network address is then an error.
+    ///
+    /// `auto://` may still move to shared memory, but to RDMA only if [`transports`](Self::transports) names it.
+    #[cfg(feature = "tls")]
+    pub fn tls_server(mut self, tls: Arc<rustls::ServerConfig>) -> Self {
+        self.port.tls_server = Some(tls);
+        self
+    }
+
+    /// [`tls_server`](Self::tls_server), for the end that connects.
+    #[cfg(feature = "tls")]
+    pub fn tls_client(mut self, tls: Arc<rustls::ClientConfig>) -> Self {
+        self.port.tls_client = Some(tls);
+        self
+    }
+
+    /// The DNS name or IP address that the listener's certificate must have. By default it is the host of the
+    /// address.
+    #[cfg(feature = "tls")]
+    pub fn tls_server_name(mut self, name: impl Into<String>) -> Self {
+        self.port.tls_server_name = Some(name.into());
         self
     }
 }

@@ -14,6 +14,7 @@ use super::auto::Transport;
 use super::check::check;
 use super::network::{ACK_TIMEOUTS_PER_LINK_TIMEOUT, NetworkSettings, WIDE_QUEUE_DEPTH};
 use super::plain::PlainSettings;
+use super::port::PortSettings;
 use super::udp::UdpSettings;
 use crate::error::{Error, ErrorKind, Result};
 
@@ -44,6 +45,7 @@ pub struct Config {
     pub(crate) chosen_depth: Option<usize>,
     pub(crate) prefetch: usize,
     pub(crate) max_message_size: usize,
+    pub(super) max_receive_size: Option<usize>,
     pub(crate) spill_limit: usize,
     pub(crate) loan_pool: usize,
     pub(crate) tag: u16,
@@ -52,7 +54,7 @@ pub struct Config {
     pub(crate) copy_payloads: Option<bool>,
     pub(crate) abort_on_drop: bool,
     pub(crate) allowed_uids: Vec<u32>,
-    pub(crate) transports: Vec<Transport>,
+    transports: Option<Vec<Transport>>,
 
     pub(crate) local_addr: Option<IpAddr>,
     pub(crate) handshake_timeout: Duration,
@@ -60,6 +62,7 @@ pub struct Config {
     pub(crate) link_timeout: Duration,
     pub(crate) network: NetworkSettings,
     pub(crate) plain: PlainSettings,
+    pub(crate) port: PortSettings,
     pub(crate) udp: UdpSettings,
     pub(crate) port_filter: Option<Vec<u16>>,
 }
@@ -73,6 +76,7 @@ impl Config {
             chosen_depth: None,
             prefetch: Options::DEFAULT_PREFETCH,
             max_message_size: 16 << 20,
+            max_receive_size: None,
             spill_limit: 64 << 20,
             loan_pool: LOAN_POOL,
             tag: 0,
@@ -80,7 +84,7 @@ impl Config {
             copy_payloads: None,
             abort_on_drop: true,
             allowed_uids: Vec::new(),
-            transports: vec![Transport::Shm, Transport::Rdma, Transport::Tcp],
+            transports: None,
 
             local_addr: None,
             handshake_timeout: Duration::from_secs(10),
@@ -88,6 +92,7 @@ impl Config {
             link_timeout: Duration::from_secs(10),
             network: NetworkSettings::default(),
             plain: PlainSettings::default(),
+            port: PortSettings::default(),
             udp: UdpSettings::new(),
             port_filter: None,
         }
@@ -131,6 +136,14 @@ impl Config {
     pub fn max_message_size(mut self, bytes: usize) -> Self {
         self.max_message_size = bytes;
         self.plain.message_size = Some(bytes);
+        self
+    }
+
+    /// The largest message that this end takes: [`max_message_size`](Self::max_message_size) by default, at most
+    /// 1 GiB. The peer's larger send fails with [`MessageTooLarge`](ErrorKind::MessageTooLarge), so a server can take
+    /// short requests and give long answers. A longer datagram is dropped, and plain mode has only the other limit.
+    pub fn max_receive_size(mut self, bytes: usize) -> Self {
+        self.max_receive_size = Some(bytes);
         self
     }
 
@@ -199,11 +212,13 @@ impl Config {
         self
     }
 
-    /// The transports that `auto://` may choose from: at least one, and by default all. Their order
-    /// does not matter. Without [`Tcp`](Transport::Tcp), connecting fails with
+    /// The transports that `auto://` may choose from: at least one, and by default all, or with TLS
+    /// all but RDMA, which is not encrypted. Their order does not matter.
+    ///
+    /// Without [`Tcp`](Transport::Tcp), connecting fails with
     /// [`Unsupported`](ErrorKind::Unsupported) if no other works, and a listener refuses `tcp://`.
     pub fn transports(mut self, transports: impl IntoIterator<Item = Transport>) -> Self {
-        self.transports = transports.into_iter().collect();
+        self.transports = Some(transports.into_iter().collect());
         self
     }
 
@@ -238,16 +253,18 @@ impl Config {
         check("queue_depth", self.queue_depth, 1..=MAX_DEPTH)?;
         check("prefetch", self.prefetch, 0..=Options::MAX_PREFETCH)?;
         check("max_message_size", self.max_message_size, 0..=MAX_MESSAGE_SIZE)?;
+        check("max_receive_size", self.receive_limit(), 0..=MAX_MESSAGE_SIZE)?;
         check("spill_limit", self.spill_limit, 0..=MAX_SPILL_LIMIT)?;
         check("loan_pool", self.loan_pool, 0..=MAX_POOL_LEN)?;
         check("max_peers", self.max_peers.unwrap_or(1), 1..=MAX_PEERS)?;
         check("handshake_timeout", self.handshake_timeout, TIMEOUTS)?;
         check("close_timeout", self.close_timeout, TIMEOUTS)?;
         check("link_timeout", self.link_timeout, TIMEOUTS)?;
+        self.port.peer_timeout.map_or(Ok(()), |limit| check("peer_timeout", limit, TIMEOUTS))?;
         self.network.check()?;
         self.plain.check()?;
         self.udp.check()?;
-        if self.transports.is_empty() {
+        if self.transports.as_ref().is_some_and(Vec::is_empty) {
             let text = "`transports` is empty; give it a transport, or leave it unset for all";
             return Err(Error::new(ErrorKind::InvalidInput, text));
         }
@@ -273,13 +290,43 @@ impl Config {
     pub(crate) fn hello(&self) -> Hello {
         Hello {
             depth: self.queue_depth,
-            max_message_size: self.max_message_size,
+            max_message_size: self.receive_limit(),
             packet_len: PACKET_LEN,
             pool_len: if self.copy_payloads == Some(true) { 0 } else { self.loan_pool },
-            close_timeout: self.close_timeout,
+            close_timeout: self.close_timeout.min(self.port.peer_timeout.unwrap_or(Duration::MAX)),
             moves: false,
 
             tag: self.tag,
+        }
+    }
+
+    /// The largest message that this end takes.
+    pub(crate) fn receive_limit(&self) -> usize {
+        self.max_receive_size.unwrap_or(self.max_message_size)
+    }
+
+    /// Why `auto://` may not choose `transport`, if that is so.
+    pub(crate) fn rules_out(&self, transport: Transport) -> Option<&'static str> {
+        match &self.transports {
+            Some(named) => {
+                (!named.contains(&transport)).then_some("`Config::transports` leaves it out")
+            }
+            None => (transport == Transport::Rdma && self.port.requires_tls())
+                .then_some("it is not encrypted, and TLS is required"),
+        }
+    }
+
+    pub(crate) fn allows(&self, transport: Transport) -> bool {
+        self.rules_out(transport).is_none()
+    }
+
+    /// An error if TLS is required of `what`, which cannot carry it.
+    pub(crate) fn refuse_tls(&self, what: impl std::fmt::Display) -> Result<()> {
+        let text = format!("{what} cannot carry TLS; use tcp:// or auto://, or leave TLS out");
+        if self.port.requires_tls() {
+            Err(Error::new(ErrorKind::Unsupported, text))
+        } else {
+            Ok(())
         }
     }
 

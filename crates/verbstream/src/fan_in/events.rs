@@ -32,7 +32,8 @@ pub enum PeerEvent {
         /// Why.
         error: Error,
     },
-    /// This end could not take a peer, such as for want of a place or of locked memory.
+    /// This end did not take a peer: for want of a place or of locked memory, for its TLS, or since
+    /// [`Config::admit`](crate::Config::admit) said no.
     #[non_exhaustive]
     Refused {
         /// Why.

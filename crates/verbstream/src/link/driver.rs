@@ -16,7 +16,7 @@ use super::fabric::Fabric;
 use super::sleepers::Sleeper;
 use super::standby::SHARED_TURNS;
 use crate::config::Config;
-use crate::driver::{self, Activity, Driver, IdleClock, Use};
+use crate::driver::{self, Activity, Driver, IdleClock, PeerClock, Use};
 use crate::error::{Error, Result};
 use crate::send::{CloseDeadline, CloseProgress, Outbox};
 
@@ -42,6 +42,7 @@ struct LinkDriver<F, M> {
     watch: FabricWatch<F>,
     outbox: Arc<Outbox>,
     deadline: CloseDeadline,
+    peer_clock: PeerClock,
     /// How much had come for the receiver, when the deadline last looked.
     received: u64,
     /// When to give up on the last word of an abort.
@@ -116,6 +117,7 @@ pub(super) fn spawn<F: Fabric>(config: &Config, engine: SharedEngine<F>, monitor
         watch: FabricWatch { engine, wait: config.wait, shared_turns: 0, polls_at_last_turn: 0 },
         outbox,
         deadline: CloseDeadline::new(config.close_timeout),
+        peer_clock: PeerClock::new(config.port.peer_timeout),
         received: 0,
         abort_ends: None,
         ticks,
@@ -170,6 +172,7 @@ impl<F: Fabric, M: Monitor<F>> LinkDriver<F, M> {
             },
             () = self.idle.tick(&self.outbox.account.lifecycle.is_in_use) => self.shrink_what_is_idle(),
             error = self.deadline.expired(&self.outbox, progress) => Err(error),
+            due = self.peer_clock.ping_due(|| engine.lock().heard()) => due.map(|()| engine.lock().ping()),
             () = async { sleep_until(abort_ends.unwrap_or_else(Instant::now)).await }, if abort_ends.is_some() => Err(Error::closed()),
         }
     }

@@ -342,6 +342,18 @@ impl<F: Fabric> Engine<F> {
         (delivered + fetched + poster.progress(), received + u64::from(link.packets_received()))
     }
 
+    /// A count that rises with whatever the peer's runtime sends.
+    pub(super) fn heard(&self) -> u64 {
+        let (link, (delivered, received)) =
+            (&self.protocol.link, self.fabric.as_ref().map_or((0, 0), F::progress));
+        link.session.heard() + u64::from(link.packets_received()) + delivered + received
+    }
+
+    pub(super) fn ping(&mut self) {
+        self.protocol.link.session.ping();
+        self.advance();
+    }
+
     /// Called a few times in each `link_timeout`. Returns whether the link still counts as alive.
     pub(super) fn tick(&mut self) -> Result<bool> {
         let (Protocol { link, poster, keepalive, .. }, Some(fabric)) =

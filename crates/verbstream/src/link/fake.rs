@@ -99,7 +99,7 @@ impl Network {
                 fabric: fake(),
                 link: Link::new(role, depth, depth),
                 hello: config.hello(),
-                peer: PeerInfo { transport: Transport::Rdma, addr: None, cred: None },
+                peer: PeerInfo::new(Transport::Rdma, None),
                 watch: Watch::Itself,
                 ticket: None,
                 account: Account::new(None, Lifecycle::new()),

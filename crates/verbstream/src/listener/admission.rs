@@ -4,10 +4,11 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use tokio::sync::Semaphore;
+use verbstream_proto::Refusal;
 
 use crate::bulk::Budget;
 use crate::connection::Place;
-use crate::{Config, Error, ErrorKind, Result};
+use crate::{Config, Error, ErrorKind, PeerInfo, Result};
 
 /// How long a peer waits for a place, so that one which is being freed is not missed. A guess.
 const GRACE: Duration = Duration::from_secs(1);
@@ -35,7 +36,18 @@ impl Admission {
         }
     }
 
-    pub(crate) async fn admit(&self, config: &Config) -> Result<Place> {
+    pub(super) fn is_limited(&self) -> bool {
+        self.places.get().is_some()
+    }
+
+    /// Asks the listener's program.
+    pub(crate) fn check(config: &Config, peer: &PeerInfo) -> Result<()> {
+        let is_admitted = config.port.admit.as_ref().is_none_or(|admit| admit(peer));
+        if is_admitted { Ok(()) } else { Err(Error::refused(Refusal::NotAdmitted)) }
+    }
+
+    pub(crate) async fn admit(&self, config: &Config, peer: &PeerInfo) -> Result<Place> {
+        Self::check(config, peer)?;
         let place = |ticket| Ok(Place { ticket, budget: Some(self.budget.clone()) });
         let Some(places) = self.places.get() else { return place(None) };
         let grace = GRACE.min(config.handshake_timeout / 2);

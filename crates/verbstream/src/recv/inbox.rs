@@ -50,7 +50,7 @@ pub(crate) struct Inbox {
 impl Inbox {
     pub(crate) fn new(config: &Config, account: Arc<Account>, pool: Option<Arc<PeerPool>>) -> Self {
         Self {
-            max_message_size: config.max_message_size,
+            max_message_size: config.receive_limit(),
             copy_payloads: config.copy_payloads == Some(true),
             window_bytes: config.window_bytes(),
             tables: SpanTables::new(),

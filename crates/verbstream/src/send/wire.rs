@@ -108,7 +108,7 @@ pub(crate) trait Wire: Send + Sync {
     fn too_large(&self, len: usize, limit: usize) -> String {
         format!(
             "the message has {len} bytes, and this connection's limit is {limit}; split it, or raise \
-             `Config::max_message_size` at both ends"
+             `Config::max_message_size` at both ends, and any `Config::max_receive_size` at the peer"
         )
     }
 }

@@ -6,28 +6,24 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout_at};
 use verbstream_proto::{Choice, Offer, Role};
 
-use super::terms::{LOG, hello, shm_name};
+use super::terms::{LOG, MOVE_LIMIT, hello, shm_name};
 use crate::addr::{AddrKind, HostPort};
 use crate::connection::Place;
 use crate::transport::{rdma, shm, tcp};
 use crate::{Config, Connection, Error, ErrorKind, Result, Transport};
 
-/// How long the better transports may take together, so that TCP is chosen within 2 s.
-const MOVE_LIMIT: Duration = Duration::from_millis(1800);
-
 pub(crate) async fn connect(config: &Config, endpoint: &HostPort) -> Result<Connection> {
-    let mut stream = tcp::dial(config, endpoint, AddrKind::Auto).await?;
-    let peer = stream.peer_addr().map_err(Error::peer_lost)?;
-    tcp::send(&mut stream, &hello(config).encode()).await?;
-    let mut theirs = tcp::receive_hello(&mut stream).await?;
+    let (mut stream, mut theirs) =
+        tcp::greet(config, endpoint, AddrKind::Auto, hello(config)).await?;
     let negotiates = theirs.moves;
     let offer = match negotiates {
-        true => Offer::decode(&tcp::receive(&mut stream).await?),
+        true => Offer::decode(&stream.read_array().await?),
         false => Offer { tcp: true, ..Offer::default() },
     };
-    let (choice, moved) = choose(config, offer, peer).await?;
+    let (choice, mut moved) = choose(config, offer, stream.peer).await?;
+    moved.iter_mut().for_each(|moved| stream.vouch_for(&mut moved.peer));
     if negotiates {
-        tcp::send(&mut stream, &[choice as u8]).await?;
+        stream.write_all(&[choice as u8]).await?;
         // It says whether the listener has taken the connection, and on what terms.
         theirs = tcp::receive_hello(&mut stream).await?;
     }
@@ -43,7 +39,7 @@ async fn choose(
     offer: Offer,
     peer: SocketAddr,
 ) -> Result<(Choice, Option<Connection>)> {
-    let may_stay = offer.tcp && config.transports.contains(&Transport::Tcp);
+    let may_stay = offer.tcp && config.allows(Transport::Tcp);
     let half = config.handshake_timeout / 2;
     let limit = if may_stay { half.min(MOVE_LIMIT) } else { half };
     let mut attempts = Attempts { config, limit, start: Instant::now(), reasons: Vec::new() };
@@ -93,12 +89,10 @@ impl Attempts<'_> {
         transport: Transport,
         attempt: Option<impl Future<Output = Result<Connection>>>,
     ) -> Option<Connection> {
-        let reason = match attempt {
-            _ if !self.config.transports.contains(&transport) => {
-                "`Config::transports` leaves it out".to_owned()
-            }
-            None => "the listener does not offer it".to_owned(),
-            Some(attempt) => match timeout_at(self.start + self.limit, attempt).await {
+        let reason = match (self.config.rules_out(transport), attempt) {
+            (Some(reason), _) => reason.to_owned(),
+            (None, None) => "the listener does not offer it".to_owned(),
+            (None, Some(attempt)) => match timeout_at(self.start + self.limit, attempt).await {
                 Ok(Ok(connection)) => return Some(connection),
                 Ok(Err(error)) => error.to_string(),
                 Err(_) => format!("it did not answer within {:?}", self.limit),

@@ -2,23 +2,23 @@
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
-use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll};
 
 use rustix::rand::{GetRandomFlags, getrandom};
-use tokio::net::TcpStream;
 use tokio::sync::oneshot;
-
 use tokio::time::timeout;
 use verbstream_proto::{Choice, Hello, Offer, Token};
 
-use super::terms::{LOG, hello, shm_name};
+use super::terms::{LOG, MOVE_LIMIT, hello, shm_name};
 use crate::addr::{AddrKind, HostPort};
-
-use crate::listener::{self, Acceptor, Admission, Handshake, Refresh, Unaccepted};
-use crate::transport::tcp::{self, TcpAcceptor};
+use crate::listener::{self, Acceptor, Admission, Bound, Handshake, Refresh, Unaccepted};
+use crate::transport::tcp::{self, Patience, Stream, TcpAcceptor};
 use crate::transport::{rdma, shm};
-use crate::{Addr, Config, Connection, Error, ErrorKind, Listener, Result, Transport};
+use crate::{Addr, Config, Connection, Error, ErrorKind, Listener, Result, Transport, lock};
+
+/// The TCP handshake that waits for each token.
+type Waiting = Arc<Mutex<HashMap<(Transport, Token), oneshot::Sender<Unaccepted>>>>;
 
 struct AutoAcceptor {
     tcp: TcpAcceptor,
@@ -26,21 +26,20 @@ struct AutoAcceptor {
     shm: Option<(Token, Listener)>,
     /// With its port.
     rdma: Option<(u16, Listener)>,
-    /// The TCP handshake that waits for each token.
-    waiting: HashMap<(Transport, Token), oneshot::Sender<Unaccepted>>,
+    waiting: Waiting,
 }
 
 pub(crate) async fn listen(
     config: &Config,
-    endpoint: &HostPort,
+    address: SocketAddr,
     admission: &Arc<Admission>,
-) -> Result<(Box<dyn Acceptor>, Addr)> {
-    let (tcp, address) = TcpAcceptor::bind(config, endpoint, AddrKind::Auto).await?;
+) -> Result<Bound> {
+    let (tcp, address) = TcpAcceptor::bind(config, address)?;
     let id = random()?;
     let shm = open(config, Transport::Shm, async { Ok((id, shm::listen(&shm_name(&id))?)) }).await;
     let rdma = open(config, Transport::Rdma, listen_for_rdma(config, address)).await;
     let (shm, rdma) = match (shm, rdma) {
-        (Err(shm), Err(rdma)) if !config.transports.contains(&Transport::Tcp) => {
+        (Err(shm), Err(rdma)) if !config.allows(Transport::Tcp) => {
             let text = format!(
                 "no transport that is allowed can listen (shm: {shm}. rdma: {rdma}); mend one, or \
                  add `Transport::Tcp` to `Config::transports`"
@@ -50,11 +49,14 @@ pub(crate) async fn listen(
         (shm, rdma) => (shm.ok(), rdma.ok()),
     };
     let addr = Addr(AddrKind::Auto(HostPort::Ip(address)));
+    // The program is asked only once the client has chosen, when all is known of it.
+    let mut inner = config.clone();
+    inner.port.admit = None;
     let start =
-        |acceptor| listener::start(config.clone(), addr.clone(), acceptor, admission.clone());
+        |acceptor| listener::start(inner.clone(), addr.clone(), acceptor, admission.clone());
     let (shm, rdma) =
         (shm.map(|(id, it)| (id, start(it))), rdma.map(|(port, it)| (port, start(it))));
-    Ok((Box::new(AutoAcceptor { tcp, shm, rdma, waiting: HashMap::new() }), addr))
+    Ok((Box::new(AutoAcceptor { tcp, shm, rdma, waiting: Waiting::default() }), address))
 }
 
 /// Gives the listener of `transport`, or the reason that there is none.
@@ -63,12 +65,12 @@ async fn open<T>(
     transport: Transport,
     listen: impl Future<Output = Result<T>>,
 ) -> Result<T, String> {
-    let opened = match config.transports.contains(&transport) {
-        true => match timeout(config.handshake_timeout, listen).await {
+    let opened = match config.rules_out(transport) {
+        None => match timeout(config.handshake_timeout, listen).await {
             Ok(opened) => opened.map_err(|error| error.to_string()),
             Err(elapsed) => Err(elapsed.to_string()),
         },
-        false => Err("`Config::transports` leaves it out".to_owned()),
+        Some(reason) => Err(reason.to_owned()),
     };
     opened.inspect_err(|reason| tracing::info!(target: LOG, "not offering {transport}: {reason}"))
 }
@@ -79,8 +81,7 @@ async fn listen_for_rdma(
     mut address: SocketAddr,
 ) -> Result<(u16, Box<dyn Acceptor>)> {
     address.set_port(0);
-    let (acceptor, addr) = rdma::listen(config, &HostPort::Ip(address)).await?;
-    Ok((addr.port().unwrap_or_default(), acceptor))
+    rdma::listen(config, address).await.map(|(acceptor, bound)| (bound.port(), acceptor))
 }
 
 fn random() -> Result<Token> {
@@ -98,17 +99,10 @@ impl AutoAcceptor {
         {
             let key = moved.connection().token.map(|token| (moved.connection().transport(), token));
             // One that nobody wants is aborted as it is dropped.
-            if let Some(waiter) = key.and_then(|key| self.waiting.remove(&key)) {
+            if let Some(waiter) = key.and_then(|key| lock(&self.waiting).remove(&key)) {
                 let _ = waiter.send(moved);
             }
         }
-    }
-
-    fn expect(&mut self, transport: Transport) -> Result<(Token, oneshot::Receiver<Unaccepted>)> {
-        let (token, (waiter, moved)) = (random()?, oneshot::channel());
-        self.waiting.retain(|_, waiter| !waiter.is_closed());
-        self.waiting.insert((transport, token), waiter);
-        Ok((token, moved))
     }
 }
 
@@ -137,20 +131,14 @@ impl Acceptor for AutoAcceptor {
         admission: &Arc<Admission>,
     ) -> Poll<Result<Handshake>> {
         self.poll_moves(cx);
-        let (stream, theirs) = ready!(self.tcp.poll_greeted(cx, config))?;
-        let mut offer =
-            Offer { tcp: config.transports.contains(&Transport::Tcp), ..Offer::default() };
-        let mut moves = [None, None];
-        if let Some((id, _)) = self.shm {
-            let (token, moved) = self.expect(Transport::Shm)?;
-            (offer.shm, moves[0]) = (Some((id, token)), Some(moved));
-        }
-        if let Some((port, _)) = self.rdma {
-            let (token, moved) = self.expect(Transport::Rdma)?;
-            (offer.rdma, moves[1]) = (Some((port, token)), Some(moved));
-        }
-        let handshake = accept(config.clone(), admission.clone(), (stream, theirs), offer, moves);
-        Poll::Ready(Ok(Box::pin(handshake)))
+        self.tcp.poll_newcomers(cx, config, || {
+            let (shm, rdma) = (self.shm.as_ref().map(|it| it.0), self.rdma.as_ref().map(|it| it.0));
+            let offerer =
+                Offerer { shm, rdma, waiting: self.waiting.clone(), admission: admission.clone() };
+            move |config, stream, theirs, patience| {
+                offerer.negotiate(config, stream, theirs, patience)
+            }
+        })
     }
 
     /// An RDMA peer beyond those that its device has places for stays on TCP.
@@ -168,35 +156,88 @@ impl Acceptor for AutoAcceptor {
     }
 }
 
-/// `moves` give the connections that come with the offer's tokens: over shared memory, and over RDMA.
-async fn accept(
-    config: Config,
+/// What one client's handshake needs of the listener.
+struct Offerer {
+    shm: Option<Token>,
+    rdma: Option<u16>,
+    waiting: Waiting,
     admission: Arc<Admission>,
-    (mut stream, theirs): (TcpStream, Hello),
-    offer: Offer,
-    moves: [Option<oneshot::Receiver<Unaccepted>>; 2],
-) -> Result<Connection> {
-    let choice = if theirs.moves {
-        tcp::send(&mut stream, &[&hello(&config).encode()[..], &offer.encode()].concat()).await?;
-        let [byte] = tcp::receive(&mut stream).await?;
-        offer.choice(byte).map_err(|violation| tcp::refuse(&stream, Error::violation(violation)))?
-    } else if offer.tcp {
-        Choice::Tcp
-    } else {
-        let text = "the peer speaks only TCP; connect to auto://, or add `Transport::Tcp` to `Config::transports`";
-        return Err(tcp::refuse(&stream, Error::new(ErrorKind::Incompatible, text)));
-    };
-    // An attempt that the client gave up may hold a place in the queue, so the others go now.
-    let moved = moves.into_iter().zip([Choice::Shm, Choice::Rdma]).find(|it| it.1 == choice);
-    let connection = match moved.and_then(|(moved, _)| moved) {
-        None => tcp::accept(&config, &admission, stream, theirs).await?,
-        Some(moved) => {
-            let closed = |_| Error::new(ErrorKind::ConnectionRefused, "the listener was closed");
-            let connection = moved.await.map_err(|error| tcp::refuse(&stream, closed(error)))?;
-            tcp::send(&mut stream, &config.hello().encode()).await?;
-            connection.take()
+}
+
+impl Offerer {
+    async fn negotiate(
+        self,
+        config: Config,
+        mut stream: Stream,
+        theirs: Hello,
+        mut patience: Patience,
+    ) -> Result<Handshake> {
+        let chosen = patience.allow(
+            MOVE_LIMIT,
+            config.handshake_timeout,
+            self.choice(&config, &mut stream, theirs),
+        );
+        let moved = chosen.await.map_err(|error| stream.refuse(error))?;
+        Ok(Box::pin(async move {
+            let connection = match moved {
+                None => tcp::accept(&config, &self.admission, stream, theirs).await?,
+                Some(moved) => accept_moved(&config, stream, moved).await?,
+            };
+            tracing::info!(target: LOG, "using {}", connection.transport());
+            Ok(connection)
+        }))
+    }
+
+    /// The connection that the client has moved to, unless it stays.
+    async fn choice(
+        &self,
+        config: &Config,
+        stream: &mut Stream,
+        theirs: Hello,
+    ) -> Result<Option<Unaccepted>> {
+        let tcp = config.allows(Transport::Tcp);
+        if !theirs.moves {
+            let text = "the peer speaks only TCP; connect to auto://, or add `Transport::Tcp` to `Config::transports`";
+            return if tcp { Ok(None) } else { Err(Error::new(ErrorKind::Incompatible, text)) };
         }
-    };
-    tracing::info!(target: LOG, "using {}", connection.transport());
-    Ok(connection)
+        let ((shm_token, over_shm), (rdma_token, over_rdma)) =
+            (self.expect(Transport::Shm)?, self.expect(Transport::Rdma)?);
+        let offer = Offer {
+            shm: self.shm.zip(Some(shm_token)),
+            rdma: self.rdma.zip(Some(rdma_token)),
+            tcp,
+        };
+        stream.write_all(&[&hello(config).encode()[..], &offer.encode()].concat()).await?;
+        let [byte] = stream.read_array().await?;
+        let choice = offer.choice(byte).map_err(Error::violation)?;
+        // An attempt that the client gave up may hold a place in the queue, so the others go now.
+        let chosen = [(Choice::Shm, over_shm), (Choice::Rdma, over_rdma)]
+            .into_iter()
+            .find(|it| it.0 == choice);
+        let Some((_, moved)) = chosen else { return Ok(None) };
+        moved
+            .await
+            .map(Some)
+            .map_err(|_| Error::new(ErrorKind::ConnectionRefused, "the listener was closed"))
+    }
+
+    fn expect(&self, transport: Transport) -> Result<(Token, oneshot::Receiver<Unaccepted>)> {
+        let (token, (waiter, moved), mut waiting) =
+            (random()?, oneshot::channel(), lock(&self.waiting));
+        waiting.retain(|_, waiter| !waiter.is_closed());
+        waiting.insert((transport, token), waiter);
+        Ok((token, moved))
+    }
+}
+
+async fn accept_moved(
+    config: &Config,
+    mut stream: Stream,
+    moved: Unaccepted,
+) -> Result<Connection> {
+    let mut peer = moved.connection().peer_info();
+    stream.vouch_for(&mut peer);
+    Admission::check(config, &peer).map_err(|error| stream.refuse(error))?;
+    stream.write_all(&config.hello().encode()).await?;
+    Ok(Connection { peer, ..moved.take() })
 }

@@ -16,3 +16,6 @@ pub(super) fn hello(config: &Config) -> Hello {
 pub(super) fn shm_name(id: &Token) -> String {
     id.iter().fold("auto-".to_owned(), |name, byte| format!("{name}{byte:02x}"))
 }
+
+/// How long the better transports may take together, so that TCP is chosen within 2 s.
+pub(super) const MOVE_LIMIT: std::time::Duration = std::time::Duration::from_millis(1800);

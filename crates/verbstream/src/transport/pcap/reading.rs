@@ -93,7 +93,7 @@ fn read(
         let next = reader.next_packet();
         let mut staging = staging.borrow_mut();
         let more = next.map(|packet| match packet? {
-            packet if packet.payload.len() <= config.max_message_size => staging.push(&packet),
+            packet if packet.payload.len() <= config.receive_limit() => staging.push(&packet),
             _ => {
                 staging.drops.too_long += 1;
                 Some(())

@@ -2,8 +2,10 @@
 
 use std::net::SocketAddr;
 
+use verbstream_proto::{HandshakeError, Hello};
 use verbstream_verbs::{CmId, ConnectParams};
 
+use crate::PeerInfo;
 use crate::addr::{Addr, AddrKind, HostPort};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
@@ -71,4 +73,15 @@ pub(super) fn reject(id: &CmId, private_data: &[u8], error: Error) -> Error {
 
 pub(super) fn rdma_addr(socket: SocketAddr) -> Addr {
     Addr(AddrKind::Rdma(HostPort::Ip(socket)))
+}
+
+pub(super) fn peer_info(id: &CmId) -> PeerInfo {
+    PeerInfo::new(crate::Transport::Rdma, id.peer_addr().map(rdma_addr))
+}
+
+pub(super) fn explain_rejection(error: verbstream_verbs::Error, private_data: &[u8]) -> Error {
+    match Hello::decode(private_data) {
+        Ok(_) | Err(HandshakeError::OtherProtocol) => Error::verbs(error),
+        Err(reason) => Error::handshake(reason),
+    }
 }

@@ -70,7 +70,11 @@ impl Acceptor for Listening {
                     if !config.plain.is_on {
                         return rc::accept(config, &admission, srqs, cm, &private_data).await;
                     }
-                    plain::accept(&config, cm, private_data, admission.admit(&config).await?).await
+                    let place = admission
+                        .admit(&config, &super::cm::peer_info(&cm.id))
+                        .await
+                        .map_err(|error| refuse(&cm.id, error))?;
+                    plain::accept(&config, cm, private_data, place).await
                 })));
             }
             ready!(self.poll_event(cx))?;

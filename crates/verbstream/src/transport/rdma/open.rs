@@ -2,37 +2,26 @@
 
 use std::net::SocketAddr;
 
-use super::cm::rdma_addr;
 use super::listening::Listening;
 use super::{plain, rc};
-use crate::addr::{AddrKind, HostPort};
-use crate::listener::{Acceptor, BACKLOG};
+use crate::addr::{AddrKind, HostPort, race};
+use crate::listener::{BACKLOG, Bound};
 use crate::nic::Cm;
-use crate::{Addr, Config, Connection, Error, ErrorKind, Result, blocking};
+use crate::{Config, Connection, Error, ErrorKind, Result, blocking};
 
-pub(crate) async fn listen(
-    config: &Config,
-    endpoint: &HostPort,
-) -> Result<(Box<dyn Acceptor>, Addr)> {
-    endpoint
-        .first_success(None, AddrKind::Rdma, async |address| {
-            if is_loopback(address) {
-                route(&Config::new(), address).await?;
-            }
-            let config = config.clone();
-            blocking(move || {
-                let cm = Cm::new()?;
-                cm.set_traffic_class(&config)?;
-                cm.id
-                    .bind(address)
-                    .and_then(|()| cm.id.listen(BACKLOG as u32))
-                    .map_err(Error::verbs)?;
-                let addr = rdma_addr(cm.id.local_addr().unwrap_or(address));
-                Ok((Box::new(Listening::new(cm, address)) as Box<dyn Acceptor>, addr))
-            })
-            .await
-        })
-        .await
+pub(crate) async fn listen(config: &Config, address: SocketAddr) -> Result<Bound> {
+    if is_loopback(address) {
+        route(&Config::new(), address).await?;
+    }
+    let config = config.clone();
+    blocking(move || {
+        let cm = Cm::new()?;
+        cm.set_traffic_class(&config)?;
+        cm.id.bind(address).and_then(|()| cm.id.listen(BACKLOG as u32)).map_err(Error::verbs)?;
+        let bound = cm.id.local_addr().unwrap_or(address);
+        Ok((Box::new(Listening::new(cm, address)) as _, bound))
+    })
+    .await
 }
 
 /// `token` is empty unless the connection moves from TCP.
@@ -41,11 +30,15 @@ pub(crate) async fn connect(
     endpoint: &HostPort,
     token: &[u8],
 ) -> Result<Connection> {
-    endpoint
-        .first_success(config.local_addr, AddrKind::Rdma, |address| {
-            connect_to(config, address, token)
-        })
-        .await
+    let addresses = endpoint.resolve(config.handshake_timeout).await?;
+    race(
+        &addresses,
+        config.local_addr,
+        AddrKind::Rdma,
+        |peer| route(config, peer),
+        |cm| connect_by(config, cm, token),
+    )
+    .await
 }
 
 /// rdma_cm binds to such an address as to a wildcard, whether or not a device serves it.
@@ -83,8 +76,7 @@ async fn route(config: &Config, peer: SocketAddr) -> Result<Cm> {
     Ok(cm)
 }
 
-async fn connect_to(config: &Config, peer: SocketAddr, token: &[u8]) -> Result<Connection> {
-    let cm = route(config, peer).await?;
+async fn connect_by(config: &Config, cm: Cm, token: &[u8]) -> Result<Connection> {
     match config.plain.is_on {
         true => plain::connect(config, cm).await,
         false => rc::connect(config, cm, token).await,

@@ -6,7 +6,6 @@ use std::pin::Pin;
 use std::sync::Arc;
 
 use std::task::Poll;
-use std::time::Duration;
 
 use tokio::io::Interest;
 use verbstream_proto::Session;
@@ -15,8 +14,9 @@ use verbstream_ring::Context;
 use super::control::{ControlSocket, Unparsed};
 use super::process::PeerProcess;
 use super::segment::Segment;
+use crate::Config;
 use crate::connection::PeerPermit;
-use crate::driver::{self, Activity, Driver, IdleClock, Use};
+use crate::driver::{self, Activity, Driver, IdleClock, PeerClock, Use};
 use crate::send::{CloseDeadline, CloseProgress};
 use crate::{Error, Result};
 
@@ -30,6 +30,7 @@ struct ShmDriver {
     control_socket: Arc<ControlSocket>,
     lost: Pin<Box<dyn Future<Output = Error> + Send>>,
     deadline: CloseDeadline,
+    peer_clock: PeerClock,
     /// What the peer receives through.
     outbound: Arc<Segment>,
     idle: IdleClock,
@@ -45,14 +46,15 @@ pub(super) fn spawn(
     control_socket: Arc<ControlSocket>,
     peer: PeerProcess,
     outbound: Arc<Segment>,
-    close_timeout: Duration,
+    config: &Config,
     ticket: Option<PeerPermit>,
 ) {
     let (lifecycle, watched) = (control_socket.lifecycle.clone(), control_socket.clone());
     let driver = ShmDriver {
         control_socket,
         lost: Box::pin(async move { peer.lost(&watched).await }),
-        deadline: CloseDeadline::new(close_timeout),
+        deadline: CloseDeadline::new(config.close_timeout),
+        peer_clock: PeerClock::new(config.port.peer_timeout),
         outbound,
         idle: IdleClock::default(),
         sending: Activity::default(),
@@ -97,7 +99,7 @@ async fn step_aside() {
 
 impl Driver for ShmDriver {
     async fn step(&mut self) -> Result<()> {
-        let Self { control_socket, lost, deadline, idle, reads, unparsed, .. } = self;
+        let Self { control_socket, lost, deadline, peer_clock, idle, reads, unparsed, .. } = self;
         if control_socket.is_finished() {
             return control_socket.lifecycle.finish(Ok(())).clone();
         }
@@ -107,26 +109,27 @@ impl Driver for ShmDriver {
             moved: 0,
         };
         tokio::select! {
-                    biased;
-                    ready = socket.readable(), if *reads < READS_PER_TURN => {
-                        ready.map_err(|_| Error::runtime_gone())?;
-                        // A fan-in queue looks for sleeping peers by their sockets, where this one is about not to show.
-        control_socket.wake_receiver_if_rung();
-        step_aside().await;
-        control_socket.read(unparsed)?;
-                        *reads += 1;
-                        if std::mem::take(&mut self.awaits_credit) {
-                            control_socket.lifecycle.note_use();
-                        }
-                    }
-                    _ = socket.async_io(Interest::WRITABLE, || control_socket.write_unsent()), if control_socket.has_unsent() => {}
-                    error = deadline.expired(&control_socket.outbox, progress) => return Err(error),
-                    () = idle.tick(&control_socket.lifecycle.is_in_use) => self.trim_if_idle(),
-                    error = lost => return Err(error),
-                    () = std::future::ready(()), if *reads == READS_PER_TURN => *reads = 0,
-                    // A commit tells nobody on this side, but a send in progress never waits.
-                    () = tokio::task::yield_now(), if control_socket.is_end_due() => control_socket.end(),
+            biased;
+            ready = socket.readable(), if *reads < READS_PER_TURN => {
+                ready.map_err(|_| Error::runtime_gone())?;
+                // A fan-in queue looks for sleeping peers by their sockets, where this one is about not to show.
+                control_socket.wake_receiver_if_rung();
+                step_aside().await;
+                control_socket.read(unparsed)?;
+                *reads += 1;
+                if std::mem::take(&mut self.awaits_credit) {
+                    control_socket.lifecycle.note_use();
                 }
+            }
+            _ = socket.async_io(Interest::WRITABLE, || control_socket.write_unsent()), if control_socket.has_unsent() => {}
+            error = deadline.expired(&control_socket.outbox, progress) => return Err(error),
+            () = idle.tick(&control_socket.lifecycle.is_in_use) => self.trim_if_idle(),
+            error = lost => return Err(error),
+            due = peer_clock.ping_due(|| control_socket.session(Session::heard)) => due.map(|()| control_socket.say(Session::ping))?,
+            () = std::future::ready(()), if *reads == READS_PER_TURN => *reads = 0,
+            // A commit tells nobody on this side, but a send in progress never waits.
+            () = tokio::task::yield_now(), if control_socket.is_end_due() => control_socket.end(),
+        }
         Ok(())
     }
 

@@ -26,9 +26,7 @@ use crate::connection::{JoinState, Place, Watch};
 use crate::driver::Lifecycle;
 use crate::listener::{Acceptor, Admission, Handshake};
 use crate::send::Outbox;
-use crate::{
-    Config, Connection, Error, ErrorKind, PeerCred, PeerInfo, RecvQueue, Result, Transport,
-};
+use crate::{Config, Connection, Error, ErrorKind, PeerCred, PeerInfo, RecvQueue, Result};
 
 /// The longest pause between tries at a full backlog. A guess.
 const MAX_DIAL_PAUSE: Duration = Duration::from_millis(64);
@@ -74,9 +72,10 @@ pub(crate) fn listen(name: &str) -> Result<Box<dyn Acceptor>> {
     Ok(ShmAcceptor::boxed(None, listener))
 }
 
-pub(crate) fn listen_at_file(config: &Config, path: &str) -> Result<Box<dyn Acceptor>> {
+pub(crate) async fn listen_at_file(config: &Config, path: &str) -> Result<Box<dyn Acceptor>> {
     user::own_uid()?;
-    let (file, listener) = SocketFile::bind(path, !config.allowed_uids.is_empty())?;
+    let (file, listener) =
+        SocketFile::bind(path, !config.allowed_uids.is_empty(), config.handshake_timeout).await?;
     Ok(ShmAcceptor::boxed(Some(file), listener))
 }
 
@@ -197,7 +196,7 @@ async fn accept(config: Config, admission: Arc<Admission>, socket: Socket) -> Re
         let outbound =
             receive_hello(&config, &socket, &mut [0; HELLO_LEN + TOKEN_LEN], |_| 0).await?;
         let config = user::trust(&config, outbound.cred.uid);
-        let place = admission.admit(&config).await?;
+        let place = admission.admit(&config, &PeerInfo::of_process(outbound.cred)).await?;
         let inbound = OwnSegment::create(&config, config.pool_shared_with(&outbound.hello))?;
         inbound.offer(&config, &socket, &[]).await?;
         Ok::<_, Error>((config, inbound, outbound, place))
@@ -266,16 +265,10 @@ fn assemble(
         ShmSource::new(config, control_socket.clone(), inbound.segment, pools),
         config,
     );
-    driver::spawn(
-        control_socket.clone(),
-        process,
-        segment,
-        config.close_timeout,
-        place.ticket.clone(),
-    );
+    driver::spawn(control_socket.clone(), process, segment, config, place.ticket.clone());
     let (pool, watch) = (control_socket.peer_pool.clone(), Watch::Descriptor(control_socket));
     let join_state = JoinState { account, pool, watch, _ticket: place.ticket };
-    let peer = PeerInfo { transport: Transport::Shm, addr: None, cred: Some(cred) };
+    let peer = PeerInfo::of_process(cred);
     Ok(Connection { peer_tag: hello.tag, token, ..Connection::new(rx, tx, join_state, peer) })
 }
 

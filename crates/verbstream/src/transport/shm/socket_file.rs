@@ -6,6 +6,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use rustix::fs::{FlockOperation, Mode, OFlags};
 use tokio::net::UnixListener;
@@ -21,7 +22,11 @@ pub(super) struct SocketFile {
 
 impl SocketFile {
     /// With `for_anyone`, the file's mode lets every user reach the handshake, which checks who it is.
-    pub(super) fn bind(path: &str, for_anyone: bool) -> Result<(Self, UnixListener)> {
+    pub(super) async fn bind(
+        path: &str,
+        for_anyone: bool,
+        limit: Duration,
+    ) -> Result<(Self, UnixListener)> {
         let doing = format!("cannot listen at shm+unix://{path}");
         let failed = |error: io::Error| match error.kind() {
             io::ErrorKind::NotFound => {
@@ -39,7 +44,7 @@ impl SocketFile {
                     );
                     return Err(Error::new(ErrorKind::AddrInUse, text));
                 }
-                replace(path, absolute.parent().unwrap_or(&absolute), error)
+                replace(path, absolute.parent().unwrap_or(&absolute), error, limit).await
             }
             bound => bound,
         };
@@ -65,16 +70,32 @@ impl SocketFile {
 }
 
 /// Binds in place of a socket that no process has. Otherwise gives `in_use`.
-fn replace(path: &str, folder: &Path, in_use: io::Error) -> io::Result<UnixListener> {
-    // Of two that find it dead at once, the second would remove the first one's socket.
-    let folder = File::open(folder)?;
-    let is_first = rustix::fs::flock(&folder, FlockOperation::NonBlockingLockExclusive).is_ok();
+async fn replace(
+    path: &str,
+    folder: &Path,
+    in_use: io::Error,
+    limit: Duration,
+) -> io::Result<UnixListener> {
     // A live listener refuses a datagram socket for its type, and so never hears of this.
-    let probed = UnixDatagram::unbound()?.connect(path);
-    if !is_first || !probed.is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused) {
-        return Err(in_use);
+    let probe = || {
+        UnixDatagram::unbound()?
+            .connect(path)
+            .map_or_else(|error| io::Result::Ok(error.kind()), |()| Ok(io::ErrorKind::Other))
+    };
+    // Of two that find it dead at once, the second would remove the first one's socket.
+    let (folder, start) = (File::open(folder)?, Instant::now());
+    while rustix::fs::flock(&folder, FlockOperation::NonBlockingLockExclusive).is_err() {
+        if start.elapsed() >= limit || probe()? != io::ErrorKind::ConnectionRefused {
+            return Err(in_use);
+        }
+        // Nothing tells of a lock's release.
+        tokio::time::sleep(Duration::from_millis(1)).await;
     }
-    fs::remove_file(path)?;
+    match probe()? {
+        io::ErrorKind::ConnectionRefused => fs::remove_file(path)?,
+        io::ErrorKind::NotFound => {}
+        _ => return Err(in_use),
+    }
     UnixListener::bind(path)
 }
 

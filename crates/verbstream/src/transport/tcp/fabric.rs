@@ -1,14 +1,12 @@
 //! A connected socket, as the fabric of a link.
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use rustix::net::{Shutdown, shutdown};
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 use verbstream_cq::Signal;
 use verbstream_pages::Memory;
 use verbstream_proto::{Hello, Link, PACKET_LEN, Tick};
@@ -17,6 +15,7 @@ use super::inbound::Inbound;
 use super::landing::Landing;
 use super::liveness::Liveness;
 use super::outbound::{Outbound, SEND_DEPTH};
+use super::stream::Stream;
 use super::window::Window;
 use crate::bulk::PeerPool;
 use crate::config::Config;
@@ -33,7 +32,7 @@ const LEAST_PROGRESS: u64 = 1024;
 const REPORTS_PER_CLOSE_TIMEOUT: u32 = 4;
 
 pub(super) struct TcpFabric {
-    socket: AsyncFd<Arc<OwnedFd>>,
+    stream: Stream,
     inbound: Inbound,
     outbound: Outbound,
     window: Window,
@@ -59,17 +58,14 @@ pub(super) struct TcpFabric {
 
 impl TcpFabric {
     pub(super) fn new(
-        socket: Arc<OwnedFd>,
+        stream: Stream,
         config: &Config,
         peer: &Hello,
         window: Window,
         pool: Option<Arc<PeerPool>>,
     ) -> Result<Self> {
-        let interest = Interest::READABLE | Interest::WRITABLE;
-        // SAFETY: an `OwnedFd` stays open and the same for as long as the `AsyncFd` shares it.
-        let socket = unsafe { AsyncFd::register_with_interest(socket, interest) };
         Ok(Self {
-            socket: socket.map_err(|error| Error::io("cannot wait on a socket", error))?,
+            stream,
             inbound: Inbound::new(Link::slots(window.most), pool.map(Landing::new))?,
             outbound: Outbound::default(),
             window,
@@ -87,22 +83,17 @@ impl TcpFabric {
         })
     }
 
-    /// Whether the socket has become readable. A read must follow, and no other is then due for that.
+    /// Whether the socket had no room for all that was sent.
     #[inline]
-    fn take_readiness(&self) -> bool {
-        let mut is_ready = false;
-        let _ = self.socket.try_io(Interest::READABLE, |_| {
-            is_ready = true;
-            Err::<(), _>(std::io::ErrorKind::WouldBlock.into())
-        });
-        is_ready
+    fn is_blocked(&self) -> bool {
+        self.outbound.is_blocked() || self.stream.has_unsent()
     }
 
     fn report_progress(&mut self) -> Result<()> {
         let received = self.inbound.received;
         let is_due = received >= self.reported + LEAST_PROGRESS
             && self.reported_at.elapsed() >= self.report_period;
-        if !is_due || self.outbound.is_blocked() {
+        if !is_due || self.is_blocked() {
             return Ok(());
         }
         (self.reported, self.reported_at) = (received, Instant::now());
@@ -112,9 +103,9 @@ impl TcpFabric {
     /// See `Carrier::stream`.
     pub(super) fn stream(&mut self, offset: usize, bytes: &[u8]) -> Result<usize> {
         let mut taken = 0;
-        if !self.is_full && !self.outbound.is_blocked() {
-            taken = self.outbound.stream(self.socket.as_fd(), offset, bytes)?;
-            self.is_full = taken < bytes.len() || self.outbound.is_blocked();
+        if !self.is_full && !self.is_blocked() {
+            taken = self.outbound.stream(&mut self.stream, offset, bytes)?;
+            self.is_full = taken < bytes.len() || self.is_blocked();
             if self.is_full {
                 self.signal.notify();
             }
@@ -125,11 +116,11 @@ impl TcpFabric {
 
     /// Runs `queue`, and writes what that adds unless earlier requests are waiting for room.
     pub(super) fn send(&mut self, queue: impl FnOnce(&mut Outbound)) -> Result<()> {
-        let was_blocked = self.outbound.is_blocked();
+        let was_blocked = self.is_blocked();
         queue(&mut self.outbound);
-        let written = if was_blocked { Ok(()) } else { self.outbound.write(self.socket.as_fd()) };
+        let written = if was_blocked { Ok(()) } else { self.outbound.write(&mut self.stream) };
 
-        if !was_blocked && (self.outbound.is_blocked() || self.outbound.is_completion_awaited()) {
+        if !was_blocked && (self.is_blocked() || self.outbound.is_completion_awaited()) {
             self.signal.notify();
         }
         written
@@ -168,8 +159,8 @@ unsafe impl Fabric for TcpFabric {
     #[inline]
     unsafe fn post_packet(&mut self, id: u64, packet: Packet, _: bool) -> Result<bool> {
         // SAFETY: the caller's promise.
-        let has_left = unsafe { self.outbound.write_packet(self.socket.as_fd(), id, packet) }?;
-        if !has_left {
+        let has_left = unsafe { self.outbound.write_packet(&mut self.stream, id, packet) }?;
+        if self.is_blocked() {
             self.signal.notify();
         }
         Ok(has_left)
@@ -187,20 +178,21 @@ unsafe impl Fabric for TcpFabric {
 
     fn poll(&mut self, mut take: impl FnMut(Completion<'_>)) -> Result<()> {
         // Readiness that has come since a lone read is left for the next.
-        let is_unprompted = !self.inbound.has_seen_empty && !self.take_readiness() && self.is_quiet;
+        let is_unprompted =
+            !self.inbound.has_seen_empty && !self.stream.take_readiness() && self.is_quiet;
         let before = self.inbound.received;
-        self.is_quiet = self.inbound.read(self.socket.as_fd(), &mut take)?;
+        self.is_quiet = self.inbound.read(&mut self.stream, &mut take)?;
         self.is_ahead |= is_unprompted && self.inbound.received != before;
         if !self.is_quiet {
             self.signal.notify();
         }
-        if self.outbound.is_blocked() {
-            self.outbound.write(self.socket.as_fd())?;
+        if self.is_blocked() {
+            self.outbound.write(&mut self.stream)?;
         }
         if let Some(id) = self.outbound.take_completion() {
             take(Completion::Sent { id, answered: false });
         }
-        if self.is_room_awaited && !self.is_full && !self.outbound.is_blocked() {
+        if self.is_room_awaited && !self.is_full && !self.is_blocked() {
             self.is_room_awaited = false;
             take(Completion::Room);
         }
@@ -209,10 +201,10 @@ unsafe impl Fabric for TcpFabric {
 
     #[inline]
     fn poll_lone(&mut self, take: impl FnOnce(usize, &[u8]) -> bool) -> bool {
-        if self.outbound.is_blocked() || !(self.is_ahead || self.take_readiness()) {
+        if self.is_blocked() || !(self.is_ahead || self.stream.take_readiness()) {
             return false;
         }
-        let taken = self.inbound.read_lone(self.socket.as_fd(), take);
+        let taken = self.inbound.read_lone(&mut self.stream, take);
         (self.is_quiet, self.is_ahead) = (taken.is_some(), self.is_ahead && taken != Some(false));
         taken == Some(true)
     }
@@ -228,9 +220,9 @@ unsafe impl Fabric for TcpFabric {
     fn poll_notified(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         let mut is_notified = self.signal.poll_notified(cx).is_ready();
         let writable =
-            (self.is_full || self.outbound.is_blocked()).then(|| self.socket.poll_write_ready(cx));
+            (self.is_full || self.is_blocked()).then(|| self.stream.socket.poll_write_ready(cx));
         self.is_full &= writable.as_ref().is_some_and(Poll::is_pending);
-        for polled in [self.socket.poll_read_ready(cx)].into_iter().chain(writable) {
+        for polled in [self.stream.socket.poll_read_ready(cx)].into_iter().chain(writable) {
             if let Poll::Ready(readiness) = polled {
                 readiness.map_err(|_| Error::runtime_gone())?.clear_ready();
                 is_notified = true;
@@ -247,22 +239,27 @@ unsafe impl Fabric for TcpFabric {
     }
 
     fn is_busy(&self) -> bool {
-        self.outbound.is_blocked() || self.is_room_awaited
+        self.is_blocked() || self.is_room_awaited
     }
 
     fn tick(&mut self) -> Result<()> {
-        let tick = self.liveness.tick(self.socket.as_fd(), self.link_timeout);
+        let tick = self.liveness.tick(self.stream.socket.as_fd(), self.link_timeout);
         match tick.map_err(|error| Error::io("cannot query a socket", error))? {
+            Tick::Dead if self.liveness.hears_but_is_stuck => {
+                let what = "the peer's packets arrived, but as on a path with too low an MTU, none of ours was acknowledged";
+                Err(Error::timed_out(what, self.link_timeout, "link_timeout"))
+            }
             Tick::Dead => {
                 Err(Error::timed_out("the link did not answer", self.link_timeout, "link_timeout"))
             }
-            Tick::Probe if !self.outbound.is_blocked() => self.send(Outbound::push_keepalive),
+            Tick::Probe if !self.is_blocked() => self.send(Outbound::push_keepalive),
             _ => Ok(()),
         }
     }
 
     fn shrink(&mut self, link: &mut Link) -> Result<()> {
         self.window.shrink(link);
+        self.stream.shrink();
         self.inbound.shrink()
     }
 
@@ -274,6 +271,6 @@ unsafe impl Fabric for TcpFabric {
 impl Drop for TcpFabric {
     /// A fan-in queue or a forked child may keep the descriptor open.
     fn drop(&mut self) {
-        let _ = shutdown(&self.socket, Shutdown::Both);
+        let _ = shutdown(&self.stream.socket, Shutdown::Both);
     }
 }

@@ -2,61 +2,96 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::OwnedFd;
-use std::sync::Arc;
+
 use std::time::Duration;
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use backon::{ExponentialBuilder, Retryable};
 use tokio::net::{TcpSocket, TcpStream};
-use verbstream_proto::{HELLO_LEN, HandshakeError, Hello, Link, Role, may_start_hello};
+use verbstream_proto::{HELLO_LEN, HandshakeError, Hello, Link, Refusal, Role, may_start_hello};
 
 use super::carrier;
 use super::fabric::TcpFabric;
-use super::outbound::broken;
+use super::stream::{Protection, Stream};
 use super::window::{LEAST_DEPTH, Window};
-use crate::addr::{AddrKind, HostPort};
+use crate::addr::{AddrKind, HostPort, race};
 use crate::bulk::Terms;
 use crate::connection::{PeerPermit, Place, Watch};
 use crate::driver::Lifecycle;
 use crate::link::{self, Loans, PeerLoans, Setup};
 use crate::listener::Admission;
-use crate::{Addr, Config, Connection, Error, PeerInfo, Result, Transport, Wait};
+use crate::{Addr, Config, Connection, Error, ErrorKind, Result, Wait};
 
 /// TCP waits at least 200 ms before it repeats a segment, so a shorter timeout would end a link for
 /// one or two losses.
 const LEAST_LINK_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// The first byte of a TLS client.
+const TLS_HANDSHAKE: u8 = 0x16;
+
 pub(crate) async fn connect(config: &Config, endpoint: &HostPort) -> Result<Connection> {
-    let mut stream = dial(config, endpoint, AddrKind::Tcp).await?;
-    send(&mut stream, &config.hello().encode()).await?;
-    let hello = receive_hello(&mut stream).await?;
+    let (stream, hello) = greet(config, endpoint, AddrKind::Tcp, config.hello()).await?;
     start(config, stream, Role::Active, hello, Place::default())
 }
 
-/// Tries each of the host's addresses. `kind` says which scheme an error names.
-pub(crate) async fn dial(
+/// Dials, sends `ours`, and gives the listener's hello. `kind` says which scheme an error names.
+pub(crate) async fn greet(
     config: &Config,
     endpoint: &HostPort,
     kind: fn(HostPort) -> AddrKind,
-) -> Result<TcpStream> {
-    let attempt = async |peer: SocketAddr| {
-        let socket = new_socket(config, peer)?;
-        config.local_addr.map_or(Ok(()), |ip| socket.bind(SocketAddr::new(ip, 0)))?;
-        let stream = socket.connect(peer).await?;
-        // A free port of this host may be given to the very socket that connects to it.
-        if stream.local_addr()? == peer {
-            return Err(rustix::io::Errno::CONNREFUSED.into());
+    ours: Hello,
+) -> Result<(Stream, Hello)> {
+    let attempt = || async {
+        let protection = Protection::new(config, Some(endpoint))?;
+        let addresses = endpoint.resolve(config.handshake_timeout).await?;
+        let dial = async |peer| {
+            dial(config, peer).await.map_err(|error| Error::io("cannot connect", error))
+        };
+        let (socket, peer) =
+            race(&addresses, config.local_addr, kind, dial, async |dialled| Ok(dialled)).await?;
+        let mut stream = Stream::new(socket, peer, protection)?;
+        // A listener that refuses may have hung up already, and its answer says why.
+        let _ = stream.write_all(&ours.encode()).await;
+        match receive_hello(&mut stream).await {
+            Ok(theirs) => Ok((stream, theirs)),
+            // In the middle of TLS, a listener has no other way to say so.
+            Err(error) if error.kind() == ErrorKind::PeerLost && stream.has_heard_tls() => {
+                Err(Error::refused(Refusal::Late))
+            }
+            Err(error) if error.kind() == ErrorKind::PeerLost => {
+                let text = "the port was open, but it hung up before it answered; if it is forwarded, start the listener behind it";
+                Err(Error::new(ErrorKind::ConnectionRefused, text)
+                    .at(Addr(kind(HostPort::Ip(peer)))))
+            }
+            Err(error) => Err(error),
         }
-        stream.set_nodelay(true).map(|()| stream)
     };
-    let explained = async |peer| {
-        attempt(peer).await.map_err(|error: io::Error| Error::io("cannot connect", error))
-    };
-    endpoint.first_success(config.local_addr, kind, explained).await
+    // A crowded listener turns slow clients away, and many that start at once are all slow.
+    let pauses = ExponentialBuilder::new()
+        .with_jitter()
+        .with_min_delay(Duration::from_millis(20))
+        .with_max_times(6);
+    attempt.retry(pauses).when(|error| error.refusal() == Refusal::Late).await
 }
 
+async fn dial(config: &Config, peer: SocketAddr) -> io::Result<(TcpStream, SocketAddr)> {
+    let socket = new_socket(config, peer)?;
+    config.local_addr.map_or(Ok(()), |ip| socket.bind(SocketAddr::new(ip, 0)))?;
+    let stream = socket.connect(peer).await?;
+    // A free port of this host may be given to the very socket that connects to it.
+    if stream.local_addr()? == peer {
+        // A reset leaves nothing on that port.
+        stream.set_zero_linger()?;
+        return Err(rustix::io::Errno::CONNREFUSED.into());
+    }
+    Ok((stream, peer))
+}
+
+/// Accepted sockets inherit its options.
 pub(super) fn new_socket(config: &Config, address: SocketAddr) -> io::Result<TcpSocket> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    // On a client too, so that the port that it was given never keeps a listener from binding.
+    socket.set_reuseaddr(true)?;
+    socket.set_nodelay(true)?;
     config.network.mark(&socket, address.is_ipv6()).map(|()| socket)
 }
 
@@ -64,11 +99,13 @@ pub(super) fn new_socket(config: &Config, address: SocketAddr) -> io::Result<Tcp
 pub(crate) async fn accept(
     config: &Config,
     admission: &Admission,
-    mut stream: TcpStream,
+    mut stream: Stream,
     hello: Hello,
 ) -> Result<Connection> {
-    let place = admission.admit(config).await.map_err(|error| refuse(&stream, error))?;
-    send(&mut stream, &Hello { depth: first_depth(config, &place), ..config.hello() }.encode())
+    let place =
+        admission.admit(config, &stream.peer_info()).await.map_err(|error| stream.refuse(error))?;
+    stream
+        .write_all(&Hello { depth: first_depth(config, &place), ..config.hello() }.encode())
         .await?;
     start(config, stream, Role::Passive, hello, place)
 }
@@ -77,48 +114,24 @@ fn first_depth(config: &Config, place: &Place) -> usize {
     if place.ticket.is_some() { config.queue_depth.min(LEAST_DEPTH) } else { config.queue_depth }
 }
 
-/// Tells the client that its handshake has failed with `error`, if the socket has room.
-pub(crate) fn refuse(stream: &TcpStream, error: Error) -> Error {
-    let flags = rustix::net::SendFlags::DONTWAIT | rustix::net::SendFlags::NOSIGNAL;
-    let _ = rustix::net::send(stream, &error.refusal().encode(), flags);
-    error
-}
-
-pub(crate) async fn send(stream: &mut TcpStream, bytes: &[u8]) -> Result<()> {
-    stream.write_all(bytes).await.map_err(broken)
-}
-
-pub(crate) async fn receive<const N: usize>(stream: &mut TcpStream) -> Result<[u8; N]> {
-    let mut bytes = [0; N];
-    stream.read_exact(&mut bytes).await.map(|_| bytes).map_err(broken)
-}
-
-/// Reads the listener's hello or refusal, and nothing after it.
-pub(crate) async fn receive_hello(stream: &mut TcpStream) -> Result<Hello> {
+/// Reads the peer's hello or refusal, and nothing after it. A stranger is known by its first wrong byte.
+pub(crate) async fn receive_hello(stream: &mut Stream) -> Result<Hello> {
     let (mut bytes, mut filled) = ([0; HELLO_LEN], 0);
-    loop {
-        match stream.read(&mut bytes[filled..]).await.map_err(broken)? {
-            0 => return Err(Error::peer_lost("it hung up during the handshake")),
-            len => filled += len,
-        }
-        if let Some(hello) = decode_hello(&bytes[..filled])? {
-            return Ok(hello);
+    while filled < HELLO_LEN {
+        filled += stream.read(&mut bytes[filled..]).await?;
+        if bytes[0] == TLS_HANDSHAKE && !stream.has_heard_tls() {
+            return Err(Error::refused(Refusal::NoTls));
+        } else if !may_start_hello(&bytes[..filled]) {
+            return Err(Error::handshake(HandshakeError::OtherProtocol));
         }
     }
-}
-
-/// `None` if it needs more bytes.
-pub(super) fn decode_hello(bytes: &[u8]) -> Result<Option<Hello>> {
-    if !may_start_hello(bytes) {
-        return Err(Error::handshake(HandshakeError::OtherProtocol));
-    }
-    (bytes.len() == HELLO_LEN).then(|| Hello::decode(bytes)).transpose().map_err(Error::handshake)
+    Hello::decode(&bytes).map_err(Error::handshake)
 }
 
 /// Makes a connection of `stream`, whose peer has sent `hello`.
 pub(crate) fn start(
     config: &Config,
-    stream: TcpStream,
+    stream: Stream,
     role: Role,
     hello: Hello,
     place: Place,
@@ -128,10 +141,11 @@ pub(crate) fn start(
         // The queue spins as its user asked. A task for each peer must not.
         config.wait = Wait::Sleep;
     }
-    let [local_addr, addr] = [stream.local_addr(), stream.peer_addr()]
-        .map(|address| address.ok().map(|address| Addr(AddrKind::Tcp(HostPort::Ip(address)))));
-    let socket = stream.into_std().map_err(|error| Error::io("cannot wait on a socket", error))?;
-    let socket = Arc::new(OwnedFd::from(socket));
+    let (local_addr, peer, socket) = (
+        Some(Addr(AddrKind::Tcp(HostPort::Ip(stream.local)))),
+        stream.peer_info(),
+        stream.socket.get_ref().clone(),
+    );
     let (account, depth) = (place.account(Lifecycle::new()), first_depth(&config, &place));
     let pool_len = config.pool_shared_with(&hello);
     let terms =
@@ -140,10 +154,10 @@ pub(crate) fn start(
     let (window, pool) =
         (Window::new(depth, &config, &account), incoming.as_ref().map(|it| it.pool.clone()));
     let setup = Setup {
-        fabric: TcpFabric::new(socket.clone(), &config, &hello, window, pool)?,
+        fabric: TcpFabric::new(stream, &config, &hello, window, pool)?,
         link: Link::new(role, depth, hello.depth),
         hello,
-        peer: PeerInfo { transport: Transport::Tcp, addr, cred: None },
+        peer,
         watch: Watch::Descriptor(socket),
         ticket: place.ticket.clone(),
         account,

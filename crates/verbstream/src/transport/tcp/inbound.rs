@@ -2,17 +2,15 @@
 #![allow(unsafe_code)]
 
 use std::io::IoSliceMut;
-use std::os::fd::BorrowedFd;
 
-use rustix::io::Errno;
-use rustix::net::{RecvAncillaryBuffer, RecvFlags, recv, recvmsg};
 use verbstream_pages::Memory;
 use verbstream_proto::{
     PACKET_LEN, PREFIX_LEN, Violation, first_chunk, first_packet, first_progress,
 };
 
 use super::landing::Landing;
-use super::outbound::broken;
+use super::socket::Received;
+use super::stream::Stream;
 use crate::bulk::PeerPool;
 use crate::error::{Error, Result};
 use crate::link::{Completion, SlotKeeper};
@@ -91,7 +89,7 @@ impl Inbound {
     /// Gives `take` each packet that has come. Returns whether the socket was seen empty.
     pub(super) fn read(
         &mut self,
-        socket: BorrowedFd<'_>,
+        stream: &mut Stream,
         take: &mut impl FnMut(Completion<'_>),
     ) -> Result<bool> {
         self.split(take).map_err(Error::violation)?;
@@ -100,7 +98,7 @@ impl Inbound {
         }
         self.loan_bytes = 0;
         for _ in 0..self.slots() + EXTRA_READS {
-            let is_empty = self.fill(socket)?;
+            let is_empty = self.fill(stream)?;
             self.split(take).map_err(Error::violation)?;
             if is_empty || self.loan_bytes >= LOAN_BYTES_PER_POLL {
                 return Ok(is_empty);
@@ -114,10 +112,10 @@ impl Inbound {
     #[inline]
     pub(super) fn read_lone(
         &mut self,
-        socket: BorrowedFd<'_>,
+        stream: &mut Stream,
         take: impl FnOnce(usize, &[u8]) -> bool,
     ) -> Option<bool> {
-        if self.start != self.end || self.is_wary || !matches!(self.fill(socket), Ok(true)) {
+        if self.start != self.end || self.is_wary || !matches!(self.fill(stream), Ok(true)) {
             return None;
         }
         let unsplit = self.unsplit();
@@ -135,27 +133,17 @@ impl Inbound {
 
     /// Reads once, behind less than a whole packet. Returns whether the socket was seen empty.
     #[inline]
-    fn fill(&mut self, socket: BorrowedFd<'_>) -> Result<bool> {
+    fn fill(&mut self, stream: &mut Stream) -> Result<bool> {
         self.make_room()?;
         let base = self.buffers[self.current].memory.as_ptr();
         let room = (BUFFER_LEN - self.end).min(if self.is_wary { WARY_LEN } else { BUFFER_LEN });
         // SAFETY: the range is inside the buffer, and after every packet in it.
         let space = unsafe { std::slice::from_raw_parts_mut(base.add(self.end), room) };
         let mut landing = self.landing.as_mut().filter(|landing| landing.is_arriving());
-        let received = match &mut landing {
-            None => recv(socket, space, RecvFlags::DONTWAIT).map(|(len, _)| len),
-            Some(landing) => {
-                let spaces = &mut [landing.space(), space].map(IoSliceMut::new);
-                recvmsg(socket, spaces, &mut RecvAncillaryBuffer::default(), RecvFlags::DONTWAIT)
-                    .map(|received| received.bytes)
-            }
-        };
-        let mut len = match received {
-            Ok(0) => return Err(Error::peer_lost("it disconnected, or its process died")),
-            Ok(len) => len,
-            Err(Errno::AGAIN) => 0,
-            Err(error) => return Err(broken(error)),
-        };
+        let Received { mut len, is_all } = match &mut landing {
+            None => stream.receive(&mut [IoSliceMut::new(space)]),
+            Some(landing) => stream.receive(&mut [landing.space(), space].map(IoSliceMut::new)),
+        }?;
         self.received += len as u64;
         if let Some(landing) = landing {
             let landed = landing.advance(len);
@@ -164,7 +152,7 @@ impl Inbound {
         self.is_wary &= len < room;
         self.end += len;
         self.most_filled = self.most_filled.max(self.end);
-        Ok(len < room)
+        Ok(is_all)
     }
 
     /// What was read, and is no packet yet.

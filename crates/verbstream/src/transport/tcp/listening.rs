@@ -1,191 +1,152 @@
-//! A listening socket, and the clients that have yet to send a hello.
+//! A listening socket, and the newcomers whose handshakes still wait for them.
 //!
-//! Anybody can reach the port, so a client takes a place in the listener's backlog only after that.
+//! Anybody can reach the port, so a client takes a place in the listener's backlog only after its own last step.
 
-use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
-use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use rustix::io::Errno;
-use rustix::net::{RecvFlags, recv};
-use tokio::io::Interest;
-use tokio::net::{TcpListener, TcpStream};
-use tokio::time::{Instant, Sleep, sleep};
-use verbstream_proto::{HELLO_LEN, Hello};
+use rustix::process::{Resource, getrlimit};
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use verbstream_proto::{Hello, Refusal};
 
-use super::handshake::{accept, decode_hello, new_socket, refuse};
-use super::outbound::broken;
-use crate::addr::{AddrKind, HostPort};
-use crate::listener::{Acceptor, Admission, Handshake};
-use crate::{Addr, Config, Error, ErrorKind, Result};
+use super::handshake::{accept, new_socket, receive_hello};
+use super::stream::{Protection, Stream};
+use crate::listener::{Acceptor, Admission, Bound, Handshake};
+use crate::{Config, Error, ErrorKind, Result};
 
 /// Clients that the kernel holds for us: its own default limit.
 const KERNEL_BACKLOG: u32 = 4096;
-/// Clients without a hello: a quarter of the usual limit on descriptors.
-const MAX_NEWCOMERS: usize = 256;
+/// Newcomers take a quarter of the limit on descriptors, and are at most so many.
+const MAX_NEWCOMERS: u64 = 1024;
 /// How long one may take over its hello, which an honest one sends at once. It covers a few losses.
 const HELLO_LIMIT: Duration = Duration::from_secs(3);
-/// The same while all those places are taken. So 5,000 silent sockets a second are turned away.
-const CROWDED_HELLO_LIMIT: Duration = Duration::from_millis(50);
+/// While all their places are taken, a newcomer has so long for its first byte, and then for the rest. So
+/// thousands of silent sockets a second are turned away. An honest client that is among them tries again.
+const CROWDED_SILENCE: Duration = Duration::from_millis(50);
+const CROWDED_HELLO: Duration = Duration::from_millis(500);
 /// The default of `Config::max_peers`. Each takes one descriptor.
 pub(crate) const MAX_PEERS: usize = 4096;
 
 pub(crate) struct TcpAcceptor {
     socket: TcpListener,
-    /// Oldest first.
-    newcomers: VecDeque<Newcomer>,
-    /// For the oldest.
-    timer: Pin<Box<Sleep>>,
+    newcomers: JoinSet<Result<Handshake>>,
+    most: usize,
+    is_crowded: watch::Sender<bool>,
 }
 
-struct Newcomer {
-    stream: TcpStream,
-    since: Instant,
-    bytes: [u8; HELLO_LEN],
-    filled: usize,
+pub(crate) fn listen(config: &Config, address: SocketAddr) -> Result<Bound> {
+    TcpAcceptor::bind(config, address).map(|(acceptor, bound)| (Box::new(acceptor) as _, bound))
 }
 
-pub(crate) async fn listen(
-    config: &Config,
-    endpoint: &HostPort,
-) -> Result<(Box<dyn Acceptor>, Addr)> {
-    let (acceptor, address) = TcpAcceptor::bind(config, endpoint, AddrKind::Tcp).await?;
-    Ok((Box::new(acceptor), Addr(AddrKind::Tcp(HostPort::Ip(address)))))
+/// How long a newcomer may keep us waiting.
+pub(crate) struct Patience(watch::Receiver<bool>);
+
+impl Patience {
+    /// Gives `step` until `limit`, or only until `when_crowded` once others need its place.
+    pub(crate) async fn allow<T>(
+        &mut self,
+        when_crowded: Duration,
+        limit: Duration,
+        step: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let displaced = async {
+            sleep(when_crowded).await;
+            let _ = self.0.wait_for(|&is_crowded| is_crowded).await;
+        };
+        tokio::select! {
+            biased;
+            done = step => done,
+            _ = timeout(limit, displaced) => Err(Error::refused(Refusal::Late)),
+        }
+    }
+
+    async fn hello(&mut self, config: &Config, stream: &mut Stream) -> Result<Hello> {
+        let limit = HELLO_LIMIT.min(config.handshake_timeout);
+        self.allow(CROWDED_SILENCE, limit, async {
+            stream.socket.readable().await.map(drop).map_err(|_| Error::runtime_gone())
+        })
+        .await?;
+        let limit = if config.port.requires_tls() { config.handshake_timeout } else { limit };
+        self.allow(CROWDED_HELLO, limit, receive_hello(stream)).await
+    }
 }
 
 impl TcpAcceptor {
-    /// `kind` says which scheme an error names.
-    pub(crate) async fn bind(
-        config: &Config,
-        endpoint: &HostPort,
-        kind: fn(HostPort) -> AddrKind,
-    ) -> Result<(Self, SocketAddr)> {
-        let bind = |address| {
+    pub(crate) fn bind(config: &Config, address: SocketAddr) -> Result<(Self, SocketAddr)> {
+        // Settings that every client would fail on fail now.
+        Protection::new(config, None)?;
+        let bind = || {
             let socket = new_socket(config, address)?;
-            socket.set_reuseaddr(true)?;
-            // Accepted sockets inherit it, and the traffic class.
-            socket.set_nodelay(true)?;
             socket.bind(address)?;
             let socket = socket.listen(KERNEL_BACKLOG)?;
             socket.local_addr().map(|bound| (socket, bound))
         };
-        let explain = |error: io::Error| match error.kind() {
+        let (socket, bound) = bind().map_err(|error: io::Error| match error.kind() {
             io::ErrorKind::AddrNotAvailable => {
                 let text =
                     "no interface has that address; use one that `ip address` lists, or 0.0.0.0";
                 Error::new(ErrorKind::InvalidAddress, text).caused_by(error)
             }
             _ => Error::io("cannot listen", error),
-        };
-        let attempt = async |address| bind(address).map_err(explain);
-        let (socket, bound) = endpoint.first_success(None, kind, attempt).await?;
+        })?;
+        let most = (getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 4)
+            .clamp(1, MAX_NEWCOMERS) as usize;
         Ok((
-            Self { socket, newcomers: VecDeque::new(), timer: Box::pin(sleep(HELLO_LIMIT)) },
+            Self { socket, newcomers: JoinSet::new(), most, is_crowded: watch::Sender::new(false) },
             bound,
         ))
     }
 
-    /// The next client that has sent a hello.
-    pub(crate) fn poll_greeted(
+    /// The next handshake that waits for its client no more. `negotiator` gives what takes a client from its hello
+    /// to that point.
+    pub(crate) fn poll_newcomers<N, F>(
         &mut self,
         cx: &mut Context<'_>,
         config: &Config,
-    ) -> Poll<Result<(TcpStream, Hello)>> {
-        let mut index = 0;
+        negotiator: impl Fn() -> N,
+    ) -> Poll<Result<Handshake>>
+    where
+        N: FnOnce(Config, Stream, Hello, Patience) -> F + Send + 'static,
+        F: Future<Output = Result<Handshake>> + Send,
+    {
         loop {
-            while let Some(newcomer) = self.newcomers.get_mut(index) {
-                match newcomer.poll_hello(cx) {
-                    Poll::Pending => index += 1,
-                    Poll::Ready(hello) => {
-                        let newcomer = self.newcomers.remove(index);
-                        if let Some(greeted) = newcomer.and_then(|it| it.leave(hello)) {
-                            return Poll::Ready(Ok(greeted));
-                        }
+            while let Poll::Ready(Some(greeted)) = self.newcomers.poll_join_next(cx) {
+                match greeted.unwrap_or_else(|error| Err(Error::peer_lost(error))) {
+                    Ok(handshake) => return Poll::Ready(Ok(handshake)),
+                    Err(error) if error.is_of_identity() => {
+                        return Poll::Ready(Ok(Box::pin(async { Err(error) })));
                     }
+                    // Strangers decide how often this happens, so it is no warning.
+                    Err(error) => tracing::debug!(%error, "refused a stranger"),
                 }
             }
-            let is_crowded = self.newcomers.len() >= MAX_NEWCOMERS;
-            let limit = if is_crowded { CROWDED_HELLO_LIMIT } else { HELLO_LIMIT };
-            let limit = limit.min(config.handshake_timeout);
-            if let Some(mut oldest) = self.take_overdue(cx, limit) {
-                index -= 1;
-                // The runtime may not have heard of its hello yet.
-                let late = || {
-                    Error::fatal(
-                        ErrorKind::TimedOut,
-                        format_args!("no hello came within {limit:?}"),
-                    )
-                };
-                let hello = oldest.read().and_then(|hello| hello.ok_or_else(late));
-                match oldest.leave(hello) {
-                    Some(greeted) => return Poll::Ready(Ok(greeted)),
-                    None => continue,
-                }
-            }
+            let is_crowded = self.newcomers.len() >= self.most;
+            self.is_crowded
+                .send_if_modified(|was| std::mem::replace(was, is_crowded) != is_crowded);
             if is_crowded {
                 return Poll::Pending;
             }
-            match ready!(self.socket.poll_accept(cx)) {
-                Ok((stream, _)) => {
-                    let (since, bytes) = (Instant::now(), [0; HELLO_LEN]);
-                    self.newcomers.push_back(Newcomer { stream, since, bytes, filled: 0 });
-                }
-                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
-                Err(error) => return Poll::Ready(Err(Error::io("cannot accept a peer", error))),
-            }
+            let (socket, peer) = match ready!(self.socket.poll_accept(cx)) {
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
+                accepted => accepted.map_err(|error| Error::io("cannot accept a peer", error))?,
+            };
+            let mut stream = Stream::new(socket, peer, Protection::new(config, None)?)?;
+            let (config, negotiate, mut patience) =
+                (config.clone(), negotiator(), Patience(self.is_crowded.subscribe()));
+            self.newcomers.spawn(async move {
+                let hello = patience
+                    .hello(&config, &mut stream)
+                    .await
+                    .map_err(|error| stream.refuse(error).at(peer))?;
+                negotiate(config, stream, hello, patience).await.map_err(|error| error.at(peer))
+            });
         }
-    }
-
-    /// Takes out the oldest newcomer if it has waited for `limit`, or has `cx` woken when it has.
-    fn take_overdue(&mut self, cx: &mut Context<'_>, limit: Duration) -> Option<Newcomer> {
-        let deadline = self.newcomers.front()?.since + limit;
-        if deadline > Instant::now() {
-            if self.timer.deadline() != deadline {
-                self.timer.as_mut().reset(deadline);
-            }
-            if self.timer.as_mut().poll(cx).is_pending() {
-                return None;
-            }
-        }
-        self.newcomers.pop_front()
-    }
-}
-
-impl Newcomer {
-    fn poll_hello(&mut self, cx: &mut Context<'_>) -> Poll<Result<Hello>> {
-        loop {
-            ready!(self.stream.poll_read_ready(cx)).map_err(broken)?;
-            // Readiness is cleared before the read, so that no byte can come unnoticed.
-            let would_block = || Err::<(), _>(io::ErrorKind::WouldBlock.into());
-            let _ = self.stream.try_io(Interest::READABLE, would_block);
-            if let Some(hello) = self.read()? {
-                return Poll::Ready(Ok(hello));
-            }
-        }
-    }
-
-    fn read(&mut self) -> Result<Option<Hello>> {
-        match recv(&self.stream, &mut self.bytes[self.filled..], RecvFlags::DONTWAIT) {
-            Ok((0, _)) => return Err(Error::peer_lost("it hung up during the handshake")),
-            Ok((len, _)) => self.filled += len,
-            Err(Errno::AGAIN) => {}
-            Err(error) => return Err(broken(error)),
-        }
-        decode_hello(&self.bytes[..self.filled])
-    }
-
-    /// Refuses it, unless it has sent a hello.
-    fn leave(self, hello: Result<Hello>) -> Option<(TcpStream, Hello)> {
-        let refused = |error| {
-            // Strangers decide how often this happens, so it is no warning.
-            let (peer, error) = (self.stream.peer_addr().ok(), refuse(&self.stream, error));
-            tracing::debug!(?peer, %error, "refused a stranger");
-        };
-        hello.map_err(refused).ok().map(|hello| (self.stream, hello))
     }
 }
 
@@ -196,9 +157,13 @@ impl Acceptor for TcpAcceptor {
         config: &Config,
         admission: &Arc<Admission>,
     ) -> Poll<Result<Handshake>> {
-        let (stream, hello) = ready!(self.poll_greeted(cx, config))?;
-        let (config, admission) = (config.clone(), admission.clone());
-        Poll::Ready(Ok(Box::pin(async move { accept(&config, &admission, stream, hello).await })))
+        self.poll_newcomers(cx, config, || {
+            let admission = admission.clone();
+            move |config: Config, stream, hello, _| async move {
+                Ok(Box::pin(async move { accept(&config, &admission, stream, hello).await })
+                    as Handshake)
+            }
+        })
     }
 
     fn max_peers(&self) -> usize {

@@ -23,7 +23,9 @@ struct TcpInfo {
     backoff: u8,
     _options: [u8; 19],
     unacked: u32,
-    _estimates: [u8; 112],
+    _estimates: [u8; 92],
+    bytes_acked: u64,
+    _received: [u8; 12],
     segments_in: u32,
     unsent_bytes: u32,
     _totals: [u8; 80],
@@ -35,6 +37,9 @@ struct TcpInfo {
 pub(super) struct Liveness {
     keepalive: Keepalive,
     segments_in: u32,
+    bytes_acked: u64,
+    /// Segments have come since ours were last acknowledged.
+    pub(super) hears_but_is_stuck: bool,
 }
 
 impl Liveness {
@@ -58,7 +63,15 @@ impl Liveness {
             true => info.peer_window == 0,
             false => info.unacked == 0 && info.backoff > 0,
         };
-        if std::mem::replace(&mut self.segments_in, info.segments_in) != info.segments_in
+        // A path that swallows large packets still carries the peer's small ones.
+        let is_stuck = std::mem::replace(&mut self.bytes_acked, info.bytes_acked)
+            == info.bytes_acked
+            && info.unacked > 0
+            && !is_window_closed;
+        self.hears_but_is_stuck =
+            is_stuck && (self.hears_but_is_stuck || self.segments_in != info.segments_in);
+        if (std::mem::replace(&mut self.segments_in, info.segments_in) != info.segments_in
+            && !is_stuck)
             || (is_window_closed && info.probes < UNANSWERED_WINDOW_PROBES)
         {
             self.keepalive.heard();

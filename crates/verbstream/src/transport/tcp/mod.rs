@@ -10,7 +10,12 @@ mod landing;
 mod listening;
 mod liveness;
 mod outbound;
+mod socket;
+mod stream;
+#[cfg(feature = "tls")]
+mod tls;
 mod window;
 
-pub(crate) use handshake::{accept, connect, dial, receive, receive_hello, refuse, send, start};
-pub(crate) use listening::{MAX_PEERS, TcpAcceptor, listen};
+pub(crate) use handshake::{accept, connect, greet, receive_hello, start};
+pub(crate) use listening::{MAX_PEERS, Patience, TcpAcceptor, listen};
+pub(crate) use stream::Stream;

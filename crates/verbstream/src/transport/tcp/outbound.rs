@@ -2,20 +2,18 @@
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
-use std::io::{self, IoSlice};
+use std::io::IoSlice;
 use std::ops::Range;
-use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-use rustix::io::Errno;
-use rustix::net::{SendAncillaryBuffer, SendFlags, send, sendmsg};
 use verbstream_pages::Memory;
 use verbstream_proto::{
     CONTROL_LEN, MAX_CHUNK_LEN, MAX_CONTEXTS, PREFIX_LEN, chunk_prefix, length_prefix,
     progress_prefix,
 };
 
-use crate::error::{Error, ErrorKind, Result};
+use super::stream::Stream;
+use crate::error::{Error, Result};
 use crate::link::{Body, Packet, Request};
 
 /// Enough for half of the default window in one write, with the link's control messages.
@@ -23,7 +21,6 @@ pub(super) const SEND_DEPTH: usize = 40;
 /// A lone packet of up to this length is copied behind its prefix, since the kernel takes one buffer
 /// more cheaply than two. A guess.
 const SMALL_LEN: usize = 256;
-const FLAGS: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
 
 /// A message is streamed in chunks of this length. What the socket leaves of one is copied, and each
 /// costs the receiver a system call. A guess.
@@ -90,7 +87,7 @@ impl Outbound {
     #[inline]
     pub(super) unsafe fn write_packet(
         &mut self,
-        socket: BorrowedFd<'_>,
+        stream: &mut Stream,
         id: u64,
         packet: Packet,
     ) -> Result<bool> {
@@ -99,7 +96,7 @@ impl Outbound {
             let body = unsafe {
                 packet.bytes(self.contexts[packet.context].as_ref().expect("it was opened"))
             };
-            let written = accepted(write_prefixed(socket, body))?;
+            let written = write_prefixed(stream, body)?;
             if written == PREFIX_LEN + body.len() {
                 self.total += written as u64;
                 return Ok(true);
@@ -140,7 +137,7 @@ impl Outbound {
     /// many it has taken. Nothing may be queued.
     pub(super) fn stream(
         &mut self,
-        socket: BorrowedFd<'_>,
+        stream: &mut Stream,
         offset: usize,
         bytes: &[u8],
     ) -> Result<usize> {
@@ -152,12 +149,7 @@ impl Outbound {
             *prefix = chunk_prefix(offset + index * CHUNK_LEN, chunk.len());
             *slices = [&prefix[..], chunk, padding(chunk)].map(IoSlice::new);
         }
-        let mut written = accepted(sendmsg(
-            socket,
-            slices.as_flattened(),
-            &mut SendAncillaryBuffer::default(),
-            FLAGS,
-        ))?;
+        let mut written = stream.send({ slices }.as_flattened_mut())?;
         self.total += written as u64;
         let mut taken = 0;
         for parts in &slices {
@@ -195,10 +187,10 @@ impl Outbound {
 
     /// Writes as much as the socket takes.
     #[inline]
-    pub(super) fn write(&mut self, socket: BorrowedFd<'_>) -> Result<()> {
+    pub(super) fn write(&mut self, stream: &mut Stream) -> Result<()> {
         loop {
             let queued = self.queue.len();
-            self.write_once(socket)?;
+            self.write_once(stream)?;
             // Only loans can make the queue longer than one system call takes.
             if self.queue.is_empty() || queued - self.queue.len() < SEND_DEPTH {
                 return Ok(());
@@ -207,29 +199,26 @@ impl Outbound {
     }
 
     #[inline]
-    fn write_once(&mut self, socket: BorrowedFd<'_>) -> Result<()> {
+    fn write_once(&mut self, stream: &mut Stream) -> Result<()> {
         let small = self.queue.front().filter(|_| self.queue.len() == 1 && self.written == 0);
         let written = match small.map(|unwritten| self.parts(unwritten)) {
-            Some([_, [], body]) if !body.is_empty() => write_prefixed(socket, body),
-            _ => self.write_vectored(socket),
+            Some([_, [], body]) if !body.is_empty() => write_prefixed(stream, body),
+            _ => self.write_vectored(stream),
         };
-        self.written += accepted(written)?;
+        self.written += written?;
         self.complete_written();
         Ok(())
     }
 
     #[inline(never)]
-    fn write_vectored(&self, socket: BorrowedFd<'_>) -> rustix::io::Result<usize> {
+    fn write_vectored(&self, stream: &mut Stream) -> Result<usize> {
         let mut slices = [IoSlice::new(&[]); 3 * (SEND_DEPTH + 1)];
         let parts = self.queue.iter().flat_map(|unwritten| self.parts(unwritten));
         let parts = parts.filter(|part| !part.is_empty());
         let count = slices.iter_mut().zip(parts).map(|(to, part)| *to = IoSlice::new(part)).count();
         let mut slices = &mut slices[..count];
         IoSlice::advance_slices(&mut slices, self.written);
-        if slices.is_empty() {
-            return Ok(0);
-        }
-        sendmsg(socket, slices, &mut SendAncillaryBuffer::default(), FLAGS)
+        stream.send(slices)
     }
 
     #[inline]
@@ -277,39 +266,17 @@ impl Outbound {
 }
 
 #[inline]
-fn write_prefixed(socket: BorrowedFd<'_>, body: &[u8]) -> rustix::io::Result<usize> {
+fn write_prefixed(stream: &mut Stream, body: &[u8]) -> Result<usize> {
     let prefix = length_prefix(body.len());
     if body.len() > SMALL_LEN {
-        return sendmsg(
-            socket,
-            &[&prefix, body].map(IoSlice::new),
-            &mut SendAncillaryBuffer::default(),
-            FLAGS,
-        );
+        return stream.send(&mut [&prefix, body].map(IoSlice::new));
     }
     let mut bytes = [0; PREFIX_LEN + SMALL_LEN];
     bytes[..PREFIX_LEN].copy_from_slice(&prefix);
     bytes[PREFIX_LEN..][..body.len()].copy_from_slice(body);
-    send(socket, &bytes[..PREFIX_LEN + body.len()], FLAGS)
+    stream.send(&mut [IoSlice::new(&bytes[..PREFIX_LEN + body.len()])])
 }
 
 fn padding(chunk: &[u8]) -> &'static [u8] {
     &[0; PREFIX_LEN][..chunk.len().next_multiple_of(PREFIX_LEN) - chunk.len()]
-}
-
-/// How many bytes a write has taken.
-#[inline]
-fn accepted(written: rustix::io::Result<usize>) -> Result<usize> {
-    written.or_else(|error| if error == Errno::AGAIN { Ok(0) } else { Err(broken(error)) })
-}
-
-#[cold]
-pub(super) fn broken(error: impl Into<io::Error>) -> Error {
-    let error = error.into();
-    if error.kind() == io::ErrorKind::TimedOut {
-        let text = "the kernel gave up on a link that did not answer; check that the peer runs and \
-                    can be reached, or raise `Config::link_timeout`";
-        return Error::fatal(ErrorKind::TimedOut, text).caused_by(error);
-    }
-    Error::peer_lost(&error).caused_by(error)
 }

@@ -17,7 +17,7 @@ pub(crate) async fn bind(config: &Config, targets: &Targets) -> Result<RecvQueue
             let config = config.clone();
             blocking(move || Destination::bind(&config, address, source))
         };
-        let addresses = endpoint.resolve().await?;
+        let addresses = endpoint.resolve(config.handshake_timeout).await?;
         let first = first_success(&addresses, None, AddrKind::udp, bind).await?;
         let port = first.socket.local_addr().port();
         further.extend(

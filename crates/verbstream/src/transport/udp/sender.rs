@@ -42,7 +42,7 @@ pub(crate) async fn connect(config: &Config, targets: &Targets) -> Result<SendQu
         let config = config.clone();
         blocking(move || open(&config, peer))
     };
-    let addresses = endpoint.resolve().await?;
+    let addresses = endpoint.resolve(config.handshake_timeout).await?;
     let (first, interface) =
         first_success(&addresses, config.local_addr, AddrKind::udp, open).await?;
     let (max_len, mut sockets) = (first.max_payload(), vec![first]);

@@ -95,7 +95,7 @@ impl Prepared {
             JoinState { account, pool: None, watch: Watch::Itself, _ticket: ticket.clone() };
         let addr = events.cm.id.peer_addr().map(rdma_addr);
         let local_addr = events.cm.id.local_addr().map(rdma_addr);
-        let peer = PeerInfo { transport: crate::Transport::Rdma, addr, cred: None };
+        let peer = PeerInfo::new(crate::Transport::Rdma, addr);
         let verbs = Some(ConnectionObjects { control, events, _ticket: ticket });
         driver::spawn(lifecycle, PlainDriver { shared, verbs, queue, prober, hang_up: None });
         Ok(Connection {

@@ -120,7 +120,10 @@ impl Config {
     /// A missing library, no such GID, or too little locked memory.
     pub fn endpoint(&self) -> impl Future<Output = Result<Endpoint>> + Send + use<> {
         let config = self.clone().plain();
-        async move { open(config.checked()?).await }
+        async move {
+            config.refuse_tls("a plain endpoint")?;
+            open(config.checked()?).await
+        }
     }
 }
 

@@ -6,7 +6,9 @@ use super::RNR_TIMER;
 use super::driver::Prepared;
 use crate::connection::Place;
 use crate::nic::{Cm, Events, dial};
-use crate::transport::rdma::cm::{READ_DEPTH, RETRY_FOR_EVER, check_path, negotiate, reject};
+use crate::transport::rdma::cm::{
+    READ_DEPTH, RETRY_FOR_EVER, check_path, explain_rejection, negotiate, reject,
+};
 use crate::{Config, Connection, Error, Result, blocking};
 
 /// `cm` has a route to the peer.
@@ -18,7 +20,7 @@ pub(crate) async fn connect(config: &Config, cm: Cm) -> Result<Connection> {
     });
     let (end, events, params) = prepared.await?;
     let (end, mut events) = dial(end, events, config.plain.private_data.to_vec(), params).await?;
-    let private_data = events.established(|error, _| Error::verbs(error)).await?;
+    let private_data = events.established(explain_rejection).await?;
     finish(config, end, events, private_data, Place::default()).await
 }
 

@@ -18,11 +18,12 @@ use crate::link::{self, PeerLoans, Setup};
 use crate::listener::Admission;
 use crate::nic::{Cm, Events, dial, if_spare};
 use crate::transport::rdma::cm::{
-    READ_DEPTH, RETRY_FOR_EVER, check_path, negotiate, rdma_addr, reject,
+    READ_DEPTH, RETRY_FOR_EVER, check_path, explain_rejection, negotiate, peer_info, rdma_addr,
+    reject,
 };
 use crate::transport::rdma::requests::Depths;
 use crate::transport::rdma::srq::SrqRegistry;
-use crate::{Config, Connection, Error, ErrorKind, PeerInfo, Result, Transport, Wait, blocking};
+use crate::{Config, Connection, Error, ErrorKind, Result, Wait, blocking};
 
 /// A peer that overspends takes receives that it shares with others. They then repeat their sends
 /// after this time, for as long as it takes.
@@ -92,7 +93,10 @@ pub(crate) async fn accept(
     private_data: &[u8],
 ) -> Result<Connection> {
     let peer = Greeting::decode(private_data).map_err(|error| refuse(&cm.id, error))?;
-    let place = admission.admit(&config).await.map_err(|error| refuse(&cm.id, error))?;
+    let place = admission
+        .admit(&config, &peer_info(&cm.id))
+        .await
+        .map_err(|error| refuse(&cm.id, error))?;
     // A queue spins as its user asked. A task for each peer must not.
     let config = if place.ticket.is_some() { config.wait(Wait::Sleep) } else { config };
     let sharing = place.ticket.clone().map(|ticket| (srqs, ticket));
@@ -169,13 +173,6 @@ fn with_own_queues(config: &Config, id: &CmId) -> Result<(Config, RcFabric)> {
     Ok((config.clone(), RcFabric::new(id, config)?))
 }
 
-fn explain_rejection(error: verbstream_verbs::Error, private_data: &[u8]) -> Error {
-    match Hello::decode(private_data) {
-        Ok(_) | Err(HandshakeError::OtherProtocol) => Error::verbs(error),
-        Err(reason) => Error::handshake(reason),
-    }
-}
-
 fn start(
     Prepared { mut fabric, config, hello: ours }: Prepared,
     events: Events,
@@ -202,9 +199,7 @@ fn start(
         None => (Link::new(role, config.queue_depth, hello.depth), Watch::Itself),
     };
     let device = Some(fabric.domain.device().name().to_owned());
-    let [local_addr, addr] =
-        [events.cm.id.local_addr(), events.cm.id.peer_addr()].map(|addr| addr.map(rdma_addr));
-    let peer = PeerInfo { transport: Transport::Rdma, addr, cred: None };
+    let (local_addr, peer) = (events.cm.id.local_addr().map(rdma_addr), peer_info(&events.cm.id));
     let monitor = RcMonitor::new(events, incoming.as_ref().map(|it| it.pool.clone()));
     let loans = incoming.map(|incoming| link::Loans { incoming, terms, carrier: carrier::new });
     let setup = Setup {

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use verbstream_verbs::CmId;
 
-use crate::addr::{AddrKind, HostPort};
+use crate::addr::{AddrKind, HostPort, first_success};
 use crate::nic::Cm;
 use crate::{Addr, Config, Error, ErrorKind, Result, blocking};
 
@@ -19,8 +19,10 @@ pub(super) async fn open<T, F: Future<Output = Result<T>>>(
     endpoint: &HostPort,
     attempt: impl Fn(SocketAddr) -> F,
 ) -> Result<T> {
-    let attempts = endpoint.first_success(None, AddrKind::RdmaUd, attempt);
     let limit = config.handshake_timeout;
+    let attempts = async {
+        first_success(&endpoint.resolve(limit).await?, None, AddrKind::RdmaUd, attempt).await
+    };
     tokio::time::timeout(limit, attempts).await.unwrap_or_else(|_| {
         let error = Error::timed_out("no answer came", limit, "handshake_timeout");
         Err(error.at(Addr(AddrKind::RdmaUd(endpoint.clone()))))

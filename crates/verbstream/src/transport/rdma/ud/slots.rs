@@ -50,7 +50,7 @@ impl UdReceiveSlots {
         let pair = UdQueuePair::new(cm, Capacity::new(1, slots as u32), config)?;
         let slots = ReceiveSlots::new(&pair.domain, slots, SLOT_LEN, HEADER_AT..SLOT_LEN);
         let slots = slots.map_err(|error| or_lower(error, "queue_depth"))?;
-        let max_len = config.max_message_size.min(MAX_PAYLOAD);
+        let max_len = config.receive_limit().min(MAX_PAYLOAD);
         let mut this = Self { pair, slots, device_port, port, scope_id, max_len };
         this.refill().map(|()| this)
     }

@@ -66,7 +66,7 @@ impl SocketReader {
             // SAFETY: the mapping is new, and this module writes only taken slots.
             pool: unsafe { SlotPool::new(Arc::new(memory), slots, stride) },
             slot_size,
-            max_len: slot_size.min(config.max_message_size),
+            max_len: slot_size.min(config.receive_limit()),
             overflows: vec![0; MAX_WIDTH * MAX_ARRIVAL_LEN].into(),
             parked: VecDeque::with_capacity(MAX_WIDTH),
         };

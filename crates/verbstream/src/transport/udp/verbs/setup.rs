@@ -23,7 +23,7 @@ pub(in crate::transport::udp) fn open(
 ) -> Result<(PacketQueue, String)> {
     let interface = common_interface(destinations)?;
     let port = EthernetPort::of_interface(interface).map_err(Error::verbs)?;
-    let max_len = config.udp.slot_size.min(config.max_message_size);
+    let max_len = config.udp.slot_size.min(config.receive_limit());
     let mut queue = fit(config, &port, FrameParser { max_len, interface })?;
     for destination in destinations {
         let rule = FlowRule::udp(destination.socket.local_addr());

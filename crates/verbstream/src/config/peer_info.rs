@@ -1,5 +1,8 @@
 //! Who is at the other end of a connection.
 
+#[cfg(feature = "tls")]
+use rustls::pki_types::CertificateDer;
+
 use crate::{Addr, Transport};
 
 /// Who a peer is.
@@ -8,9 +11,31 @@ pub struct PeerInfo {
     pub(crate) transport: Transport,
     pub(crate) addr: Option<Addr>,
     pub(crate) cred: Option<PeerCred>,
+    #[cfg(feature = "tls")]
+    pub(crate) certificates: Option<std::sync::Arc<[CertificateDer<'static>]>>,
 }
 
 impl PeerInfo {
+    pub(crate) fn new(transport: Transport, addr: Option<Addr>) -> Self {
+        Self {
+            transport,
+            addr,
+            cred: None,
+            #[cfg(feature = "tls")]
+            certificates: None,
+        }
+    }
+
+    pub(crate) fn of_process(cred: PeerCred) -> Self {
+        Self { cred: Some(cred), ..Self::new(Transport::Shm, None) }
+    }
+
+    /// The chain that TLS has verified, with the peer's own certificate first. A client has one only if the
+    /// listener asks for it. It stays when `auto://` moves the connection.
+    #[cfg(feature = "tls")]
+    pub fn certificates(&self) -> Option<&[CertificateDer<'static>]> {
+        self.certificates.as_deref()
+    }
     /// Its address, over RDMA and TCP.
     pub fn addr(&self) -> Option<&Addr> {
         self.addr.as_ref()
