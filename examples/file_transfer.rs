@@ -1,7 +1,7 @@
-//! Copies a file by RDMA read, with a progress bar and a checksum.
+//! Copies a file by remote reads, with a progress bar and a checksum.
 //!
-//!     cargo run --release --example file_transfer serve rdma://0.0.0.0:7471 FILE
-//!     cargo run --release --example file_transfer fetch rdma://HOST:7471 COPY
+//!     cargo run --release --example file_transfer serve auto://0.0.0.0:7471 FILE
+//!     cargo run --release --example file_transfer fetch auto://HOST:7471 COPY
 //!
 //! The server exposes a few parts of the file at a time, so a file of any size fits in the locked
 //! memory of an ordinary user. It serves one client, whoever that is, and exits.
@@ -33,7 +33,7 @@ async fn main() -> std::process::ExitCode {
     let outcome = match args.as_slice() {
         [role, addr, path] if role == "serve" => serve(addr, path).await,
         [role, addr, path] if role == "fetch" => fetch(addr, path).await,
-        _ => Err("usage: file_transfer serve|fetch rdma://HOST:PORT FILE".into()),
+        _ => Err("usage: file_transfer serve|fetch ADDRESS FILE".into()),
     };
     outcome.inspect_err(|error| eprintln!("file_transfer: {error}")).map_or(1, |()| 0).into()
 }

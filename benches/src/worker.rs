@@ -25,6 +25,12 @@ enum Link {
     RemoteRead,
     /// RDMA writes to it; rate only
     RemoteWrite,
+    /// Random spans of its --region; rate only
+    Spans,
+    /// The same spans, copied within one process
+    SpansMemcpy,
+    /// The same, through a `TcpStream`
+    SpansTcp,
     /// That transport, with --peers in one queue
     FanIn,
     /// The guide's server, with --peers clients that each await a burst of --send-batch; rate only
@@ -117,6 +123,9 @@ impl Worker {
                 Link::RemoteWrite => {
                     remote_memory::run(Operation::Write, &job, role, &address, options).await
                 }
+                Link::Spans => links::spans::run(&job, role, &address, options).await,
+                Link::SpansMemcpy => links::spans::run_memcpy(&job, role, &address, options).await,
+                Link::SpansTcp => links::spans::run_tcp(&job, role, &address, options).await,
                 Link::FanIn => links::fan_in::run(&job, role, &address, options).await,
                 Link::Echo => links::echo::run(&job, role, &address, options.peers).await,
                 Link::EchoUnix => links::echo::run_unix(&job, role, &address, options.peers).await,

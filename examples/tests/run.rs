@@ -66,6 +66,23 @@ async fn key_value_answers_all_but_the_stalled_client(addr: &str) {
     assert_eq!(output("key_value", addr).await, expected);
 }
 
+async fn page_cache_serves_many_readers(addr: &str) {
+    let server = Server::start("page_cache", &["serve", addr]).await;
+    let read = async |page: u32| {
+        let output = example("page_cache")
+            .args(["read", &server.addr, &page.to_string(), "1023"])
+            .output()
+            .await
+            .unwrap();
+        assert_eq!(
+            String::from_utf8_lossy(&output.stdout),
+            format!("this is page {page}\nthis is page 1023\n"),
+            "{output:?}"
+        );
+    };
+    futures::future::join_all((0..3).map(read)).await;
+}
+
 async fn pipeline_shouts_the_warnings(addr: &str) {
     assert_eq!(output("pipeline", addr).await, "WARN: DISK IS SLOW\nWARN: LINK FLAPPED\n");
 }
@@ -82,6 +99,7 @@ on_each_transport!(
     http2_greets_each_name,
     key_value_answers_all_but_the_stalled_client,
     metrics_exports_each_counter,
+    page_cache_serves_many_readers,
     pipeline_shouts_the_warnings,
     give_way_pauses_for_requests,
 );

@@ -52,7 +52,8 @@ fn count_all(save: bool) -> Result<()> {
 
 fn count(name: &str) -> Result<f64> {
     ensure!(!cfg!(debug_assertions), "the counts are those of an optimised build; add `--release`");
-    let rounds = if name.contains("/reply/") { LINK_ROUNDS } else { ROUNDS };
+    let rounds =
+        if name.contains("/reply/") || name.contains("/spans/") { LINK_ROUNDS } else { ROUNDS };
     let [short, long] = rounds.map(|rounds| instructions(name, rounds));
     Ok((long? - short?) / ((rounds[1] - rounds[0]) * work::ROUND) as f64)
 }

@@ -5,6 +5,7 @@ use std::hint::black_box;
 use anyhow::{Context, Result, bail, ensure};
 use futures::{SinkExt, StreamExt};
 use rustix::thread::{Timespec, nanosleep};
+use verbstream::remote::{Access, Region, Span};
 use verbstream::{Config, Connection, RecvQueue, SendQueue};
 
 /// The messages of one round. They fit the default window.
@@ -20,6 +21,9 @@ pub(crate) async fn run(name: &str, rounds: usize) -> Result<()> {
     let setting = word();
     if receive == "reply" {
         return converse(setting, &messages, rounds).await;
+    }
+    if receive == "spans" {
+        return read_spans(setting, rounds).await;
     }
     let (tx, mut rx) = open(setting).await?;
     let mut sender = Sender::new(tx, send, &messages)?;
@@ -178,14 +182,7 @@ async fn ping_pong(tx: &SendQueue, rx: &mut RecvQueue, messages: &[Vec<u8>]) -> 
 
 /// Requests and replies over a link, where each direction carries the other's credit.
 async fn converse(setting: &str, messages: &[Vec<u8>], rounds: usize) -> Result<()> {
-    let (addr, client) = match setting {
-        "tcp" => ("tcp://127.0.0.1:0", Config::new()),
-        "rdma" => ("rdma://192.0.2.2:0", Config::new().local_addr([192, 0, 2, 1].into())),
-        _ => bail!("{setting:?} is no link"),
-    };
-    let listener = Config::new().listen(addr).await?;
-    let mut client = client.connect(listener.local_addr()).await?;
-    let mut server = listener.accept().await?;
+    let (mut client, mut server) = link(setting).await?;
     let (mut from, mut to, is_late) = (client.split(), server.split(), setting == "rdma");
     for _ in 0..rounds {
         for message in messages {
@@ -199,6 +196,31 @@ async fn converse(setting: &str, messages: &[Vec<u8>], rounds: usize) -> Result<
             }
             (from, to) = (to, from);
         }
+    }
+    Ok(())
+}
+
+async fn link(setting: &str) -> Result<(Connection, Connection)> {
+    let (addr, client) = match setting {
+        "tcp" => ("tcp://127.0.0.1:0", Config::new()),
+        "rdma" => ("rdma://192.0.2.2:0", Config::new().local_addr([192, 0, 2, 1].into())),
+        _ => bail!("{setting:?} is no link"),
+    };
+    let listener = Config::new().listen(addr).await?;
+    Ok((client.connect(listener.local_addr()).await?, listener.accept().await?))
+}
+
+/// Spans of 4 KiB, of which no two adjoin.
+async fn read_spans(setting: &str, rounds: usize) -> Result<()> {
+    const PAGE: usize = 4096;
+    let (mut client, mut server) = link(setting).await?;
+    let (memory, owner) = (client.split().1.remote_memory()?, server.split().1.remote_memory()?);
+    let exposure = owner.expose(Region::new(PAGE)?, Access::READ).await?;
+    let mut buffer = memory.pool(1, PAGE).await?.acquire().await;
+    for _ in 0..rounds {
+        buffer = memory
+            .read_spans(exposure.descriptor(), &[Span::new(0, 0, PAGE); ROUND], buffer)
+            .await?;
     }
     Ok(())
 }

@@ -14,6 +14,7 @@ pub(super) fn rows() -> Vec<Row> {
         round_trip(),
         remote("rdma-read", "rdma, 64 KiB reads", "remote-read", "ib_read_bw"),
         remote("rdma-write", "rdma, 64 KiB writes", "remote-write", "ib_write_bw"),
+        spans(),
         row(
             "rdma-fan-in",
             "rdma, 64 B, one busy peer of 200 in one queue",
@@ -113,6 +114,25 @@ fn remote(name: &'static str, title: &'static str, link: &str, peer: &'static st
          perftest posts up to 128, on one buffer, and polls. Neither reads the payload while timed.",
         Timed::new(Metric::BytesPerSecond { size: 64 << 10 }, RUNS, cases)
             .target(AtLeast(0.9), peer),
+    )
+}
+
+fn spans() -> Row {
+    let cases = vec![
+        Case::worker(
+            SUBJECT,
+            8_192,
+            "rate --link spans --size 4096 --send-batch 1024 --region 4194304",
+        ),
+        Case::new("ib_read_bw", 8_192, Program::Bandwidth("ib_read_bw", "-s 4096")),
+    ];
+    let timed = Timed::new(Metric::BytesPerSecond { size: 4096 }, 5, cases)
+        .target(AtLeast(0.9), "ib_read_bw");
+    row(
+        "rdma-spans",
+        "rdma, spans of 4 KiB",
+        "Random spans of 4 MiB, 1,024 in a call. perftest reads one span again and again.",
+        timed,
     )
 }
 

@@ -76,6 +76,27 @@ impl Timed {
         Self::new(Metric::MessagesPerSecond, 5, cases).target(Bound::AtLeast(least), socket)
     }
 
+    /// Random spans of 1 GiB, 16 MiB in a call, against the `bare` link and against UCX.
+    pub(super) fn spans(
+        size: u32,
+        (bare, link): (&'static str, &str),
+        environment: &'static [(&'static str, &'static str)],
+    ) -> Self {
+        let (work, count) = (
+            format!("rate --size {size} --send-batch {} --link", (16 << 20) / size),
+            (1 << 30) / u64::from(size),
+        );
+        let ucx = Program::Ucx { arguments: format!("-t ucp_get -s {size}"), environment };
+        let cases = vec![
+            Case::worker(SUBJECT, count, format!("{work} spans")),
+            Case::worker(bare, count, format!("{work} {link}")),
+            Case::new("UCX", count / 8, ucx),
+        ];
+        Self::new(Metric::BytesPerSecond { size }, 5, cases)
+            .target(Bound::AtLeast(0.9), bare)
+            .target(Bound::AtLeast(1.0), "UCX")
+    }
+
     pub(super) fn target(mut self, bound: Bound, against: &'static str) -> Self {
         self.targets.push(Target { bound, against });
         self
@@ -218,3 +239,6 @@ impl fmt::Display for Row {
 
 pub(super) const ECHO_NOTE: &str = "Echoes of 64 B. The clients are tasks of one thread, and each awaits all the answers \
     to its burst. The socket's server answers all of one read with one write.";
+
+pub(super) const SPANS_NOTE: &str =
+    "Random spans of 1 GiB, 16 MiB in a call. UCX reads one cached span again and again.";

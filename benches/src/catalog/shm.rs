@@ -2,7 +2,7 @@
 
 use super::row::Bound::{AtLeast, AtMost, Below};
 use super::row::{
-    Bound, Case, ECHO_NOTE, Metric, Program, Row, RowKind, SUBJECT, Timed, Transport,
+    Bound, Case, ECHO_NOTE, Metric, Program, Row, RowKind, SPANS_NOTE, SUBJECT, Timed, Transport,
 };
 
 const RUNS: u32 = 5;
@@ -31,6 +31,18 @@ pub(super) fn rows() -> Vec<Row> {
         loans("shm-loan-1m", "shm, loans of 1 MiB", 1 << 20),
         loans("shm-loan-16m", "shm, loans of 16 MiB", 16 << 20),
         hand_over(),
+        row(
+            "shm-spans-4k",
+            "shm, spans of 4 KiB",
+            SPANS_NOTE,
+            Timed::spans(4 << 10, ("memcpy", "spans-memcpy"), &[]),
+        ),
+        row(
+            "shm-spans-64k",
+            "shm, spans of 64 KiB",
+            SPANS_NOTE,
+            Timed::spans(64 << 10, ("memcpy", "spans-memcpy"), &[]),
+        ),
         size_sweep(),
         byte_streams(
             "shm-io-latency",

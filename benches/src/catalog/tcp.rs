@@ -1,9 +1,12 @@
 //! The rows over TCP, on loopback.
 
 use super::row::Bound::{AtLeast, AtMost};
-use super::row::{Case, ECHO_NOTE, Metric, Program, Row, RowKind, SUBJECT, Timed, Transport};
+use super::row::{
+    Case, ECHO_NOTE, Metric, Program, Row, RowKind, SPANS_NOTE, SUBJECT, Timed, Transport,
+};
 
 const RUNS: u32 = 5;
+const UCX_OVER_TCP: &[(&str, &str)] = &[("UCX_TLS", "tcp"), ("UCX_NET_DEVICES", "lo")];
 const FRAMED: &str = "Framed<TcpStream>";
 const BARE: &str = "TcpStream";
 
@@ -20,6 +23,18 @@ pub(super) fn rows() -> Vec<Row> {
         echo("tcp-echo-1000x64", "tcp, echo server, 1,000 clients, bursts of 64", 1_000, 64),
         bandwidth("tcp-64k", "tcp, 64 KiB", 64 << 10),
         bandwidth("tcp-1m", "tcp, 1 MiB", 1 << 20),
+        row(
+            "tcp-spans-4k",
+            "tcp, spans of 4 KiB",
+            SPANS_NOTE,
+            Timed::spans(4 << 10, (BARE, "spans-tcp"), UCX_OVER_TCP),
+        ),
+        row(
+            "tcp-spans-64k",
+            "tcp, spans of 64 KiB",
+            SPANS_NOTE,
+            Timed::spans(64 << 10, (BARE, "spans-tcp"), UCX_OVER_TCP),
+        ),
         under_tls(
             "tls-batch",
             "tls, 64 B, batches of 64",
@@ -84,14 +99,13 @@ fn under_tls(
 }
 
 fn single() -> Row {
-    let environment = &[("UCX_TLS", "tcp"), ("UCX_NET_DEVICES", "lo")];
     let cases = vec![
         Case::worker(SUBJECT, 3_200_000, "rate"),
         Case::new("libzmq", 640_000, Program::Zmq("rate --link zmq")),
         Case::new(
             "UCX",
             64_000,
-            Program::Ucx { arguments: "-t ucp_am_bw -s 64".into(), environment },
+            Program::Ucx { arguments: "-t ucp_am_bw -s 64".into(), environment: UCX_OVER_TCP },
         ),
     ];
     let timed = Timed::new(Metric::MessagesPerSecond, RUNS, cases);

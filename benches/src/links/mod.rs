@@ -12,6 +12,7 @@ pub(crate) mod options;
 pub(crate) mod remote_memory;
 mod rendezvous;
 pub(crate) mod ring;
+pub(crate) mod spans;
 mod tls;
 pub(crate) mod udp;
 pub(crate) mod verbstream;

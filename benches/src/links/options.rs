@@ -39,6 +39,9 @@ pub(crate) struct LinkOptions {
     /// The peers of a fan-in, of which one is busy, or the pipelining clients of a key-value server
     #[arg(long, default_value_t = 1)]
     pub(crate) peers: u32,
+    /// The bytes of the region that spans are read from, a power of two
+    #[arg(long, default_value_t = 1 << 30)]
+    pub(crate) region: usize,
     /// Has a UDP sender write each packet by itself
     #[arg(long)]
     pub(crate) no_gso: bool,

@@ -8,6 +8,7 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 
 const HUGE_PAGE_LEN: usize = 2 << 20;
 const READ_WRITE: libc::c_int = libc::PROT_READ | libc::PROT_WRITE;
@@ -120,6 +121,22 @@ impl Memory {
             mapped_len: len,
             placement_errno: None,
             owner: Some(Box::new(owner)),
+        })
+    }
+
+    /// The bytes of `range`, which is not empty. They keep the whole alive.
+    pub fn slice(self: &Arc<Self>, range: Range<usize>) -> Arc<Self> {
+        assert!(range.start < range.end && range.end <= self.len);
+        if range.len() == self.len {
+            return self.clone();
+        }
+        let (start, len) = (self.at(range.start).as_ptr(), range.len());
+        Arc::new(Self {
+            start,
+            len,
+            mapped_len: len,
+            placement_errno: None,
+            owner: Some(Box::new(self.clone())),
         })
     }
 

@@ -17,6 +17,7 @@ mod loan;
 mod offer;
 mod packer;
 mod packet;
+mod remote;
 mod session;
 mod stream;
 
@@ -37,10 +38,11 @@ pub use loan::{
 pub use offer::{Choice, OFFER_LEN, Offer, TOKEN_LEN, Token};
 pub use packer::{Packer, copy_message};
 pub use packet::{HEADROOM, PacketHeader, Records, loans_of, lone_message_of, write_record_header};
+pub use remote::{MAX_RANGES, MAX_REQUESTS, RegionOffer, RemoteHead, RemoteKind, RemoteNotice};
 pub use session::Session;
 pub use stream::{
     MAX_CHUNK_LEN, PREFIX_LEN, chunk_prefix, first_chunk, first_packet, first_progress,
-    length_prefix, may_start_hello, progress_prefix,
+    first_remote_chunk, length_prefix, may_start_hello, progress_prefix, remote_prefix,
 };
 
 /// The most send contexts in one direction of a connection.

@@ -41,6 +41,18 @@ pub fn first_progress(stream: &[u8]) -> Option<u64> {
     (prefix >> 62 == 1).then_some(prefix ^ 1 << 62)
 }
 
+/// The prefix of `len` bytes of [remote memory's frames](crate::RemoteHead), which are not padded.
+pub fn remote_prefix(len: usize) -> [u8; PREFIX_LEN] {
+    (1 << 61 | len as u64).to_le_bytes()
+}
+
+/// That length, if `stream` starts with such a prefix.
+#[inline]
+pub fn first_remote_chunk(stream: &[u8]) -> Option<usize> {
+    let prefix = u64::from_le_bytes(*stream.first_chunk()?);
+    (prefix >> 32 == 1 << 29).then_some(prefix as u32 as usize)
+}
+
 /// The first packet of `stream`, without its prefix, or `None` if not all of it has come.
 #[inline]
 pub fn first_packet(stream: &[u8]) -> Result<Option<&[u8]>, Violation> {

@@ -34,7 +34,7 @@ mod word;
 pub use claim::Claim;
 pub use context::{ClaimError, Context};
 pub use doorbell::{Doorbell, Rung};
-pub use memory::Memory;
+pub use memory::{Memory, prefetch};
 pub use reader::{Corrupt, Reader, Record};
 pub use reservation::{Part, Reservation, Voided};
 

@@ -247,9 +247,9 @@ impl Memory {
     }
 }
 
-/// Asks for the cache line `OFFSET` bytes after `address`, to read it soon.
+/// Asks for the cache line at an address, to read it soon.
 #[inline]
-pub(crate) fn prefetch(_address: *const u8) {
+pub fn prefetch(_address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch never faults, and SSE is part of x86-64.
     unsafe {

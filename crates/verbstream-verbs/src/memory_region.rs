@@ -32,6 +32,14 @@ impl MemoryRegion {
         memory: Arc<Memory>,
         flags: c_uint,
     ) -> Result<Self> {
+        Self::with_access(domain, memory, sys::IBV_ACCESS_LOCAL_WRITE | flags)
+    }
+
+    pub(crate) fn with_access(
+        domain: &ProtectionDomain,
+        memory: Arc<Memory>,
+        access: c_uint,
+    ) -> Result<Self> {
         if domain.device().verbs().hides_pages() && !memory.has_whole_pages() {
             return Err(Error::invalid(
                 "cannot register part of a page, since this system's protection against `fork` would \
@@ -39,10 +47,11 @@ impl MemoryRegion {
             ));
         }
         let register = domain.device().verbs().ibv_reg_mr;
-        let open_to_peers = flags & !sys::IBV_ACCESS_RELAXED_ORDERING != 0;
+        let open_to_peers =
+            access & !(sys::IBV_ACCESS_LOCAL_WRITE | sys::IBV_ACCESS_RELAXED_ORDERING) != 0;
         // A peer must not reach the rest of the last page.
         let len = if open_to_peers { memory.len() } else { memory.mapped_len() };
-        let (start, access) = (memory.as_ptr().cast(), sys::IBV_ACCESS_LOCAL_WRITE | flags);
+        let start = memory.as_ptr().cast();
         // SAFETY: the domain is alive, and the mapping outlives the registration.
         let region = unsafe { register(domain.as_ptr(), start, len, access) };
         let handle = Handle::created(region)
@@ -109,13 +118,18 @@ impl MemoryRegion {
         Ok((0..count).map(carve).collect())
     }
 
+    /// Whether it was registered in `domain`.
+    pub fn is_in(&self, domain: &ProtectionDomain) -> bool {
+        self.domain.as_ptr() == domain.as_ptr()
+    }
+
     pub(crate) fn as_ptr(&self) -> *mut sys::ibv_mr {
         self.handle.as_ptr()
     }
 
     #[inline]
     pub(crate) fn check_domain(&self, domain: &ProtectionDomain) -> Result<()> {
-        if self.domain.as_ptr() != domain.as_ptr() {
+        if !self.is_in(domain) {
             return Err(Error::invalid(
                 "the memory belongs to another protection domain; register it in the queue pair's",
             ));

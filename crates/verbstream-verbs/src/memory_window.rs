@@ -56,11 +56,15 @@ impl MemoryWindow {
         access: RemoteAccess,
     ) -> Result<Self> {
         let window = OwnedWindow::new(domain)?;
-        let region = MemoryRegion::new(domain, memory, sys::IBV_ACCESS_MW_BIND)?;
+        let region = domain.register_for_windows(memory)?;
         Ok(Self::over(window, Arc::new(region), access))
     }
 
-    fn over(window: OwnedWindow, region: Arc<MemoryRegion>, access: RemoteAccess) -> Self {
+    pub(crate) fn over(
+        window: OwnedWindow,
+        region: Arc<MemoryRegion>,
+        access: RemoteAccess,
+    ) -> Self {
         // SAFETY: the window was just created.
         let unbound = unsafe { (*window.handle.as_ptr()).rkey };
         let range = 0..region.memory().len();
@@ -92,16 +96,22 @@ impl MemoryWindow {
     ///
     /// If `range` is empty, or not inside the memory.
     pub fn move_to(&mut self, range: Range<usize>) -> Result<()> {
+        self.open_only(range)?;
+        if std::mem::take(self.was_bound.get_mut()) {
+            // SAFETY: the window is ours. A bind names it by this field, which the library leaves to us.
+            unsafe { (*self.window.handle.as_ptr()).rkey = self.key };
+        }
+        self.key = Self::next_key(self.key);
+        Ok(())
+    }
+
+    pub(crate) fn open_only(&mut self, range: Range<usize>) -> Result<()> {
         if range.is_empty() || range.end > self.region.memory().len() {
             return Err(Error::invalid(format!(
                 "cannot open bytes {range:?}; stay inside the memory"
             )));
         }
-        if std::mem::take(self.was_bound.get_mut()) {
-            // SAFETY: the window is ours. A bind names it by this field, which the library leaves to us.
-            unsafe { (*self.window.handle.as_ptr()).rkey = self.key };
-        }
-        (self.range, self.key) = (range, Self::next_key(self.key));
+        self.range = range;
         Ok(())
     }
 

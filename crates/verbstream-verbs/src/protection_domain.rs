@@ -79,6 +79,27 @@ impl ProtectionDomain {
         MemoryWindow::new(self, memory, access)
     }
 
+    /// Like [`register_remote`](Self::register_remote) for reads alone, so the pages may be read-only.
+    pub fn register_read_only(&self, memory: Arc<Memory>) -> Result<MemoryRegion> {
+        MemoryRegion::with_access(self, memory, sys::IBV_ACCESS_REMOTE_READ)
+    }
+
+    /// Registers `memory` for any number of [windows](Self::window_over).
+    pub fn register_for_windows(&self, memory: Arc<Memory>) -> Result<MemoryRegion> {
+        MemoryRegion::new(self, memory, sys::IBV_ACCESS_MW_BIND)
+    }
+
+    /// A window on that `range` of such a region. Soft-RoCE does not keep a peer to the range.
+    pub fn window_over(
+        &self,
+        region: Arc<MemoryRegion>,
+        range: std::ops::Range<usize>,
+        access: RemoteAccess,
+    ) -> Result<MemoryWindow> {
+        let mut window = MemoryWindow::over(OwnedWindow::new(self)?, region, access);
+        window.open_only(range).map(|()| window)
+    }
+
     /// Whether [`window`](Self::window) works, unless the domain's [`Placement`] rules windows out.
     ///
     /// The first call on a device finds out by making one. Cards refuse in many ways, so any failure

@@ -53,6 +53,11 @@ impl Lifecycle {
         self.outcome.get()
     }
 
+    /// What calls fail with, once it is over.
+    pub(crate) fn fault(&self) -> Option<Error> {
+        self.outcome().map(|outcome| outcome.clone().err().unwrap_or_else(Error::closed))
+    }
+
     #[inline]
     pub(crate) fn is_over(&self) -> bool {
         self.outcome().is_some()

@@ -47,6 +47,7 @@ mod error;
 mod fan_in;
 mod link;
 mod listener;
+mod memory_file;
 mod nic;
 mod open;
 mod recv;

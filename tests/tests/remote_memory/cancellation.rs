@@ -10,16 +10,17 @@ use verbstream_tests::*;
 
 use crate::support::*;
 
-lab_tests!(
-    a_cancelled_read_leaves_its_buffer_alone_once_it_is_back,
+every_way!(
     a_forgotten_read_keeps_its_memory,
     a_cancelled_expose_lets_go_of_its_region,
     the_users_own_memory_is_written_from_and_let_go,
     the_users_own_memory_is_exposed_and_let_go,
     a_forgotten_exposure_stays_mapped,
 );
+lab_tests!(a_cancelled_read_leaves_its_buffer_alone_once_it_is_back,);
 lab_tests!(
-    roce: a_cancelled_read_keeps_its_buffer_until_the_device_has_finished,
+    roce:
+    a_cancelled_read_keeps_its_buffer_until_the_device_has_finished,
     cancelled_operations_give_up_their_turns_and_deliver_nothing,
 );
 
@@ -32,7 +33,7 @@ fn own(mut bytes: Vec<u8>) -> (Region, oneshot::Receiver<()>) {
 }
 
 async fn a_cancelled_read_keeps_its_buffer_until_the_device_has_finished() {
-    let (client, server) = pair().await;
+    let (client, server) = Way::RDMA.pair().await;
     let exposure = server.expose(4 * MIB, Access::READ).await;
     let pool = client.memory.pool(1, 4 * MIB).await.unwrap();
     // A round trip, so that the read is posted as soon as it is polled.
@@ -43,7 +44,7 @@ async fn a_cancelled_read_keeps_its_buffer_until_the_device_has_finished() {
 }
 
 async fn a_cancelled_read_leaves_its_buffer_alone_once_it_is_back() {
-    let (client, server) = pair().await;
+    let (client, server) = Way::RDMA.pair().await;
     let exposure = server.expose(MIB, Access::READ).await;
     let (from, pool) = (exposure.descriptor(), client.memory.pool(1, MIB).await.unwrap());
     let link = Netem::on("lab1", "rate 4mbit");
@@ -58,8 +59,8 @@ async fn a_cancelled_read_leaves_its_buffer_alone_once_it_is_back() {
     assert!(buffer.iter().all(|&byte| byte == 1));
 }
 
-async fn a_forgotten_read_keeps_its_memory() {
-    let (client, server) = pair().await;
+async fn a_forgotten_read_keeps_its_memory(way: Way) {
+    let (client, server) = way.pair().await;
     let exposure = server.expose(MIB, Access::READ).await;
     let (region, mut freed) = own(vec![0; MIB]);
     let buffer = client.memory.register(region, MIB).await.unwrap().remove(0);
@@ -84,8 +85,8 @@ async fn cancelled_operations_give_up_their_turns_and_deliver_nothing() {
     expect_end(&mut server.rx).await;
 }
 
-async fn a_cancelled_expose_lets_go_of_its_region() {
-    let (client, mut server) = pair().await;
+async fn a_cancelled_expose_lets_go_of_its_region(way: Way) {
+    let (client, mut server) = way.pair().await;
     for n in 0..10 {
         let (region, freed) = own(vec![0; 64]);
         drop(poll_once(client.memory.expose(region, Access::WRITE)).await);
@@ -95,8 +96,8 @@ async fn a_cancelled_expose_lets_go_of_its_region() {
     }
 }
 
-async fn the_users_own_memory_is_written_from_and_let_go() {
-    let (client, server) = pair().await;
+async fn the_users_own_memory_is_written_from_and_let_go(way: Way) {
+    let (client, server) = way.pair().await;
     let exposure = server.expose(2500, Access::WRITE).await;
     let (region, mut freed) = own(patterned(1, 2500));
     let buffers = client.memory.register(region, 1000).await.unwrap();
@@ -109,8 +110,8 @@ async fn the_users_own_memory_is_written_from_and_let_go() {
     freed.await.unwrap_err();
 }
 
-async fn the_users_own_memory_is_exposed_and_let_go() {
-    let (client, server) = pair().await;
+async fn the_users_own_memory_is_exposed_and_let_go(way: Way) {
+    let (client, server) = way.pair().await;
     let (region, mut freed) = own(b"0123456".to_vec());
     let exposure = server.memory.expose(region, Access::WRITE).await.unwrap();
     client.memory.write(exposure.descriptor(), 4, client.buffer(b"abc").await).await.unwrap();
@@ -120,8 +121,8 @@ async fn the_users_own_memory_is_exposed_and_let_go() {
     freed.await.unwrap_err();
 }
 
-async fn a_forgotten_exposure_stays_mapped() {
-    let (client, server) = pair().await;
+async fn a_forgotten_exposure_stays_mapped(way: Way) {
+    let (client, server) = way.pair().await;
     let (region, mut freed) = own(vec![0; 8]);
     let exposure = server.memory.expose(region, Access::WRITE).await.unwrap();
     let target = exposure.descriptor();

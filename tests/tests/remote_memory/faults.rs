@@ -13,7 +13,7 @@ use verbstream_tests::*;
 
 use crate::support::*;
 
-lab_tests!(
+every_way!(
     a_wrong_key_ends_the_connection,
     a_descriptor_that_overstates_its_range_ends_the_connection,
     a_descriptor_that_overstates_its_rights_ends_the_connection,
@@ -21,15 +21,22 @@ lab_tests!(
     a_revoked_region_is_out_of_reach_when_it_comes_back,
     a_descriptor_is_useless_on_another_connection,
     a_refusal_fails_every_operation_behind_it_and_returns_the_buffers,
-    a_stalled_peer_delays_neither_a_write_nor_a_revocation,
     an_operation_that_gets_no_answer_fails,
     a_close_leaves_regions_and_buffers_readable,
 );
-lab_tests!(iwarp: a_peer_that_leaves_during_a_transfer_is_lost);
-lab_tests!(roce: a_killed_peer_fails_an_operation_that_waits);
+lab_tests!(a_stalled_peer_delays_neither_a_write_nor_a_revocation,);
+lab_tests!(
+    iwarp:
+    a_peer_that_leaves_during_a_transfer_is_lost,
+);
+lab_tests!(
+    roce:
+    a_killed_peer_fails_an_operation_that_waits,
+);
 
 /// Checks that `error` has ended both ends, and that the region is as it was.
 async fn expect_refused(
+    way: Way,
     error: Error,
     mention: &str,
     (mut client, mut server): (Side, Side),
@@ -48,7 +55,7 @@ async fn expect_refused(
     let owners = server.rx.recv().await.unwrap_err();
     assert!(owners.is_fatal());
     // An iWARP device may tell the owner only of a disconnect.
-    if !lab::is_iwarp() {
+    if !way.is_iwarp() {
         assert_error(&owners, ErrorKind::RemoteAccess, &["not exposed"]);
     }
     let region = exposure.revoke().await.unwrap();
@@ -70,29 +77,29 @@ fn with_wrong_key(exposure: &Exposure) -> Descriptor {
     altered(exposure, |bytes| bytes[4] ^= 1)
 }
 
-async fn a_wrong_key_ends_the_connection() {
-    let ends = pair().await;
+async fn a_wrong_key_ends_the_connection(way: Way) {
+    let ends = way.pair().await;
     let exposure = ends.1.expose(64, Access::WRITE).await;
     let error = write(&ends.0, with_wrong_key(&exposure), 0).await.unwrap_err();
-    expect_refused(error, "descriptor", ends, exposure).await;
+    expect_refused(way, error, "descriptor", ends, exposure).await;
 }
 
-async fn a_descriptor_that_overstates_its_range_ends_the_connection() {
-    let ends = pair().await;
+async fn a_descriptor_that_overstates_its_range_ends_the_connection(way: Way) {
+    let ends = way.pair().await;
     let exposure = ends.1.expose(64, Access::WRITE).await;
     // Just past the end, within the same page.
     let error = write(&ends.0, altered(&exposure, |bytes| bytes[16] += 1), 57).await.unwrap_err();
-    expect_refused(error, "write of 8 bytes at offset 57", ends, exposure).await;
+    expect_refused(way, error, "write of 8 bytes at offset 57", ends, exposure).await;
 }
 
-async fn a_descriptor_that_overstates_its_rights_ends_the_connection() {
+async fn a_descriptor_that_overstates_its_rights_ends_the_connection(way: Way) {
     let mut cases = vec![(Access::READ, Access::WRITE), (Access::WRITE, Access::READ)];
-    if !lab::is_iwarp() {
+    if !way.is_iwarp() {
         cases.iter_mut().for_each(|(_, given)| *given = *given | Access::ATOMIC);
         cases.push((Access::ATOMIC, Access::READ | Access::WRITE));
     }
     for (needed, given) in cases {
-        let (client, server) = pair().await;
+        let (client, server) = way.pair().await;
         let exposure = server.expose(64, given).await;
         let target = altered(&exposure, |bytes| bytes[1] = u8::MAX);
         let outcome = match needed {
@@ -102,12 +109,12 @@ async fn a_descriptor_that_overstates_its_rights_ends_the_connection() {
             Access::WRITE => write(&client, target, 0).await,
             _ => client.memory.fetch_add(target, 0, 1).await.map(drop),
         };
-        expect_refused(outcome.unwrap_err(), "descriptor", (client, server), exposure).await;
+        expect_refused(way, outcome.unwrap_err(), "descriptor", (client, server), exposure).await;
     }
 }
 
-async fn a_dropped_exposure_is_revoked_before_the_next_message() {
-    let (mut client, server) = pair().await;
+async fn a_dropped_exposure_is_revoked_before_the_next_message(way: Way) {
+    let (mut client, server) = way.pair().await;
     let (kept, dropped) =
         (server.expose(64, Access::READ).await, server.expose(64, Access::WRITE).await);
     let (target, buffer) = (dropped.descriptor(), client.buffer(b"late").await);
@@ -123,20 +130,20 @@ async fn a_dropped_exposure_is_revoked_before_the_next_message() {
     client.rx.recv().await.unwrap();
     let outcome = client.memory.write(target, 0, buffer).await;
     drop(reading);
-    expect_refused(outcome.unwrap_err(), "revoked", (client, server), kept).await;
+    expect_refused(way, outcome.unwrap_err(), "revoked", (client, server), kept).await;
 }
 
-async fn a_revoked_region_is_out_of_reach_when_it_comes_back() {
-    let ends = pair().await;
+async fn a_revoked_region_is_out_of_reach_when_it_comes_back(way: Way) {
+    let ends = way.pair().await;
     let first = ends.1.expose(64, Access::WRITE).await;
     let stale = first.descriptor();
     let again = ends.1.memory.expose(first.revoke().await.unwrap(), Access::WRITE).await.unwrap();
     let error = write(&ends.0, stale, 0).await.unwrap_err();
-    expect_refused(error, "revoked", ends, again).await;
+    expect_refused(way, error, "revoked", ends, again).await;
 }
 
-async fn a_descriptor_is_useless_on_another_connection() {
-    let ((owner, server), (stranger, _served)) = (pair().await, pair().await);
+async fn a_descriptor_is_useless_on_another_connection(way: Way) {
+    let ((owner, server), (stranger, _served)) = (way.pair().await, way.pair().await);
     let exposure = server.expose(8, Access::WRITE).await;
     let error = write(&stranger, exposure.descriptor(), 0).await.unwrap_err();
     assert_error(&error, ErrorKind::RemoteAccess, &["this peer"]);
@@ -144,8 +151,8 @@ async fn a_descriptor_is_useless_on_another_connection() {
     write(&owner, exposure.descriptor(), 0).await.unwrap();
 }
 
-async fn a_refusal_fails_every_operation_behind_it_and_returns_the_buffers() {
-    let (client, server) = pair().await;
+async fn a_refusal_fails_every_operation_behind_it_and_returns_the_buffers(way: Way) {
+    let (client, server) = way.pair().await;
     let exposure = server.expose(16, Access::WRITE).await;
     let pool = client.memory.pool(100, 8).await.unwrap();
     let writes = (0..100).map(|n| {
@@ -176,17 +183,18 @@ async fn a_killed_peer_fails_an_operation_that_waits() {
 }
 
 /// A client, and a server that is gone at once when its runtime is dropped.
-async fn pair_apart() -> (Side, Side, Runtime) {
+async fn pair_apart(way: Way) -> (Side, Side, Runtime) {
     let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
-    let listener = runtime.spawn(Transport::Rdma.listen()).await.unwrap();
-    let client = Transport::Rdma.client(narrow()).connect(listener.local_addr()).await.unwrap();
+    let listener = runtime.spawn(way.transport.listen()).await.unwrap();
+    let client =
+        way.transport.client(way.config(narrow())).connect(listener.local_addr()).await.unwrap();
     let client = Side::from(End::from(client));
     let server = Side::from(End::from(listener.accept().await.unwrap()));
     (client, server, runtime)
 }
 
-async fn an_operation_that_gets_no_answer_fails() {
-    let (client, server, runtime) = pair_apart().await;
+async fn an_operation_that_gets_no_answer_fails(way: Way) {
+    let (client, server, runtime) = pair_apart(way).await;
     let (exposure, buffer) = (server.expose(8, Access::READ).await, client.buffer(&[0]).await);
     // This blocks, so on one thread the read is posted before the disconnect is noticed.
     thread::spawn(move || drop(runtime)).join().unwrap();
@@ -195,7 +203,7 @@ async fn an_operation_that_gets_no_answer_fails() {
 }
 
 async fn a_stalled_peer_delays_neither_a_write_nor_a_revocation() {
-    let (mut client, server, runtime) = pair_apart().await;
+    let (mut client, server, runtime) = pair_apart(Way::RDMA).await;
     let (theirs, ours) =
         (server.expose(8, Access::WRITE).await, client.expose(8, Access::READ).await);
     queue(&server.tx, 0..1).await;
@@ -211,7 +219,7 @@ async fn a_stalled_peer_delays_neither_a_write_nor_a_revocation() {
 }
 
 async fn a_peer_that_leaves_during_a_transfer_is_lost() {
-    let (client, server, runtime) = pair_apart().await;
+    let (client, server, runtime) = pair_apart(Way::RDMA).await;
     let exposure = server.expose(4 * MIB, Access::WRITE).await;
     let buffer = client.buffer(&vec![1; 4 * MIB]).await;
     let _link = Netem::on("lab0", "rate 10mbit");
@@ -227,8 +235,8 @@ async fn a_peer_that_leaves_during_a_transfer_is_lost() {
     assert_error(&written.unwrap_err(), ErrorKind::PeerLost, &[]);
 }
 
-async fn a_close_leaves_regions_and_buffers_readable() {
-    let (client, server) = pair().await;
+async fn a_close_leaves_regions_and_buffers_readable(way: Way) {
+    let (client, server) = way.pair().await;
     let (exposure, buffer) = (server.expose(8, Access::READ).await, client.buffer(b"kept").await);
     client.tx.finish();
     drop((client, server.tx, server.memory));

@@ -1,23 +1,31 @@
 //! The handles themselves: what they refuse, what they keep open, and where they may go.
 
+use verbstream::ErrorKind;
 use verbstream::remote::*;
-use verbstream::{Connection, ErrorKind};
 use verbstream_tests::*;
 
 use crate::support::*;
 
-lab_tests!(
+every_way!(
     bad_input_is_refused_and_ends_nothing,
     a_pool_lends_each_buffer_once_and_wakes_a_waiter,
     the_handle_keeps_its_direction_open,
 );
-lab_tests!(roce: an_unaligned_atomic_is_refused_and_ends_nothing);
+every_way!(
+    roce:
+    an_unaligned_atomic_is_refused_and_ends_nothing,
+);
 
 #[test]
-fn shared_memory_has_no_remote_memory() {
+fn datagrams_have_no_remote_memory() {
     run(Flavor::CurrentThread, async {
-        let error = Connection::pair().unwrap().0.into_split().1.remote_memory().unwrap_err();
-        assert_error(&error, ErrorKind::Unsupported, &["rdma://"]);
+        let error = verbstream::Config::new()
+            .sender("udp://127.0.0.1:9")
+            .await
+            .unwrap()
+            .remote_memory()
+            .unwrap_err();
+        assert_error(&error, ErrorKind::Unsupported, &["connection"]);
         assert!(!error.is_fatal());
     });
 }
@@ -37,7 +45,8 @@ fn handles_are_send_and_sync_and_futures_are_send() {
     fn compiles<A>(_check: impl Fn(A)) {}
 
     handle::<(RemoteMemory, Region, Exposure, Descriptor, Access, Buffer, BufferPool)>();
-    shared::<(RemoteMemory, BufferPool)>();
+    handle::<(SharedRegion, SharedExposure, Span)>();
+    shared::<(RemoteMemory, BufferPool, SharedRegion)>();
     compiles(|(memory, exposure, pool): (RemoteMemory, Exposure, BufferPool)| {
         let (target, region) = (exposure.descriptor(), || Region::new(1).unwrap());
         let buffer = || pool.try_acquire().unwrap();
@@ -49,8 +58,8 @@ fn handles_are_send_and_sync_and_futures_are_send() {
     });
 }
 
-async fn bad_input_is_refused_and_ends_nothing() {
-    let (client, server) = pair().await;
+async fn bad_input_is_refused_and_ends_nothing(way: Way) {
+    let (client, server) = way.pair().await;
     let exposure = server.expose(16, Access::READ).await;
     let (memory, target) = (&client.memory, exposure.descriptor());
     let region = |len| Region::new(len).unwrap();
@@ -74,8 +83,8 @@ async fn bad_input_is_refused_and_ends_nothing() {
     memory.read(target, 0, client.buffer(&[0]).await).await.unwrap();
 }
 
-async fn an_unaligned_atomic_is_refused_and_ends_nothing() {
-    let (client, server) = pair().await;
+async fn an_unaligned_atomic_is_refused_and_ends_nothing(way: Way) {
+    let (client, server) = way.pair().await;
     let exposure = server.expose(16, Access::ATOMIC).await;
     let error = client.memory.fetch_add(exposure.descriptor(), 4, 1).await.unwrap_err();
     assert_error(&error, ErrorKind::InvalidInput, &["multiple of 8"]);
@@ -83,8 +92,8 @@ async fn an_unaligned_atomic_is_refused_and_ends_nothing() {
     assert_eq!(client.memory.fetch_add(exposure.descriptor(), 0, 1).await.unwrap(), 0);
 }
 
-async fn a_pool_lends_each_buffer_once_and_wakes_a_waiter() {
-    let (client, _server) = pair().await;
+async fn a_pool_lends_each_buffer_once_and_wakes_a_waiter(way: Way) {
+    let (client, _server) = way.pair().await;
     let pool = client.memory.pool(2, 8).await.unwrap();
     let (mut first, mut second) = (pool.acquire().await, pool.acquire().await);
     first.fill(1);
@@ -97,8 +106,8 @@ async fn a_pool_lends_each_buffer_once_and_wakes_a_waiter() {
     assert_eq!((&waiting.woken().await[..], &second[..]), (&[1; 8][..], &[2; 8][..]));
 }
 
-async fn the_handle_keeps_its_direction_open() {
-    let (Side { rx, tx, memory }, mut server) = pair().await;
+async fn the_handle_keeps_its_direction_open(way: Way) {
+    let (Side { rx, tx, memory }, mut server) = way.pair().await;
     let exposure = server.expose(8, Access::WRITE).await;
     drop((rx, tx));
     let buffer = memory.pool(1, 8).await.unwrap().acquire().await;

@@ -7,19 +7,22 @@ use verbstream_tests::*;
 
 use crate::support::*;
 
-lab_tests!(
+every_way!(
     roce:
     immediate_data_arrives_as_an_empty_message_after_its_bytes,
     immediate_data_keeps_its_place_among_messages,
-    immediate_data_waits_for_credit,
     many_more_than_the_window_arrive_in_order,
+);
+lab_tests!(
+    roce:
+    immediate_data_waits_for_credit,
     a_shutdown_refuses_immediate_data_but_not_writes,
     a_dropped_receiver_refuses_immediate_data,
 );
 
-async fn immediate_data_arrives_as_an_empty_message_after_its_bytes() {
+async fn immediate_data_arrives_as_an_empty_message_after_its_bytes(way: Way) {
     for config in [narrow(), narrow().copy_payloads(true)] {
-        let (client, mut server) = pair_with(config).await;
+        let (client, mut server) = way.pair_with(config).await;
         let exposure = server.expose(3, Access::WRITE).await;
         let buffer = client.buffer(b"new").await;
         client
@@ -34,8 +37,8 @@ async fn immediate_data_arrives_as_an_empty_message_after_its_bytes() {
     }
 }
 
-async fn immediate_data_keeps_its_place_among_messages() {
-    let (client, mut server) = pair().await;
+async fn immediate_data_keeps_its_place_among_messages(way: Way) {
+    let (client, mut server) = way.pair().await;
     let exposure = server.expose(8, Access::WRITE).await;
     let mut buffer = client.buffer(&[]).await;
     let send = async {
@@ -77,8 +80,8 @@ async fn immediate_data_waits_for_credit() {
     write.woken().await.unwrap();
 }
 
-async fn many_more_than_the_window_arrive_in_order() {
-    let (client, mut server) = pair_with(Config::new().queue_depth(2)).await;
+async fn many_more_than_the_window_arrive_in_order(way: Way) {
+    let (client, mut server) = way.pair_with(Config::new().queue_depth(2)).await;
     let exposure = server.expose(8, Access::WRITE).await;
     let pool = client.memory.pool(100, 8).await.unwrap();
     let writes = (0..100).map(|n| {
@@ -108,7 +111,7 @@ async fn a_shutdown_refuses_immediate_data_but_not_writes() {
 }
 
 async fn a_dropped_receiver_refuses_immediate_data() {
-    let (client, server) = pair().await;
+    let (client, server) = Way::RDMA.pair().await;
     let exposure = server.expose(8, Access::WRITE).await;
     let (permit, buffer) = (client.tx.reserve(8).await.unwrap(), client.buffer(&[]).await);
     // The message waits behind the permit, and the write behind the message.

@@ -1,4 +1,7 @@
-//! Remote memory. All but the descriptor's bytes and the refusal over `shm://` need the lab.
+//! Remote memory, by every way that a connection has.
+
+#[macro_use]
+mod support;
 
 mod cancellation;
 mod descriptors;
@@ -7,5 +10,7 @@ mod handles;
 mod immediates;
 mod operations;
 mod ranges;
+mod served;
+mod shared;
 mod slow_link;
-mod support;
+mod spans;

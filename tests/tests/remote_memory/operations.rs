@@ -7,23 +7,27 @@ use verbstream_tests::*;
 
 use crate::support::*;
 
-lab_tests!(
+every_way!(
     a_descriptor_from_a_message_reads_any_part_of_its_region,
     a_write_is_in_place_before_the_next_message,
     a_transfer_of_many_requests_is_whole,
     more_operations_than_the_queue_holds_complete_among_messages,
     the_accepting_end_reads_too,
 );
-lab_tests!(
-    roce: immediate_data_follows_the_last_request_of_a_transfer,
+every_way!(
+    roce:
+    immediate_data_follows_the_last_request_of_a_transfer,
     atomics_give_the_old_value,
     concurrent_fetch_adds_each_see_a_value_of_their_own,
     operations_start_in_the_order_of_their_first_polls,
 );
-lab_tests!(iwarp: atomics_and_immediate_data_are_unsupported_and_end_nothing);
+lab_tests!(
+    iwarp:
+    atomics_and_immediate_data_are_unsupported_and_end_nothing,
+);
 
-async fn a_descriptor_from_a_message_reads_any_part_of_its_region() {
-    let (mut client, server) = pair().await;
+async fn a_descriptor_from_a_message_reads_any_part_of_its_region(way: Way) {
+    let (mut client, server) = way.pair().await;
     let mut exposure = server.expose(5000, Access::READ).await;
     exposure.write_at(4997, b"end").unwrap();
     server.tx.send(&exposure.descriptor().to_bytes()).await.unwrap();
@@ -40,8 +44,8 @@ async fn a_descriptor_from_a_message_reads_any_part_of_its_region() {
     }
 }
 
-async fn a_write_is_in_place_before_the_next_message() {
-    let (client, mut server) = pair().await;
+async fn a_write_is_in_place_before_the_next_message(way: Way) {
+    let (client, mut server) = way.pair().await;
     let exposure = server.expose(64, Access::WRITE).await;
     client.memory.write(exposure.descriptor(), 9, client.buffer(b"new").await).await.unwrap();
     client.tx.send(b"written").await.unwrap();
@@ -56,8 +60,8 @@ async fn a_write_is_in_place_before_the_next_message() {
 /// More requests than the send queue holds, and a short last one.
 const LEN: usize = 8 * MIB + 300 * KIB + 1;
 
-async fn a_transfer_of_many_requests_is_whole() {
-    let (client, server) = pair().await;
+async fn a_transfer_of_many_requests_is_whole(way: Way) {
+    let (client, server) = way.pair().await;
     let exposure = server.expose(LEN + 3, Access::READ | Access::WRITE).await;
     let (target, bytes) = (exposure.descriptor(), patterned(1, LEN));
     let mut buffer = client.memory.write(target, 3, client.buffer(&bytes).await).await.unwrap();
@@ -66,8 +70,8 @@ async fn a_transfer_of_many_requests_is_whole() {
     assert!(*client.memory.read(target, 3, buffer).await.unwrap() == *bytes);
 }
 
-async fn immediate_data_follows_the_last_request_of_a_transfer() {
-    let (client, mut server) = pair().await;
+async fn immediate_data_follows_the_last_request_of_a_transfer(way: Way) {
+    let (client, mut server) = way.pair().await;
     let exposure = server.expose(LEN + 3, Access::READ | Access::WRITE).await;
     let (target, bytes) = (exposure.descriptor(), patterned(1, LEN));
     let write = client.memory.write_with_immediate(target, 3, client.buffer(&bytes).await, 7);
@@ -79,9 +83,9 @@ async fn immediate_data_follows_the_last_request_of_a_transfer() {
     assert_eq!(server.rx.waiting().unwrap(), 0);
 }
 
-async fn more_operations_than_the_queue_holds_complete_among_messages() {
+async fn more_operations_than_the_queue_holds_complete_among_messages(way: Way) {
     const COUNT: usize = 200;
-    let (client, mut server) = pair().await;
+    let (client, mut server) = way.pair().await;
     let exposure = server.expose(COUNT * KIB, Access::READ | Access::WRITE).await;
     let (target, pool) = (exposure.descriptor(), client.memory.pool(50, KIB).await.unwrap());
     let original = patterned(0, COUNT * KIB);
@@ -105,8 +109,8 @@ async fn more_operations_than_the_queue_holds_complete_among_messages() {
     assert!(contents(&exposure).chunks(KIB).zip(0..).all(|(part, n)| part == patterned(n, KIB)));
 }
 
-async fn atomics_give_the_old_value() {
-    let (client, server) = pair().await;
+async fn atomics_give_the_old_value(way: Way) {
+    let (client, server) = way.pair().await;
     let mut exposure = server.expose(16, Access::ATOMIC).await;
     exposure.write_at(8, &40_u64.to_ne_bytes()).unwrap();
     let (memory, at) = (&client.memory, exposure.descriptor());
@@ -117,16 +121,16 @@ async fn atomics_give_the_old_value() {
     assert_eq!(contents(&exposure), [0, 5].map(u64::to_ne_bytes).concat());
 }
 
-async fn concurrent_fetch_adds_each_see_a_value_of_their_own() {
-    let (client, server) = pair().await;
+async fn concurrent_fetch_adds_each_see_a_value_of_their_own(way: Way) {
+    let (client, server) = way.pair().await;
     let exposure = server.expose(8, Access::ATOMIC).await;
     let adds = (0..200).map(|_| client.memory.fetch_add(exposure.descriptor(), 0, 1));
     assert_eq!(try_join_all(adds).await.unwrap(), Vec::from_iter(0..200));
 }
 
 /// They outnumber both the send queue's slots and a task's budget.
-async fn operations_start_in_the_order_of_their_first_polls() {
-    let (client, server) = pair().await;
+async fn operations_start_in_the_order_of_their_first_polls(way: Way) {
+    let (client, server) = way.pair().await;
     let exposure = server.expose(8, Access::ATOMIC).await;
     let mut adds = Vec::new();
     for _ in 0..200 {
@@ -140,15 +144,15 @@ async fn operations_start_in_the_order_of_their_first_polls() {
     }
 }
 
-async fn the_accepting_end_reads_too() {
-    let (client, server) = pair().await;
+async fn the_accepting_end_reads_too(way: Way) {
+    let (client, server) = way.pair().await;
     let exposure = client.expose(64, Access::READ).await;
     let read = server.memory.read(exposure.descriptor(), 0, server.buffer(&[0; 64]).await);
     assert_eq!(*read.await.unwrap(), *patterned(0, 64));
 }
 
 async fn atomics_and_immediate_data_are_unsupported_and_end_nothing() {
-    let (client, server) = pair().await;
+    let (client, server) = Way::RDMA.pair().await;
     let exposure = server.expose(8, Access::WRITE).await;
     let (memory, at) = (&client.memory, exposure.descriptor());
     for error in [

@@ -6,11 +6,14 @@ use verbstream_tests::*;
 
 use crate::support::*;
 
-lab_tests!(
+every_way!(
     a_bad_read_or_write_fails_alone,
     empty_operations_succeed_anywhere_in_a_region_and_touch_nothing,
 );
-lab_tests!(roce: a_bad_atomic_or_immediate_write_fails_alone);
+every_way!(
+    roce:
+    a_bad_atomic_or_immediate_write_fails_alone,
+);
 
 const LEN: u64 = 64;
 
@@ -48,8 +51,8 @@ impl Call {
 }
 
 /// Makes `call` on a region with only `other_rights`, and past the end of one with its own.
-async fn expect_to_fail_alone(call: Call, other_rights: Access) {
-    let (client, mut server) = pair().await;
+async fn expect_to_fail_alone(way: Way, call: Call, other_rights: Access) {
+    let (client, mut server) = way.pair().await;
     let open = server.expose(LEN as usize, call.right()).await;
     let closed = server.expose(LEN as usize, other_rights).await;
     let pool = client.memory.pool(1, 8).await.unwrap();
@@ -69,19 +72,19 @@ async fn expect_to_fail_alone(call: Call, other_rights: Access) {
     call.make(&client, &pool, open.descriptor(), LEN - 8).await.unwrap();
 }
 
-async fn a_bad_read_or_write_fails_alone() {
-    expect_to_fail_alone(Call::Read, Access::WRITE).await;
-    expect_to_fail_alone(Call::Write, Access::READ).await;
+async fn a_bad_read_or_write_fails_alone(way: Way) {
+    expect_to_fail_alone(way, Call::Read, Access::WRITE).await;
+    expect_to_fail_alone(way, Call::Write, Access::READ).await;
 }
 
-async fn a_bad_atomic_or_immediate_write_fails_alone() {
-    expect_to_fail_alone(Call::WriteWithImmediate, Access::READ | Access::ATOMIC).await;
-    expect_to_fail_alone(Call::CompareAndSwap, Access::READ | Access::WRITE).await;
-    expect_to_fail_alone(Call::FetchAdd, Access::READ | Access::WRITE).await;
+async fn a_bad_atomic_or_immediate_write_fails_alone(way: Way) {
+    expect_to_fail_alone(way, Call::WriteWithImmediate, Access::READ | Access::ATOMIC).await;
+    expect_to_fail_alone(way, Call::CompareAndSwap, Access::READ | Access::WRITE).await;
+    expect_to_fail_alone(way, Call::FetchAdd, Access::READ | Access::WRITE).await;
 }
 
-async fn empty_operations_succeed_anywhere_in_a_region_and_touch_nothing() {
-    let (client, server) = pair().await;
+async fn empty_operations_succeed_anywhere_in_a_region_and_touch_nothing(way: Way) {
+    let (client, server) = way.pair().await;
     let exposure = server.expose(512, Access::READ | Access::WRITE).await;
     let (memory, target) = (&client.memory, exposure.descriptor());
     // Leaves this buffer's address in every slot of the send queue.

@@ -11,10 +11,13 @@ lab_tests!(
     a_refusal_that_comes_late_still_fails_the_write,
     a_cancelled_write_is_not_sent_from_a_reused_buffer,
 );
-lab_tests!(iwarp: a_read_never_sees_a_region_after_it_was_given_back);
+lab_tests!(
+    iwarp:
+    a_read_never_sees_a_region_after_it_was_given_back,
+);
 
 async fn a_write_returns_once_its_bytes_are_in_place() {
-    let (client, server) = pair().await;
+    let (client, server) = Way::RDMA.pair().await;
     let exposure = server.expose(16 * KIB, Access::WRITE).await;
     let mut buffer = client.buffer(&[0; 16 * KIB]).await;
     let _link = Netem::on("lab0", "rate 10mbit delay 20ms");
@@ -27,7 +30,7 @@ async fn a_write_returns_once_its_bytes_are_in_place() {
 
 async fn a_refusal_that_comes_late_still_fails_the_write() {
     for len in [1, MIB] {
-        let (client, server) = pair().await;
+        let (client, server) = Way::RDMA.pair().await;
         let exposure = server.expose(len, Access::WRITE).await;
         let (target, buffer) = (exposure.descriptor(), client.buffer(&vec![1; len]).await);
         let buffer = client.memory.write(target, 0, buffer).await.unwrap();
@@ -40,7 +43,7 @@ async fn a_refusal_that_comes_late_still_fails_the_write() {
 
 async fn a_cancelled_write_is_not_sent_from_a_reused_buffer() {
     const LEN: usize = 128 * KIB;
-    let (client, mut server) = pair().await;
+    let (client, mut server) = Way::RDMA.pair().await;
     let exposure = server.expose(LEN, Access::WRITE).await;
     let pool = client.memory.pool(1, LEN).await.unwrap();
     let _link = Netem::on("lab0", "rate 10mbit");
@@ -56,7 +59,7 @@ async fn a_cancelled_write_is_not_sent_from_a_reused_buffer() {
 /// Soft-iWARP answers a read with the region's own pages, which TCP keeps until they have arrived.
 async fn a_read_never_sees_a_region_after_it_was_given_back() {
     const LEN: usize = 32 * KIB;
-    let (client, server) = pair().await;
+    let (client, server) = Way::RDMA.pair().await;
     let exposure = server.expose(LEN, Access::READ).await;
     let (target, buffer) = (exposure.descriptor(), client.buffer(&[0; LEN]).await);
     let link = Netem::on("lab1", "rate 100kbit");

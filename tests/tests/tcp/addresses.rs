@@ -31,7 +31,5 @@ fn what_only_rdma_has_is_unsupported() {
     run(Flavor::CurrentThread, async {
         let error = Config::new().plain().listen("tcp://127.0.0.1:0").await.unwrap_err();
         assert_error(&error, ErrorKind::Unsupported, &["rdma://"]);
-        let error = Transport::Tcp.pair().await.0.tx.remote_memory().unwrap_err();
-        assert_error(&error, ErrorKind::Unsupported, &["rdma://"]);
     });
 }

@@ -16,10 +16,10 @@ fn having<'a>(report: &'a Value, result: &str) -> Vec<&'a str> {
 }
 
 #[test]
-fn without_a_device_only_remote_memory_is_unsupported() {
+fn without_a_device_nothing_is_unsupported() {
     let report = run(&format!("check {} --json", shm())).assert(0, "").json();
-    assert_eq!(having(&report, "unsupported"), ["read_and_write", "atomics"]);
-    assert_eq!(having(&report, "pass").len(), 7);
+    assert_eq!(having(&report, "unsupported"), [""; 0]);
+    assert_eq!(having(&report, "pass").len(), 9);
 }
 
 #[test]

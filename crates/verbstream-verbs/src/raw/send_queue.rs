@@ -56,7 +56,7 @@ impl SendQueue {
     /// Until the completion of a posted request or of a later one is polled, or the queue pair is
     /// destroyed, nothing may write its bytes, and its region must stay alive. Inline bytes are
     /// exempt. Nor may anything use the bytes that a read or an atomic fills, until its own
-    /// completion. A window must stay alive as a region must, or until the queue pair has failed.
+    /// completion, or except on iWARP that of a later request. A window must stay alive as a region must, or until the queue pair has failed.
     /// No completion may be passed to the safe
     /// [`QueuePair::complete`](crate::QueuePair::complete), which trusts ids.
     #[inline]

@@ -35,7 +35,7 @@ pub(crate) struct Setup<F> {
     pub(crate) account: Arc<Account>,
     /// If both ends have offered pools.
     pub(crate) loans: Option<Loans<F>>,
-    pub(crate) open_remote: Option<OpenRemote<F>>,
+    pub(crate) open_remote: OpenRemote<F>,
 }
 
 /// The loans of both directions.

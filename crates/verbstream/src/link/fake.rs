@@ -104,7 +104,7 @@ impl Network {
                 ticket: None,
                 account: Account::new(None, Lifecycle::new()),
                 loans: None,
-                open_remote: None,
+                open_remote: |_, _| unimplemented!("these tests have no remote memory"),
             };
             start(config, setup, fake()).unwrap()
         });

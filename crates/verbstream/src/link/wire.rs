@@ -23,7 +23,7 @@ pub(super) struct LinkWire<F> {
 
     pub(super) packet_len: usize,
 
-    pub(super) open_remote: Option<OpenRemote<F>>,
+    pub(super) open_remote: OpenRemote<F>,
 }
 
 impl<F: Fabric> LinkWire<F> {
@@ -109,7 +109,7 @@ impl<F: Fabric> Wire for LinkWire<F> {
     }
 
     fn remote_device(&self, runtime: &Handle) -> Option<Result<Arc<dyn RemoteDevice>>> {
-        self.open_remote.map(|open| open(&self.engine, runtime))
+        Some((self.open_remote)(&self.engine, runtime))
     }
 
     fn progress(&self) -> u64 {

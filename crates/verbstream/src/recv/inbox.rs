@@ -6,10 +6,12 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use verbstream_cq::{Prefetch, Room};
 use verbstream_proto::{LoanFrame, MAX_CONTEXTS, Piece, Urgency, Violation};
 
 use super::assembly::Assembly;
+use super::metadata::Metadata;
 use super::quota::{HeapQuota, Spilled};
 use super::run::{Lease, Run};
 use super::span_tables::SpanTables;
@@ -110,7 +112,7 @@ impl Inbox {
         buffer.push(run);
     }
 
-    /// Takes a piece of a large message, and gives its overhead.
+    /// Takes a piece of a large message, and gives its overhead. An empty message is immediate data.
     pub(super) fn assemble(
         &mut self,
         buffer: &mut Prefetch<Run>,
@@ -118,6 +120,12 @@ impl Inbox {
         piece: Piece,
         data: &[u8],
     ) -> Result<usize, Violation> {
+        if piece.first && piece.total == 0 {
+            let metadata = Metadata { immediate: Some(piece.id), ..Metadata::default() };
+            self.push_heap(buffer, Run::lone(Bytes::new()).with_details(Arc::new(metadata)));
+            self.report(0);
+            return Ok(0);
+        }
         let wasted = if piece.first { self.assembly.of(context).held() } else { 0 };
         let (limit, is_counted) = (self.max_message_size, self.account.is_limited());
         if let Some(message) = self.assembly.push(context, piece, data, limit, is_counted)? {

@@ -12,13 +12,20 @@ use verbstream_pages::Memory;
 use crate::{Error, ErrorKind, Result, lock};
 
 /// Something that is kept only for what dropping it does.
-pub(super) type Guard = Box<dyn Send + Sync + UnwindSafe + RefUnwindSafe>;
+type Guard = Box<dyn Send + Sync + UnwindSafe + RefUnwindSafe>;
 
 /// Keeps memory registered while its connection lasts, and mapped after that.
 pub(crate) struct Registration {
     pub(crate) memory: Arc<Memory>,
     pub(crate) id: u64,
     pub(crate) _guard: Guard,
+}
+
+impl Registration {
+    pub(crate) fn foreign() -> Error {
+        let text = "the buffer is registered with another connection; use one of this connection's";
+        Error::new(ErrorKind::InvalidInput, text)
+    }
 }
 
 /// Registered memory, cut into buffers of `size` bytes, of which the last may be shorter.

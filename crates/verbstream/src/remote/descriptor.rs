@@ -8,6 +8,9 @@ use super::Access;
 use crate::{Error, ErrorKind, Result};
 
 const VERSION: u8 = 1;
+/// Added to the version of a descriptor whose region is exposed in parts.
+const IN_PARTS: u8 = 0x80;
+const MAX_PARTS: u64 = 1 << 16;
 
 /// Names a region that a peer has exposed. It works only on the connection that it was made for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -15,6 +18,9 @@ pub struct Descriptor {
     pub(crate) start: RemoteAddress,
     pub(super) len: u64,
     pub(super) access: Access,
+    /// Unless this is 0, the region is exposed in parts of `1 << part_shift` bytes, and `start` names a list of
+    /// their descriptors.
+    pub(super) part_shift: u8,
 }
 
 impl Descriptor {
@@ -32,10 +38,22 @@ impl Descriptor {
         self.access
     }
 
+    /// The list of its parts, if it has any.
+    pub(super) fn parts(self) -> Option<Self> {
+        let len = self.len.div_ceil(1 << self.part_shift).saturating_mul(Self::ENCODED_LEN as u64);
+        (self.part_shift > 0).then_some(Self {
+            start: self.start,
+            len,
+            access: Access::READ,
+            part_shift: 0,
+        })
+    }
+
     /// The bytes to put in a message.
     pub fn to_bytes(&self) -> [u8; Self::ENCODED_LEN] {
         let mut bytes = [0; Self::ENCODED_LEN];
-        (bytes[0], bytes[1]) = (VERSION, self.access.0);
+        let version = if self.part_shift == 0 { VERSION } else { VERSION | IN_PARTS };
+        bytes[..3].copy_from_slice(&[version, self.access.0, self.part_shift]);
         bytes[4..8].copy_from_slice(&self.start.key.to_le_bytes());
         bytes[8..16].copy_from_slice(&self.start.address.to_le_bytes());
         bytes[16..].copy_from_slice(&self.len.to_le_bytes());
@@ -60,7 +78,7 @@ impl Descriptor {
                 bytes.len()
             ))
         })?;
-        if bytes[0] != VERSION {
+        if bytes[0] & !IN_PARTS != VERSION {
             let text = format!(
                 "the descriptor is of version {}, and this end knows {VERSION}; check that these \
                  bytes are one, and upgrade the older end",
@@ -71,9 +89,12 @@ impl Descriptor {
         let key = u32::from_le_bytes(std::array::from_fn(|index| bytes[4 + index]));
         let [address, len] =
             [8, 16].map(|at| u64::from_le_bytes(std::array::from_fn(|index| bytes[at + index])));
+        let part_shift = if bytes[0] == VERSION { 0 } else { bytes[2] };
+        let has_few_parts = part_shift == 0
+            || len.checked_shr(part_shift.into()).is_some_and(|parts| parts < MAX_PARTS);
         match Access::from_bits(bytes[1]) {
-            Some(access) if len > 0 && address.checked_add(len).is_some() => {
-                Ok(Self { start: RemoteAddress { address, key }, len, access })
+            Some(access) if len > 0 && has_few_parts && address.checked_add(len).is_some() => {
+                Ok(Self { start: RemoteAddress { address, key }, len, access, part_shift })
             }
             _ => Err(invalid(format_args!("the descriptor has no rights, or an impossible range"))),
         }

@@ -1,13 +1,18 @@
 //! The handle: exposing, registering, and the operations.
 
-use std::any::Any;
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
+use tokio::runtime::Handle;
+use verbstream_pages::Memory;
+
 use super::device::RemoteDevice;
-use super::volatile::Volatile;
-use super::work::{Outcome, Work};
-use super::{Access, Buffer, BufferPool, Descriptor, Exposure, Region};
+use super::operations::{MessageQueue, Operations};
+use super::work::Verb;
+use super::{
+    Access, Buffer, BufferPool, Descriptor, Exposure, Region, SharedExposure, SharedRegion, Span,
+};
 use crate::{Error, ErrorKind, Result};
 
 /// Bounds the list of free buffers, which is built on the caller's thread.
@@ -18,9 +23,9 @@ const MAX_BUFFERS: usize = 1 << 16;
 /// Like a clone of that queue, it keeps the sending direction open until it is dropped or
 /// [shut down](crate::SendQueue::shutdown).
 ///
-/// Up to 32 operations are under way at once (16 on iWARP), and more wait in turn. They start in the
-/// order in which they are first polled. Await a read or an atomic before changing the bytes that it
-/// covers.
+/// Up to 32 requests are under way at once (16 on iWARP), and more wait in turn. Operations start in the
+/// order in which they are first polled, unless one has over 2,048 spans, whose checks take several polls. Await
+/// an operation before another changes the bytes that it covers.
 ///
 /// # Cancel safety
 ///
@@ -29,7 +34,7 @@ const MAX_BUFFERS: usize = 1 << 16;
 ///
 /// # Errors
 ///
-/// [`RemoteAccess`](ErrorKind::RemoteAccess) if the peer's device refuses an operation, as it does
+/// [`RemoteAccess`](ErrorKind::RemoteAccess) if the peer refuses an operation, as it does
 /// for a revoked region or another connection's. That ends the connection, and every later call
 /// gives the same error, as after any other fault. iWARP does not say why a connection ended, so
 /// there a peer that dies just as an operation starts can look the same.
@@ -39,31 +44,51 @@ const MAX_BUFFERS: usize = 1 << 16;
 /// [`LockedMemory`](ErrorKind::LockedMemory) for a registration above the process's limit, and
 /// [`InvalidInput`](ErrorKind::InvalidInput) for a size out of range or another connection's buffer.
 #[derive(Clone)]
-pub struct RemoteMemory {
-    pub(crate) device: Arc<dyn RemoteDevice>,
-    _keeps_open: Arc<dyn Any + Send + Sync>,
-}
+pub struct RemoteMemory(pub(crate) Arc<Operations>);
 
 impl RemoteMemory {
-    pub(crate) fn new(device: Arc<dyn RemoteDevice>, queue: impl Any + Send + Sync) -> Self {
-        Self { device, _keeps_open: Arc::new(queue) }
+    pub(crate) fn new(
+        device: Arc<dyn RemoteDevice>,
+        queue: Arc<dyn MessageQueue>,
+        runtime: Handle,
+    ) -> Self {
+        Self(Arc::new(Operations::new(device, queue, runtime)))
     }
 
-    /// Gives this connection's peer, and no other, `access` to `region`. The region is locked in
-    /// memory meanwhile; that takes time in proportion to its size, on a blocking thread.
+    /// Gives this connection's peer, and no other, `access` to `region`. Over `rdma://` the region is
+    /// locked in memory meanwhile; that takes time in proportion to its size, on a blocking thread.
     ///
     /// If it is cancelled or fails, the region is dropped.
     pub async fn expose(&self, region: Region, access: Access) -> Result<Exposure> {
-        Exposure::new(self.device.clone(), region, access).await
+        Exposure::new(&*self.0.device, region, access).await
     }
 
-    /// Registers `count` buffers, from 1 to 65,536, of `size` bytes each, at least 1. They are
-    /// locked in memory, on a blocking thread.
+    /// Gives this connection's peer, and no other, `access` to that `range` of `region`.
+    ///
+    /// Over `rdma://` the first call locks the region, on a blocking thread, and the other peers of a fan-in queue
+    /// share that registration.
+    ///
+    /// # Errors
+    ///
+    /// Also [`InvalidInput`](ErrorKind::InvalidInput) for a range that is empty or not inside the region, and for
+    /// any right but [`Access::READ`] to a read-only one.
+    pub async fn expose_shared(
+        &self,
+        region: &SharedRegion,
+        range: Range<usize>,
+        access: Access,
+    ) -> Result<SharedExposure> {
+        SharedExposure::new(&*self.0.device, region.part(range, access)?).await
+    }
+
+    /// Registers `count` buffers, from 1 to 65,536, of `size` bytes each, at least 1. Over
+    /// `rdma://` they are locked in memory, on a blocking thread.
     ///
     /// If cancelled, nothing stays registered.
     pub async fn pool(&self, count: usize, size: usize) -> Result<BufferPool> {
         check_buffers(count, size)?;
-        self.cut_into_buffers(Region::new(count.saturating_mul(size))?, size).await
+        let memory = Memory::new(count.saturating_mul(size)).map_err(Error::mapping)?;
+        Ok(BufferPool::new(self.0.device.register(Arc::new(memory), false).await?, size))
     }
 
     /// Registers `region`, and cuts it into at most 65,536 buffers of `size` bytes, in order. The
@@ -72,35 +97,49 @@ impl RemoteMemory {
     /// If it is cancelled or fails, the region is dropped.
     pub async fn register(&self, region: Region, size: usize) -> Result<Vec<Buffer>> {
         check_buffers(region.len().div_ceil(size.max(1)), size)?;
-        let pool = self.cut_into_buffers(region, size).await?;
+        let pool = BufferPool::new(self.0.device.register(region.0, false).await?, size);
         Ok(std::iter::from_fn(|| pool.try_acquire()).collect())
     }
 
     /// Fills `buffer` from the peer's region, starting at `offset`, and gives it back. An empty read
     /// is only checked: nothing is sent.
     pub async fn read(&self, from: Descriptor, offset: u64, buffer: Buffer) -> Result<Buffer> {
-        // Posting it could end the connection: Soft-iWARP fails an empty read while it is sending.
-        if buffer.is_empty() {
-            return self.check_read(from, offset, buffer);
-        }
-        if self.device.reads_need_landing() {
-            let buffer = self.check_read(from, offset, buffer)?;
-            return Box::pin(self.read_by_landing(from, offset, buffer)).await;
-        }
-        self.transfer(Work::Read(buffer), from, offset).await
+        self.read_spans(from, &[Span::new(offset, 0, buffer.len())], buffer).await
+    }
+
+    /// Reads each of `spans` into its place in `buffer`, and gives that back. All are checked before one moves,
+    /// against the descriptor and the buffer's length. They move in order, and neighbours as one.
+    pub async fn read_spans(
+        &self,
+        from: Descriptor,
+        spans: &[Span],
+        buffer: Buffer,
+    ) -> Result<Buffer> {
+        self.0.transfer(Verb::Read, from, spans, buffer).await
+    }
+
+    /// The mirror of [`read_spans`](Self::read_spans). Once it has returned, a message that is sent finds the
+    /// bytes there.
+    pub async fn write_spans(
+        &self,
+        to: Descriptor,
+        spans: &[Span],
+        buffer: Buffer,
+    ) -> Result<Buffer> {
+        self.0.transfer(Verb::Write(None), to, spans, buffer).await
     }
 
     /// Writes `buffer` to the peer's region, starting at `offset`, and gives it back once the bytes
     /// are in place. The peer is not told.
     pub async fn write(&self, to: Descriptor, offset: u64, buffer: Buffer) -> Result<Buffer> {
-        self.transfer(Work::Write(buffer, None), to, offset).await
+        self.write_spans(to, &[Span::new(offset, 0, buffer.len())], buffer).await
     }
 
     /// Like [`write`](Self::write), and once the bytes are in place the peer receives an empty
     /// message with this [`immediate`](crate::Message::immediate), after those sent before.
     ///
-    /// It takes a slot of the peer's receive window. So it waits for a peer that does not receive,
-    /// and later operations wait behind it.
+    /// It takes room in the peer's receive window, so it waits for a peer that does not receive. Over
+    /// `rdma://` later operations then wait behind it.
     ///
     /// # Errors
     ///
@@ -112,12 +151,13 @@ impl RemoteMemory {
         buffer: Buffer,
         immediate: u32,
     ) -> Result<Buffer> {
-        self.transfer(Work::Write(buffer, Some(immediate)), to, offset).await
+        self.0.write_with_immediate(to, Span::new(offset, 0, buffer.len()), buffer, immediate).await
     }
 
     /// Replaces the `u64` at `offset` with `new` if it is `expected`, and gives its old value.
     ///
-    /// It is atomic among the operations of the peer's device, but not with the peer's own copies.
+    /// It is atomic among the operations that reach the peer through one device, or over `shm://` and `tcp://`,
+    /// but not between those two kinds, nor with the peer's own copies.
     ///
     /// # Errors
     ///
@@ -129,66 +169,13 @@ impl RemoteMemory {
         expected: u64,
         new: u64,
     ) -> Result<u64> {
-        Ok(self.perform(Work::CompareAndSwap { expected, new }, at, offset).await?.1)
+        self.0.atomic(Verb::CompareAndSwap { expected, new }, at, offset).await
     }
 
     /// Adds to the `u64` at `offset`, wrapping, and gives its old value. It has the terms of
     /// [`compare_and_swap`](Self::compare_and_swap).
     pub async fn fetch_add(&self, at: Descriptor, offset: u64, addend: u64) -> Result<u64> {
-        Ok(self.perform(Work::FetchAdd(addend), at, offset).await?.1)
-    }
-
-    async fn cut_into_buffers(&self, region: Region, size: usize) -> Result<BufferPool> {
-        Ok(BufferPool::new(self.device.register(region.into_memory()).await?, size))
-    }
-
-    /// Queues `work` at its first poll, which alone sets the order, and waits for the device. If
-    /// cancelled, what is not yet posted never is.
-    async fn perform(&self, work: Work, target: Descriptor, offset: u64) -> Outcome {
-        let (id, outcome) = self.device.submit(work, target, offset)?;
-        let withdrawal = Withdrawal { device: &*self.device, id };
-        let outcome = outcome.await;
-        std::mem::forget(withdrawal);
-        outcome.unwrap_or_else(|_| Err(self.device.fault()))
-    }
-
-    async fn transfer(&self, work: Work, target: Descriptor, offset: u64) -> Result<Buffer> {
-        let (work, _) = self.perform(work, target, offset).await?;
-        Ok(work.into_buffer().expect("the same work comes back"))
-    }
-
-    fn check_read(&self, from: Descriptor, offset: u64, buffer: Buffer) -> Result<Buffer> {
-        let work = Work::Read(buffer);
-        self.device.check(&work, from, offset)?;
-        Ok(work.into_buffer().expect("a read has one"))
-    }
-
-    /// The peer may write to the memory that such a read fills, so it is not the user's buffer.
-    async fn read_by_landing(
-        &self,
-        from: Descriptor,
-        offset: u64,
-        mut buffer: Buffer,
-    ) -> Result<Buffer> {
-        let size = buffer.len();
-        let landing = Volatile(Region::new(size)?.into_memory());
-        let registration = self.device.register_landing(landing.0.clone()).await?;
-        let sink = BufferPool::new(registration, size).acquire().await;
-        self.transfer(Work::Read(sink), from, offset).await?;
-        landing.read(0, &mut buffer)?;
-        Ok(buffer)
-    }
-}
-
-/// Withdraws an operation whose future is dropped.
-struct Withdrawal<'a> {
-    device: &'a dyn RemoteDevice,
-    id: u64,
-}
-
-impl Drop for Withdrawal<'_> {
-    fn drop(&mut self) {
-        self.device.withdraw(self.id);
+        self.0.atomic(Verb::FetchAdd(addend), at, offset).await
     }
 }
 

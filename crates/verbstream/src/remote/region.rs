@@ -2,29 +2,62 @@
 #![allow(unsafe_code)]
 
 use std::ops::{Deref, DerefMut};
+use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::{fmt, slice};
 
+use rustix::process::{Resource, getrlimit};
 use verbstream_pages::Memory;
 
 use crate::Result;
 use crate::error::Error;
+use crate::memory_file::sealed_file;
 
 /// Bytes to [expose](super::RemoteMemory::expose) or to [register](super::RemoteMemory::register).
 ///
 /// It derefs to them. Both calls take it by value, so no reference is left when a device gets them.
-pub struct Region(Arc<Memory>);
+pub struct Region(pub(super) Arc<Memory>, pub(super) Option<Arc<RegionFile>>);
+
+/// The memory file that a region maps, which a peer over shared memory can map too.
+#[derive(Debug)]
+pub(crate) struct RegionFile(pub(crate) OwnedFd);
+
+/// Relaxed: it is only a count.
+static OPEN_FILES: AtomicU64 = AtomicU64::new(0);
+
+impl RegionFile {
+    /// Regions leave the program three quarters of its descriptors.
+    fn new(len: usize) -> Option<Self> {
+        let most = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 4;
+        let file = Self(sealed_file(len).ok()?);
+        (OPEN_FILES.fetch_add(1, Relaxed) < most).then_some(file)
+    }
+}
+
+impl Drop for RegionFile {
+    fn drop(&mut self) {
+        OPEN_FILES.fetch_sub(1, Relaxed);
+    }
+}
 
 impl Region {
     /// `len` zeroed bytes, aligned to a page. They are not locked until they are registered.
+    ///
+    /// They lie in a memory file, so that a peer over `shm://` can reach them directly, and a child of `fork`
+    /// shares them. That takes a descriptor. Beyond a quarter of `ulimit -n`, or above `ulimit -f`, they are
+    /// private, and the connection's driver serves that peer.
     ///
     /// # Errors
     ///
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) unless `len` is from 1 to `isize::MAX`, or
     /// [`Io`](crate::ErrorKind::Io) if that much cannot be mapped.
     pub fn new(len: usize) -> Result<Self> {
-        Ok(Self(Arc::new(Memory::new(len).map_err(Error::mapping)?)))
+        let file = RegionFile::new(len);
+        let memory =
+            file.as_ref().map_or_else(|| Memory::new(len), |file| Memory::shared(&file.0, len));
+        Ok(Self(Arc::new(memory.map_err(Error::mapping)?), file.map(Arc::new)))
     }
 
     /// Memory that you already have, such as a vector or a mapping, which `owner` keeps alive.
@@ -61,16 +94,7 @@ impl Region {
     ) -> Result<Self> {
         // SAFETY: the caller's promise.
         let memory = unsafe { Memory::from_raw_parts(bytes, owner) };
-        Ok(Self(Arc::new(memory.map_err(Error::mapping)?)))
-    }
-
-    /// `None` while anything else holds the memory, as every registration does.
-    pub(super) fn reclaim(memory: Arc<Memory>) -> Option<Self> {
-        Arc::into_inner(memory).map(|memory| Self(Arc::new(memory)))
-    }
-
-    pub(super) fn into_memory(self) -> Arc<Memory> {
-        self.0
+        Ok(Self(Arc::new(memory.map_err(Error::mapping)?), None))
     }
 }
 

@@ -17,7 +17,7 @@ use super::batch::BatchSend;
 use super::message::Sending;
 use super::writer::Writer;
 use super::{Geometry, Outbox, SharedDoorbell, Wire};
-use crate::remote::RemoteMemory;
+use crate::remote::{MessageQueue, RemoteMemory, SlowCall};
 use crate::{Error, ErrorKind, Result, TrySendError};
 
 /// Sends messages. Clones share one send context, and each task's messages keep their order in it.
@@ -311,18 +311,26 @@ impl SendQueue {
     ///
     /// # Errors
     ///
-    /// [`Unsupported`](ErrorKind::Unsupported) except over `rdma://`, or the connection's fault. The
-    /// first call registers one page, so it may give [`LockedMemory`](ErrorKind::LockedMemory).
+    /// [`Unsupported`](ErrorKind::Unsupported) unless this is a connection to verbstream, or the connection's fault.
+    /// Over `rdma://` the first call registers one page, so it may give [`LockedMemory`](ErrorKind::LockedMemory).
     pub fn remote_memory(&self) -> Result<RemoteMemory> {
-        let text = "only a connection over rdma:// has remote memory; use one, or send messages";
+        let text =
+            "only a connection to one verbstream peer has remote memory; use one, or send messages";
         let device = self.0.wire.remote_device(&self.0.runtime);
         let device = device.ok_or_else(|| Error::new(ErrorKind::Unsupported, text))??;
-        Ok(RemoteMemory::new(device, self.clone()))
+        Ok(RemoteMemory::new(device, Arc::new(self.clone()), self.0.runtime.clone()))
     }
 
     /// The running totals, of all contexts.
     pub fn stats(&self) -> SendStats {
         self.0.stats()
+    }
+}
+
+impl MessageQueue for SendQueue {
+    fn send_immediate(&self, immediate: u32) -> SlowCall<'_, ()> {
+        let mut ticket = None;
+        Box::pin(poll_fn(move |cx| self.0.poll_send_immediate(cx, &mut ticket, &[], immediate)))
     }
 }
 

@@ -9,7 +9,7 @@ use imports::Graph;
 
 /// From the bottom up. The modules of one group may use each other, and those of one row may not.
 const ROWS: [&[&[&str]]; 9] = [
-    &[&["error", "addr", "config", "driver"]],
+    &[&["error", "addr", "config", "driver", "memory_file"]],
     &[&["remote"], &["bulk"]],
     &[&["send"]],
     &[&["recv"]],

@@ -1,36 +1,46 @@
 //! The control socket of a connection, and what has been said on it.
 
-use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::io::{self, IoSlice, IoSliceMut};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use rustix::io::Errno;
 use rustix::net::{SendFlags, Shutdown};
 use tokio::io::Interest;
 use verbstream_cq::Signal;
 use verbstream_proto::{
-    CONTROL_LEN, Control, Ending, LAST_WORD_LEN, LoanReport, MAX_CONTEXTS, PoolMessage, Session,
-    Violation,
+    CONTROL_LEN, Control, Ending, LAST_WORD_LEN, LoanReport, MAX_CONTEXTS, PoolMessage,
+    RemoteNotice, Session, Violation,
 };
 use verbstream_ring::{Context, Rung};
 
 use super::segment::Segment;
-use super::socket::Socket;
+use super::socket::{Received, Socket, send_with_descriptors};
 use crate::bulk::{LoanStatuses, News, Paging, PeerPool};
 use crate::driver::Lifecycle;
+use crate::remote::Served;
 use crate::send::{Outbox, SharedDoorbell};
 use crate::{Error, Result, lock};
 
-/// What was read, and is no whole control message yet.
-pub(super) struct Unparsed {
+/// The most bytes in one request for remote memory. A socket holds a few.
+const REQUEST_LEN: usize = 64 << 10;
+
+const STRAY_FILES: Violation =
+    Violation("it passed descriptors after its hello that are no offer of memory");
+
+/// What was read, and is no whole message yet.
+#[derive(Debug)]
+struct Unparsed {
+    /// Those that came with its start.
+    files: Option<[OwnedFd; 2]>,
     bytes: [u8; 2 * LAST_WORD_LEN],
     len: usize,
 }
 
 impl Default for Unparsed {
     fn default() -> Self {
-        Self { bytes: [0; 2 * LAST_WORD_LEN], len: 0 }
+        Self { files: None, bytes: [0; 2 * LAST_WORD_LEN], len: 0 }
     }
 }
 
@@ -63,7 +73,13 @@ pub(super) struct ControlSocket {
     pub(super) outbox: Arc<Outbox>,
     pub(super) lifecycle: Arc<Lifecycle>,
 
+    /// Locked before `state`.
+    unparsed: Mutex<Unparsed>,
     state: Mutex<ControlState>,
+    /// Made when either end first uses remote memory.
+    served: OnceLock<Arc<Served>>,
+    /// The peer is of our user, and is trusted with our regions' files.
+    shares_memory: bool,
     /// Spares the receiver the lock. Relaxed: the lock orders the news, and the signal the flag.
     has_news: AtomicBool,
     /// Wakes our own receiver.
@@ -80,6 +96,7 @@ impl ControlSocket {
         outbox: Arc<Outbox>,
         inbound: &Arc<Segment>,
         pool_len: usize,
+        shares_memory: bool,
     ) -> Arc<Self> {
         let (statuses, credit_bell) = (LoanStatuses(inbound.clone()), inbound.credit_bell());
         Arc::new_cyclic(|this: &Weak<Self>| {
@@ -98,7 +115,10 @@ impl ControlSocket {
             Self {
                 socket,
                 lifecycle: outbox.account.lifecycle.clone(),
+                unparsed: Mutex::default(),
                 state: Mutex::default(),
+                served: OnceLock::new(),
+                shares_memory,
                 has_news: AtomicBool::new(false),
                 news_signal: Signal::new(),
                 data_bell: inbound.data_bell(),
@@ -110,40 +130,97 @@ impl ControlSocket {
     }
 
     /// Reads once if the socket is readable, and acts on the messages that are then whole.
-    pub(super) fn read(&self, Unparsed { bytes, len }: &mut Unparsed) -> Result<()> {
-        let (mut outcome, room) = (None, bytes.len() - *len);
+    pub(super) fn read(&self) -> Result<()> {
+        let mut outcome = Ok(false);
         let _ = self.socket.try_io(Interest::READABLE, || {
-            match outcome.insert(self.socket.receive(&mut bytes[*len..])) {
-                Ok(received) if received.len == room => Ok(()),
-                // It is empty, which spares a read to find that out.
-                _ => Err(io::ErrorKind::WouldBlock.into()),
-            }
+            outcome = self.read_once();
+            // That it is empty spares a read to find that out.
+            if matches!(outcome, Ok(true)) { Ok(()) } else { Err(io::ErrorKind::WouldBlock.into()) }
         });
         self.wake_receiver_if_rung();
-        let received = match outcome {
-            Some(Ok(received)) => received,
-            Some(Err(error)) if error.kind() != io::ErrorKind::WouldBlock => {
-                return Err(Error::peer_lost(&error).caused_by(error));
-            }
-            _ => return Ok(()),
+        if self.has_remote_output() {
+            let _ = self.write_unsent();
+        }
+        outcome.map(drop)
+    }
+
+    /// The same whether or not it is known to be readable. Returns whether it may have more.
+    pub(super) fn read_once(&self) -> Result<bool> {
+        let unparsed = &mut *lock(&self.unparsed);
+        let (tail, mut outcome) = (&mut unparsed.bytes[unparsed.len..], Ok(Received::default()));
+        let room = tail.len();
+        let mut read = |spaces: &mut [IoSliceMut<'_>]| {
+            outcome = self.socket.receive(spaces);
+            outcome.as_ref().map_or(0, |received| received.len)
         };
-        if received.len == 0 {
-            return Err(Error::peer_lost("its process closed the connection or died"));
+        let len = match self.served.get() {
+            Some(served) => served.read_with(tail, read),
+            None => read(&mut [IoSliceMut::new(tail)]),
+        };
+        let lost = |error| {
+            self.served.get().into_iter().fold(error, |error, served| served.explain(error))
+        };
+        let mut received = match outcome {
+            Ok(Received { len: 0, .. }) => {
+                return Err(lost(Error::peer_lost("its process closed the connection or died")));
+            }
+            Ok(received) => received,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(false),
+            Err(error) => return Err(lost(Error::peer_lost(&error).caused_by(error))),
+        };
+        // A read stops at the message that has descriptors. An offer whose files were lost is served instead.
+        let has_more = len == room || received.truncated || !received.descriptors.0.is_empty();
+        let files = received.descriptors.take_memory();
+        if files.is_none() && !received.descriptors.0.is_empty() && !received.truncated {
+            return Err(Error::violation(STRAY_FILES));
         }
-        if received.truncated || !received.descriptors.0.is_empty() {
-            return Err(Error::violation(Violation("it passed descriptors after its hello")));
-        }
-        let (mut start, end) = (0, *len + received.len);
-        let whole_len =
-            |head: &[u8]| Control::decode(head).map_or(CONTROL_LEN, |it| it.whole_len());
-        while let Some(message) = bytes[start..end].get(..whole_len(&bytes[start..end])) {
-            self.receive(message)?;
-            start += message.len();
-        }
-        bytes.copy_within(start..end, 0);
-        *len = end - start;
+        unparsed.len += len;
+        self.parse(unparsed, files)?;
         self.outbox.wake_writers();
+        Ok(has_more)
+    }
+
+    /// Acts on the messages that are whole. `files` came with the last that has begun.
+    fn parse(
+        &self,
+        Unparsed { bytes, len, files: held }: &mut Unparsed,
+        mut files: Option<[OwnedFd; 2]>,
+    ) -> Result<()> {
+        let mut rest = &bytes[..*len];
+        loop {
+            if let Some(served) = self.served.get().filter(|served| served.is_in_chunk()) {
+                rest = &rest[served.feed(rest)?..];
+            }
+            let whole_len = match RemoteNotice::starts(rest) {
+                true => RemoteNotice::LEN,
+                false => Control::decode(rest).map_or(CONTROL_LEN, |control| control.whole_len()),
+            };
+            let Some(message) = rest.split_off(..whole_len) else { break };
+            match RemoteNotice::decode(message) {
+                Some(RemoteNotice::Chunk(len)) => self.served().begin_chunk(len),
+                Some(RemoteNotice::Offer(offer)) => self
+                    .served()
+                    .take_offer(offer, held.take().or(files.take_if(|_| rest.is_empty()))),
+                None => self.receive(message)?,
+            }
+        }
+        if files.is_some()
+            && (!RemoteNotice::starts(rest) || std::mem::replace(held, files).is_some())
+        {
+            return Err(Error::violation(STRAY_FILES));
+        }
+        let start = *len - rest.len();
+        bytes.copy_within(start..*len, 0);
+        *len -= start;
         Ok(())
+    }
+
+    pub(super) fn served(&self) -> &Arc<Served> {
+        self.served.get_or_init(|| Served::new(REQUEST_LEN, self.shares_memory))
+    }
+
+    fn has_remote_output(&self) -> bool {
+        self.served.get().is_some_and(|served| served.has_output())
     }
 
     pub(super) fn wake_receiver_if_rung(&self) {
@@ -203,11 +280,33 @@ impl ControlSocket {
     }
 
     pub(super) fn has_unsent(&self) -> bool {
-        !lock(&self.state).unsent.is_empty()
+        !lock(&self.state).unsent.is_empty() || self.has_remote_output()
     }
 
+    /// Writes what is due, and at most one chunk of remote memory. Fails only if the socket is full.
     pub(super) fn write_unsent(&self) -> io::Result<()> {
-        self.write(&mut lock(&self.state))
+        let state = &mut *lock(&self.state);
+        self.write(state)?;
+        let Some(served) = self.served.get() else { return Ok(()) };
+        let mut is_full = false;
+        served.send_offers(|offer, files| {
+            // So few bytes go whole. An offer that cannot be passed is served instead.
+            let sent = send_with_descriptors(
+                &self.socket,
+                &[IoSlice::new(&RemoteNotice::Offer(offer).encode())],
+                files,
+            );
+            is_full = sent.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock);
+            !is_full
+        });
+        if is_full {
+            return Err(io::ErrorKind::WouldBlock.into());
+        }
+        let send = |slices: &mut [IoSlice<'_>]| {
+            Ok(send_with_descriptors(&self.socket, slices, &[]).unwrap_or(0))
+        };
+        state.unsent = served.write_chunk(|len| RemoteNotice::Chunk(len).encode(), send)?;
+        self.write(state)
     }
 
     /// Fails only if the socket is full. Any other failure shows when the driver reads.
@@ -290,6 +389,7 @@ impl ControlSocket {
         lock(&self.state).news.fault = Some(error.clone());
         self.tell_receiver();
         self.outbox.fail(error);
+        self.served.get().inspect(|served| served.close());
         let _ = rustix::net::shutdown(&self.socket, Shutdown::Both);
     }
 

@@ -11,7 +11,7 @@ use tokio::io::Interest;
 use verbstream_proto::Session;
 use verbstream_ring::Context;
 
-use super::control::{ControlSocket, Unparsed};
+use super::control::ControlSocket;
 use super::process::PeerProcess;
 use super::segment::Segment;
 use crate::Config;
@@ -38,7 +38,7 @@ struct ShmDriver {
     /// The last trim left pages that were unread, so credit calls for another.
     awaits_credit: bool,
     reads: u32,
-    unparsed: Unparsed,
+
     _ticket: Option<PeerPermit>,
 }
 
@@ -60,7 +60,7 @@ pub(super) fn spawn(
         sending: Activity::default(),
         awaits_credit: false,
         reads: 0,
-        unparsed: Unparsed::default(),
+
         _ticket: ticket,
     };
     driver::spawn(lifecycle, driver);
@@ -99,7 +99,7 @@ async fn step_aside() {
 
 impl Driver for ShmDriver {
     async fn step(&mut self) -> Result<()> {
-        let Self { control_socket, lost, deadline, peer_clock, idle, reads, unparsed, .. } = self;
+        let Self { control_socket, lost, deadline, peer_clock, idle, reads, .. } = self;
         if control_socket.is_finished() {
             return control_socket.lifecycle.finish(Ok(())).clone();
         }
@@ -115,13 +115,13 @@ impl Driver for ShmDriver {
                 // A fan-in queue looks for sleeping peers by their sockets, where this one is about not to show.
                 control_socket.wake_receiver_if_rung();
                 step_aside().await;
-                control_socket.read(unparsed)?;
+                control_socket.read()?;
                 *reads += 1;
                 if std::mem::take(&mut self.awaits_credit) {
                     control_socket.lifecycle.note_use();
                 }
             }
-            _ = socket.async_io(Interest::WRITABLE, || control_socket.write_unsent()), if control_socket.has_unsent() => {}
+            _ = socket.async_io(Interest::WRITABLE, || control_socket.write_unsent()), if control_socket.has_unsent() => tokio::task::yield_now().await,
             error = deadline.expired(&control_socket.outbox, progress) => return Err(error),
             () = idle.tick(&control_socket.lifecycle.is_in_use) => self.trim_if_idle(),
             error = lost => return Err(error),

@@ -244,7 +244,10 @@ fn assemble(
     let (account, pool_len) =
         (place.account(Lifecycle::new()), pools.as_ref().map_or(0, |pools| pools.pool_len()));
     let outbox = Outbox::new(config, account.clone());
-    let control_socket = ControlSocket::new(socket, outbox.clone(), &inbound.segment, pool_len);
+    let shares_memory =
+        cred.uid == rustix::process::geteuid().as_raw() && config.copy_payloads != Some(true);
+    let control_socket =
+        ControlSocket::new(socket, outbox.clone(), &inbound.segment, pool_len, shares_memory);
     let tx = wire::send_queue(
         &control_socket,
         segment.clone(),
@@ -278,8 +281,9 @@ async fn send_hello(
     descriptors: &[BorrowedFd<'_>],
 ) -> Result<()> {
     // A new socket has room for so few bytes, so they go whole.
-    let sent =
-        socket.async_io(Interest::WRITABLE, || send_with_descriptors(socket, hello, descriptors));
+    let sent = socket.async_io(Interest::WRITABLE, || {
+        send_with_descriptors(socket, &[io::IoSlice::new(hello)], descriptors)
+    });
     sent.await.map(drop).map_err(socket_error)
 }
 
@@ -291,7 +295,9 @@ async fn receive_hello(
     pool_len: impl FnOnce(&Hello) -> usize,
 ) -> Result<PeerSegment> {
     // A hello is sent in one call, so it comes in one.
-    let received = socket.async_io(Interest::READABLE, || socket.receive(bytes)).await;
+    let received = socket
+        .async_io(Interest::READABLE, || socket.receive(&mut [io::IoSliceMut::new(bytes)]))
+        .await;
     let mut received = received.map_err(socket_error)?;
     identify_senders(socket, false);
     if received.len == 0 {
@@ -304,7 +310,7 @@ async fn receive_hello(
         return Err(Error::io("cannot take the peer's shared memory", Errno::MFILE));
     }
     let missing = || Error::violation(Violation("its hello came without its memory, or with more"));
-    let file = received.descriptors.take_memory().ok_or_else(missing)?;
+    let [file] = received.descriptors.take_memory().ok_or_else(missing)?;
     let process = PeerProcess::new(received.sender.map_or(0, |sender| sender.pid), received.pidfd)?;
     let (segment, pools) = Segment::open(file, hello.depth, pool_len(&hello))?;
     Ok(PeerSegment { segment, pools, hello, token, process, cred })

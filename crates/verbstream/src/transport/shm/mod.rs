@@ -9,10 +9,10 @@ mod driver;
 
 mod handshake;
 
-mod memory_file;
 mod poll_pacer;
 mod pools;
 mod process;
+mod remote;
 mod segment;
 mod socket;
 mod socket_file;

@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
 use verbstream_proto::{GRANULES, MAX_CONTEXTS, Role, SLOT_PAYLOAD};
 use verbstream_ring::{BLOCK, Memory};
 
-use super::memory_file::{file_limit_below, sealed_file, sealed_len};
 use super::pools::{PoolLayout, Pools};
+use crate::memory_file::{file_limit_below, sealed_file, sealed_len};
 use crate::send::SharedDoorbell;
 use crate::{Error, Result};
 
@@ -51,7 +51,7 @@ impl Segment {
 
     fn map(file: impl AsFd, depth: usize, pool_len: usize, role: Role) -> Result<Mapped> {
         let (bare, with_pools) = (layout(depth, 0), layout(depth, pool_len));
-        let len = sealed_len(&file, [bare.file_len(), with_pools.file_len()])?;
+        let len = sealed_len(&file, |len| [bare.file_len(), with_pools.file_len()].contains(&len))?;
         let layout = if len == bare.file_len() { bare } else { with_pools };
         let mut mapping =
             verbstream_pages::Memory::shared(file, layout.mapped_len()).map_err(Error::mapping)?;

@@ -1,7 +1,7 @@
 //! The Unix socket of a connection, and what the kernel passes with its bytes.
 #![allow(unsafe_code)]
 
-use std::io::{self, IoSlice};
+use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
@@ -50,10 +50,11 @@ impl Drop for Descriptors {
 }
 
 impl Descriptors {
-    /// Takes the only one, if it is a memory file. The check does not ask the file's own file system.
-    pub(super) fn take_memory(&mut self) -> Option<OwnedFd> {
-        let is_memory = matches!(&self.0[..], [only] if rustix::fs::fcntl_get_seals(only).is_ok());
-        is_memory.then(|| self.0.pop())?
+    /// Takes them if they are `N` memory files. The check does not ask a file's own file system.
+    pub(super) fn take_memory<const N: usize>(&mut self) -> Option<[OwnedFd; N]> {
+        let is_memory = self.0.len() == N
+            && self.0.iter().all(|file| rustix::fs::fcntl_get_seals(file).is_ok());
+        is_memory.then(|| std::mem::take(&mut self.0).try_into().ok())?
     }
 }
 
@@ -72,16 +73,16 @@ impl Socket {
     }
 
     /// Reads without waiting.
-    pub(super) fn receive(&self, bytes: &mut [u8]) -> io::Result<Received> {
+    pub(super) fn receive(&self, spaces: &mut [IoSliceMut<'_>]) -> io::Result<Received> {
         let mut ancillary = [0u64; ANCILLARY_WORDS];
-        let mut bytes = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
+
         // SAFETY: all zeros are a header with no buffers.
         let mut header: libc::msghdr = unsafe { std::mem::zeroed() };
-        (header.msg_iov, header.msg_iovlen) = (&raw mut bytes, 1);
+        (header.msg_iov, header.msg_iovlen) = (spaces.as_mut_ptr().cast(), spaces.len() as _);
         header.msg_control = ancillary.as_mut_ptr().cast();
         header.msg_controllen = size_of_val(&ancillary) as _;
         let flags = libc::MSG_DONTWAIT | libc::MSG_CMSG_CLOEXEC;
-        // SAFETY: the header points at two live buffers, with their lengths.
+        // SAFETY: the header points at live buffers, with their lengths, and an `IoSliceMut` is an `iovec`.
         let len = unsafe { libc::recvmsg(self.as_raw_fd(), &raw mut header, flags) };
         let len = usize::try_from(len).map_err(|_| io::Error::last_os_error())?;
         let truncated = header.msg_flags & libc::MSG_CTRUNC != 0;
@@ -157,19 +158,19 @@ impl Drop for Socket {
     }
 }
 
-/// Writes without waiting, and passes `descriptors`, of which there is at most one.
+/// Writes without waiting, and passes `descriptors`, of which there are at most two.
 pub(super) fn send_with_descriptors(
     socket: impl AsFd,
-    bytes: &[u8],
+    slices: &[IoSlice<'_>],
     descriptors: &[BorrowedFd<'_>],
 ) -> io::Result<usize> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
     let mut ancillary = SendAncillaryBuffer::new(&mut space);
     if !descriptors.is_empty() {
         ancillary.push(SendAncillaryMessage::ScmRights(descriptors));
     }
     let flags = SendFlags::NOSIGNAL | SendFlags::DONTWAIT;
-    Ok(rustix::net::sendmsg(socket, &[IoSlice::new(bytes)], &mut ancillary, flags)?)
+    Ok(rustix::net::sendmsg(socket, slices, &mut ancillary, flags)?)
 }
 
 /// Has the kernel say which process sent each message, as far as it can. Accepted sockets inherit it.

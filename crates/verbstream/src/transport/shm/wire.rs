@@ -4,11 +4,14 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
+use tokio::runtime::Handle;
 use verbstream_proto::Session;
 use verbstream_ring::{BLOCK, Context};
 
 use super::control::ControlSocket;
 use super::segment::Segment;
+use crate::driver::Lifecycle;
+use crate::remote::RemoteDevice;
 use crate::send::{Geometry, SharedDoorbell, Wire};
 use crate::{Error, Result, SendQueue};
 
@@ -21,6 +24,7 @@ struct ShmWire {
     credit_bell: SharedDoorbell,
     /// The driver keeps it while the connection runs, and a sender that is kept must not.
     control_socket: Weak<ControlSocket>,
+    lifecycle: Arc<Lifecycle>,
     /// A statistic, so relaxed.
     doorbells: AtomicU64,
 }
@@ -43,7 +47,13 @@ pub(super) fn send_queue(
     let (outbox, data_bell, credit_bell) =
         (control_socket.outbox.clone(), segment.data_bell(), segment.credit_bell());
     let control_socket = Arc::downgrade(control_socket);
-    let wire = ShmWire { segment, credit_bell, control_socket, doorbells: AtomicU64::new(0) };
+    let wire = ShmWire {
+        segment,
+        credit_bell,
+        control_socket,
+        lifecycle: outbox.account.lifecycle.clone(),
+        doorbells: AtomicU64::new(0),
+    };
     SendQueue::new(outbox, Arc::new(wire), data_bell, geometry)
 }
 
@@ -93,6 +103,16 @@ impl Wire for ShmWire {
 
     fn end(&self) {
         self.control(ControlSocket::end);
+    }
+
+    fn remote_device(&self, _: &Handle) -> Option<Result<Arc<dyn RemoteDevice>>> {
+        let fault = self.lifecycle.fault();
+        let control = self.control_socket.upgrade().filter(|_| fault.is_none());
+        Some(
+            control
+                .map(|control| control.served().clone().device(control))
+                .ok_or_else(|| fault.unwrap_or_else(Error::closed)),
+        )
     }
 
     fn doorbells(&self) -> u64 {

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::os::fd::AsFd;
+use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
@@ -21,6 +22,7 @@ use crate::bulk::PeerPool;
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::link::{Completion, Fabric, Packet, Proof, Request, SendContexts, SlotKeeper, Traits};
+use crate::remote::Served;
 
 /// A writer that never yields makes one system call for a whole send context of the default size.
 const PACKETS_PER_WRITE: usize = 16;
@@ -31,9 +33,12 @@ const LEAST_PROGRESS: u64 = 1024;
 /// tell it, since a proxy may hold them.
 const REPORTS_PER_CLOSE_TIMEOUT: u32 = 4;
 
+/// Whoever moves remote memory gives way after this many bytes: a fraction of a millisecond.
+const BYTES_PER_TURN: u64 = 512 << 10;
+
 pub(super) struct TcpFabric {
     stream: Stream,
-    inbound: Inbound,
+    pub(super) inbound: Inbound,
     outbound: Outbound,
     window: Window,
     /// The socket has left part of a stream, and has not become writable since. Writing sooner would
@@ -41,6 +46,10 @@ pub(super) struct TcpFabric {
     is_full: bool,
     /// A writer waits to stream.
     is_room_awaited: bool,
+    /// While both wait for room, that writer and remote memory have it in turn.
+    is_remotes_turn: bool,
+    /// The bytes that had moved, both ways, when a task last gave way for them.
+    turn_began: u64,
     /// Notifies of what the socket cannot: a completion, or that there is room to wait for.
     signal: Signal,
     /// The socket was seen empty, and no notification has been consumed since.
@@ -71,6 +80,8 @@ impl TcpFabric {
             window,
             is_full: false,
             is_room_awaited: false,
+            is_remotes_turn: false,
+            turn_began: 0,
             signal: Signal::new(),
             is_quiet: false,
             is_ahead: false,
@@ -112,6 +123,59 @@ impl TcpFabric {
         }
         self.is_room_awaited |= taken == 0;
         Ok(taken)
+    }
+
+    /// Writes one chunk of remote memory if there is room, and sees that a poll follows for the next.
+    pub(super) fn write_remote(&mut self) -> Result<()> {
+        if let Some(served) =
+            self.inbound.served.as_deref().filter(|_| !self.is_full && !self.is_blocked())
+        {
+            self.outbound.write_remote(&mut self.stream, served)?;
+            (self.is_full, self.is_remotes_turn) = (self.is_blocked(), false);
+            if self.is_full || served.has_output() {
+                self.is_quiet = false;
+                self.signal.notify();
+            }
+        }
+        Ok(())
+    }
+
+    fn has_remote_output(&self) -> bool {
+        self.inbound.served.as_deref().is_some_and(Served::has_output)
+    }
+
+    #[inline]
+    fn poll_socket(&mut self, take: &mut impl FnMut(Completion<'_>)) -> Result<()> {
+        // Readiness that has come since a lone read is left for the next.
+        let is_unprompted =
+            !self.inbound.has_seen_empty && !self.stream.take_readiness() && self.is_quiet;
+        let before = self.inbound.received;
+        self.is_quiet = self.inbound.read(&mut self.stream, take)?;
+        self.is_ahead |= is_unprompted && self.inbound.received != before;
+        if !self.is_quiet {
+            self.signal.notify();
+        }
+        if self.is_blocked() {
+            self.outbound.write(&mut self.stream)?;
+        }
+        if let Some(id) = self.outbound.take_completion() {
+            take(Completion::Sent { id, answered: false });
+        }
+        if self.has_remote_output() {
+            if self.is_remotes_turn || !self.is_room_awaited {
+                self.write_remote()?;
+            } else if !self.is_full && !self.is_blocked() {
+                // The next turn comes after the writer's.
+                self.turn_began = 0;
+                self.signal.notify();
+            }
+            take(Completion::Other { answered: false });
+        }
+        if self.is_room_awaited && !self.is_full && !self.is_blocked() {
+            (self.is_room_awaited, self.is_remotes_turn) = (false, true);
+            take(Completion::Room);
+        }
+        self.report_progress()
     }
 
     /// Runs `queue`, and writes what that adds unless earlier requests are waiting for room.
@@ -177,26 +241,9 @@ unsafe impl Fabric for TcpFabric {
     }
 
     fn poll(&mut self, mut take: impl FnMut(Completion<'_>)) -> Result<()> {
-        // Readiness that has come since a lone read is left for the next.
-        let is_unprompted =
-            !self.inbound.has_seen_empty && !self.stream.take_readiness() && self.is_quiet;
-        let before = self.inbound.received;
-        self.is_quiet = self.inbound.read(&mut self.stream, &mut take)?;
-        self.is_ahead |= is_unprompted && self.inbound.received != before;
-        if !self.is_quiet {
-            self.signal.notify();
-        }
-        if self.is_blocked() {
-            self.outbound.write(&mut self.stream)?;
-        }
-        if let Some(id) = self.outbound.take_completion() {
-            take(Completion::Sent { id, answered: false });
-        }
-        if self.is_room_awaited && !self.is_full && !self.is_blocked() {
-            self.is_room_awaited = false;
-            take(Completion::Room);
-        }
-        self.report_progress()
+        self.poll_socket(&mut take).map_err(|error| {
+            self.inbound.served.iter().fold(error, |error, served| served.explain(error))
+        })
     }
 
     #[inline]
@@ -218,6 +265,11 @@ unsafe impl Fabric for TcpFabric {
     }
 
     fn poll_notified(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        let moved = self.inbound.received + self.outbound.bytes_written();
+        if self.inbound.served.is_some() && moved >= self.turn_began + BYTES_PER_TURN {
+            self.turn_began = moved;
+            return pin!(tokio::task::yield_now()).poll(cx).map(Ok);
+        }
         let mut is_notified = self.signal.poll_notified(cx).is_ready();
         let writable =
             (self.is_full || self.is_blocked()).then(|| self.stream.socket.poll_write_ready(cx));
@@ -239,7 +291,9 @@ unsafe impl Fabric for TcpFabric {
     }
 
     fn is_busy(&self) -> bool {
-        self.is_blocked() || self.is_room_awaited
+        self.is_blocked()
+            || self.is_room_awaited
+            || self.inbound.served.as_deref().is_some_and(|it| it.is_asking() || it.has_output())
     }
 
     fn tick(&mut self) -> Result<()> {
@@ -261,6 +315,10 @@ unsafe impl Fabric for TcpFabric {
         self.window.shrink(link);
         self.stream.shrink();
         self.inbound.shrink()
+    }
+
+    fn stop(&mut self) {
+        self.inbound.served.iter().for_each(|served| served.close());
     }
 
     fn slot_keeper(&mut self) -> Box<dyn SlotKeeper> {

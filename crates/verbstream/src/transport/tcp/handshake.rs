@@ -9,10 +9,10 @@ use backon::{ExponentialBuilder, Retryable};
 use tokio::net::{TcpSocket, TcpStream};
 use verbstream_proto::{HELLO_LEN, HandshakeError, Hello, Link, Refusal, Role, may_start_hello};
 
-use super::carrier;
 use super::fabric::TcpFabric;
 use super::stream::{Protection, Stream};
 use super::window::{LEAST_DEPTH, Window};
+use super::{carrier, remote};
 use crate::addr::{AddrKind, HostPort, race};
 use crate::bulk::Terms;
 use crate::connection::{PeerPermit, Place, Watch};
@@ -162,7 +162,7 @@ pub(crate) fn start(
         ticket: place.ticket.clone(),
         account,
         loans: incoming.map(|incoming| Loans { incoming, terms, carrier: carrier::new }),
-        open_remote: None,
+        open_remote: remote::open,
     };
     Ok(Connection {
         local_addr,

@@ -2,10 +2,12 @@
 #![allow(unsafe_code)]
 
 use std::io::IoSliceMut;
+use std::sync::Arc;
 
 use verbstream_pages::Memory;
 use verbstream_proto::{
     PACKET_LEN, PREFIX_LEN, Violation, first_chunk, first_packet, first_progress,
+    first_remote_chunk,
 };
 
 use super::landing::Landing;
@@ -14,6 +16,7 @@ use super::stream::Stream;
 use crate::bulk::PeerPool;
 use crate::error::{Error, Result};
 use crate::link::{Completion, SlotKeeper};
+use crate::remote::Served;
 
 /// The most that one system call reads. A guess: seven full packets.
 const BUFFER_LEN: usize = 128 << 10;
@@ -23,7 +26,9 @@ const EXTRA_READS: usize = 16;
 const KEPT_LEN: usize = 4096;
 
 /// After a loan, a read takes only this much, since more could be the start of the next loan.
-const WARY_LEN: usize = 512;
+const WARY_LEN: usize = 1024;
+/// The most bytes in one request for remote memory. What the socket leaves of one is copied.
+const REQUEST_LEN: usize = 256 << 10;
 /// A poll ends once it has read this much of loans, so that the messages are handed over.
 const LOAN_BYTES_PER_POLL: usize = 1 << 20;
 
@@ -52,6 +57,8 @@ pub(super) struct Inbound {
     /// The most slots, of which those two hold only as many as were ever in use at once.
     slots: usize,
     landing: Option<Landing>,
+    /// Made when either end first uses remote memory.
+    pub(super) served: Option<Arc<Served>>,
     is_wary: bool,
     /// [`read_lone`](Self::read_lone) has just emptied the socket, and left the rest to `read`.
     pub(super) has_seen_empty: bool,
@@ -81,6 +88,16 @@ impl Inbound {
         self.slots
     }
 
+    pub(super) fn served(&mut self) -> &Arc<Served> {
+        self.served.get_or_insert_with(|| Served::new(REQUEST_LEN, false))
+    }
+
+    /// Remote memory, if the next bytes of the stream are its own.
+    #[inline]
+    fn in_remote_chunk(&self) -> Option<&Served> {
+        self.served.as_deref().filter(|served| served.is_in_chunk())
+    }
+
     pub(super) fn free(&mut self, slots: &[usize]) {
         slots.iter().for_each(|&slot| self.buffers[self.buffer_of[slot]].packets -= 1);
         self.free_slots.extend(slots);
@@ -92,14 +109,14 @@ impl Inbound {
         stream: &mut Stream,
         take: &mut impl FnMut(Completion<'_>),
     ) -> Result<bool> {
-        self.split(take).map_err(Error::violation)?;
+        self.split(take)?;
         if std::mem::take(&mut self.has_seen_empty) {
             return Ok(true);
         }
         self.loan_bytes = 0;
         for _ in 0..self.slots() + EXTRA_READS {
             let is_empty = self.fill(stream)?;
-            self.split(take).map_err(Error::violation)?;
+            self.split(take)?;
             if is_empty || self.loan_bytes >= LOAN_BYTES_PER_POLL {
                 return Ok(is_empty);
             }
@@ -115,7 +132,11 @@ impl Inbound {
         stream: &mut Stream,
         take: impl FnOnce(usize, &[u8]) -> bool,
     ) -> Option<bool> {
-        if self.start != self.end || self.is_wary || !matches!(self.fill(stream), Ok(true)) {
+        if self.start != self.end
+            || self.is_wary
+            || self.in_remote_chunk().is_some()
+            || !matches!(self.fill(stream), Ok(true))
+        {
             return None;
         }
         let unsplit = self.unsplit();
@@ -139,16 +160,24 @@ impl Inbound {
         let room = (BUFFER_LEN - self.end).min(if self.is_wary { WARY_LEN } else { BUFFER_LEN });
         // SAFETY: the range is inside the buffer, and after every packet in it.
         let space = unsafe { std::slice::from_raw_parts_mut(base.add(self.end), room) };
-        let mut landing = self.landing.as_mut().filter(|landing| landing.is_arriving());
-        let Received { mut len, is_all } = match &mut landing {
-            None => stream.receive(&mut [IoSliceMut::new(space)]),
-            Some(landing) => stream.receive(&mut [landing.space(), space].map(IoSliceMut::new)),
-        }?;
-        self.received += len as u64;
-        if let Some(landing) = landing {
-            let landed = landing.advance(len);
-            (len, self.loan_bytes) = (len - landed, self.loan_bytes + landed);
-        }
+        let (Received { len: whole, is_all }, len) = if let Some(served) = self.in_remote_chunk() {
+            let mut received = Ok(Received { len: 0, is_all: true });
+            let len = served.read_with(space, |spaces| {
+                received = stream.receive(spaces);
+                received.as_ref().map_or(0, |received| received.len)
+            });
+            (received?, len)
+        } else if let Some(landing) = self.landing.as_mut().filter(|landing| landing.is_arriving())
+        {
+            let received = stream.receive(&mut [landing.space(), space].map(IoSliceMut::new))?;
+            (received, received.len - landing.advance(received.len))
+        } else {
+            stream
+                .receive(&mut [IoSliceMut::new(space)])
+                .map(|received| (received, received.len))?
+        };
+        (self.received, self.loan_bytes) =
+            (self.received + whole as u64, self.loan_bytes + whole - len);
         self.is_wary &= len < room;
         self.end += len;
         self.most_filled = self.most_filled.max(self.end);
@@ -176,19 +205,31 @@ impl Inbound {
         Some(slot)
     }
 
-    fn split(&mut self, take: &mut impl FnMut(Completion<'_>)) -> Result<(), Violation> {
+    fn split(&mut self, take: &mut impl FnMut(Completion<'_>)) -> Result<()> {
         loop {
+            if let Some(served) = self.in_remote_chunk() {
+                self.start += served.feed(self.unsplit())?;
+            }
+            if let Some(len) = first_remote_chunk(self.unsplit()) {
+                self.served().begin_chunk(len);
+                (self.start, self.is_wary) = (self.start + PREFIX_LEN, len > PACKET_LEN);
+                continue;
+            }
             if let Some((offset, len)) = first_chunk(self.unsplit()) {
-                self.begin_loan(offset, len)?;
+                self.begin_loan(offset, len).map_err(Error::violation)?;
                 continue;
             }
             if let Some(delivered) = first_progress(self.unsplit()) {
                 (self.delivered, self.start) = (delivered, self.start + PREFIX_LEN);
                 continue;
             }
-            let Some(bytes) = first_packet(self.unsplit())? else { return Ok(()) };
+            let Some(bytes) = first_packet(self.unsplit()).map_err(Error::violation)? else {
+                return Ok(());
+            };
             if !bytes.is_empty() {
-                let slot = self.take_slot().ok_or(Violation("it sent without credit"))?;
+                let slot = self
+                    .take_slot()
+                    .ok_or_else(|| Error::violation(Violation("it sent without credit")))?;
                 take(Completion::Packet { slot, bytes });
             }
             self.start += PREFIX_LEN + bytes.len();

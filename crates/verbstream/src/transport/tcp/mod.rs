@@ -10,6 +10,7 @@ mod landing;
 mod listening;
 mod liveness;
 mod outbound;
+mod remote;
 mod socket;
 mod stream;
 #[cfg(feature = "tls")]

@@ -9,12 +9,13 @@ use std::sync::Arc;
 use verbstream_pages::Memory;
 use verbstream_proto::{
     CONTROL_LEN, MAX_CHUNK_LEN, MAX_CONTEXTS, PREFIX_LEN, chunk_prefix, length_prefix,
-    progress_prefix,
+    progress_prefix, remote_prefix,
 };
 
 use super::stream::Stream;
 use crate::error::{Error, Result};
 use crate::link::{Body, Packet, Request};
+use crate::remote::Served;
 
 /// Enough for half of the default window in one write, with the link's control messages.
 pub(super) const SEND_DEPTH: usize = 40;
@@ -165,6 +166,15 @@ impl Outbound {
             self.queue.extend((!rest.is_empty()).then_some(Unwritten::Rest(rest)));
         }
         Ok(taken)
+    }
+
+    /// Writes a chunk of remote memory, if there is one. Nothing may be queued.
+    pub(super) fn write_remote(&mut self, stream: &mut Stream, served: &Served) -> Result<()> {
+        let rest = served.write_chunk(remote_prefix, |slices| {
+            stream.send(slices).inspect(|&len| self.total += len as u64)
+        })?;
+        self.queue.extend((!rest.is_empty()).then_some(Unwritten::Rest(rest)));
+        Ok(())
     }
 
     pub(super) fn bytes_written(&self) -> u64 {

@@ -2,12 +2,13 @@
 
 use verbstream_verbs::{MemoryWindow, ProtectionDomain, QueuePairControl, Transport};
 
-use crate::remote::{Access, Work};
+use crate::remote::{Access, Terms, Verb};
 use crate::{Error, ErrorKind, Result};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Abilities {
     pub(crate) has_windows: bool,
+    pub(crate) max_window_len: usize,
     pub(crate) has_atomics: bool,
     /// The two ends agreed on at least one read or atomic at a time.
     pub(crate) has_reads: bool,
@@ -31,6 +32,7 @@ impl Abilities {
         let is_iwarp = device.transport() == Transport::Iwarp;
         Ok(Self {
             has_windows: domain.has_windows().map_err(Error::verbs)?,
+            max_window_len: MemoryWindow::MAX_PORTABLE_LEN,
             has_atomics: limits.has_atomics,
             has_reads: queue_pair.initiator_depth().map_err(Error::verbs)? > 0,
             is_iwarp,
@@ -42,10 +44,18 @@ impl Abilities {
 
     /// Whether `len` bytes are exposed through a window, and not as a region.
     pub(crate) fn takes_window(self, len: usize) -> bool {
-        self.has_windows && len <= MemoryWindow::MAX_PORTABLE_LEN
+        self.has_windows && len <= self.max_window_len
     }
 
-    pub(crate) fn check_exposure(self, access: Access, len: usize) -> Result<()> {
+    pub(crate) fn terms(self) -> Terms {
+        Terms {
+            reads_need_landing: self.is_iwarp,
+            takes_immediates: true,
+            part_len: (self.has_windows && self.domain_is_shared).then_some(self.max_window_len),
+        }
+    }
+
+    pub(crate) fn check_exposure(self, access: Access) -> Result<()> {
         if access.contains(Access::ATOMIC) && !self.has_atomics {
             return unsupported("the device has no atomics; expose without `Access::ATOMIC`");
         }
@@ -55,12 +65,7 @@ impl Abilities {
                  the region; accept this peer as a connection of its own",
             );
         }
-        if !self.takes_window(len) && self.domain_is_shared {
-            return unsupported(
-                "a memory window holds at most 2 GiB, and without one other peers of this queue could \
-                 reach the region; expose it in parts, or accept this peer as a connection of its own",
-            );
-        }
+
         Ok(())
     }
 
@@ -74,13 +79,13 @@ impl Abilities {
         Ok(())
     }
 
-    pub(crate) fn check_work(self, work: &Work) -> Result<()> {
-        match work {
-            Work::Write(_, Some(_)) if self.is_iwarp => unsupported(
+    pub(crate) fn check_work(self, verb: Verb) -> Result<()> {
+        match verb {
+            Verb::Write(Some(_)) if self.is_iwarp => unsupported(
                 "immediate data is not used on iWARP, where only some cards have it; `write`, and then `send` a message",
             ),
-            Work::Write(..) => Ok(()),
-            Work::CompareAndSwap { .. } | Work::FetchAdd(_) if !self.has_atomics => {
+            Verb::Write(..) => Ok(()),
+            Verb::CompareAndSwap { .. } | Verb::FetchAdd(_) if !self.has_atomics => {
                 unsupported("the device has no atomics; ask the peer in a message instead")
             }
             _ if !self.has_reads => unsupported(
@@ -103,6 +108,7 @@ mod tests {
     fn above_two_gibibytes_a_connection_of_its_own_exposes_a_plain_region() {
         let own = Abilities {
             has_windows: true,
+            max_window_len: MemoryWindow::MAX_PORTABLE_LEN,
             has_atomics: true,
             has_reads: true,
             is_iwarp: false,
@@ -111,6 +117,6 @@ mod tests {
             cuts_reads_short: false,
         };
         assert_eq!([2 << 30, (2 << 30) + 1].map(|len| own.takes_window(len)), [true, false]);
-        assert!(own.check_exposure(Access::READ, 3 << 30).is_ok());
+        assert!(own.check_exposure(Access::READ).is_ok());
     }
 }

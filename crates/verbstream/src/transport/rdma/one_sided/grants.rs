@@ -4,14 +4,15 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use tokio::runtime::Handle;
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 use verbstream_verbs::raw::SendRequest;
 use verbstream_verbs::{Memory, MemoryRegion, MemoryWindow, ProtectionDomain, RemoteAddress};
 
 use super::abilities::Abilities;
+use super::sharing;
 use crate::Result;
 use crate::error::Error;
-use crate::remote::Access;
+use crate::remote::{Access, Exposed};
 
 /// How the peer gets in.
 enum Opening {
@@ -37,15 +38,23 @@ impl Grant {
     pub(crate) fn new(
         domain: &ProtectionDomain,
         abilities: Abilities,
-        memory: Arc<Memory>,
-        access: Access,
+        exposed: &Exposed,
+        connection: watch::Receiver<()>,
     ) -> Result<(Self, RemoteAddress)> {
+        let (memory, access) = (exposed.memory.slice(exposed.range.clone()), exposed.access);
         let lent = (abilities.is_iwarp && access.contains(Access::READ)).then(|| memory.clone());
-        let (start, opening) = if abilities.takes_window(memory.len()) {
-            let window = domain.window(memory, access.to_verbs()).map_err(Error::verbs)?;
+        let (start, opening) = if abilities.takes_window(memory.len())
+            && (exposed.is_writable || abilities.domain_is_shared)
+        {
+            let window = sharing::window(domain, abilities, exposed, connection)?;
             (window.remote_address(), Opening::Window(window))
         } else {
-            let region = domain.register_remote(memory, access.to_verbs()).map_err(Error::verbs)?;
+            let region = if exposed.is_writable {
+                domain.register_remote(memory, access.to_verbs())
+            } else {
+                domain.register_read_only(memory)
+            };
+            let region = region.map_err(Error::verbs)?;
             (region.remote_address(), Opening::Region(region))
         };
         Ok((
@@ -95,6 +104,8 @@ pub(crate) struct Grants {
     revoking: usize,
     /// The user has exposed memory, which a peer may then reach for by mistake.
     pub(crate) was_used: bool,
+    /// It closes with the connection.
+    pub(crate) alive: watch::Sender<()>,
     runtime: Handle,
 }
 
@@ -106,6 +117,7 @@ impl Grants {
             draining: VecDeque::new(),
             revoking: 0,
             was_used: false,
+            alive: watch::Sender::default(),
             runtime,
         }
     }

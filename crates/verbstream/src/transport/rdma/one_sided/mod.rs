@@ -2,12 +2,13 @@
 //!
 //! The connection owns every verbs object, and a user's handles only name them. So all of them go
 //! when it does, and a future that is dropped or forgotten frees nothing that the device still has.
-//! Requests share the send queue with messages, in slots of their own, and each is signalled.
+//! Requests share the send queue with messages, in slots of their own, and the last of each chain is signalled.
 
 mod abilities;
 mod grants;
 mod operation;
 mod receipts;
+mod sharing;
 mod state;
 
 pub(super) use abilities::Abilities;

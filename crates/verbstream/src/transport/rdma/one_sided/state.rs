@@ -13,23 +13,23 @@ use verbstream_verbs::{
 
 use super::abilities::Abilities;
 use super::grants::{GrantStep, Grants};
-use super::operation::Operation;
+use super::operation::{INNER, Operation};
 use super::receipts::{HANDOVER, Receipts};
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::SendContexts;
 use crate::nic::{or_lower, post_error, register};
-use crate::remote::{Descriptor, Outcome, Work};
+use crate::remote::{Outcome, Verb, Work};
 use crate::transport::rdma::requests::{Depths, ONE_SIDED, slot_of};
 
-/// The range and the right were checked against the descriptor before posting.
-const REFUSAL_ADVICE: &str = "check that the descriptor came from this peer and that it has not \
-                              revoked the region, and connect again";
+const SMALLEST_MTU: usize = 256;
 
 /// What a request in the send queue is for.
 #[derive(Clone, Copy)]
 enum Purpose {
-    Piece {
+    /// Of an operation, in that many slots.
+    Chain {
         operation: u64,
+        slots: usize,
     },
     Window(GrantStep),
     /// Its completion empties the send queue.
@@ -40,11 +40,19 @@ enum Purpose {
     },
 }
 
+impl Purpose {
+    fn slots(self) -> usize {
+        if let Self::Chain { slots, .. } = self { slots } else { 1 }
+    }
+}
+
 /// It must be dropped before its queue pair, which a bound window keeps busy.
 pub(crate) struct OneSided {
     pub(crate) abilities: Abilities,
-    /// The most `in_flight`.
+    /// The most `slots`.
     depth: usize,
+    /// Those that `in_flight` takes, not counting receipts.
+    slots: usize,
     pub(crate) grants: Grants,
     /// The registrations beneath buffers.
     pub(crate) regions: HashMap<u64, MemoryRegion>,
@@ -73,6 +81,7 @@ impl OneSided {
             depths.remote / if abilities.is_iwarp || abilities.cuts_reads_short { 2 } else { 1 };
         Ok(Self {
             depth,
+            slots: 0,
             abilities,
             grants: Grants::new(runtime),
             regions: HashMap::new(),
@@ -90,10 +99,10 @@ impl OneSided {
         &mut self,
         id: u64,
         work: Work,
-        at: (Descriptor, u64),
+
         contexts: &mut SendContexts,
     ) -> oneshot::Receiver<Outcome> {
-        let (operation, outcome) = Operation::new(id, work, at, contexts);
+        let (operation, outcome) = Operation::new(id, work, contexts);
         self.operations.push_back(operation);
         outcome
     }
@@ -110,7 +119,7 @@ impl OneSided {
         while let Some(id) = self.receipts.as_mut().and_then(|it| it.next_echoed(link)) {
             self.finish_request(id);
         }
-        while link.may_send() && self.in_flight.len() < self.depth {
+        while link.may_send() && self.slots < self.depth {
             if self.abilities.repeats_binds && self.grants.is_bind_next() && sends.outstanding() > 0
             {
                 return self.await_empty_queue(sends, link);
@@ -120,14 +129,21 @@ impl OneSided {
             let mut check = None;
             // If the request needs a receipt, the byte that it may read for one.
             let mut readable = None;
-            let (request, purpose) = if let Some((step, request)) = self.grants.next_request(id) {
-                (Some(request), Purpose::Window(step))
-            } else if let Some(grant) = self.grants.next_to_drain() {
+            let mut chain = Vec::new();
+            let purpose = if let Some(grant) = self.grants.next_to_drain() {
                 readable = Some(peer_beacon);
-                (None, Purpose::Drain { grant })
+                Purpose::Drain { grant }
+            } else if let Some((step, request)) = self.grants.next_request(id) {
+                chain.push(request);
+                Purpose::Window(step)
             } else if let Some(index) = self.operations.iter().position(Operation::has_unposted) {
                 let operation = &mut self.operations[index];
-                match operation.clear_next_piece(link, contexts) {
+                // Two chains fill the queue, so that one is posted while the other runs.
+                let most = operation.work.spans_left().min(self.depth / 2);
+                if self.slots + most > self.depth {
+                    break;
+                }
+                match operation.clear_next_chain(link, contexts) {
                     Ok(true) => {}
                     Ok(false) => break,
                     Err(refusal) => {
@@ -140,27 +156,32 @@ impl OneSided {
                     Some(registration) => (&self.regions[&registration], 0),
                     None => (&self.results, result_offset(id)),
                 };
-                let needs_receipt = self.receipts.is_some() && operation.is_write();
-                readable = needs_receipt.then(|| peer_beacon.or(operation.readable_byte()));
-                if self.abilities.cuts_reads_short && operation.is_long_read() {
+                let (verb, byte) = (operation.work.verb, operation.work.readable_byte());
+                let needs_receipt = self.receipts.is_some() && matches!(verb, Verb::Write(_));
+                readable = needs_receipt.then(|| peer_beacon.or(byte));
+                chain.reserve_exact(most + 1);
+                let last_len = operation.take_chain(
+                    &mut chain,
+                    (if needs_receipt { id | HANDOVER } else { id }, most),
+                    region,
+                    offset,
+                );
+                if self.abilities.cuts_reads_short && verb == Verb::Read && last_len > SMALLEST_MTU
+                {
                     let read =
                         |from| SendRequest::read(id, &self.results, result_offset(id), 1, from);
-                    check = operation.readable_byte().map(|from| read(from).signalled(true));
+                    check = byte.map(|from| read(from).signalled(true));
                 }
-                let piece_id = if needs_receipt { id | HANDOVER } else { id };
-                (
-                    Some(operation.take_piece(piece_id, region, offset)),
-                    Purpose::Piece { operation: operation.id },
-                )
+                Purpose::Chain { operation: operation.id, slots: chain.len() }
             } else {
                 break;
             };
             let receipts = self.receipts.as_mut().zip(readable);
             let receipt = receipts.and_then(|(receipts, from)| receipts.follow(id, from, link));
             self.in_flight.push_back((id, purpose));
-            self.next_request += 1;
-            let request = request.map(|request| request.signalled(check.is_none()));
-            let chain = request.into_iter().chain(receipt.or(check));
+            (self.next_request, self.slots) = (id + 1, self.slots + purpose.slots());
+            let last = chain.pop().map(|request| request.signalled(check.is_none()));
+            chain.extend(last.into_iter().chain(receipt.or(check)));
             // SAFETY: an operation keeps its buffer, and so its region, until its pieces complete
             // or that region is deregistered. A result's word is reused `depth` requests later. A
             // window stays until its invalidation completes, or `fail` has stopped the queue pair.
@@ -180,7 +201,7 @@ impl OneSided {
         if !self.in_flight.iter().any(|(_, purpose)| matches!(purpose, Purpose::Barrier)) {
             let barrier = SendRequest::empty_write(self.next_request).signalled(true);
             self.in_flight.push_back((self.next_request, Purpose::Barrier));
-            self.next_request += 1;
+            (self.next_request, self.slots) = (self.next_request + 1, self.slots + 1);
             // SAFETY: it names no memory.
             unsafe { sends.post_one(barrier) }.map_err(post_error)?;
         }
@@ -194,28 +215,32 @@ impl OneSided {
 
     /// Whether the peer has yet to answer a read, a write or an atomic.
     pub(crate) fn awaits_answer(&self) -> bool {
-        self.in_flight.iter().any(|(_, purpose)| matches!(purpose, Purpose::Piece { .. }))
+        self.in_flight.iter().any(|(_, purpose)| matches!(purpose, Purpose::Chain { .. }))
     }
 
     /// Takes the successful completion of one of these requests.
     pub(crate) fn complete(&mut self, completion: &WorkCompletion, sends: &mut SendQueue) {
         sends.complete(completion);
-        if !self.receipts.as_mut().is_some_and(|it| it.take_handover(completion.id())) {
+        if completion.id() & INNER == 0
+            && !self.receipts.as_mut().is_some_and(|it| it.take_handover(completion.id()))
+        {
             self.finish_request(completion.id());
         }
     }
 
     fn finish_request(&mut self, request: u64) {
         let position = self.in_flight.iter().position(|&(id, _)| id == request);
-        match position.and_then(|position| self.in_flight.remove(position)) {
+        let finished = position.and_then(|position| self.in_flight.remove(position));
+        self.slots -= finished.map_or(0, |(_, purpose)| purpose.slots());
+        match finished {
             Some((_, Purpose::Window(step))) => self.grants.complete(step),
             Some((_, Purpose::Drain { grant })) => self.grants.release(grant),
-            Some((id, Purpose::Piece { operation })) => {
+            Some((id, Purpose::Chain { operation, .. })) => {
                 let Some(index) = self.position(operation) else { return };
                 let word = self.results.memory().as_ptr().wrapping_add(result_offset(id));
                 // SAFETY: the word is aligned and inside the region, and its request has completed.
                 let result = unsafe { word.cast::<u64>().read_volatile() };
-                self.operations[index].complete_piece();
+                self.operations[index].complete_chain();
                 self.retire(index, result);
             }
             Some((_, Purpose::Barrier)) | None => {}
@@ -225,14 +250,13 @@ impl OneSided {
     /// The error for a failed completion, if remote memory is its cause.
     pub(crate) fn explain(&self, completion: &WorkCompletion) -> Option<Error> {
         let status = completion.status();
-        let request = self.in_flight.iter().find(|&&(id, _)| id == completion.id());
+        let request = self.in_flight.iter().find(|&&(id, _)| id == completion.id() & !INNER);
         let text = match (request, status) {
             (
-                Some(&(_, Purpose::Piece { operation })),
+                Some(&(_, Purpose::Chain { operation, .. })),
                 Status::REMOTE_ACCESS | Status::REMOTE_INVALID_REQUEST | Status::REMOTE_OPERATION,
             ) => {
-                let operation = &self.operations[self.position(operation)?];
-                format!("the peer refused {operation}: {status}; {REFUSAL_ADVICE}")
+                return Some(self.operations[self.position(operation)?].work.refusal(status));
             }
             (_, Status::FLUSHED | Status::LOCAL_OPERATION) if self.abilities.is_iwarp => {
                 return self.infer_refusal(slot_of(completion).is_none());
@@ -257,15 +281,11 @@ impl OneSided {
     pub(crate) fn infer_refusal(&self, cut_short: bool) -> Option<Error> {
         let receipts = self.receipts.as_ref()?;
         let operation = self.in_flight.iter().find_map(|&(id, purpose)| {
-            let Purpose::Piece { operation } = purpose else { return None };
+            let Purpose::Chain { operation, .. } = purpose else { return None };
             let operation = &self.operations[self.position(operation)?];
             (!operation.was_accepted && (cut_short || receipts.has_left(id))).then_some(operation)
         })?;
-        let text = format!(
-            "the connection ended before the peer answered {operation}, so it refused that or a later \
-             operation, unless it died just then; {REFUSAL_ADVICE}"
-        );
-        Some(Error::fatal(ErrorKind::RemoteAccess, text))
+        Some(operation.work.refusal("the connection ended before it answered, so it refused that or a later operation, unless it died just then"))
     }
 
     /// Sends every waiter to look at the connection's fault. Buffers stay until this is dropped.

@@ -211,7 +211,7 @@ fn start(
         ticket: place.ticket,
         account,
         loans,
-        open_remote: Some(remote::open),
+        open_remote: remote::open,
     };
     Ok(Connection { device, local_addr, ..link::start(&config, setup, monitor)? })
 }

@@ -1,26 +1,19 @@
 //! How the user's handles reach the remote memory of a connection.
 
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use verbstream_verbs::{Memory, ProtectionDomain, RemoteAccess, RemoteAddress};
 
 use super::fabric::RcFabric;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::link::{SendContexts, SharedEngine};
 use crate::remote::{
-    Access, Descriptor, Granted, Outcome, Registration, RemoteDevice, SlowCall, Work,
+    self, Exposed, Outcome, Registration, RemoteDevice, SlowCall, Terms, Work, unique_id,
 };
 use crate::transport::rdma::one_sided::{Abilities, Grant, OneSided};
-
-/// Unique in the process, so that no connection takes another's buffer for its own.
-fn unique_id() -> u64 {
-    // Relaxed: ids only have to differ, and to rise under a lock that orders the calls.
-    static NEXT: AtomicU64 = AtomicU64::new(0);
-    NEXT.fetch_add(1, Relaxed)
-}
 
 #[derive(Clone)]
 pub(super) struct RcRemote {
@@ -52,24 +45,21 @@ impl RcRemote {
         Ok(Self { engine: engine.clone(), runtime: runtime.clone(), abilities })
     }
 
-    /// Opens `memory` to this peer alone. `finish` runs on the blocking thread, with the grant's id
-    /// and start, and the news of its end. Without a revocation it lasts as long as the connection.
-    async fn grant<T: Send + 'static>(
-        &self,
-        memory: Arc<Memory>,
-        access: Access,
-        finish: impl FnOnce(Self, u64, RemoteAddress, oneshot::Receiver<Result<()>>) -> T
-        + Send
-        + 'static,
-    ) -> Result<T> {
-        self.abilities.check_exposure(access, memory.len())?;
+    /// Opens that memory to this peer alone.
+    async fn grant(&self, exposed: Exposed) -> Result<Box<dyn remote::Grant>> {
+        self.abilities.check_exposure(exposed.access)?;
         let (opened, is_open) = oneshot::channel();
         let granted = self.blocking(move |remote, domain| {
-            let (mut grant, start) = Grant::new(&domain, remote.abilities, memory, access)?;
+            let alive = remote.change(|state, _| state.grants.alive.subscribe())?;
+            let (mut grant, start) = Grant::new(&domain, remote.abilities, &exposed, alive)?;
             let (id, closed) = (unique_id(), oneshot::channel());
             (grant.opened, grant.closed) = (Some(opened), Some(closed.0));
-            remote.change(|state, _| state.grants.open(id, grant))?;
-            Ok(finish(remote, id, start, closed.1))
+            remote.change(|state, _| {
+                state.grants.was_used = true;
+                state.grants.open(id, grant);
+            })?;
+            Ok(Box::new(RcGrant { remote, id, start, closed: AssertUnwindSafe(Some(closed.1)) })
+                as _)
         });
         let granted = granted.await?;
         is_open.await.map(|()| granted).map_err(|_| self.fault())
@@ -82,14 +72,11 @@ impl RcRemote {
         })
     }
 
-    fn admit(&self, state: &OneSided, work: &Work, target: Descriptor, offset: u64) -> Result<()> {
-        self.abilities.check_work(work)?;
-        if work.buffer().is_some_and(|it| !state.regions.contains_key(&it.registration().id)) {
-            let text =
-                "the buffer is registered with another connection; use one of this connection's";
-            return Err(Error::new(ErrorKind::InvalidInput, text));
-        }
-        work.check(target, offset)
+    fn admit(&self, state: &OneSided, work: &Work) -> Result<()> {
+        self.abilities.check_work(work.verb)?;
+        let is_ours =
+            work.buffer.as_ref().is_none_or(|it| state.regions.contains_key(&it.registration().id));
+        if is_ours { Ok(()) } else { Err(Registration::foreign()) }
     }
 
     /// Runs `work` on a blocking thread of the connection's runtime.
@@ -121,43 +108,35 @@ impl RcRemote {
 }
 
 impl RemoteDevice for RcRemote {
-    fn register(&self, memory: Arc<Memory>) -> SlowCall<'_, Registration> {
-        Box::pin(self.register_for(memory, RemoteAccess::NONE))
+    fn terms(&self) -> Terms {
+        self.abilities.terms()
     }
 
-    fn reads_need_landing(&self) -> bool {
-        self.abilities.is_iwarp
-    }
-
-    fn register_landing(&self, memory: Arc<Memory>) -> SlowCall<'_, Registration> {
+    fn register(&self, memory: Arc<Memory>, is_landing: bool) -> SlowCall<'_, Registration> {
         Box::pin(async move {
-            self.abilities.check_landing()?;
-            self.register_for(memory, RemoteAccess::WRITE).await
+            let access = if is_landing {
+                self.abilities.check_landing().map(|()| RemoteAccess::WRITE)?
+            } else {
+                RemoteAccess::NONE
+            };
+            self.register_for(memory, access).await
         })
     }
 
-    fn expose(&self, memory: Arc<Memory>, access: Access) -> SlowCall<'_, Granted> {
-        Box::pin(self.grant(memory, access, |remote, id, start, closed| {
-            let _ = remote.change(|state, _| state.grants.was_used = true);
-            Granted { start, guard: Box::new(Revoke { remote, id }), closed }
-        }))
+    fn expose(&self, exposed: Exposed) -> SlowCall<'_, Box<dyn remote::Grant>> {
+        Box::pin(self.grant(exposed))
     }
 
-    fn check(&self, work: &Work, target: Descriptor, offset: u64) -> Result<()> {
-        self.change(|state, _| self.admit(state, work, target, offset))?
+    fn check(&self, work: &Work) -> Result<()> {
+        self.change(|state, _| self.admit(state, work))?
     }
 
-    fn submit(
-        &self,
-        work: Work,
-        target: Descriptor,
-        offset: u64,
-    ) -> Result<(u64, oneshot::Receiver<Outcome>)> {
+    fn submit(&self, work: Work) -> Result<(u64, oneshot::Receiver<Outcome>)> {
         self.change(|state, contexts| {
-            self.admit(state, &work, target, offset)?;
+            self.admit(state, &work)?;
             // Under the lock, so that the queue is sorted by id.
             let id = unique_id();
-            Ok((id, state.submit(id, work, (target, offset), contexts)))
+            Ok((id, state.submit(id, work, contexts)))
         })?
     }
 
@@ -186,12 +165,27 @@ impl Drop for Deregister {
 }
 
 /// Revokes a grant when it is dropped. A connection that is over closes all its grants itself.
-struct Revoke {
+struct RcGrant {
     remote: RcRemote,
     id: u64,
+    start: RemoteAddress,
+    /// Says when the device has finished with the memory.
+    closed: AssertUnwindSafe<Option<oneshot::Receiver<Result<()>>>>,
 }
 
-impl Drop for Revoke {
+impl remote::Grant for RcGrant {
+    fn start(&self) -> RemoteAddress {
+        self.start
+    }
+
+    fn revoke(mut self: Box<Self>) -> SlowCall<'static, ()> {
+        let (closed, remote) =
+            (self.closed.take().expect("it is taken only here"), self.remote.clone());
+        Box::pin(async move { closed.await.unwrap_or_else(|_| Err(remote.fault())) })
+    }
+}
+
+impl Drop for RcGrant {
     fn drop(&mut self) {
         let (remote, id) = (self.remote.clone(), self.id);
         if let Ok(Some(grant)) = remote.change(|state, _| state.grants.revoke(id)) {

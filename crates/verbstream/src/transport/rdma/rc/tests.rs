@@ -6,7 +6,7 @@ use std::sync::{Arc, mpsc};
 use tokio::runtime::Builder;
 
 use super::remote::RcRemote;
-use crate::remote::{Access, Region, RemoteMemory};
+use crate::remote::{Access, Region, RemoteMemory, Span};
 use crate::transport::rdma::one_sided::Abilities;
 use crate::{Config, ErrorKind, Listener, RecvQueue, SendQueue};
 
@@ -17,9 +17,9 @@ struct End {
 }
 
 fn imitate(memory: &mut RemoteMemory, change: impl Fn(&mut Abilities)) {
-    let mut remote = (&*memory.device as &dyn Any).downcast_ref::<RcRemote>().unwrap().clone();
+    let mut remote = (&*memory.0.device as &dyn Any).downcast_ref::<RcRemote>().unwrap().clone();
     change(&mut remote.abilities);
-    memory.device = Arc::new(remote);
+    Arc::get_mut(&mut memory.0).unwrap().device = Arc::new(remote);
 }
 
 async fn pair(change: impl Fn(&mut Abilities)) -> [End; 2] {
@@ -130,4 +130,37 @@ async fn a_read_that_needs_a_landing_fills_the_buffer() {
     buffer.set_len(5).unwrap();
     let buffer = client.memory.read(exposure.descriptor(), 3, buffer).await.unwrap();
     assert_eq!(&buffer[..], b"tents");
+}
+
+#[tokio::test]
+#[ignore = "needs a RoCE device"]
+async fn a_region_that_no_window_holds_is_exposed_in_parts() {
+    let [client, server] = pair(|it| (it.domain_is_shared, it.max_window_len) = (true, 4096)).await;
+    let region = Region::new(5 * 4096).unwrap().into_shared();
+    let exposure = server
+        .memory
+        .expose_shared(&region, 8..18_000, Access::READ | Access::WRITE | Access::ATOMIC)
+        .await
+        .unwrap();
+    let target = crate::remote::Descriptor::from_bytes(&exposure.descriptor().to_bytes()).unwrap();
+    let mut buffer = client.memory.pool(1, 9000).await.unwrap().acquire().await;
+    let bytes = Vec::from_iter((0..9000).map(|n| (n % 251) as u8));
+    buffer.copy_from_slice(&bytes);
+    let mut buffer = client.memory.write(target, 4000, buffer).await.unwrap();
+    let mut seen = vec![0; 9000];
+    region.read_at(4008, &mut seen).unwrap();
+    assert_eq!(seen, bytes);
+    buffer.fill(0);
+    let buffer = client
+        .memory
+        .read_spans(target, &[Span::new(8000, 4000, 5000), Span::new(4000, 0, 4000)], buffer)
+        .await
+        .unwrap();
+    assert_eq!(*buffer, *bytes);
+    assert_eq!(client.memory.fetch_add(target, 17_984, 1).await.unwrap(), 0);
+    exposure.revoke().await.unwrap();
+    assert_eq!(
+        client.memory.read(target, 8192, buffer).await.unwrap_err().kind(),
+        ErrorKind::RemoteAccess
+    );
 }
