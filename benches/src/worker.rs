@@ -31,6 +31,10 @@ enum Link {
     SpansMemcpy,
     /// The same, through a `TcpStream`
     SpansTcp,
+    /// That transport, with a feed to --peers subscribers; rate or hand-over
+    Feed,
+    /// The same with libzmq's PUB
+    ZmqFeed,
     /// That transport, with --peers in one queue
     FanIn,
     /// The guide's server, with --peers clients that each await a burst of --send-batch; rate only
@@ -126,6 +130,8 @@ impl Worker {
                 Link::Spans => links::spans::run(&job, role, &address, options).await,
                 Link::SpansMemcpy => links::spans::run_memcpy(&job, role, &address, options).await,
                 Link::SpansTcp => links::spans::run_tcp(&job, role, &address, options).await,
+                Link::Feed => links::verbstream::run_feed(&job, role, &address, options).await,
+                Link::ZmqFeed => links::zmq::run_feed(&job, role, &address, options.peers).await,
                 Link::FanIn => links::fan_in::run(&job, role, &address, options).await,
                 Link::Echo => links::echo::run(&job, role, &address, options.peers).await,
                 Link::EchoUnix => links::echo::run_unix(&job, role, &address, options.peers).await,

@@ -23,6 +23,20 @@ async fn echo_server_answers_each_client(addr: &str) {
     }
 }
 
+async fn feed_ends_with_the_newest_tick_for_the_slow_and_the_late(addr: &str) {
+    let output = output("feed", addr).await;
+    let line = |name| output.lines().find(|line| line.starts_with(name)).unwrap();
+    assert!(
+        line("the slow").contains("to 19999") && !line("the slow").ends_with("skipped 0"),
+        "{output}"
+    );
+    assert!(
+        line("the late").contains("to 19999") && !line("the late").contains("from 0 "),
+        "{output}"
+    );
+    assert!(line("the one that left").contains("read"));
+}
+
 async fn frames_reach_the_viewer_in_order(addr: &str) {
     let mut viewer = Server::start("frames", &["view", addr]).await;
     let camera = example("frames").args(["film", &viewer.addr]).status().await.unwrap();
@@ -95,6 +109,7 @@ async fn give_way_pauses_for_requests(addr: &str) {
 on_each_transport!(
     demo_shows_batches_backlog_and_rate,
     echo_server_answers_each_client,
+    feed_ends_with_the_newest_tick_for_the_slow_and_the_late,
     frames_reach_the_viewer_in_order,
     http2_greets_each_name,
     key_value_answers_all_but_the_stalled_client,

@@ -41,7 +41,8 @@ fn read(mut rest: &[u8]) -> Option<()> {
                     assert!(count > 0 && offset + len * count <= body.len());
                     messages.extend(split(body, offset, len, count.min(64)));
                 }
-                Frame::Loan(loan) => {
+                Frame::Sequence(_) => {}
+Frame::Loan(loan) => {
                     let span = pool.take_named(loan.first, loan.len).ok()?;
                     assert!(pool.offset(span.start) + loan.len <= 1 << 20);
                     assert!(pool.gaps().all(|gap| gap.end <= span.start || span.end <= gap.start));

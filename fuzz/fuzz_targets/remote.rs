@@ -1,7 +1,7 @@
 //! Any bytes, as a request for remote memory, its answer, or an offer of shared memory.
 #![no_main]
 
-use verbstream_proto::{MAX_RANGES, RemoteHead, RemoteNotice};
+use verbstream_proto::{MAX_RANGES, RemoteHead, Notice};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     const MOST: usize = 1 << 18;
@@ -13,7 +13,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         assert_eq!(again.len(), RemoteHead::whole_len(bytes));
         assert_eq!(RemoteHead::decode(&again, MOST), Ok(head));
     }
-    if let Some(notice) = RemoteNotice::decode(bytes) {
-        assert_eq!(RemoteNotice::decode(&notice.encode()), Some(notice));
+    if let Some(notice) = Notice::decode(bytes) {
+        assert_eq!(Notice::decode(&notice.encode()), Some(notice));
     }
 });

@@ -61,6 +61,7 @@ fn count(name: &str) -> Result<f64> {
 fn instructions(name: &str, rounds: usize) -> Result<f64> {
     let output = Command::new("valgrind")
         .args(["--tool=callgrind", "--callgrind-out-file=/dev/fd/1", "--compress-strings=no"])
+        .args(name.contains("/feed/").then_some("--toggle-collect=*::publish_round"))
         .arg(env::current_exe()?)
         .args([name, &rounds.to_string()])
         .output()

@@ -3,7 +3,7 @@
 use std::hint::black_box;
 
 use anyhow::{Context, Result, bail, ensure};
-use futures::{SinkExt, StreamExt};
+use futures::{FutureExt, SinkExt, StreamExt};
 use rustix::thread::{Timespec, nanosleep};
 use verbstream::remote::{Access, Region, Span};
 use verbstream::{Config, Connection, RecvQueue, SendQueue};
@@ -21,6 +21,9 @@ pub(crate) async fn run(name: &str, rounds: usize) -> Result<()> {
     let setting = word();
     if receive == "reply" {
         return converse(setting, &messages, rounds).await;
+    }
+    if receive == "feed" {
+        return publish(setting.parse()?, &messages, rounds).await;
     }
     if receive == "spans" {
         return read_spans(setting, rounds).await;
@@ -223,4 +226,31 @@ async fn read_spans(setting: &str, rounds: usize) -> Result<()> {
             .await?;
     }
     Ok(())
+}
+
+/// Only [`publish_round`] is counted.
+async fn publish(subscribers: usize, messages: &[Vec<u8>], rounds: usize) -> Result<()> {
+    let addr = format!("shm://instructions-{}", std::process::id());
+    let (tx, mut queues) = (Config::new().listen(&addr).await?.into_send_queue(), Vec::new());
+    for _ in 0..subscribers {
+        queues.push(Connection::connect(&addr).await?.into_split().0);
+    }
+    for _ in 0..rounds {
+        publish_round(&tx, messages).context("the publisher had to wait")??;
+        for rx in &mut queues {
+            read_in_place(rx, 64).await?;
+        }
+    }
+    Ok(())
+}
+
+#[inline(never)]
+fn publish_round(tx: &SendQueue, messages: &[Vec<u8>]) -> Option<verbstream::Result<()>> {
+    let round = async {
+        for batch in messages.chunks(64) {
+            tx.send_batch(batch).await?;
+        }
+        Ok(())
+    };
+    tokio::task::coop::unconstrained(round).now_or_never()
 }

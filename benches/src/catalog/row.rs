@@ -97,6 +97,16 @@ impl Timed {
             .target(Bound::AtLeast(1.0), "UCX")
     }
 
+    /// Batches of 64 B to so many `subscribers`, against libzmq.
+    pub(super) fn feed(subscribers: u32, [ours, theirs]: [u64; 2], least: f64) -> Self {
+        let work = format!("rate --send-batch 64 --peers {subscribers}");
+        let cases = vec![
+            Case::worker(SUBJECT, ours, format!("{work} --link feed")),
+            Case::new("libzmq", theirs, Program::Zmq(format!("{work} --link zmq-feed"))),
+        ];
+        Self::new(Metric::MessagesPerSecond, 5, cases).target(Bound::AtLeast(least), "libzmq")
+    }
+
     pub(super) fn target(mut self, bound: Bound, against: &'static str) -> Self {
         self.targets.push(Target { bound, against });
         self
@@ -200,7 +210,7 @@ impl Case {
 pub(crate) enum Program {
     Worker(String),
     /// A worker that loads libzmq.
-    Zmq(&'static str),
+    Zmq(String),
     Iceoryx2(String),
     AsyncRdma(&'static str),
     Ucx {
@@ -242,3 +252,6 @@ pub(super) const ECHO_NOTE: &str = "Echoes of 64 B. The clients are tasks of one
 
 pub(super) const SPANS_NOTE: &str =
     "Random spans of 1 GiB, 16 MiB in a call. UCX reads one cached span again and again.";
+
+pub(super) const FEED_NOTE: &str = "Messages that are published, and that every subscriber gets. One thread reads the \
+    subscribers in turn, and only the number in each message.";

@@ -2,7 +2,8 @@
 
 use super::row::Bound::{AtLeast, AtMost, Below};
 use super::row::{
-    Bound, Case, ECHO_NOTE, Metric, Program, Row, RowKind, SPANS_NOTE, SUBJECT, Timed, Transport,
+    Bound, Case, ECHO_NOTE, FEED_NOTE, Metric, Program, Row, RowKind, SPANS_NOTE, SUBJECT, Timed,
+    Transport,
 };
 
 const RUNS: u32 = 5;
@@ -43,6 +44,10 @@ pub(super) fn rows() -> Vec<Row> {
             SPANS_NOTE,
             Timed::spans(64 << 10, ("memcpy", "spans-memcpy"), &[]),
         ),
+        feed("shm-feed-1", "shm, 64 B, a feed to 1 subscriber", 1),
+        feed("shm-feed-4", "shm, 64 B, a feed to 4 subscribers", 4),
+        feed("shm-feed-16", "shm, 64 B, a feed to 16 subscribers", 16),
+        feed_of_loans(),
         size_sweep(),
         byte_streams(
             "shm-io-latency",
@@ -465,4 +470,29 @@ fn writer_sweep() -> Row {
          turns and never contend.",
         Timed { axis: Some("writers"), ..timed },
     )
+}
+
+fn feed(name: &'static str, title: &'static str, subscribers: u32) -> Row {
+    let count = 1_280_000 / u64::from(subscribers);
+    let mut timed = Timed::feed(subscribers, [32 * count, count], 3.0);
+    timed.cases.push(Case::new(
+        "iceoryx2",
+        count,
+        Program::Iceoryx2(format!("rate --send-batch 64 --subscribers {subscribers}")),
+    ));
+    row(name, title, FEED_NOTE, timed.target(AtLeast(3.0), "iceoryx2"))
+}
+
+fn feed_of_loans() -> Row {
+    let work = "hand-over --size 4194304";
+    let cases = vec![
+        Case::worker(SUBJECT, 50_000, format!("{work} --link feed --peers 16")),
+        Case::new(
+            "iceoryx2",
+            50_000,
+            Program::Iceoryx2(format!("{work} --subscribers 16 --buffer 4")),
+        ),
+    ];
+    let timed = Timed::new(Metric::MessagesPerSecond, RUNS, cases).target(AtLeast(1.0), "iceoryx2");
+    row("shm-feed-loans", "shm, loans of 4 MiB to 16 subscribers", FEED_NOTE, timed)
 }

@@ -2,7 +2,8 @@
 
 use super::row::Bound::{AtLeast, AtMost};
 use super::row::{
-    Case, ECHO_NOTE, Metric, Program, Row, RowKind, SPANS_NOTE, SUBJECT, Timed, Transport,
+    Case, ECHO_NOTE, FEED_NOTE, Metric, Program, Row, RowKind, SPANS_NOTE, SUBJECT, Timed,
+    Transport,
 };
 
 const RUNS: u32 = 5;
@@ -34,6 +35,12 @@ pub(super) fn rows() -> Vec<Row> {
             "tcp, spans of 64 KiB",
             SPANS_NOTE,
             Timed::spans(64 << 10, (BARE, "spans-tcp"), UCX_OVER_TCP),
+        ),
+        row(
+            "tcp-feed-16",
+            "tcp, 64 B, a feed to 16 subscribers",
+            FEED_NOTE,
+            Timed::feed(16, [640_000, 64_000], 2.0),
         ),
         under_tls(
             "tls-batch",
@@ -101,7 +108,7 @@ fn under_tls(
 fn single() -> Row {
     let cases = vec![
         Case::worker(SUBJECT, 3_200_000, "rate"),
-        Case::new("libzmq", 640_000, Program::Zmq("rate --link zmq")),
+        Case::new("libzmq", 640_000, Program::Zmq("rate --link zmq".into())),
         Case::new(
             "UCX",
             64_000,

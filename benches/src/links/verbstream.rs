@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use futures::StreamExt;
 use verbstream::{Config, Connection, MessageStream};
 use verbstream_workloads::queues::{Receiver, Sender};
-use verbstream_workloads::{Job, Outcome, Role, Rx, announce};
+use verbstream_workloads::{Job, Outcome, Role, Rx, announce, fan_out};
 
 use super::options::{LinkOptions, Wait};
 
@@ -35,6 +35,31 @@ pub(crate) async fn run(
     let ends_first = options.plain.is_some() && role == Role::Client;
     ensure!(ends_first || rx.0.next_batch(1).await?.is_none(), "a message came after the last");
     Ok(outcome)
+}
+
+/// The server publishes to the client's `--peers` subscribers.
+pub(crate) async fn run_feed(
+    job: &Job,
+    role: Role,
+    address: &str,
+    options: LinkOptions,
+) -> Result<Outcome> {
+    let config = config(role, options);
+    if role == Role::Server {
+        let listener = config.listen(address).await?;
+        announce(listener.local_addr());
+        let queue = listener.into_send_queue();
+        let peers = queue.peers().context("it is no feed")?;
+        while peers.count() < options.peers as usize && peers.next_event().await.is_some() {}
+        let mut tx = Sender { queue, writers: Vec::new() };
+        let outcome = fan_out::publish(job, &mut tx).await?;
+        return Ok(tx.queue.shutdown().await.map(|()| outcome)?);
+    }
+    let mut subscribers = Vec::new();
+    for _ in 0..options.peers {
+        subscribers.push(Receiver(config.clone().connect(address).await?.into_split().0));
+    }
+    fan_out::subscribe(job, &mut subscribers).await
 }
 
 struct StreamReceiver(MessageStream);

@@ -6,6 +6,7 @@
 
 mod allocations;
 mod counters;
+pub mod fan_out;
 mod job;
 mod latency;
 mod link;

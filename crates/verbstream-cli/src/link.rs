@@ -105,6 +105,18 @@ impl Receiving {
         self.open_with(self.route.config()?.tag(receipt::TAG), addr).await
     }
 
+    pub(crate) async fn subscribe(&self, addr: &Addr, wait: Option<Duration>) -> Result<RecvQueue> {
+        let (rx, tx) = self
+            .route
+            .config()?
+            .retry_connect(wait.unwrap_or_default())
+            .connect(addr)
+            .await?
+            .into_split();
+        tx.finish();
+        Ok(rx)
+    }
+
     async fn open_with(
         &self,
         config: Config,

@@ -9,9 +9,11 @@ mod capture;
 mod check;
 mod devices;
 mod exit;
+mod input;
 mod interrupt;
 mod link;
 mod pace;
+mod publish;
 mod receipt;
 mod recv;
 mod replay;
@@ -63,6 +65,7 @@ enum Command {
     Check(check::Check),
     Recv(recv::Recv),
     Send(send::Send),
+    Publish(publish::Publish),
     Bench(bench::Bench),
     Capture(capture::Capture),
     Replay(replay::Replay),
@@ -84,6 +87,7 @@ impl Command {
             Self::Check(command) => command.run().await,
             Self::Recv(command) => command.run().await,
             Self::Send(command) => command.run().await,
+            Self::Publish(command) => command.run().await,
             Self::Bench(command) => command.run().await,
             Self::Capture(command) => command.run().await,
             Self::Replay(command) => command.run().await,

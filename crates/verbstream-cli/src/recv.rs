@@ -1,6 +1,7 @@
 //! `verbstream recv`.
 
 use std::io::{self, BufWriter, Write};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::Args;
@@ -14,7 +15,7 @@ use crate::receipt;
 use crate::report::{Drops, Skipped, note};
 use crate::stdio::Blocking;
 
-/// Listen, and write the messages received to stdout
+/// Listen or subscribe, and write the messages received to stdout
 ///
 /// Over a connection, it accepts one sender and exits at its EOF. Datagrams have no EOF, so stop it
 /// with Ctrl-C or --count.
@@ -22,6 +23,12 @@ use crate::stdio::Blocking;
 pub(crate) struct Recv {
     /// Where to listen, such as shm://demo or rdma://0.0.0.0:7471
     addr: Addr,
+    /// Connect to the address in place of listening, as to `publish`
+    #[arg(long)]
+    connect: bool,
+    /// With --connect, try for so long, such as 30s, while nobody listens
+    #[arg(long, value_name = "TIME", requires = "connect", value_parser = crate::units::duration)]
+    wait: Option<Duration>,
     /// End each message with a newline
     #[arg(long)]
     lines: bool,
@@ -40,12 +47,22 @@ impl Recv {
         } else {
             Interrupt::catch().map(Some)
         }?;
-        let (mut rx, back) = self.receiving.open_for_receipt(&self.addr).await?;
+        let (mut rx, back) = if self.connect {
+            (self.receiving.subscribe(&self.addr, self.wait).await?, None)
+        } else {
+            self.receiving.open_for_receipt(&self.addr).await?
+        };
         let has_ended = self.copy(&mut rx, interrupt).await?;
         let (stats, skipped) = (rx.stats(), Skipped::sum(rx.skipped()));
         drop(rx);
         if let Some(back) = back {
             receipt::give(back, stats.messages).await;
+        }
+        if stats.drops.lagged > 0 {
+            note(format_args!(
+                "{} messages were skipped, since this subscriber fell behind",
+                stats.drops.lagged
+            ));
         }
         let drops = Drops::sum([stats.drops]);
         if drops.total() > 0 {

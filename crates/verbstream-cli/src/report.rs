@@ -41,7 +41,8 @@ pub(crate) fn note(line: impl Display) {
 
 /// A text of the library, with our options in place of its settings. Advice about any other is left out.
 pub(crate) fn with_flags(text: &str) -> String {
-    const FLAGS: [(&str, &str); 12] = [
+    const FLAGS: [(&str, &str); 13] = [
+        ("on_lag", "--on-lag"),
         ("allow_uids", "--allow-uid"),
         ("interface", "--interface"),
         ("local_addr", "--from"),

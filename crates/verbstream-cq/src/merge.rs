@@ -151,6 +151,7 @@ impl<T> Prefetch<T> {
     /// Moves the items of such a buffer here.
     pub fn append(&mut self, other: &mut Self) {
         self.stats.copied += std::mem::take(&mut other.stats.copied);
+        self.stats.drops.lagged += std::mem::take(&mut other.stats.drops.lagged);
         other.take_all().for_each(|item| self.push(item));
     }
 

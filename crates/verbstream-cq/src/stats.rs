@@ -42,6 +42,8 @@ pub struct Drops {
     pub truncated: u64,
     /// A capture has it encrypted, or in an unknown protocol that may carry UDP.
     pub undecoded: u64,
+    /// A subscriber was a window behind its publisher, and skipped it. The count is exact.
+    pub lagged: u64,
     /// More may be lost than `no_room` says: receive offload (GRO) was on, and the kernel counts the
     /// packets that it had joined as one drop.
     pub is_lower_bound: bool,
@@ -56,6 +58,7 @@ impl Drops {
             + self.fragment
             + self.truncated
             + self.undecoded
+            + self.lagged
     }
 }
 

@@ -36,15 +36,25 @@ impl Memory {
     /// Maps `len` private zeros, from 1 to `isize::MAX`. The mapping, and what a registration of it
     /// locks, is that rounded up to whole pages.
     pub fn new(len: usize) -> io::Result<Self> {
-        Self::map(len, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1)
+        Self::map(len, READ_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1)
     }
 
     /// Maps the first `len` bytes of `file`. Touching a page beyond the file's end is a fault.
     pub fn shared(file: impl AsFd, len: usize) -> io::Result<Self> {
-        Self::map(len, libc::MAP_SHARED, file.as_fd().as_raw_fd())
+        Self::map(len, READ_WRITE, libc::MAP_SHARED, file.as_fd().as_raw_fd())
     }
 
-    fn map(len: usize, flags: libc::c_int, file: libc::c_int) -> io::Result<Self> {
+    /// The same, for a file that may be sealed against writing. A write through it is a fault.
+    pub fn shared_read_only(file: impl AsFd, len: usize) -> io::Result<Self> {
+        Self::map(len, libc::PROT_READ, libc::MAP_SHARED, file.as_fd().as_raw_fd())
+    }
+
+    fn map(
+        len: usize,
+        access: libc::c_int,
+        flags: libc::c_int,
+        file: libc::c_int,
+    ) -> io::Result<Self> {
         if len == 0 || len > isize::MAX as usize {
             return Err(invalid(format!(
                 "{len} bytes are out of range; ask for 1 to {}",
@@ -54,7 +64,7 @@ impl Memory {
         let mapped_len = len.next_multiple_of(page_size());
         // SAFETY: a new mapping at an address of the kernel's choice overlaps nothing.
         let start =
-            mapped(unsafe { libc::mmap(ptr::null_mut(), mapped_len, READ_WRITE, flags, file, 0) })?;
+            mapped(unsafe { libc::mmap(ptr::null_mut(), mapped_len, access, flags, file, 0) })?;
         Ok(Self { start, len, mapped_len, placement_errno: None, owner: None })
     }
 

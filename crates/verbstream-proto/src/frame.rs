@@ -20,6 +20,8 @@ const ESCAPE: u64 = 3;
 
 /// The tag of a record that is one [`LoanFrame`].
 pub const LOAN_TAG: u64 = 1 << COUNT_SHIFT | ESCAPE << KIND_SHIFT | LOAN_FRAME_LEN as u64;
+/// The tag of a record that is one [`Frame::Sequence`], whose body is that number.
+pub const SEQUENCE_TAG: u64 = 1 << COUNT_SHIFT | ESCAPE << KIND_SHIFT | 8;
 
 /// The bytes before a piece's data: its message's id and total length.
 pub const PIECE_PREFIX: usize = 8;
@@ -60,6 +62,8 @@ pub enum Frame {
     Piece(Piece, Range<usize>),
     /// A message in a pool, against which it is not checked yet.
     Loan(LoanFrame),
+    /// The number of the next message, from a publisher. Later ones count on from it.
+    Sequence(u64),
 }
 
 #[inline]
@@ -158,6 +162,9 @@ impl<'a> Frames<'a> {
                     offset + PIECE_PREFIX..end,
                 )
             }
+            _ if header == SEQUENCE_TAG => Frame::Sequence(
+                read_once(self.body, offset).map(u64::from_le_bytes).ok_or(OVERRUN)?,
+            ),
             _ if header == LOAN_TAG => {
                 Frame::Loan(LoanFrame::decode(&self.body[offset..]).ok_or(UNKNOWN)?)
             }

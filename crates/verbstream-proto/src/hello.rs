@@ -13,6 +13,7 @@ pub const HELLO_LEN: usize = 32;
 const MIN_PACKET_LEN: usize = 1024 + BLOCK;
 pub(crate) const MAGIC: [u8; 4] = *b"VBST";
 const MOVES: u8 = 1;
+const PUBLISHES: u8 = 1 << 1;
 
 /// What one end can receive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,6 +30,8 @@ pub struct Hello {
     pub close_timeout: Duration,
     /// Over TCP: it speaks `auto://`. If both ends do, an [`Offer`](crate::Offer) follows the listener's hello.
     pub moves: bool,
+    /// It is a feed, and takes no messages.
+    pub publishes: bool,
     /// A number for the peer's program.
     pub tag: u16,
 }
@@ -82,6 +85,7 @@ impl Hello {
             pool_len: 0,
             close_timeout,
             moves: false,
+            publishes: false,
             tag: 0,
         }
     }
@@ -94,7 +98,7 @@ impl Hello {
     /// The bytes to send.
     pub fn encode(&self) -> [u8; HELLO_LEN] {
         let mut bytes = preamble();
-        bytes[9] = if self.moves { MOVES } else { 0 };
+        bytes[9] = if self.moves { MOVES } else { 0 } | if self.publishes { PUBLISHES } else { 0 };
         bytes[10..12].copy_from_slice(&self.tag.to_le_bytes());
         bytes[12..16].copy_from_slice(&(self.depth as u32).to_le_bytes());
         bytes[16..20].copy_from_slice(&(self.max_message_size as u32).to_le_bytes());
@@ -138,6 +142,7 @@ impl Hello {
             pool_len: pool_pages * PAGE_LEN,
             close_timeout: Duration::from_millis(close_millis as u64),
             moves: bytes[9] & MOVES != 0,
+            publishes: bytes[9] & PUBLISHES != 0,
             tag,
         })
     }

@@ -14,6 +14,7 @@ mod hello;
 mod keepalive;
 mod link;
 mod loan;
+mod notice;
 mod offer;
 mod packer;
 mod packet;
@@ -25,8 +26,8 @@ pub use assembler::Assembler;
 pub use beacon::Beacon;
 pub use control::{CONTROL_LEN, Control, Ending, Gone, LAST_WORD_LEN, Urgency};
 pub use frame::{
-    Frame, Frames, LOAN_TAG, PIECE_PREFIX, Piece, Span, alike_messages_within, lone_message_tag,
-    lone_message_within, write_piece,
+    Frame, Frames, LOAN_TAG, PIECE_PREFIX, Piece, SEQUENCE_TAG, Span, alike_messages_within,
+    lone_message_tag, lone_message_within, write_piece,
 };
 pub use hello::{HELLO_LEN, HandshakeError, Hello, Refusal, VERSION};
 pub use keepalive::{Keepalive, Tick};
@@ -35,10 +36,11 @@ pub use loan::{
     GRANULES, Granules, LOAN_FRAME_LEN, LoanFrame, LoanReport, LoanStatus, MAX_POOL_LEN,
     PoolMessage,
 };
+pub use notice::{FeedOffer, Notice, RegionOffer};
 pub use offer::{Choice, OFFER_LEN, Offer, TOKEN_LEN, Token};
 pub use packer::{Packer, copy_message};
 pub use packet::{HEADROOM, PacketHeader, Records, loans_of, lone_message_of, write_record_header};
-pub use remote::{MAX_RANGES, MAX_REQUESTS, RegionOffer, RemoteHead, RemoteKind, RemoteNotice};
+pub use remote::{MAX_RANGES, MAX_REQUESTS, RemoteHead, RemoteKind};
 pub use session::Session;
 pub use stream::{
     MAX_CHUNK_LEN, PREFIX_LEN, chunk_prefix, first_chunk, first_packet, first_progress,

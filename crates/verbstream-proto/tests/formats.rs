@@ -12,7 +12,7 @@ fn unpack(tag: u64, body: &[u8]) -> Result<Vec<Vec<u8>>, Violation> {
                     .extend((0..count).map(|index| body[offset + index * len..][..len].to_vec()));
             }
             Frame::Piece(_, data) => messages.push(body[data].to_vec()),
-            Frame::Loan(_) => {}
+            Frame::Loan(_) | Frame::Sequence(_) => {}
         }
     }
     Ok(messages)

@@ -3,7 +3,7 @@
 //! A writer claims blocks of a [`Context`], fills them in any order, and commits them with one
 //! release store. Writers finish in any order; the [`Reader`] sees the committed prefix, and
 //! returns credit when it is done with it. Nothing here blocks or does I/O: a [`Doorbell`] only
-//! says when the other side needs waking.
+//! says when the other side needs waking. A feed has a [log](LogWriter) behind its contexts, which many read.
 //!
 //! This crate is internal to `verbstream`, and its API may change in any release.
 //!
@@ -23,6 +23,7 @@
 mod claim;
 mod context;
 mod doorbell;
+mod log;
 mod memory;
 #[cfg(all(test, verbstream_loom))]
 mod models;
@@ -34,6 +35,7 @@ mod word;
 pub use claim::Claim;
 pub use context::{ClaimError, Context};
 pub use doorbell::{Doorbell, Rung};
+pub use log::{Cursor, Entry, LogError, LogReader, LogWriter, Words, log_words};
 pub use memory::{Memory, prefetch};
 pub use reader::{Corrupt, Reader, Record};
 pub use reservation::{Part, Reservation, Voided};

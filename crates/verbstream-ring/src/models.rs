@@ -9,7 +9,10 @@ use loom::sync::Mutex;
 use loom::thread::spawn;
 
 use crate::sync::{Site, WEAKENED};
-use crate::{Context, Doorbell, Reader, Reservation, Rung};
+use crate::{
+    Context, Cursor, Doorbell, Entry, LogReader, LogWriter, Reader, Reservation, Rung, Words,
+    log_words,
+};
 
 fn check(model: fn(), rests_on: &[Site]) {
     loom::model(model);
@@ -186,4 +189,80 @@ fn closing_leaves_no_reservation_in_the_readers_way() {
         assert!(reader.is_finished(), "the reader waits for a permit after the close");
     }
     check(model, &[Site::Hold, Site::Close]);
+}
+
+/// The bytes that a log's entries name.
+struct Payload(loom::cell::UnsafeCell<u64>);
+
+// SAFETY: loom checks each access.
+#[allow(unsafe_code)]
+unsafe impl Sync for Payload {}
+
+/// A log of two slots, a reader that may skip, and that reader's cursor.
+fn log() -> (LogWriter, LogReader, Cursor, Arc<Payload>) {
+    let words = |count| {
+        Arc::new(Vec::from_iter((0..count).map(|_| crate::sync::AtomicU64::new(0)))) as Words
+    };
+    let (log, cursor) = (words(log_words(2)), Cursor(words(Cursor::WORDS)));
+    (
+        LogWriter::new(log.clone(), 2),
+        LogReader::new(log, 2, cursor.clone(), true),
+        cursor,
+        Arc::new(Payload(0.into())),
+    )
+}
+
+fn entry(sequence: u64) -> Entry {
+    Entry { sequence, cost: 1, ..Entry::default() }
+}
+
+/// Takes an entry if there is one, reads the payload, and lets go.
+fn follow(mut reader: LogReader, payload: &Payload) -> Vec<Entry> {
+    let mut entries = Vec::new();
+    reader.take(&mut entries, 1).unwrap();
+    entries.iter().for_each(|_| payload.0.with(|_| ()));
+    reader.release(reader.position());
+    entries
+}
+
+#[test]
+fn a_log_publishes_an_entry_with_its_bytes() {
+    fn model() {
+        let (mut writer, reader, _, payload) = log();
+        let theirs = payload.clone();
+        let follower = spawn(move || follow(reader, &theirs));
+        payload.0.with_mut(|_| ());
+        writer.append(entry(7));
+        assert!(follower.join().unwrap().iter().all(|&seen| seen == entry(7)));
+    }
+    check(model, &[Site::Append, Site::ReadHead]);
+}
+
+#[test]
+fn a_log_never_reuses_the_bytes_that_a_reader_has_claimed() {
+    fn model() {
+        let (mut writer, reader, cursor, payload) = log();
+        writer.append(entry(7));
+        let theirs = payload.clone();
+        let follower = spawn(move || follow(reader, &theirs));
+        writer.raise_floor(1);
+        if !cursor.held().contains(&0) {
+            payload.0.with_mut(|_| ());
+        }
+        follower.join().unwrap();
+    }
+    check(model, &[Site::RaiseFloor, Site::Claim, Site::LetGo, Site::ReadHeld]);
+}
+
+#[test]
+fn a_reader_that_is_lapped_never_believes_the_new_entry() {
+    fn model() {
+        let (mut writer, reader, _, payload) = log();
+        (7..9).for_each(|sequence| writer.append(entry(sequence)));
+        let follower = spawn(move || follow(reader, &payload));
+        writer.raise_floor(1);
+        writer.append(entry(9));
+        assert!(follower.join().unwrap().iter().all(|&seen| seen == entry(7)));
+    }
+    check(model, &[]);
 }

@@ -25,6 +25,12 @@ pub(crate) enum Site {
     Ring,
     Hold,
     Close,
+    Append,
+    ReadHead,
+    RaiseFloor,
+    Claim,
+    LetGo,
+    ReadHeld,
 }
 
 #[cfg(all(test, verbstream_loom))]

@@ -1,11 +1,12 @@
 //! Both directions to one peer.
 
+use std::any::Any;
 use std::fmt::Debug;
 use std::os::fd::AsFd;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use tokio::sync::OwnedSemaphorePermit;
-use verbstream_proto::{Role, Token};
+use verbstream_proto::{Hello, Role, Token};
 
 use crate::PeerInfo;
 use crate::bulk::{Account, Budget, PeerPool};
@@ -46,7 +47,14 @@ pub(crate) struct Place {
     /// Only once the listener is a queue.
     pub(crate) ticket: Option<PeerPermit>,
     pub(crate) budget: Option<Arc<Budget>>,
+    /// If the listener is or becomes a feed: keeps all that it publishes from before `connect` returns.
+    pub(crate) bookmark: Option<Bookmark>,
+    /// It is one already.
+    pub(crate) publishes: bool,
 }
+
+/// Only the feed knows what is in it.
+pub(crate) type Bookmark = Arc<OnceLock<Box<dyn Any + Send + Sync>>>;
 
 impl Place {
     pub(crate) fn account(&self, lifecycle: Arc<Lifecycle>) -> Arc<Account> {
@@ -60,7 +68,7 @@ pub(crate) struct JoinState {
     pub(crate) account: Arc<Account>,
     pub(crate) pool: Option<Arc<PeerPool>>,
     pub(crate) watch: Watch,
-    pub(crate) _ticket: Option<PeerPermit>,
+    pub(crate) place: Place,
 }
 
 pub(crate) trait Descriptor: AsFd + Debug + Send + Sync {}
@@ -91,6 +99,14 @@ impl Connection {
             token: None,
             join_state,
         }
+    }
+
+    /// Takes what the peer's hello says to the program.
+    pub(crate) fn greeted_by(self, hello: &Hello) -> Self {
+        if hello.publishes {
+            self.tx.peer_reads_nothing();
+        }
+        Self { peer_tag: hello.tag, ..self }
     }
 
     /// Its handshake is over. Before that, dropping it never looks like a program that has finished.

@@ -16,7 +16,7 @@ use tracing::{Instrument, Span};
 pub(crate) use self::idle::{Activity, IdleClock, Use};
 pub(crate) use self::lock::lock;
 pub(crate) use self::peer_clock::PeerClock;
-use self::shared_task::SharedTask;
+pub(crate) use self::shared_task::SharedTask;
 use crate::error::{Error, ErrorKind, Result};
 
 /// What a driver shares with the user's handles: how the endpoint stopped, and a way to wake it.

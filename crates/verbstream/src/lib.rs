@@ -45,11 +45,13 @@ mod datagram;
 mod driver;
 mod error;
 mod fan_in;
+mod fan_out;
 mod link;
 mod listener;
 mod memory_file;
 mod nic;
 mod open;
+mod peers;
 mod recv;
 pub mod remote;
 mod send;
@@ -57,11 +59,11 @@ mod transport;
 
 pub use addr::{Addr, ToAddr};
 pub use byte_stream::ByteStream;
-pub use config::{Config, PeerCred, PeerInfo, Transport, UdpPath};
+pub use config::{Config, Lag, PeerCred, PeerInfo, Transport, UdpPath};
 pub use connection::Connection;
 pub use error::{Error, ErrorKind, Result, TryRecvError, TrySendError};
-pub use fan_in::{PeerEvent, PeerStats, Peers};
 pub use listener::{Incoming, Listener};
+pub use peers::{PeerEvent, PeerStats, Peers};
 pub use recv::{
     Batch, BatchStream, BatchesWithin, Message, MessageRef, MessageStream, Messages, PeerId,
     RecvQueue, SharedRecvQueue, Watcher,

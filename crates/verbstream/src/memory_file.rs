@@ -4,6 +4,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::process::{Resource, getrlimit};
+use verbstream_pages::Memory;
 use verbstream_proto::Violation;
 
 use crate::error::{Error, ErrorKind, Result};
@@ -16,6 +17,27 @@ pub(crate) fn file_limit_below(len: usize) -> Option<u64> {
 
 /// Makes a file that no peer can shrink.
 pub(crate) fn sealed_file(len: usize) -> Result<OwnedFd> {
+    seal(new_file(len)?, SealFlags::empty())
+}
+
+/// Makes such a file, and the only mapping through which it can ever be written. It needs Linux 5.1.
+pub(crate) fn read_only_file(len: usize) -> Result<(OwnedFd, Memory)> {
+    let file = new_file(len)?;
+    let memory = Memory::shared(&file, len).map_err(Error::mapping)?;
+    Ok((seal(file, SealFlags::FUTURE_WRITE)?, memory))
+}
+
+fn failed(error: rustix::io::Errno) -> Error {
+    Error::io("cannot make shared memory", error)
+}
+
+fn seal(file: OwnedFd, more: SealFlags) -> Result<OwnedFd> {
+    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL | more)
+        .map(|()| file)
+        .map_err(failed)
+}
+
+fn new_file(len: usize) -> Result<OwnedFd> {
     if let Some(limit) = file_limit_below(len) {
         let text = format!(
             "shared memory needs a file of {len} bytes, and files are limited to {limit}; \
@@ -23,12 +45,11 @@ pub(crate) fn sealed_file(len: usize) -> Result<OwnedFd> {
         );
         return Err(Error::new(ErrorKind::Io, text));
     }
-    let failed = |error| Error::io("cannot make shared memory", error);
+
     let file = fs::memfd_create("verbstream", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
         .map_err(failed)?;
     fs::ftruncate(&file, len as u64).map_err(failed)?;
-    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)
-        .map_err(failed)?;
+
     Ok(file)
 }
 

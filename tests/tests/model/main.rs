@@ -4,6 +4,7 @@
 //! fixes the settings and the random numbers, but not which calls have to wait.
 
 mod direction;
+mod feed;
 mod ledger;
 mod receiving;
 mod sending;
@@ -57,15 +58,25 @@ async fn a_large_try_send_behind_a_permit_does_not_hold_up_a_shutdown(transport:
     expect_end(&mut rx).await;
 }
 
+#[test]
+fn random_subscribers_agree_on_a_feed() {
+    for transport in [Transport::Shm, Transport::Tcp] {
+        for_each_seed(0..60, |flavor, seed| run(flavor, feed::play(transport, seed)));
+    }
+}
+
 fn check(transport: Transport, quick: Range<u64>, base: &Config) {
+    for_each_seed(quick, |flavor, seed| run(flavor, play(transport, seed, base.clone())));
+}
+
+fn for_each_seed(quick: Range<u64>, play: impl Fn(Flavor, u64) + panic::RefUnwindSafe) {
     let seeds = env::var("MODEL_SEEDS").map_or(quick, |text| {
         let range = text.split_once("..").and_then(|(a, b)| Some(a.parse().ok()?..b.parse().ok()?));
         range.filter(|range| !range.is_empty()).expect("write MODEL_SEEDS as in 0..10000")
     });
     for seed in seeds {
         let flavor = [Flavor::CurrentThread, Flavor::MultiThread][seed as usize % 2];
-        let passed =
-            panic::catch_unwind(|| run(flavor, play(transport, seed, base.clone()))).is_ok();
+        let passed = panic::catch_unwind(|| play(flavor, seed)).is_ok();
         assert!(passed, "repeat this with MODEL_SEEDS={seed}..{}", seed + 1);
     }
 }

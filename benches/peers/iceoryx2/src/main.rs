@@ -1,5 +1,6 @@
 //! The benchmark's workloads over iceoryx2: one publish-subscribe service each way, polled in a loop.
 
+mod feed;
 mod slices;
 
 use anyhow::{Result, ensure};
@@ -29,6 +30,9 @@ struct Arguments {
     /// The samples that a subscriber holds, for loans
     #[arg(long, default_value_t = 2)]
     buffer: usize,
+    /// Has the server publish to so many subscribers of the client
+    #[arg(long)]
+    subscribers: Option<usize>,
 }
 
 struct Publishing(Publisher<ipc::Service, Payload, ()>);
@@ -56,9 +60,19 @@ impl Rx for Subscribing {
 }
 
 fn main() -> Result<()> {
-    let Arguments { job, role, address, buffer } = Arguments::parse();
+    let Arguments { job, role, address, buffer, subscribers } = Arguments::parse();
     job.begin()?;
     set_log_level(LogLevel::Error);
+    if let Some(subscribers) = subscribers {
+        return Ok(futures_executor::block_on(feed::run(
+            &job,
+            role,
+            &address,
+            subscribers,
+            buffer,
+        ))?
+        .print()?);
+    }
     if matches!(job.workload, Workload::Loans | Workload::HandOver) {
         return slices::run(&job, role, &address, buffer);
     }

@@ -7,7 +7,7 @@ use iceoryx2::port::subscriber::Subscriber;
 use iceoryx2::prelude::*;
 use verbstream_workloads::{Job, Role, Rx, Tx, announce};
 
-struct Publishing(Publisher<ipc::Service, [u8], ()>);
+pub(crate) struct Publishing(pub(crate) Publisher<ipc::Service, [u8], ()>);
 
 impl Tx for Publishing {
     type Error = SendError;
@@ -25,7 +25,7 @@ impl Tx for Publishing {
     }
 }
 
-struct Subscribing(Subscriber<ipc::Service, [u8], ()>);
+pub(crate) struct Subscribing(pub(crate) Subscriber<ipc::Service, [u8], ()>);
 
 impl Rx for Subscribing {
     async fn receive(&mut self, _: usize, mut read: impl FnMut(&[u8])) -> Result<()> {

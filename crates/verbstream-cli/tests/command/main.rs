@@ -6,5 +6,6 @@ mod devices;
 mod netcat;
 mod packets;
 mod port;
+mod publish;
 mod run;
 mod surroundings;

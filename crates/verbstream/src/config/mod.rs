@@ -2,6 +2,7 @@
 
 mod auto;
 mod check;
+mod lag;
 mod network;
 mod peer_info;
 mod plain;
@@ -11,6 +12,7 @@ mod settings;
 mod udp;
 
 pub use auto::Transport;
+pub use lag::Lag;
 pub(crate) use network::{NetworkSettings, SEND_WINDOW};
 pub use peer_info::{PeerCred, PeerInfo};
 pub use settings::Config;

@@ -12,6 +12,7 @@ use verbstream_proto::{
 
 use super::auto::Transport;
 use super::check::check;
+use super::lag::Lag;
 use super::network::{ACK_TIMEOUTS_PER_LINK_TIMEOUT, NetworkSettings, WIDE_QUEUE_DEPTH};
 use super::plain::PlainSettings;
 use super::port::PortSettings;
@@ -49,6 +50,9 @@ pub struct Config {
     pub(crate) spill_limit: usize,
     pub(crate) loan_pool: usize,
     pub(crate) tag: u16,
+    pub(crate) on_lag: Lag,
+    /// This end is a feed, as its hello says.
+    pub(crate) publishes: bool,
     pub(crate) max_peers: Option<usize>,
     /// `None` leaves it to the transport, which knows the peer.
     pub(crate) copy_payloads: Option<bool>,
@@ -80,6 +84,8 @@ impl Config {
             spill_limit: 64 << 20,
             loan_pool: LOAN_POOL,
             tag: 0,
+            on_lag: Lag::Wait,
+            publishes: false,
             max_peers: None,
             copy_payloads: None,
             abort_on_drop: true,
@@ -112,6 +118,13 @@ impl Config {
     pub fn queue_depth(mut self, slots: usize) -> Self {
         self.queue_depth = slots;
         self.chosen_depth = Some(slots);
+        self
+    }
+
+    /// What a [publisher](crate::Listener::into_send_queue) does about a subscriber that is a window behind. The
+    /// default is [`Lag::Wait`].
+    pub fn on_lag(mut self, lag: Lag) -> Self {
+        self.on_lag = lag;
         self
     }
 
@@ -297,6 +310,7 @@ impl Config {
             moves: false,
 
             tag: self.tag,
+            publishes: self.publishes,
         }
     }
 

@@ -80,7 +80,9 @@ impl Backlog {
             let (within, len, count, immediate) = match frame {
                 Frame::Messages { offset, len, count } => (offset, len, count, None),
                 Frame::Piece(piece, data) => (data.start, data.len(), 1, Some(piece.id)),
-                Frame::Loan(_) => unreachable!("a datagram sender copies its loans"),
+                Frame::Loan(_) | Frame::Sequence(_) => {
+                    unreachable!("a datagram sender writes only messages")
+                }
             };
             let release = if frames.is_done() { record.end } else { record.start };
             // SAFETY: the frame lies inside the record.

@@ -13,7 +13,7 @@ use verbstream_cq::Signal;
 
 use super::lock::lock;
 
-pub(super) struct SharedTask {
+pub(crate) struct SharedTask {
     work: Mutex<Work>,
     /// For each task: it is to take the future over.
     calls: [Signal; 2],
@@ -30,7 +30,7 @@ struct Work {
 
 impl SharedTask {
     /// Runs `future` on the current runtime, in one task until it is first hurried.
-    pub(super) fn spawn(future: impl Future<Output = ()> + Send + 'static) -> Weak<Self> {
+    pub(crate) fn spawn(future: impl Future<Output = ()> + Send + 'static) -> Weak<Self> {
         let work = Mutex::new(Work { future: Some(Box::pin(future)), owner: 0 });
         let (calls, runtime) = (Default::default(), Handle::current());
         let shared = Arc::new(Self { work, calls, runtime, second_task: Once::new() });
@@ -39,7 +39,7 @@ impl SharedTask {
         weak
     }
 
-    pub(super) fn hurry(self: &Arc<Self>) {
+    pub(crate) fn hurry(self: &Arc<Self>) {
         if self.runtime.runtime_flavor() != RuntimeFlavor::CurrentThread {
             // A runtime that has shut down drops it here, and so it must not be a `Runner` yet.
             let second = |shared| async move { Runner(shared).run(1).await };

@@ -7,9 +7,9 @@ use verbstream_cq::internal::Branch;
 use verbstream_cq::{CompletionSource, Drained, Prefetch, Room};
 
 use super::mailbox::{Bell, FanInShared, Notice};
-use super::membership::Membership;
 use crate::connection::JoinState;
 use crate::driver::{Activity, Use};
+use crate::peers::Membership;
 use crate::recv::{AnySource, MAX_TURN_RUN, Metadata, Peer, Replies, Run};
 use crate::{Connection, Error, PeerId, Result};
 

@@ -10,8 +10,8 @@ use verbstream_cq::Prefetch;
 use super::idle_peers::IdlePeers;
 use super::mailbox::FanInShared;
 use super::member::Member;
-use super::peers::Peers;
 use super::work_list::WorkList;
+use crate::peers::Peers;
 use crate::recv::{MAX_TURN_RUN, Run};
 use crate::{Config, Connection, Error};
 
@@ -63,6 +63,12 @@ impl Members {
             shared,
             peers,
         }
+    }
+
+    /// No more events will come, so the queue's task ends.
+    pub(super) fn close(&self) {
+        self.peers.close();
+        self.shared.attention.notify_one();
     }
 
     pub(super) fn join(&mut self, connection: Connection) -> usize {

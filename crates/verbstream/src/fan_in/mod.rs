@@ -4,18 +4,12 @@
 //! leaves the others armed, so an idle peer costs nothing. It chooses among their messages only as it
 //! hands them over, so that it can be fair, and can pause one.
 
-mod events;
 mod idle_peers;
 mod mailbox;
 mod member;
 mod members;
-mod membership;
-mod peers;
 mod polling;
 mod source;
 mod task;
 mod turns;
 mod work_list;
-
-pub use events::{PeerEvent, PeerStats};
-pub use peers::Peers;

@@ -128,7 +128,7 @@ impl CompletionSource for FanIn {
         if let Some(outcome) = &self.listener_outcome {
             buffer.set_complete(!self.members.any_may_add());
             if self.members.all.is_empty() {
-                self.members.peers.close();
+                self.members.close();
                 return Ok(outcome.clone().map(|()| Drained::Ended)?);
             }
         }
@@ -230,6 +230,6 @@ impl CompletionSource for FanIn {
             self.members
                 .leave(index, unread > 0 && self.released_last.binary_search(&index).is_ok());
         }
-        self.members.peers.close();
+        self.members.close();
     }
 }

@@ -12,10 +12,10 @@ use verbstream_cq::Watcher;
 use super::mailbox::{FanInShared, Notice};
 use super::members::Members;
 use super::source::FanIn;
-use super::{PeerEvent, Peers};
 use crate::bulk::Stall;
 use crate::driver::IdleClock;
 use crate::listener::AcceptQueue;
+use crate::peers::{PeerEvent, Peers};
 use crate::recv::AnySource;
 use crate::{Error, Listener, PeerId, RecvQueue};
 
@@ -57,7 +57,7 @@ impl Listener {
         listen_guard.admission.limit(max_peers);
         let runtime = listen_guard.runtime.clone();
         let shared = Arc::new(FanInShared::new(listen_guard.admission.budget.clone()));
-        let peers = Peers::new(&listen_guard, shared.clone());
+        let peers = Peers::new(&listen_guard, false);
         let members = Members::new(config, shared.clone(), peers.clone());
         let mut queue = RecvQueue::new(FanIn::new(config, listen_guard, members), config);
         queue.extension = Some(Box::new(peers.clone()));

@@ -17,7 +17,7 @@ use super::wire::{LinkWire, OpenRemote};
 use crate::PeerInfo;
 use crate::bulk::{Account, Carrier, Terms};
 use crate::config::Config;
-use crate::connection::{Connection, JoinState, PeerPermit, Watch};
+use crate::connection::{Connection, JoinState, Place, Watch};
 use crate::error::Result;
 use crate::recv::{Inbox, RecvQueue};
 use crate::send::{Geometry, Outbox, SendQueue};
@@ -31,7 +31,7 @@ pub(crate) struct Setup<F> {
     pub(crate) hello: Hello,
     pub(crate) peer: PeerInfo,
     pub(crate) watch: Watch,
-    pub(crate) ticket: Option<PeerPermit>,
+    pub(crate) place: Place,
     pub(crate) account: Arc<Account>,
     /// If both ends have offered pools.
     pub(crate) loans: Option<Loans<F>>,
@@ -51,7 +51,7 @@ pub(crate) fn start<F: Fabric>(
     setup: Setup<F>,
     monitor: impl Monitor<F>,
 ) -> Result<Connection> {
-    let Setup { fabric, link, hello, peer, watch, ticket, account, loans, open_remote } = setup;
+    let Setup { fabric, link, hello, peer, watch, place, account, loans, open_remote } = setup;
     let (traits, packet_len) = (fabric.traits(), hello.packet_len);
     let max_message = config.max_message_size.min(hello.max_message_size);
     let post_blocks = (packet_len / BLOCK - 1) * traits.packets_per_post;
@@ -90,6 +90,6 @@ pub(crate) fn start<F: Fabric>(
         RecvQueue::new(LinkSource { engine: engine.clone(), depth: config.queue_depth }, config);
     engine.lock().post();
     driver::spawn(config, engine, monitor);
-    let join_state = JoinState { account, pool, watch, _ticket: ticket };
-    Ok(Connection { peer_tag: hello.tag, ..Connection::new(rx, tx, join_state, peer) })
+    let join_state = JoinState { account, pool, watch, place };
+    Ok(Connection::new(rx, tx, join_state, peer).greeted_by(&hello))
 }

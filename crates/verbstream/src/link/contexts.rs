@@ -11,6 +11,8 @@ pub(crate) struct SendContexts {
     pub(super) open: Vec<Packetizer>,
     /// What the end mark is to say, once a shutdown has begun.
     pub(crate) ending: Option<Ending>,
+    /// A shutdown is to begin once the writers have sent what they have.
+    pub(super) expects_end: bool,
 }
 
 impl SendContexts {

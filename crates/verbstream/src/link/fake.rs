@@ -101,7 +101,7 @@ impl Network {
                 hello: config.hello(),
                 peer: PeerInfo::new(Transport::Rdma, None),
                 watch: Watch::Itself,
-                ticket: None,
+                place: Default::default(),
                 account: Account::new(None, Lifecycle::new()),
                 loans: None,
                 open_remote: |_, _| unimplemented!("these tests have no remote memory"),

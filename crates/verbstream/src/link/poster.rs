@@ -169,6 +169,9 @@ impl Poster {
             {
                 link.session.end(ending)
             }
+            None if has_left_behind && self.contexts.expects_end => {
+                link.ask_for_credit(Urgency::Close)
+            }
             None if has_left_behind && is_flushing => link.ask_for_credit(Urgency::Flush),
             _ => {}
         }

@@ -112,6 +112,10 @@ impl<F: Fabric> Wire for LinkWire<F> {
         Some((self.open_remote)(&self.engine, runtime))
     }
 
+    fn expect_end(&self) {
+        self.change(|protocol| protocol.poster.contexts.expects_end = true);
+    }
+
     fn progress(&self) -> u64 {
         self.engine.lock().progress().0
     }

@@ -1,32 +1,55 @@
 //! What a listener's peers share: one budget, and once it is a queue, so many places.
 
-use std::sync::{Arc, OnceLock};
+use std::any::Any;
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use tokio::sync::Semaphore;
 use verbstream_proto::Refusal;
 
 use crate::bulk::Budget;
-use crate::connection::Place;
-use crate::{Config, Error, ErrorKind, PeerInfo, Result};
+use crate::connection::{Bookmark, Place};
+use crate::{Config, Error, ErrorKind, PeerInfo, Result, lock};
 
 /// How long a peer waits for a place, so that one which is being freed is not missed. A guess.
 const GRACE: Duration = Duration::from_secs(1);
 
 /// Shared by a listener's handshakes.
-
 pub(crate) struct Admission {
     places: OnceLock<Arc<Semaphore>>,
     pub(crate) budget: Arc<Budget>,
+    bookmarks: Mutex<Bookmarks>,
+}
+
+enum Bookmarks {
+    /// All peers share one, which is filled if the listener becomes a feed.
+    Early(Bookmark),
+    OfFeed(Box<dyn Fn() -> Box<dyn Any + Send + Sync> + Send>),
 }
 
 impl Admission {
     pub(crate) fn new(config: &Config) -> Arc<Self> {
-        Arc::new(Self { places: OnceLock::new(), budget: Budget::new(config) })
+        Arc::new(Self {
+            places: OnceLock::new(),
+            budget: Budget::new(config),
+            bookmarks: Bookmarks::Early(Bookmark::default()).into(),
+        })
     }
 
     pub(crate) fn limit(&self, max_peers: usize) {
         self.places.get_or_init(|| Arc::new(Semaphore::new(max_peers)));
+    }
+
+    /// The listener is a feed, whose present place `bookmark` marks.
+    pub(crate) fn publish(
+        &self,
+        bookmark: impl Fn() -> Box<dyn Any + Send + Sync> + Send + 'static,
+    ) {
+        let mut bookmarks = lock(&self.bookmarks);
+        if let Bookmarks::Early(early) = &*bookmarks {
+            early.get_or_init(&bookmark);
+        }
+        *bookmarks = Bookmarks::OfFeed(Box::new(bookmark));
     }
 
     /// Waits until all `max_peers` places are free. No peer is admitted meanwhile.
@@ -48,7 +71,18 @@ impl Admission {
 
     pub(crate) async fn admit(&self, config: &Config, peer: &PeerInfo) -> Result<Place> {
         Self::check(config, peer)?;
-        let place = |ticket| Ok(Place { ticket, budget: Some(self.budget.clone()) });
+        let place = |ticket| {
+            let (bookmark, publishes) = match &*lock(&self.bookmarks) {
+                Bookmarks::Early(early) => (early.clone(), false),
+                Bookmarks::OfFeed(bookmark) => (Arc::new(bookmark().into()), true),
+            };
+            Ok(Place {
+                ticket,
+                budget: Some(self.budget.clone()),
+                bookmark: Some(bookmark),
+                publishes,
+            })
+        };
         let Some(places) = self.places.get() else { return place(None) };
         let grace = GRACE.min(config.handshake_timeout / 2);
         match tokio::time::timeout(grace, places.clone().acquire_owned()).await {

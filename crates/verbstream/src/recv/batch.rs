@@ -144,7 +144,11 @@ impl<'a> Iterator for Messages<'a> {
     fn next(&mut self) -> Option<MessageRef<'a>> {
         loop {
             if let Some(payload) = self.payloads.next() {
-                return Some(MessageRef { payload, run: self.payloads.run });
+                return Some(MessageRef {
+                    payload,
+                    run: self.payloads.run,
+                    index: self.payloads.end - self.payloads.len() - 1,
+                });
             }
             if self.left == 0 {
                 return None;

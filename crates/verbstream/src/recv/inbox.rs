@@ -31,6 +31,10 @@ const CLOSING_GRACE: usize = 2 * SEND_WINDOW;
 pub(crate) struct Inbox {
     pub(super) max_message_size: usize,
     copy_payloads: bool,
+    /// The number of the next message, if the peer is a publisher.
+    sequence: Option<u64>,
+    /// Neither of those applies.
+    is_plain: bool,
     window_bytes: usize,
     pub(super) tables: SpanTables,
     assembly: Assembly,
@@ -54,6 +58,8 @@ impl Inbox {
         Self {
             max_message_size: config.receive_limit(),
             copy_payloads: config.copy_payloads == Some(true),
+            sequence: None,
+            is_plain: config.copy_payloads != Some(true),
             window_bytes: config.window_bytes(),
             tables: SpanTables::new(),
             assembly: Assembly::default(),
@@ -74,10 +80,10 @@ impl Inbox {
         self
     }
 
-    /// Whether a message of `len` bytes is allowed, and may be read where it lies.
+    /// Whether a message of `len` bytes is allowed, and may be read where it lies with no more ado.
     #[inline]
     pub(crate) fn reads_in_place(&self, len: usize) -> bool {
-        len <= self.max_message_size && !self.copy_payloads
+        len <= self.max_message_size && self.is_plain
     }
 
     /// Adds `run` to `buffer`, or a copy if the window must have its place back. Returns whether it was
@@ -89,21 +95,47 @@ impl Inbox {
         run: Run,
         copy: bool,
     ) -> Result<bool, Violation> {
-        if copy || self.copy_payloads {
-            return self.push_copy(buffer, run).map(|()| false);
+        if copy || !self.is_plain {
+            return self.push_slowly(buffer, run, copy);
         }
         buffer.push(run);
         Ok(true)
     }
 
     #[inline(never)]
-    fn push_copy(&mut self, buffer: &mut Prefetch<Run>, mut run: Run) -> Result<(), Violation> {
+    fn push_slowly(
+        &mut self,
+        buffer: &mut Prefetch<Run>,
+        run: Run,
+        copy: bool,
+    ) -> Result<bool, Violation> {
+        let mut run = self.numbered(run);
+        if !(copy || self.copy_payloads) {
+            buffer.push(run);
+            return Ok(true);
+        }
         let copy = run.try_copy_to_heap().ok_or(Violation::OUT_OF_MEMORY)?;
         let cost = copy.heap_cost();
         self.push_heap(buffer, copy);
         self.report(cost);
         run.take_spans().into_iter().for_each(|table| self.tables.give_back(table));
-        Ok(())
+        Ok(false)
+    }
+
+    fn numbered(&mut self, mut run: Run) -> Run {
+        if let Some(next) = &mut self.sequence {
+            run.sequence = std::mem::replace(next, next.saturating_add(run.count() as u64));
+        }
+        run
+    }
+
+    /// The next message has that number. Any since the last were skipped.
+    #[inline]
+    pub(crate) fn number_from(&mut self, buffer: &mut Prefetch<Run>, sequence: u64) {
+        let (lagged, expected) =
+            (&mut buffer.drops().lagged, self.sequence.replace(sequence).unwrap_or(sequence));
+        (*lagged, self.is_plain) =
+            (lagged.saturating_add(sequence.saturating_sub(expected)), false);
     }
 
     fn push_heap(&mut self, buffer: &mut Prefetch<Run>, run: Run) {
@@ -129,7 +161,8 @@ impl Inbox {
         let wasted = if piece.first { self.assembly.of(context).held() } else { 0 };
         let (limit, is_counted) = (self.max_message_size, self.account.is_limited());
         if let Some(message) = self.assembly.push(context, piece, data, limit, is_counted)? {
-            self.push_heap(buffer, Run::lone(message));
+            let run = self.numbered(Run::lone(message));
+            self.push_heap(buffer, run);
         }
         self.report(data.len());
         Ok(PIECE_OVERHEAD + wasted / BYTES_PER_OVERHEAD)
@@ -145,7 +178,8 @@ impl Inbox {
             return Err(Violation::TOO_LARGE);
         }
         let pool = self.pool.as_ref().ok_or(PeerPool::MISSING)?;
-        buffer.push(Run::in_pool(pool.take(loan.first, loan.len)?));
+        let run = Run::in_pool(pool.take(loan.first, loan.len)?);
+        buffer.push(self.numbered(run));
         self.loaned += loan.len;
         Ok(())
     }

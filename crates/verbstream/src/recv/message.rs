@@ -11,7 +11,7 @@ use bytes::Bytes;
 use super::chunk::ChunkPart;
 use super::lender::LentSlot;
 use super::metadata::Metadata;
-use super::run::{Backing, Run};
+use super::run::{Backing, Run, UNNUMBERED};
 use crate::send::Offered;
 use crate::{Error, ErrorKind, PeerId, Result, SendQueue};
 
@@ -20,12 +20,13 @@ use crate::{Error, ErrorKind, PeerId, Result, SendQueue};
 pub struct MessageRef<'a> {
     pub(super) payload: &'a [u8],
     pub(super) run: &'a Run,
+    pub(super) index: usize,
 }
 
 impl<'a> MessageRef<'a> {
     #[inline]
     pub(super) fn new(run: &'a Run, index: usize) -> Option<Self> {
-        run.message(index).map(|payload| Self { payload, run })
+        run.message(index).map(|payload| Self { payload, run, index })
     }
 
     /// The payload, for as long as the batch is borrowed.
@@ -48,7 +49,7 @@ impl<'a> MessageRef<'a> {
             Backing::Chunk(chunk) => Payload::Shared(ChunkPart::new(chunk, chunk, self.payload)),
             _ => self.own_payload(),
         };
-        Message(payload, self.run.metadata.clone())
+        Message(payload, self.run.metadata.clone(), self.number())
     }
 
     fn own_payload(&self) -> Payload {
@@ -62,6 +63,11 @@ impl<'a> MessageRef<'a> {
             ),
             _ => Payload::Heap(Bytes::copy_from_slice(self.payload)),
         }
+    }
+
+    #[inline(always)]
+    fn number(&self) -> u64 {
+        self.run.sequence_of(self.index)
     }
 
     #[inline]
@@ -86,7 +92,7 @@ impl<'a> MessageRef<'a> {
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
-pub struct Message(Payload, Option<Arc<Metadata>>);
+pub struct Message(Payload, Option<Arc<Metadata>>, u64);
 
 /// The others could be a `Bytes` too, but only at the cost of an allocation.
 #[derive(Clone)]
@@ -122,6 +128,10 @@ impl Message {
         }
     }
 
+    fn number(&self) -> u64 {
+        self.2
+    }
+
     fn metadata(&self) -> Option<&Metadata> {
         self.1.as_deref()
     }
@@ -131,7 +141,7 @@ impl Message {
     pub(super) fn in_chunk(run: &Run, index: usize) -> Self {
         let part =
             ChunkPart::of(run, index).expect("the cursor's copy is a chunk with that message");
-        Self(Payload::Shared(part), run.metadata.clone())
+        Self(Payload::Shared(part), run.metadata.clone(), run.sequence_of(index))
     }
 
     #[inline(always)]
@@ -148,12 +158,15 @@ impl Message {
                 continue;
             };
             let chunk = Arc::from(original);
-            messages.extend(run.payloads(indices.start, count).map(|payload| {
-                Self(
-                    Payload::Shared(ChunkPart::new(&chunk, original, payload)),
-                    run.metadata.clone(),
-                )
-            }));
+            messages.extend(run.payloads(indices.start, count).zip(indices.clone()).map(
+                |(payload, index)| {
+                    Self(
+                        Payload::Shared(ChunkPart::new(&chunk, original, payload)),
+                        run.metadata.clone(),
+                        run.sequence_of(index),
+                    )
+                },
+            ));
             indices.start += count;
         }
     }
@@ -240,6 +253,13 @@ macro_rules! impl_message {
             #[inline]
             pub fn immediate(&self) -> Option<u32> {
                 self.metadata()?.immediate
+            }
+
+            /// Its number, from 0, if it was [published](crate::Listener::into_send_queue). That shows a gap, a late
+            /// start and a restarted publisher.
+            #[inline]
+            pub fn sequence(&self) -> Option<u64> {
+                Some(self.number()).filter(|&number| number != UNNUMBERED)
             }
         }
 

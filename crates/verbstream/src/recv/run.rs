@@ -57,7 +57,12 @@ pub(crate) struct Run {
     spans: Option<Box<[Span]>>,
     pub(super) backing: Backing,
     pub(crate) metadata: Option<Arc<Metadata>>,
+    /// The number of its first message, or [`UNNUMBERED`].
+    pub(super) sequence: u64,
 }
+
+/// Adding to it, with saturation, leaves it so.
+pub(super) const UNNUMBERED: u64 = u64::MAX;
 
 // SAFETY: a run only reads bytes that nobody writes while it lives.
 unsafe impl Send for Run {}
@@ -71,7 +76,14 @@ impl Run {
     /// must stay so, and unchanged, until the source gets `lease` back or is dropped.
     #[inline(always)]
     pub(crate) unsafe fn in_window(start: NonNull<u8>, shape: Shape, lease: Lease) -> Self {
-        Self { start, shape, spans: None, backing: Backing::Window(lease), metadata: None }
+        Self {
+            start,
+            shape,
+            spans: None,
+            backing: Backing::Window(lease),
+            metadata: None,
+            sequence: UNNUMBERED,
+        }
     }
 
     /// Whether `runs` are none, or one that owns nothing but its lease.
@@ -107,7 +119,14 @@ impl Run {
     ) -> Self {
         assert!((1..=spans.len()).contains(&count));
         let shape = Shape { len: bytes, stride: 0, count: count as u32 };
-        Self { start, shape, spans: Some(spans), backing: Backing::Window(lease), metadata: None }
+        Self {
+            start,
+            shape,
+            spans: Some(spans),
+            backing: Backing::Window(lease),
+            metadata: None,
+            sequence: UNNUMBERED,
+        }
     }
 
     /// Messages in slot `lease.index` of the memory of `lender`.
@@ -122,19 +141,40 @@ impl Run {
         lease: Lease,
         lender: Arc<SlotLender>,
     ) -> Self {
-        Self { start, shape, spans: None, backing: Backing::Slot(lease, lender), metadata: None }
+        Self {
+            start,
+            shape,
+            spans: None,
+            backing: Backing::Slot(lease, lender),
+            metadata: None,
+            sequence: UNNUMBERED,
+        }
     }
 
     pub(crate) fn lone(message: Bytes) -> Self {
         let shape = Shape { len: message.len(), stride: 0, count: 1 };
         let start = NonNull::from(&message[..]).cast();
-        Self { start, shape, spans: None, backing: Backing::Heap(message), metadata: None }
+        Self {
+            start,
+            shape,
+            spans: None,
+            backing: Backing::Heap(message),
+            metadata: None,
+            sequence: UNNUMBERED,
+        }
     }
 
     pub(super) fn in_pool(loan: PeerLoan) -> Self {
         let shape = Shape { len: loan.as_ref().len(), stride: 0, count: 1 };
         let start = NonNull::from(loan.as_ref()).cast();
-        Self { start, shape, spans: None, backing: Backing::Loan(loan), metadata: None }
+        Self {
+            start,
+            shape,
+            spans: None,
+            backing: Backing::Loan(loan),
+            metadata: None,
+            sequence: UNNUMBERED,
+        }
     }
 
     #[inline]
@@ -146,6 +186,11 @@ impl Run {
     #[inline(always)]
     pub(crate) fn count(&self) -> usize {
         self.shape.count as usize
+    }
+
+    #[inline(always)]
+    pub(super) fn sequence_of(&self, index: usize) -> u64 {
+        self.sequence.saturating_add(index as u64)
     }
 
     /// The length of its messages, or 0 if they differ.
@@ -257,7 +302,15 @@ impl Run {
             Some(spans) => (0, unsafe { spans.get_unchecked(skip..skip + count) }),
         };
         let start = self.start.as_ptr().wrapping_add(skip * stride);
-        Payloads { run: self, start, alike, stride, len: self.shape.len, spans: spans.iter() }
+        Payloads {
+            run: self,
+            end: skip + count,
+            start,
+            alike,
+            stride,
+            len: self.shape.len,
+            spans: spans.iter(),
+        }
     }
 
     /// One of the run's messages where it lies, if its slot can be spared.
@@ -294,6 +347,7 @@ impl Run {
     pub(super) fn copy_chunk(&self, messages: Range<usize>) -> Option<Self> {
         let (bytes, count) = self.chunk(messages.clone())?;
         let (chunk, messages) = (Arc::<[u8]>::from(bytes), messages.start..messages.start + count);
+        let sequence = self.sequence_of(messages.start);
         let mut shape = Shape { count: count as u32, ..self.shape };
         let spans = self.spans.as_ref().map(|spans| {
             shape.len = self.bytes(messages.clone());
@@ -304,7 +358,7 @@ impl Run {
                 .collect()
         });
         let (start, metadata) = (NonNull::from(&chunk[..]).cast(), self.metadata.clone());
-        Some(Self { start, shape, spans, backing: Backing::Chunk(chunk), metadata })
+        Some(Self { start, shape, spans, backing: Backing::Chunk(chunk), metadata, sequence })
     }
 
     #[inline]
@@ -357,7 +411,14 @@ impl Run {
         let shape = Shape { len, stride: stride as u32, count: messages.len() as u32 };
         let (bytes, metadata) = (Bytes::from(packed), self.metadata.clone());
         let start = NonNull::from(&bytes[..]).cast();
-        Self { start, shape, spans, backing: backing(bytes), metadata }
+        Self {
+            start,
+            shape,
+            spans,
+            backing: backing(bytes),
+            metadata,
+            sequence: self.sequence_of(skip),
+        }
     }
 }
 
@@ -371,6 +432,8 @@ pub(super) fn sum(spans: &[Span]) -> usize {
 #[derive(Clone, Debug)]
 pub(super) struct Payloads<'a> {
     pub(super) run: &'a Run,
+    /// The index after that of its last message.
+    pub(super) end: usize,
     /// The next message; or with a table, what its offsets count from.
     start: *const u8,
     /// The messages that are left of a run of one length.

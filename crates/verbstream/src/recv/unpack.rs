@@ -168,6 +168,11 @@ impl Unpacker<'_> {
                     self.flush(self.origin.start_mark)?;
                     self.inbox.take_loan(self.buffer, loan)?;
                 }
+                Frame::Sequence(sequence) => {
+                    self.flush(self.origin.start_mark)?;
+                    self.inbox.number_from(self.buffer, sequence);
+                    self.unpacked.overhead += 1;
+                }
                 Frame::Piece(piece, data) => {
                     self.flush(self.origin.start_mark)?;
                     let (context, data) = (self.origin.context, &body[data]);

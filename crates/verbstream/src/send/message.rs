@@ -120,6 +120,25 @@ impl Writer {
         Poll::Ready(self.committed(claim.commit(headroom + len, tag), 1, message.len()))
     }
 
+    /// Sends a record that is packed already, with so many messages and bytes of payload.
+    pub(super) fn poll_send_record(
+        &self,
+        cx: &mut Context<'_>,
+        ticket: &mut Option<RoomTicket>,
+        (tag, body): (u64, &[u8]),
+        (messages, bytes): (usize, usize),
+    ) -> Poll<Result<()>> {
+        let (blocks, headroom) = (self.blocks_for(body.len()), self.geometry.headroom);
+        let mut claim = match self.claim_quickly(ticket, blocks) {
+            Some(claim) => claim,
+            None => {
+                ready!(self.poll_room(cx, ticket, blocks, |keep| self.context.claim(blocks, keep)))?
+            }
+        };
+        claim.bytes()[headroom..][..body.len()].copy_from_slice(body);
+        Poll::Ready(self.committed(claim.commit(headroom + body.len(), tag), messages, bytes))
+    }
+
     /// Sends as much of `slices` as one record holds, as one message. Sends nothing for no bytes.
     pub(super) fn poll_write(
         &self,

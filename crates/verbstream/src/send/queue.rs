@@ -327,6 +327,37 @@ impl SendQueue {
     }
 }
 
+/// For a feed, whose subscribers are connections.
+impl SendQueue {
+    pub(crate) fn wire(&self) -> &Arc<dyn Wire> {
+        &self.0.wire
+    }
+
+    /// Whether a record of `len` bytes can be sent as it is.
+    pub(crate) fn takes_record(&self, len: usize) -> bool {
+        len <= self.0.geometry.max_body.min(self.max_message_size())
+    }
+
+    pub(crate) async fn send_record(
+        &self,
+        record: (u64, &[u8]),
+        counts: (usize, usize),
+    ) -> Result<()> {
+        let mut ticket = None;
+        poll_fn(|cx| self.0.poll_send_record(cx, &mut ticket, record, counts)).await
+    }
+
+    /// [`shutdown`](Self::shutdown), with either ending.
+    pub(crate) async fn end_with(&self, ending: Ending) -> Result<()> {
+        self.0.close(ending);
+        self.shutdown().await
+    }
+
+    pub(crate) fn peer_reads_nothing(&self) {
+        self.0.outbox.peer_closed(true);
+    }
+}
+
 impl MessageQueue for SendQueue {
     fn send_immediate(&self, immediate: u32) -> SlowCall<'_, ()> {
         let mut ticket = None;

@@ -3,11 +3,13 @@
 
 use std::any::Any;
 use std::ops::Deref;
+use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
 use tokio::runtime::Handle;
 
+use verbstream_proto::FeedOffer;
 use verbstream_ring::{Context, Doorbell};
 
 use crate::remote::RemoteDevice;
@@ -88,6 +90,24 @@ pub(crate) trait Wire: Send + Sync {
 
     /// The way to the peer's memory, if there is one. Slow work goes to `runtime`.
     fn remote_device(&self, _runtime: &Handle) -> Option<Result<Arc<dyn RemoteDevice>>> {
+        None
+    }
+
+    /// The end mark will follow what is still to be sent, so that must not wait for the peer's program.
+    fn expect_end(&self) {}
+
+    /// Has the peer read a feed in place, if it can and may. Gives the bell that it arms to hear of messages, for
+    /// which [`wake`](Self::wake) is then due, and the one that it rings as it reads.
+    fn offer_feed(
+        &self,
+        _offer: FeedOffer,
+        _files: &[BorrowedFd<'_>],
+    ) -> Option<[SharedDoorbell; 2]> {
+        None
+    }
+
+    /// What a higher layer keeps with the queue.
+    fn extension(&self) -> Option<&dyn Any> {
         None
     }
 

@@ -8,13 +8,14 @@ use std::path::Path;
 use imports::Graph;
 
 /// From the bottom up. The modules of one group may use each other, and those of one row may not.
-const ROWS: [&[&[&str]]; 9] = [
+const ROWS: [&[&[&str]]; 10] = [
     &[&["error", "addr", "config", "driver", "memory_file"]],
     &[&["remote"], &["bulk"]],
     &[&["send"]],
     &[&["recv"]],
     &[&["connection", "listener", "byte_stream"]],
-    &[&["fan_in"], &["link"], &["datagram"], &["nic"]],
+    &[&["peers"]],
+    &[&["fan_in"], &["fan_out"], &["link"], &["datagram"], &["nic"]],
     &[
         &["transport/shm"],
         &["transport/tcp"],

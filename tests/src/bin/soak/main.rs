@@ -1,6 +1,6 @@
-//! The soak: `soak shm|tcp|rdma [MESSAGES [SEED]]`.
+//! The soak: `soak shm|tcp|rdma[-feed] [MESSAGES [SEED]]`.
 //!
-//! This process receives, and a child of it sends. It fails if a message differs from the one due,
+//! This process receives, and a child of it sends; or it publishes, and two children subscribe. It fails if a message differs from the one due,
 //! if either end stalls, or if the memory of either grows.
 
 mod plan;
@@ -11,7 +11,7 @@ use std::{env, error};
 
 use fastrand::Rng;
 use tokio::process::Command;
-use verbstream::Config;
+use verbstream::{Config, RecvQueue, SendQueue};
 use verbstream_tests::{End, Transport, expect_end, number, numbered};
 
 use crate::plan::{Plan, pause};
@@ -19,13 +19,13 @@ use crate::vitals::Vitals;
 
 type Result<T> = std::result::Result<T, Box<dyn error::Error>>;
 
-const USAGE: &str = "usage: soak shm|tcp|rdma [MESSAGES [SEED]]";
+const USAGE: &str = "usage: soak shm|tcp|rdma[-feed] [MESSAGES [SEED]]";
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     let mut args = env::args().skip(1);
     let name = args.next().ok_or(USAGE)?;
-    let (transport, usual) = match name.as_str() {
+    let (transport, usual) = match name.trim_end_matches("-feed") {
         "shm" => (Transport::Shm, 1_000_000_000),
         "tcp" => (Transport::Tcp, 200_000_000),
         "rdma" => (Transport::Rdma, 10_000_000),
@@ -37,29 +37,42 @@ async fn main() -> Result<()> {
     // A quarter of the usual window, so that the sender has to sleep too.
     let config = Config::new().queue_depth(16);
     let plan = Plan::new(total, seed);
+    let is_feed = name.ends_with("-feed");
     if let Some(addr) = args.next() {
-        return send(transport.client(config).connect(addr).await?.into(), &plan).await;
+        let End { mut rx, tx } = transport.client(config).connect(addr).await?.into();
+        return if is_feed {
+            receive(&mut rx, None, &plan).await
+        } else {
+            send(&tx, Some(rx), &plan).await
+        };
     }
 
     println!("{total} messages over {name}://, seed {seed}");
     let listener = config.listen(transport.free_address()).await?;
     let args = [name, total.to_string(), seed.to_string(), listener.local_addr().to_string()];
-    let mut sender = Command::new(env::current_exe()?).args(args).kill_on_drop(true).spawn()?;
-    let mut vitals = Vitals::watch("receiver", total);
-    let mut end = End::from(listener.accept().await?);
-    let started = Instant::now();
-    receive(&mut end, &plan, &mut vitals).await?;
-    let (seconds, stats) = (started.elapsed().as_secs_f64(), end.rx.stats());
-    println!(
-        "receiver: {} messages and {} bytes checked in {seconds:.1} s; {} spins, {} sleeps",
-        stats.messages, stats.bytes, stats.spins, stats.sleeps
-    );
-    let status = sender.wait().await?;
-    vitals.verdict()?;
-    if status.success() { Ok(()) } else { Err(format!("the sender gave {status}").into()) }
+    let (program, mut children) = (env::current_exe()?, Vec::new());
+    for _ in 0..if is_feed { 2 } else { 1 } {
+        children.push(Command::new(&program).args(&args).kill_on_drop(true).spawn()?);
+    }
+    if is_feed {
+        let tx = listener.into_send_queue();
+        let peers = tx.peers().ok_or("it is no feed")?;
+        while peers.count() < children.len() && peers.next_event().await.is_some() {}
+        send(&tx, None, &plan).await?;
+    } else {
+        let End { mut rx, tx } = listener.accept().await?.into();
+        receive(&mut rx, Some(&tx), &plan).await?;
+    }
+    for mut child in children {
+        let status = child.wait().await?;
+        if !status.success() {
+            return Err(format!("a child gave {status}").into());
+        }
+    }
+    Ok(())
 }
 
-async fn send(End { mut rx, tx }: End, plan: &Plan) -> Result<()> {
+async fn send(tx: &SendQueue, mut back: Option<RecvQueue>, plan: &Plan) -> Result<()> {
     let (mut vitals, mut rng) = (Vitals::watch("sender", plan.total), Rng::with_seed(!plan.seed));
     let mut answers = 0;
     for burst in plan.bursts() {
@@ -86,7 +99,7 @@ async fn send(End { mut rx, tx }: End, plan: &Plan) -> Result<()> {
             _ => tx.send_batch(messages).await?,
         }
         // Nothing more is sent until then, so no later message can cover for a lost wake-up.
-        if burst.is_answered {
+        if let Some(rx) = back.as_mut().filter(|_| burst.is_answered) {
             let answer = rx.recv().await?.ok_or("the answers ended early")?;
             assert_eq!(number(&answer), burst.numbers.end);
             answers += 1;
@@ -100,7 +113,8 @@ async fn send(End { mut rx, tx }: End, plan: &Plan) -> Result<()> {
     vitals.verdict()
 }
 
-async fn receive(End { rx, tx }: &mut End, plan: &Plan, vitals: &mut Vitals) -> Result<()> {
+async fn receive(rx: &mut RecvQueue, back: Option<&SendQueue>, plan: &Plan) -> Result<()> {
+    let (mut vitals, started) = (Vitals::watch("receiver", plan.total), Instant::now());
     let mut rng = Rng::with_seed(plan.seed + 1);
     for burst in plan.bursts() {
         let mut next = burst.numbers.start;
@@ -121,11 +135,16 @@ async fn receive(End { rx, tx }: &mut End, plan: &Plan, vitals: &mut Vitals) -> 
         if rng.u8(..if burst.is_answered { 2 } else { 64 }) == 0 {
             pause(&mut rng);
         }
-        if burst.is_answered {
+        if let Some(tx) = back.filter(|_| burst.is_answered) {
             tx.send(&numbered(next)).await?;
         }
         vitals.note(next);
     }
     expect_end(rx).await;
-    Ok(())
+    let (seconds, stats) = (started.elapsed().as_secs_f64(), rx.stats());
+    println!(
+        "receiver: {} messages and {} bytes checked in {seconds:.1} s; {} spins, {} sleeps",
+        stats.messages, stats.bytes, stats.spins, stats.sleeps
+    );
+    vitals.verdict()
 }

@@ -10,15 +10,17 @@ use rustix::net::{SendFlags, Shutdown};
 use tokio::io::Interest;
 use verbstream_cq::Signal;
 use verbstream_proto::{
-    CONTROL_LEN, Control, Ending, LAST_WORD_LEN, LoanReport, MAX_CONTEXTS, PoolMessage,
-    RemoteNotice, Session, Violation,
+    CONTROL_LEN, Control, Ending, FeedOffer, LAST_WORD_LEN, LoanReport, MAX_CONTEXTS, Notice,
+    PoolMessage, Session, Violation,
 };
 use verbstream_ring::{Context, Rung};
 
 use super::segment::Segment;
 use super::socket::{Received, Socket, send_with_descriptors};
+use super::subscription::Subscription;
 use crate::bulk::{LoanStatuses, News, Paging, PeerPool};
 use crate::driver::Lifecycle;
+use crate::fan_out::Follower;
 use crate::remote::Served;
 use crate::send::{Outbox, SharedDoorbell};
 use crate::{Error, Result, lock};
@@ -33,7 +35,7 @@ const STRAY_FILES: Violation =
 #[derive(Debug)]
 struct Unparsed {
     /// Those that came with its start.
-    files: Option<[OwnedFd; 2]>,
+    files: Option<Vec<OwnedFd>>,
     bytes: [u8; 2 * LAST_WORD_LEN],
     len: usize,
 }
@@ -65,6 +67,10 @@ struct ControlState {
     credit_requests: u64,
     /// The end mark waits only for a writer that is in the middle of a send.
     end_due: bool,
+    /// Only at the end that connected, and until it is offered a feed: what it then rings as it reads.
+    feed_bell: Option<SharedDoorbell>,
+    /// Until the receiver takes it.
+    subscription: Option<Box<Subscription>>,
 }
 
 #[derive(Debug)]
@@ -80,6 +86,8 @@ pub(super) struct ControlSocket {
     served: OnceLock<Arc<Served>>,
     /// The peer is of our user, and is trusted with our regions' files.
     shares_memory: bool,
+    /// The peer reads a feed of ours, which hears of each message. Relaxed: the offer comes after it.
+    is_feeding: AtomicBool,
     /// Spares the receiver the lock. Relaxed: the lock orders the news, and the signal the flag.
     has_news: AtomicBool,
     /// Wakes our own receiver.
@@ -97,6 +105,7 @@ impl ControlSocket {
         inbound: &Arc<Segment>,
         pool_len: usize,
         shares_memory: bool,
+        is_client: bool,
     ) -> Arc<Self> {
         let (statuses, credit_bell) = (LoanStatuses(inbound.clone()), inbound.credit_bell());
         Arc::new_cyclic(|this: &Weak<Self>| {
@@ -116,7 +125,12 @@ impl ControlSocket {
                 socket,
                 lifecycle: outbox.account.lifecycle.clone(),
                 unparsed: Mutex::default(),
-                state: Mutex::default(),
+                state: ControlState {
+                    feed_bell: is_client.then(|| inbound.credit_bell()),
+                    ..ControlState::default()
+                }
+                .into(),
+                is_feeding: false.into(),
                 served: OnceLock::new(),
                 shares_memory,
                 has_news: AtomicBool::new(false),
@@ -170,13 +184,16 @@ impl ControlSocket {
         };
         // A read stops at the message that has descriptors. An offer whose files were lost is served instead.
         let has_more = len == room || received.truncated || !received.descriptors.0.is_empty();
-        let files = received.descriptors.take_memory();
+        let files = received.descriptors.take_harmless();
         if files.is_none() && !received.descriptors.0.is_empty() && !received.truncated {
             return Err(Error::violation(STRAY_FILES));
         }
         unparsed.len += len;
         self.parse(unparsed, files)?;
         self.outbox.wake_writers();
+        if self.is_feeding.load(Relaxed) {
+            self.lifecycle.announce();
+        }
         Ok(has_more)
     }
 
@@ -184,35 +201,66 @@ impl ControlSocket {
     fn parse(
         &self,
         Unparsed { bytes, len, files: held }: &mut Unparsed,
-        mut files: Option<[OwnedFd; 2]>,
+        mut files: Option<Vec<OwnedFd>>,
     ) -> Result<()> {
         let mut rest = &bytes[..*len];
         loop {
             if let Some(served) = self.served.get().filter(|served| served.is_in_chunk()) {
                 rest = &rest[served.feed(rest)?..];
             }
-            let whole_len = match RemoteNotice::starts(rest) {
-                true => RemoteNotice::LEN,
+            let whole_len = match Notice::starts(rest) {
+                true => Notice::LEN,
                 false => Control::decode(rest).map_or(CONTROL_LEN, |control| control.whole_len()),
             };
             let Some(message) = rest.split_off(..whole_len) else { break };
-            match RemoteNotice::decode(message) {
-                Some(RemoteNotice::Chunk(len)) => self.served().begin_chunk(len),
-                Some(RemoteNotice::Offer(offer)) => self
+            let mut its_files = || held.take().or(files.take_if(|_| rest.is_empty()));
+            match Notice::decode(message) {
+                Some(Notice::Chunk(len)) => self.served().begin_chunk(len),
+                Some(Notice::Offer(offer)) => self
                     .served()
-                    .take_offer(offer, held.take().or(files.take_if(|_| rest.is_empty()))),
+                    .take_offer(offer, its_files().and_then(|files| files.try_into().ok())),
+                Some(Notice::Feed(offer)) => {
+                    self.subscribe(offer, its_files().unwrap_or_default())?
+                }
                 None => self.receive(message)?,
             }
         }
-        if files.is_some()
-            && (!RemoteNotice::starts(rest) || std::mem::replace(held, files).is_some())
-        {
+        if files.is_some() && (!Notice::starts(rest) || std::mem::replace(held, files).is_some()) {
             return Err(Error::violation(STRAY_FILES));
         }
         let start = *len - rest.len();
         bytes.copy_within(start..*len, 0);
         *len -= start;
         Ok(())
+    }
+
+    fn subscribe(&self, offer: FeedOffer, files: Vec<OwnedFd>) -> Result<()> {
+        let Ok([feed, cursor, presence]) = <[_; 3]>::try_from(files) else {
+            return Err(Error::io("cannot take the feed's memory", Errno::MFILE));
+        };
+        let mut state = lock(&self.state);
+        let credit_bell = state.feed_bell.take().ok_or_else(|| {
+            Error::violation(Violation("it offered a feed that was not asked for"))
+        })?;
+        state.subscription = Some(Box::new(Subscription::new(
+            Follower::open(offer, &feed, &cursor, credit_bell)?,
+            presence,
+        )));
+        self.tell_receiver();
+        Ok(())
+    }
+
+    pub(super) fn take_subscription(&self) -> Option<Box<Subscription>> {
+        lock(&self.state).subscription.take()
+    }
+
+    /// Returns whether the peer is trusted with a feed, and the offer has gone.
+    pub(super) fn offer_feed(&self, offer: FeedOffer, files: &[BorrowedFd<'_>]) -> bool {
+        self.is_feeding.store(self.shares_memory, Relaxed);
+        let (state, notice) = (lock(&self.state), Notice::Feed(offer).encode());
+        self.shares_memory
+            && state.unsent.is_empty()
+            && send_with_descriptors(&self.socket, &[IoSlice::new(&notice)], files).is_ok()
     }
 
     pub(super) fn served(&self) -> &Arc<Served> {
@@ -293,7 +341,7 @@ impl ControlSocket {
             // So few bytes go whole. An offer that cannot be passed is served instead.
             let sent = send_with_descriptors(
                 &self.socket,
-                &[IoSlice::new(&RemoteNotice::Offer(offer).encode())],
+                &[IoSlice::new(&Notice::Offer(offer).encode())],
                 files,
             );
             is_full = sent.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock);
@@ -305,7 +353,7 @@ impl ControlSocket {
         let send = |slices: &mut [IoSlice<'_>]| {
             Ok(send_with_descriptors(&self.socket, slices, &[]).unwrap_or(0))
         };
-        state.unsent = served.write_chunk(|len| RemoteNotice::Chunk(len).encode(), send)?;
+        state.unsent = served.write_chunk(|len| Notice::Chunk(len).encode(), send)?;
         self.write(state)
     }
 

@@ -195,8 +195,9 @@ async fn accept(config: Config, admission: Arc<Admission>, socket: Socket) -> Re
         identify_senders(&socket, true);
         let outbound =
             receive_hello(&config, &socket, &mut [0; HELLO_LEN + TOKEN_LEN], |_| 0).await?;
-        let config = user::trust(&config, outbound.cred.uid);
+        let mut config = user::trust(&config, outbound.cred.uid);
         let place = admission.admit(&config, &PeerInfo::of_process(outbound.cred)).await?;
+        config.publishes = place.publishes;
         let inbound = OwnSegment::create(&config, config.pool_shared_with(&outbound.hello))?;
         inbound.offer(&config, &socket, &[]).await?;
         Ok::<_, Error>((config, inbound, outbound, place))
@@ -246,8 +247,14 @@ fn assemble(
     let outbox = Outbox::new(config, account.clone());
     let shares_memory =
         cred.uid == rustix::process::geteuid().as_raw() && config.copy_payloads != Some(true);
-    let control_socket =
-        ControlSocket::new(socket, outbox.clone(), &inbound.segment, pool_len, shares_memory);
+    let control_socket = ControlSocket::new(
+        socket,
+        outbox.clone(),
+        &inbound.segment,
+        pool_len,
+        shares_memory,
+        !is_unlimited,
+    );
     let tx = wire::send_queue(
         &control_socket,
         segment.clone(),
@@ -270,9 +277,9 @@ fn assemble(
     );
     driver::spawn(control_socket.clone(), process, segment, config, place.ticket.clone());
     let (pool, watch) = (control_socket.peer_pool.clone(), Watch::Descriptor(control_socket));
-    let join_state = JoinState { account, pool, watch, _ticket: place.ticket };
+    let join_state = JoinState { account, pool, watch, place };
     let peer = PeerInfo::of_process(cred);
-    Ok(Connection { peer_tag: hello.tag, token, ..Connection::new(rx, tx, join_state, peer) })
+    Ok(Connection { token, ..Connection::new(rx, tx, join_state, peer).greeted_by(&hello) })
 }
 
 async fn send_hello(
@@ -310,7 +317,11 @@ async fn receive_hello(
         return Err(Error::io("cannot take the peer's shared memory", Errno::MFILE));
     }
     let missing = || Error::violation(Violation("its hello came without its memory, or with more"));
-    let [file] = received.descriptors.take_memory().ok_or_else(missing)?;
+    let [file] = received
+        .descriptors
+        .take_harmless()
+        .and_then(|files| files.try_into().ok())
+        .ok_or_else(missing)?;
     let process = PeerProcess::new(received.sender.map_or(0, |sender| sender.pid), received.pidfd)?;
     let (segment, pools) = Segment::open(file, hello.depth, pool_len(&hello))?;
     Ok(PeerSegment { segment, pools, hello, token, process, cred })

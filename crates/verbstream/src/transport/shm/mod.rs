@@ -17,6 +17,7 @@ mod segment;
 mod socket;
 mod socket_file;
 mod source;
+mod subscription;
 mod user;
 mod wire;
 

@@ -50,11 +50,13 @@ impl Drop for Descriptors {
 }
 
 impl Descriptors {
-    /// Takes them if they are `N` memory files. The check does not ask a file's own file system.
-    pub(super) fn take_memory<const N: usize>(&mut self) -> Option<[OwnedFd; N]> {
-        let is_memory = self.0.len() == N
-            && self.0.iter().all(|file| rustix::fs::fcntl_get_seals(file).is_ok());
-        is_memory.then(|| std::mem::take(&mut self.0).try_into().ok())?
+    /// Takes them if there are any, and all are memory files or pipes. The checks do not ask a file's own file system.
+    pub(super) fn take_harmless(&mut self) -> Option<Vec<OwnedFd>> {
+        let is_harmless = |file| {
+            rustix::fs::fcntl_get_seals(file).is_ok()
+                || rustix::pipe::fcntl_getpipe_size(file).is_ok()
+        };
+        (!self.0.is_empty() && self.0.iter().all(is_harmless)).then(|| std::mem::take(&mut self.0))
     }
 }
 
@@ -158,13 +160,13 @@ impl Drop for Socket {
     }
 }
 
-/// Writes without waiting, and passes `descriptors`, of which there are at most two.
+/// Writes without waiting, and passes `descriptors`, of which there are at most three.
 pub(super) fn send_with_descriptors(
     socket: impl AsFd,
     slices: &[IoSlice<'_>],
     descriptors: &[BorrowedFd<'_>],
 ) -> io::Result<usize> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
     let mut ancillary = SendAncillaryBuffer::new(&mut space);
     if !descriptors.is_empty() {
         ancillary.push(SendAncillaryMessage::ScmRights(descriptors));

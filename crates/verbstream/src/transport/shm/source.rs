@@ -18,6 +18,7 @@ use super::control::ControlSocket;
 use super::poll_pacer::PollPacer;
 use super::pools::Pools;
 use super::segment::Segment;
+use super::subscription::Subscription;
 use crate::bulk::PeerPool;
 use crate::recv::{FEW_ALIKE, Inbox, Lease, Origin, Run, Shape, lookahead};
 use crate::send::SharedDoorbell;
@@ -52,6 +53,8 @@ pub(super) struct ShmSource {
     rings: Vec<Ring>,
     /// The ring that the next drain starts with, so that none starves the others.
     first_ring: usize,
+    /// If the peer is a publisher whose feed we map.
+    feed: Option<Box<Subscription>>,
     inbox: Inbox,
     segment: Arc<Segment>,
     data_bell: SharedDoorbell,
@@ -90,6 +93,7 @@ impl ShmSource {
                 })
                 .collect(),
             first_ring: 0,
+            feed: None,
             inbox,
             data_bell: segment.data_bell(),
             credit_bell: segment.credit_bell(),
@@ -113,6 +117,11 @@ impl ShmSource {
     /// Gives `None` if it stopped at [`MAX_OVERHEAD`].
     #[inline]
     fn drain_rings(&mut self, buffer: &mut Prefetch<Run>) -> Result<Option<Drained>, Violation> {
+        if let Some(feed) = &mut self.feed {
+            let drained = feed.drain(&mut self.inbox, buffer);
+            self.release_feed();
+            return drained.map(Some);
+        }
         let (mut drained, mut overhead) = (Some(Drained::Empty), 0);
         let first = self.first_ring;
         for offset in bits(self.open().rotate_right(first as u32)) {
@@ -299,9 +308,20 @@ impl ShmSource {
     #[inline(always)]
     fn take_back(&mut self, run: &mut Run) {
         if let Some(Lease { index: place, mark }) = self.inbox.release(run) {
-            let ring = &mut self.rings[place];
-            (ring.leases, ring.needed_from) = (ring.leases - 1, mark);
-            self.return_credit(place);
+            if let Some(ring) = self.rings.get_mut(place) {
+                (ring.leases, ring.needed_from) = (ring.leases - 1, mark);
+                self.return_credit(place);
+            } else if let Some(feed) = &mut self.feed {
+                (feed.leases, feed.needed_from) = (feed.leases - 1, mark);
+                self.release_feed();
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn release_feed(&mut self) {
+        if self.feed.as_mut().is_some_and(|feed| feed.release()) {
+            self.control_socket.announce_credit();
         }
     }
 
@@ -326,6 +346,7 @@ impl ShmSource {
     fn is_crowded(&self) -> bool {
         let roomy = (self.segment.blocks() - 2 * self.segment.max_claim()) as u64;
         self.rings.iter().any(|ring| ring.reader.position() - ring.announced > roomy)
+            || self.feed.as_ref().is_some_and(|feed| feed.follower.is_crowded())
     }
 
     fn has_committed(&self) -> bool {
@@ -348,6 +369,17 @@ impl ShmSource {
     /// What a drain that found nothing more means, now that the peer has ended or failed.
     #[cold]
     fn conclude(&mut self) -> io::Result<Drained> {
+        match &mut self.feed {
+            Some(feed) if feed.has_unread() => return Ok(Drained::Empty),
+            Some(feed) => feed.end(),
+            None => {}
+        }
+        if self.feed.as_ref().is_some_and(|feed| feed.is_overtaken) && self.ending.take().is_some()
+        {
+            self.fault = Some(Error::peer_lost(
+                "it disconnected this subscriber, which then read too slowly for its last messages",
+            ));
+        }
         let ended =
             self.ending.map(|ending| Ok(Error::of_ending(ending).map(|()| Drained::Ended)?));
         let finished = bits(self.open()).all(|index| self.rings[index].reader.is_finished());
@@ -382,6 +414,7 @@ impl CompletionSource for ShmSource {
         // The news first: all that was committed before it is then in the rings.
         if let Some(news) = self.control_socket.take_news() {
             (self.ending, self.fault) = (news.ending, news.fault);
+            self.feed = self.feed.take().or_else(|| self.control_socket.take_subscription());
             for (context, id) in news.aborts.into_iter().enumerate() {
                 id.inspect(|&id| self.inbox.abort(context, id));
             }
@@ -476,8 +509,13 @@ impl CompletionSource for ShmSource {
     fn make_room(&mut self, buffer: &mut Prefetch<Run>) -> Room {
         let crowded = self.is_crowded();
         // A batch may still read older runs, so these do not move `needed_from`.
-        let room =
-            self.inbox.make_room(buffer, crowded, |lease| self.rings[lease.index].leases -= 1);
+        let room = self.inbox.make_room(buffer, crowded, |lease| {
+            match (self.rings.get_mut(lease.index), &mut self.feed) {
+                (Some(Ring { leases, .. }), _) => *leases -= 1,
+                (None, feed) => feed.iter_mut().for_each(|feed| feed.leases -= 1),
+            }
+        });
+        self.release_feed();
         bits(self.open()).for_each(|index| self.return_credit(index));
         room
     }
@@ -491,6 +529,7 @@ impl CompletionSource for ShmSource {
     }
 
     fn close(&mut self, unread: usize) {
+        self.feed.iter_mut().for_each(|feed| feed.end());
         // After an abort the peer must hear of that, and not of a receiver that was dropped.
         if let Some(Err(_)) = self.control_socket.lifecycle.outcome() {
             return self.inbox.end();

@@ -1,11 +1,12 @@
 //! The sending side: a commit is already in the peer's memory.
 #![allow(unsafe_code)]
 
+use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use tokio::runtime::Handle;
-use verbstream_proto::Session;
+use verbstream_proto::{FeedOffer, Session};
 use verbstream_ring::{BLOCK, Context};
 
 use super::control::ControlSocket;
@@ -113,6 +114,15 @@ impl Wire for ShmWire {
                 .map(|control| control.served().clone().device(control))
                 .ok_or_else(|| fault.unwrap_or_else(Error::closed)),
         )
+    }
+
+    fn offer_feed(
+        &self,
+        offer: FeedOffer,
+        files: &[BorrowedFd<'_>],
+    ) -> Option<[SharedDoorbell; 2]> {
+        self.control(|control| control.offer_feed(offer, files))?
+            .then(|| [self.segment.data_bell(), self.credit_bell.clone()])
     }
 
     fn doorbells(&self) -> u64 {

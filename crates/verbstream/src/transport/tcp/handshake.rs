@@ -105,7 +105,14 @@ pub(crate) async fn accept(
     let place =
         admission.admit(config, &stream.peer_info()).await.map_err(|error| stream.refuse(error))?;
     stream
-        .write_all(&Hello { depth: first_depth(config, &place), ..config.hello() }.encode())
+        .write_all(
+            &Hello {
+                depth: first_depth(config, &place),
+                publishes: place.publishes,
+                ..config.hello()
+            }
+            .encode(),
+        )
         .await?;
     start(config, stream, Role::Passive, hello, place)
 }
@@ -159,7 +166,7 @@ pub(crate) fn start(
         hello,
         peer,
         watch: Watch::Descriptor(socket),
-        ticket: place.ticket.clone(),
+        place: place.clone(),
         account,
         loans: incoming.map(|incoming| Loans { incoming, terms, carrier: carrier::new }),
         open_remote: remote::open,

@@ -82,8 +82,10 @@ impl Prepared {
             (sender.max_len, config.plain.sizes(config.chosen_depth, shared.is_iwarp).1);
         let (lifecycle, account) =
             (shared.lifecycle.clone(), place.account(shared.lifecycle.clone()));
-        let (tx, ticket) =
-            (datagram::send_queue(sender, max_len, config, Some(account.clone()))?, place.ticket);
+        let (tx, ticket) = (
+            datagram::send_queue(sender, max_len, config, Some(account.clone()))?,
+            place.ticket.clone(),
+        );
         let rx =
             RecvQueue::new(SlotSource::new(receiver, slots, lifecycle.clone(), config), config);
         let queue = rx.stream.watcher();
@@ -91,8 +93,7 @@ impl Prepared {
             true => Box::pin(prober::run(shared.clone(), queue.clone(), config.link_timeout)),
             false => Box::pin(pending()),
         };
-        let join_state =
-            JoinState { account, pool: None, watch: Watch::Itself, _ticket: ticket.clone() };
+        let join_state = JoinState { account, pool: None, watch: Watch::Itself, place };
         let addr = events.cm.id.peer_addr().map(rdma_addr);
         let local_addr = events.cm.id.local_addr().map(rdma_addr);
         let peer = PeerInfo::new(crate::Transport::Rdma, addr);

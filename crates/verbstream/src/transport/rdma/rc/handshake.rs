@@ -98,7 +98,8 @@ pub(crate) async fn accept(
         .await
         .map_err(|error| refuse(&cm.id, error))?;
     // A queue spins as its user asked. A task for each peer must not.
-    let config = if place.ticket.is_some() { config.wait(Wait::Sleep) } else { config };
+    let mut config = if place.ticket.is_some() { config.wait(Wait::Sleep) } else { config };
+    config.publishes = place.publishes;
     let sharing = place.ticket.clone().map(|ticket| (srqs, ticket));
     let (end, mut events) = blocking(move || answer(&config, cm, sharing)).await?;
     events.established(explain_rejection).await?;
@@ -208,7 +209,7 @@ fn start(
         hello,
         peer,
         watch,
-        ticket: place.ticket,
+        place,
         account,
         loans,
         open_remote: remote::open,

@@ -20,11 +20,11 @@ const ABORTED: u8 = 1 << 3;
 const LEFT: u8 = 1 << 4;
 
 #[derive(Debug)]
-pub(super) struct Membership {
-    pub(super) info: PeerInfo,
-    pub(super) direction: Direction,
-    pub(super) replies: Weak<Replies>,
-    pub(super) lifecycle: Arc<Lifecycle>,
+pub(crate) struct Membership {
+    pub(crate) info: PeerInfo,
+    pub(crate) direction: Direction,
+    pub(crate) replies: Weak<Replies>,
+    pub(crate) lifecycle: Arc<Lifecycle>,
     /// Relaxed: the queue's mailbox follows each change that the source must see.
     flags: AtomicU8,
     /// Running totals, which only the source writes. Relaxed: they are only counts.
@@ -33,7 +33,7 @@ pub(super) struct Membership {
 }
 
 impl Membership {
-    pub(super) fn new(
+    pub(crate) fn new(
         info: PeerInfo,
         replies: &Arc<Replies>,
         lifecycle: Arc<Lifecycle>,
@@ -54,26 +54,26 @@ impl Membership {
         before & flags == 0
     }
 
-    pub(super) fn pause(&self) {
+    pub(crate) fn pause(&self) {
         self.set(PAUSED);
     }
 
-    pub(super) fn resume(&self) {
+    pub(crate) fn resume(&self) {
         self.flags.fetch_and(!PAUSED, Relaxed);
         self.lifecycle.announce();
     }
 
     /// Whether its messages are held back, for the program or until its answers have left.
-    pub(super) fn is_paused(&self) -> bool {
+    pub(crate) fn is_paused(&self) -> bool {
         self.is_owed_answers() || (self.has(PAUSED) && !self.has(DISCONNECTED | DISMISSED))
     }
 
-    pub(super) fn is_owed_answers(&self) -> bool {
+    pub(crate) fn is_owed_answers(&self) -> bool {
         self.direction.has_backlog() && !self.is_dismissed()
     }
 
     /// Asks for its end mark. Returns whether that is the first time.
-    pub(super) fn disconnect(&self) -> bool {
+    pub(crate) fn disconnect(&self) -> bool {
         let is_first = !self.is_dismissed() && self.set(DISCONNECTED);
         if is_first && !self.direction.stop_peer() {
             self.set(DISMISSED);
@@ -81,46 +81,51 @@ impl Membership {
         is_first
     }
 
-    pub(super) fn abort(&self, reason: Option<&str>) {
+    pub(crate) fn abort(&self, reason: Option<&str>) {
         self.set(DISMISSED | ABORTED);
         self.direction.abort(reason);
     }
 
     /// Aborts it, and has its event give `error`.
-    pub(super) fn evict(&self, reason: &str, error: Error) {
+    pub(crate) fn evict(&self, reason: &str, error: Error) {
         let replies = self.replies.upgrade();
         replies.iter().for_each(|replies| _ = replies.eviction.set(error.clone()));
         self.abort(Some(reason));
     }
 
-    pub(super) fn is_dismissed(&self) -> bool {
+    /// Whether the program has disconnected or aborted it.
+    pub(crate) fn is_unwanted(&self) -> bool {
+        self.has(DISCONNECTED | DISMISSED)
+    }
+
+    pub(crate) fn is_dismissed(&self) -> bool {
         self.has(DISMISSED)
     }
 
     /// Whether our end mark may say that we have finished, if its own direction `has_finished`.
-    pub(super) fn may_finish(&self, has_finished: bool) -> bool {
+    pub(crate) fn may_finish(&self, has_finished: bool) -> bool {
         (has_finished || self.has(DISCONNECTED)) && !self.has(ABORTED)
     }
 
-    pub(super) fn leave(&self) {
+    pub(crate) fn leave(&self) {
         self.flags.fetch_or(LEFT, Relaxed);
     }
 
-    pub(super) fn has_left(&self) -> bool {
+    pub(crate) fn has_left(&self) -> bool {
         self.has(LEFT)
     }
 
-    pub(super) fn is_present(&self) -> bool {
+    pub(crate) fn is_present(&self) -> bool {
         !(self.has(LEFT | DISMISSED) && self.direction.has_ended())
     }
 
     #[inline]
-    pub(super) fn count_received(&self, messages: usize, bytes: usize) {
+    pub(crate) fn count_received(&self, messages: usize, bytes: usize) {
         self.messages.store(self.messages.load(Relaxed) + messages as u64, Relaxed);
         self.bytes.store(self.bytes.load(Relaxed) + bytes as u64, Relaxed);
     }
 
-    pub(super) fn stats(&self) -> PeerStats {
+    pub(crate) fn stats(&self) -> PeerStats {
         let (messages, bytes) = (self.messages.load(Relaxed), self.bytes.load(Relaxed));
         PeerStats { messages, bytes, paused: self.is_paused(), sent: self.direction.stats() }
     }

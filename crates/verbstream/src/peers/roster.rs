@@ -10,7 +10,7 @@ use tokio::sync::Notify;
 use tokio::task::AbortHandle;
 
 use super::events::{PeerEvent, PeerStats};
-use super::mailbox::FanInShared;
+
 use super::membership::Membership;
 use crate::driver::Lifecycle;
 use crate::listener::{Admission, Closer, ListenGuard};
@@ -72,10 +72,12 @@ struct PeersState {
     roster: Mutex<Roster>,
     changed: Notify,
     max_events: usize,
-    shared: Arc<FanInShared>,
+    /// They are subscribers, which get nothing but the feed.
+    are_subscribers: bool,
 }
 
-/// The peers of a queue that [`Listener::into_recv_queue`](crate::Listener::into_recv_queue) made.
+/// The peers of a queue that [`Listener::into_recv_queue`](crate::Listener::into_recv_queue) made, or the
+/// subscribers of one from [`Listener::into_send_queue`](crate::Listener::into_send_queue).
 ///
 /// A peer is here, and counts, until both of its directions have ended.
 ///
@@ -129,8 +131,9 @@ impl Peers {
     }
 
     /// The way to a peer, unless our direction has ended. While it is kept, the peer sees no end mark.
+    /// A subscriber has none, since it gets only the feed.
     pub fn sender(&self, peer: PeerId) -> Option<SendQueue> {
-        self.find(peer)?.direction.sender()
+        self.find(peer).filter(|_| !self.0.are_subscribers)?.direction.sender()
     }
 
     /// The peers, oldest first.
@@ -271,21 +274,21 @@ impl Peers {
         handle.filter(|handle| handle.is_present())
     }
 
-    pub(super) fn all(&self) -> Vec<(PeerId, Arc<Membership>)> {
+    pub(crate) fn all(&self) -> Vec<(PeerId, Arc<Membership>)> {
         lock(&self.0.roster).peers.iter().map(|(&peer, handle)| (peer, handle.clone())).collect()
     }
 
-    pub(super) fn admit_no_more(&self) {
+    pub(crate) fn admit_no_more(&self) {
         if !std::mem::replace(&mut lock(&self.0.roster).admits_no_more, true) {
             self.0.changed.notify_waiters();
         }
     }
 
-    pub(super) fn has_stopped_accepting(&self) -> bool {
+    pub(crate) fn has_stopped_accepting(&self) -> bool {
         lock(&self.0.roster).stopped_accepting
     }
 
-    pub(super) fn new(listener: &ListenGuard, shared: Arc<FanInShared>) -> Self {
+    pub(crate) fn new(listener: &ListenGuard, are_subscribers: bool) -> Self {
         let max_peers = listener.max_peers;
         let max_events = 2 * max_peers + SPARE_EVENTS;
         Self(Arc::new(PeersState {
@@ -297,11 +300,11 @@ impl Peers {
             roster: Mutex::default(),
             changed: Notify::new(),
             max_events,
-            shared,
+            are_subscribers,
         }))
     }
 
-    pub(super) fn add(&self, peer: PeerId, membership: &Arc<Membership>) {
+    pub(crate) fn add(&self, peer: PeerId, membership: &Arc<Membership>) {
         let mut roster = lock(&self.0.roster);
         let phase = roster.phase;
         roster.peers.insert(peer, membership.clone());
@@ -311,7 +314,7 @@ impl Peers {
     }
 
     /// The peer's direction has ended, and its messages are read.
-    pub(super) fn remove(&self, peer: PeerId, lifecycle: Arc<Lifecycle>, fault: Option<Error>) {
+    pub(crate) fn remove(&self, peer: PeerId, lifecycle: Arc<Lifecycle>, fault: Option<Error>) {
         let departure = Departure(self.clone(), peer);
         self.0.runtime.spawn(async move {
             lifecycle.retired().await;
@@ -322,7 +325,7 @@ impl Peers {
         );
     }
 
-    pub(super) fn report(&self, event: PeerEvent) {
+    pub(crate) fn report(&self, event: PeerEvent) {
         tracing::debug!(?event, "peers changed");
         let mut roster = lock(&self.0.roster);
         if roster.events.len() == self.0.max_events {
@@ -334,13 +337,12 @@ impl Peers {
         self.0.changed.notify_waiters();
     }
 
-    pub(super) fn close(&self) {
+    pub(crate) fn close(&self) {
         lock(&self.0.roster).closed = true;
         self.0.changed.notify_waiters();
-        self.0.shared.attention.notify_one();
     }
 
-    pub(super) fn is_closed(&self) -> bool {
+    pub(crate) fn is_closed(&self) -> bool {
         lock(&self.0.roster).closed
     }
 }
@@ -356,5 +358,12 @@ impl RecvQueue {
     /// this queue.
     pub fn peers(&self) -> Option<Peers> {
         self.extension.as_ref()?.downcast_ref().cloned()
+    }
+}
+
+impl SendQueue {
+    /// Its subscribers, if it was made by [`Listener::into_send_queue`](crate::Listener::into_send_queue).
+    pub fn peers(&self) -> Option<Peers> {
+        self.wire().extension()?.downcast_ref().cloned()
     }
 }

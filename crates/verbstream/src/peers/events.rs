@@ -17,7 +17,8 @@ pub enum PeerEvent {
         /// Its address, over RDMA and TCP.
         addr: Option<Addr>,
     },
-    /// A peer has finished sending, or was [disconnected](crate::Peers::disconnect) or [aborted](crate::Peers::abort).
+    /// A peer has finished sending, a subscriber has dropped its receiver or reached the end, or either was
+    /// [disconnected](crate::Peers::disconnect) or [aborted](crate::Peers::abort).
     #[non_exhaustive]
     Left {
         /// Who.
@@ -57,6 +58,6 @@ pub struct PeerStats {
     pub bytes: u64,
     /// Whether it is paused, by [`Peers::pause`](crate::Peers::pause) or until its [replies](crate::Message::reply) leave.
     pub paused: bool,
-    /// What was sent to it.
+    /// What was sent to it. A subscriber that reads its feed in place is sent nothing.
     pub sent: SendStats,
 }

@@ -1,0 +1,7 @@
+//! One publisher and many subscribers, on every transport.
+
+mod delivery;
+mod endings;
+mod lagging;
+mod mapping;
+mod support;
