@@ -231,7 +231,8 @@ async fn read_spans(setting: &str, rounds: usize) -> Result<()> {
 /// Only [`publish_round`] is counted.
 async fn publish(subscribers: usize, messages: &[Vec<u8>], rounds: usize) -> Result<()> {
     let addr = format!("shm://instructions-{}", std::process::id());
-    let (tx, mut queues) = (Config::new().listen(&addr).await?.into_send_queue(), Vec::new());
+    let (tx, mut queues) =
+        (Config::new().max_peers(32).listen(&addr).await?.into_send_queue(), Vec::new());
     for _ in 0..subscribers {
         queues.push(Connection::connect(&addr).await?.into_split().0);
     }

@@ -99,6 +99,8 @@ pub(crate) async fn run_feed(
         tx.receive(1, |_| {}).await?;
     }
     let outcome = fan_out::publish(job, &mut tx).await?;
+    // A Unix socket that closes sooner loses what its subscriber has not read.
+    tx.receive(1, |_| {}).await?;
     context.end([tx]).map(|()| outcome)
 }
 

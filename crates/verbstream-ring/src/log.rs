@@ -1,8 +1,9 @@
 //! A log with one writer and any number of readers, none of which can write to it.
 //!
-//! An entry only names bytes that lie elsewhere. It takes as many positions as it costs. Each reader says in a cursor of its own which positions it holds. The writer raises the floor, and then
-//! looks at the cursors; a reader claims, and then looks at the floor. So either the reader finds that it is too
-//! late, or the writer finds that it must keep those bytes.
+//! An entry only names bytes that lie elsewhere. It takes as many positions as it costs. Each reader
+//! says in a cursor of its own which positions it holds. The writer raises the floor, and then looks at
+//! the cursors; a reader claims, and then looks at the floor. So either the reader finds that it is
+//! too late, or the writer finds that it must keep those bytes.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -148,7 +149,7 @@ impl LogWriter {
 /// Why a reader can go no further.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LogError {
-    /// The floor has passed it, and it may not skip.
+    /// The floor has passed it, and it may not skip, or has nothing left to skip to.
     Overtaken,
     /// An entry has an impossible cost.
     Corrupt,
@@ -228,7 +229,8 @@ impl LogReader {
             return if is_sound { Ok(()) } else { Err(LogError::Corrupt) };
         }
         entries.clear();
-        if !self.may_skip {
+        // No later entry would tell it how many it has missed.
+        if !self.may_skip || self.cursor.stop().is_some_and(|stop| stop <= floor) {
             return Err(LogError::Overtaken);
         }
         if std::mem::replace(&mut self.position, floor) == self.released {

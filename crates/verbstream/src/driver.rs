@@ -122,6 +122,9 @@ impl Lifecycle {
     }
 }
 
+/// How long a connection may outlive an abort, so that the peer hears the reason.
+pub(crate) const LAST_WORD_LIMIT: std::time::Duration = std::time::Duration::from_secs(1);
+
 /// What is particular to one kind of background task. Messages never pass through it.
 pub(crate) trait Driver: Send + 'static {
     /// Waits for one event and handles it. An error stops the endpoint.

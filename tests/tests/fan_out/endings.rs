@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use verbstream::{ErrorKind, TrySendError};
+use verbstream::{ErrorKind, Lag};
 use verbstream_tests::*;
 
 use crate::support::*;
@@ -10,6 +10,8 @@ use crate::support::*;
 conformance!(
     only_a_finished_feed_gives_eof,
     a_disconnected_subscriber_gets_what_came_before_and_a_dropped_one_leaves,
+    a_disconnect_keeps_the_messages_that_wait_for_room,
+    a_disconnected_subscriber_that_skips_its_end_gets_no_eof,
     a_shutdown_needs_no_receive_call,
     a_publisher_whose_runtime_goes_is_an_error_for_all,
 );
@@ -57,16 +59,29 @@ async fn a_disconnected_subscriber_gets_what_came_before_and_a_dropped_one_leave
     feed.tx.send(b"to nobody").await.unwrap();
 }
 
+async fn a_disconnect_keeps_the_messages_that_wait_for_room(transport: Transport) {
+    let feed = Feed::start(transport, narrow()).await;
+    let (id, mut rx) = feed.subscribe().await;
+    let sent = feed.fill().await;
+    assert!(feed.peers.disconnect(id));
+    let ((), (numbers, error)) = tokio::join!(feed.flood(sent..sent + FLOOD), read_all(&mut rx));
+    assert_eq!((numbers.len() as u64, error.map(|error| error.to_string())), (sent, None));
+}
+
+async fn a_disconnected_subscriber_that_skips_its_end_gets_no_eof(transport: Transport) {
+    let feed = Feed::start(transport, narrow().on_lag(Lag::Skip)).await;
+    let (id, mut rx) = feed.subscribe().await;
+    feed.flood(0..FLOOD).await;
+    assert!(feed.peers.disconnect(id));
+    feed.flood(FLOOD..2 * FLOOD).await;
+    let (numbers, error) = read_all(&mut rx).await;
+    assert!(error.is_some() || numbers.last() == Some(&(FLOOD - 1)), "{:?}", numbers.last());
+}
+
 async fn a_shutdown_needs_no_receive_call(transport: Transport) {
     let feed = Feed::start(transport, narrow()).await;
     let (_, mut rx) = feed.subscribe().await;
-    let mut sent = 0;
-    for _ in 0..5 {
-        while !matches!(feed.tx.try_send(&patterned(sent, FLOOD_LEN)), Err(TrySendError::Full)) {
-            sent += 1;
-        }
-        tokio::task::yield_now().await;
-    }
+    let sent = feed.fill().await;
     feed.tx.shutdown().await.unwrap();
     let (numbers, error) = read_all(&mut rx).await;
     assert!(numbers == Vec::from_iter(0..sent) && error.is_none(), "{error:?}");

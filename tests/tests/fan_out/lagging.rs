@@ -13,6 +13,7 @@ conformance!(
     a_kept_batch_neither_slows_anybody_nor_changes,
     a_stopped_subscriber_slows_nobody_who_may_skip,
     an_evicted_subscriber_keeps_its_batch_and_learns_why,
+    a_disconnected_subscriber_that_has_read_all_delays_nobody,
 );
 
 async fn a_slow_subscriber_slows_the_publisher_and_loses_nothing(transport: Transport) {
@@ -107,4 +108,12 @@ async fn an_evicted_subscriber_keeps_its_batch_and_learns_why(transport: Transpo
     let (numbers, error) = read_all(&mut rx).await;
     assert!(numbers.iter().copied().eq(1..=numbers.len() as u64));
     assert!(error.unwrap().peer_reason().unwrap().contains("a window behind"));
+}
+
+async fn a_disconnected_subscriber_that_has_read_all_delays_nobody(transport: Transport) {
+    let feed = Feed::start(transport, narrow().close_timeout(Duration::from_secs(3600))).await;
+    let (id, mut rx) = feed.subscribe().await;
+    assert!(feed.peers.disconnect(id));
+    feed.flood(0..FLOOD).await;
+    expect_end(&mut rx).await;
 }

@@ -1,6 +1,8 @@
 //! A feed under test.
 
-use verbstream::{Addr, Config, Error, PeerEvent, PeerId, Peers, RecvQueue, SendQueue};
+use verbstream::{
+    Addr, Config, Error, PeerEvent, PeerId, Peers, RecvQueue, SendQueue, TrySendError,
+};
 use verbstream_tests::*;
 
 pub(crate) struct Feed {
@@ -50,6 +52,19 @@ impl Feed {
             Some(PeerEvent::Failed { peer, error, .. }) if peer == id => Some(error),
             other => panic!("{other:?}"),
         }
+    }
+
+    /// Sends until nothing has room, and says how many that took.
+    pub(crate) async fn fill(&self) -> u64 {
+        let mut sent = 0;
+        for _ in 0..5 {
+            while !matches!(self.tx.try_send(&patterned(sent, FLOOD_LEN)), Err(TrySendError::Full))
+            {
+                sent += 1;
+            }
+            tokio::task::yield_now().await;
+        }
+        sent
     }
 
     /// Many windows of them.

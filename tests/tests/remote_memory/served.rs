@@ -4,7 +4,7 @@ use std::sync::mpsc;
 
 use tokio::runtime::Builder;
 use verbstream::remote::{Access, Region, Span};
-use verbstream::{Connection, ErrorKind};
+use verbstream::{Connection, ErrorKind, Wait};
 use verbstream_tests::*;
 
 use crate::support::*;
@@ -91,9 +91,12 @@ fn a_transfer_under_way_reaches_nothing_after_revoke() {
 
 #[test]
 fn transfers_both_ways_and_large_messages_share_a_socket() {
-    for transport in [Transport::Shm, Transport::Tcp, Transport::Tls] {
+    let ways = [Transport::Shm, Transport::Tcp, Transport::Tls]
+        .map(|transport| (transport, Wait::Adaptive));
+    for (transport, wait) in ways.into_iter().chain([(Transport::Tcp, Wait::Busy)]) {
         run(Flavor::MultiThread, async move {
-            let (near, far) = Way { transport, is_served: true }.pair_with(usual()).await;
+            let (near, far) =
+                Way { transport, is_served: true }.pair_with(usual().wait(wait)).await;
             let targets =
                 (far.expose(4 * MIB, Access::READ).await, near.expose(4 * MIB, Access::READ).await);
             let work = |Side { mut rx, tx, memory }, target| {
@@ -121,6 +124,30 @@ fn transfers_both_ways_and_large_messages_share_a_socket() {
                 work(far, targets.1.descriptor())
             );
             ends.unwrap();
+        });
+    }
+}
+
+#[test]
+fn the_reason_of_an_abort_passes_a_socket_full_of_answers() {
+    for transport in [Transport::Shm, Transport::Tcp] {
+        run(Flavor::CurrentThread, async move {
+            let (mut client, server) = Way { transport, is_served: true }.pair().await;
+            let exposure = server.expose(MIB, Access::READ).await;
+            let (spans, buffer) =
+                (vec![Span::new(0, 0, MIB); 1000], client.buffer(&vec![0; MIB]).await);
+            let read = client.memory.read_spans(exposure.descriptor(), &spans, buffer);
+            let abort = async {
+                for _ in 0..8 {
+                    tokio::task::yield_now().await;
+                }
+                server.tx.abort_with("the cache is closing");
+            };
+            assert!(tokio::join!(read, abort).0.is_err());
+            assert_eq!(
+                client.rx.recv().await.unwrap_err().peer_reason(),
+                Some("the cache is closing")
+            );
         });
     }
 }

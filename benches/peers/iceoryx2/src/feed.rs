@@ -24,10 +24,11 @@ pub(crate) async fn run(
                 let subscribe = |_| Ok($rx(service.subscriber_builder().create()?));
                 return fan_out::subscribe(job, &mut (0..subscribers).map(subscribe).collect::<Result<Vec<_>>>()?).await;
             }
-            announce(address);
-            while service.dynamic_config().number_of_subscribers() < subscribers {}
+            // First, since it waits only for subscribers that have found it.
             let publisher = service.publisher_builder()$(.initial_max_slice_len($longest))?;
             let mut tx = $tx(publisher.backpressure_strategy(BackpressureStrategy::RetryUntilDelivered).create()?);
+            announce(address);
+            while service.dynamic_config().number_of_subscribers() < subscribers {}
             let outcome = fan_out::publish(job, &mut tx).await;
             while service.dynamic_config().number_of_subscribers() > 0 {}
             outcome

@@ -10,6 +10,8 @@ use crate::PeerInfo;
 pub(crate) struct PortSettings {
     #[expect(clippy::type_complexity, reason = "it is the setter's own argument")]
     pub(crate) admit: Option<Arc<dyn Fn(&PeerInfo) -> bool + Send + Sync>>,
+    /// Its peers are admitted by the `auto://` listener that they move from.
+    pub(crate) takes_moves: bool,
     pub(crate) retry_connect: Duration,
     pub(crate) peer_timeout: Option<Duration>,
     #[cfg(feature = "tls")]

@@ -14,13 +14,17 @@ use verbstream_ring::Cursor;
 use super::seats::Seat;
 use super::sequencer::Sequencer;
 use super::store::{Layout, Store};
+
 use crate::bulk::LoanStatuses;
 use crate::peers::Membership;
 use crate::send::{FlushTicket, Outbox, SharedDoorbell};
-use crate::{Config, Lag, Result, lock};
+use crate::{Config, Error, Lag, Result, lock};
 
-/// Where subscribers may skip, how long a flush waits for one that does not move. A guess, above most round trips.
+/// The least that a flush waits for a subscriber that does not move. A guess, above most round trips.
 const FLUSH_GRACE: Duration = Duration::from_millis(250);
+
+/// Lets a subscriber read nothing from the present head of the log on.
+type Stop = Box<dyn Fn(&Feed) + Send>;
 
 pub(super) struct Feed {
     pub(super) config: Config,
@@ -48,6 +52,8 @@ pub(super) struct State {
     pub(super) sequencers: Vec<Sequencer>,
     /// The unfinished flushes, oldest first, each with its position in the log once that is known.
     pub(super) flushes: VecDeque<(FlushTicket, Option<u64>)>,
+    /// The disconnected subscribers that are owed records which are not in the log yet, oldest first.
+    stops: VecDeque<(FlushTicket, Stop)>,
     /// The feed was aborted, perhaps with a reason.
     pub(super) abort: Option<Option<String>>,
 
@@ -55,13 +61,14 @@ pub(super) struct State {
 }
 
 impl Feed {
-    pub(super) fn new(config: &Config, outbox: Arc<Outbox>) -> Result<Arc<Self>> {
-        let layout = Layout::new(config)?;
-        let (sequencers, flushes, abort, is_blocked) = Default::default();
+    pub(super) fn new(config: &Config, max_peers: usize, outbox: Arc<Outbox>) -> Result<Arc<Self>> {
+        let layout = Layout::new(config, max_peers)?;
+        let (sequencers, flushes, stops, abort, is_blocked) = Default::default();
         let state = State {
             store: Store::new(&layout, config.on_lag),
             sequencers,
             flushes,
+            stops,
             abort,
             is_blocked,
         };
@@ -97,17 +104,25 @@ impl Feed {
         }
         state.store.is_urgent = self.closing.initialized() || !state.flushes.is_empty();
         let head = state.store.log.head();
-        let mut has_moved = state.sequence(&self.loans);
-        // Whoever can change the outcome is asked to say so, and then comes one more look.
-        if state.is_blocked {
-            let slow =
-                state.store.seats.iter().filter(|(_, seat)| {
+        let mut has_moved = state.sequence(self);
+        // Whoever can change the outcome is asked to say so, until one more look finds the same.
+        loop {
+            let armed_at =
+                state.is_blocked.then(|| (state.store.log.head(), state.store.log.len()));
+            if state.is_blocked {
+                let slow = state.store.seats.iter().filter(|(_, seat)| {
                     state.store.waits_for(seat) || self.config.on_lag == Lag::Skip
                 });
-            slow.flat_map(|(_, seat)| &seat.bells).for_each(|bells| bells.credit.arm());
+                slow.flat_map(|(_, seat)| &seat.bells).for_each(|bells| bells.credit.arm());
+            }
+            self.bell.arm();
+            has_moved |= state.sequence(self);
+            if !state.is_blocked
+                || armed_at == Some((state.store.log.head(), state.store.log.len()))
+            {
+                break;
+            }
         }
-        self.bell.arm();
-        has_moved |= state.sequence(&self.loans);
         if state.store.log.head() != head {
             // Either a subscriber that arms its bell then sees the head, or we see that bell.
             fence(SeqCst);
@@ -135,7 +150,7 @@ impl Feed {
     /// Returns whether one has finished.
     fn advance_flushes(&self, State { store, sequencers, flushes, .. }: &mut State) -> bool {
         for (ticket, position) in flushes.iter_mut().filter(|(_, position)| position.is_none()) {
-            if sequencers.iter().all(|it| it.reader.position() >= ticket[it.context]) {
+            if have_passed(sequencers, ticket) {
                 self.flush_to.store(*position.insert(store.log.head()), Relaxed);
                 let behind = store.seats.iter().filter(|(_, seat)| seat.flushed < store.log.head());
                 behind.flat_map(|(_, seat)| &seat.bells).for_each(|bells| (bells.wake)());
@@ -148,24 +163,54 @@ impl Feed {
         flushes.drain(..done).count() > 0
     }
 
+    /// Has a subscriber get all that was sent so far, and no more.
+    pub(super) fn disconnect(&self, stop: Stop) {
+        let mut state = self.lock();
+        let ticket = state.ticket();
+        state.stops.push_back((ticket, stop));
+        drop(state);
+        self.pump();
+        self.attention.notify_one();
+    }
+
+    /// Sees that nothing more is written to the feed's memory, since nobody knows any longer who reads it.
+    pub(super) fn abandon(&self) {
+        // Under the lock, so that no pump is under way.
+        let _ = (self.lock(), self.over.set(()));
+        self.outbox.fail(Error::runtime_gone());
+    }
+
+    /// How long `seat` may be in the way without moving.
+    fn patience(&self, seat: &Seat, blocks_log: bool) -> Duration {
+        let limit = match self.config.on_lag {
+            Lag::Skip => return FLUSH_GRACE,
+            Lag::Wait => Duration::MAX,
+            Lag::Evict(limit) if blocks_log => limit,
+            Lag::Evict(limit) => limit.max(FLUSH_GRACE),
+        };
+        let is_ending = self.closing.initialized()
+            || seat.membership.as_ref().is_some_and(|it| it.is_unwanted());
+        if is_ending { limit.min(self.config.close_timeout) } else { limit }
+    }
+
     /// Stops waiting for the subscribers that have been in the way for too long. Gives those that must be evicted,
     /// and when to look again.
     pub(super) fn audit(&self) -> (Vec<Arc<Membership>>, Option<Instant>) {
-        let limit = match self.config.on_lag {
-            Lag::Skip => FLUSH_GRACE,
-            Lag::Wait if self.closing.initialized() => self.config.close_timeout,
-            Lag::Wait => return (Vec::new(), None),
-            Lag::Evict(limit) if self.closing.initialized() => limit.min(self.config.close_timeout),
-            Lag::Evict(limit) => limit,
-        };
-        let (State { store, flushes, is_blocked, .. }, now) = (&mut *self.lock(), Instant::now());
+        let (State { store, flushes, stops, is_blocked, .. }, now) =
+            (&mut *self.lock(), Instant::now());
+        if self.config.on_lag == Lag::Wait && stops.is_empty() && !self.closing.initialized() {
+            return (Vec::new(), None);
+        }
         let (mut evicted, mut next, flush) =
             (Vec::new(), None, flushes.front().and_then(|flush| flush.1));
         for key in Vec::from_iter(store.seats.iter().map(|(key, _)| key)) {
-            let is_in_the_way = (*is_blocked && store.waits_for(&store.seats[key]))
-                || flush.is_some_and(|it| store.seats[key].delays_flush(it));
+            let blocks_log = *is_blocked && store.waits_for(&store.seats[key]);
             let seat = &mut store.seats[key];
-            let Some(deadline) = seat.deadline(is_in_the_way, limit) else { continue };
+            let is_in_the_way = blocks_log || flush.is_some_and(|it| seat.delays_flush(it));
+            let Some(deadline) = seat.deadline(is_in_the_way, self.patience(seat, blocks_log))
+            else {
+                continue;
+            };
             if deadline <= now && self.config.on_lag == Lag::Skip {
                 seat.give_up_waiting();
             } else if deadline <= now {
@@ -178,17 +223,39 @@ impl Feed {
     }
 }
 
+fn have_passed(sequencers: &[Sequencer], ticket: &FlushTicket) -> bool {
+    sequencers.iter().all(|it| it.reader.position() >= ticket[it.context])
+}
+
 impl State {
+    /// Covers all that was sent so far.
+    pub(super) fn ticket(&self) -> FlushTicket {
+        let mut ticket = FlushTicket::default();
+        self.sequencers.iter().for_each(|it| ticket[it.context] = it.reader.committed_end());
+        ticket
+    }
+
     /// Takes a record from each context in turn. Returns whether there was any.
     #[inline]
-    fn sequence(&mut self, loans: &LoanStatuses) -> bool {
+    fn sequence(&mut self, feed: &Feed) -> bool {
         let (mut has_moved, mut has_more) = (false, true);
         self.is_blocked = false;
         while std::mem::take(&mut has_more) && !self.is_blocked {
-            for sequencer in &mut self.sequencers {
-                let stepped = sequencer.step(&mut self.store, loans);
-                (has_more, self.is_blocked) =
-                    (has_more || stepped == Some(true), self.is_blocked || stepped.is_none());
+            while let Some((ticket, stop)) = self.stops.front()
+                && have_passed(&self.sequencers, ticket)
+            {
+                stop(feed);
+                self.stops.pop_front();
+            }
+            let blocked = self.sequencers.iter_mut().position(|it| {
+                it.step(&mut self.store, &feed.loans)
+                    .inspect(|stepped| has_more |= stepped)
+                    .is_none()
+            });
+            if let Some(blocked) = blocked {
+                // It has the next room, or small records could starve a large one.
+                self.sequencers.rotate_left(blocked);
+                self.is_blocked = true;
             }
             has_moved |= has_more;
         }
@@ -216,6 +283,10 @@ impl Taken {
         Self { feed: feed.clone(), key: store.seats.insert(Seat::new(cursor, start.0)), start }
     }
 
+    pub(super) fn was_evicted(&self) -> bool {
+        self.feed.lock().store.seats[self.key].has_left
+    }
+
     /// Changes the seat, and has the feed's task look at what follows from that.
     pub(super) fn change(&self, change: impl FnOnce(&mut Seat)) {
         change(&mut self.feed.lock().store.seats[self.key]);
@@ -225,6 +296,10 @@ impl Taken {
 
 impl Drop for Taken {
     fn drop(&mut self) {
+        // A runtime that shuts down drops its tasks in any order.
+        if self.feed.lock().store.seats[self.key].is_mapped {
+            self.feed.abandon();
+        }
         let _seat = self.feed.lock().store.seats.remove(self.key);
         self.feed.attention.notify_one();
     }

@@ -35,17 +35,19 @@ impl Relay<'_> {
             let was_over = is_over();
             let overtaken =
                 |_| Error::fatal(ErrorKind::TimedOut, "it kept the publisher waiting for too long");
+            let mut sent_to = self.follower.reader.position();
             self.follower.reader.take(&mut entries, ENTRIES_PER_CLAIM).map_err(overtaken)?;
             for entry in &entries {
                 if entry.sequence != sequence {
                     self.number_from(entry.sequence).await?;
                 }
                 sequence = entry.sequence + self.send(entry).await?;
+                sent_to += u64::from(entry.cost);
+                if self.follower.release(sent_to) {
+                    feed.attention.notify_one();
+                }
             }
             let position = self.follower.reader.position();
-            if self.follower.release(position) {
-                feed.attention.notify_one();
-            }
             if flush_to <= flushed {
                 flush_to = feed.flush_to.load(Relaxed);
             }

@@ -26,6 +26,9 @@ pub(super) struct Bells {
     pub(super) credit: SharedDoorbell,
 }
 
+/// Counts of which one rises while a subscriber reads.
+type Progress = [u64; 3];
+
 pub(super) struct Seat {
     pub(super) cursor: Cursor,
     /// A peer that is still in its handshake has neither.
@@ -33,14 +36,16 @@ pub(super) struct Seat {
     pub(super) membership: Option<Arc<Membership>>,
     /// It is owed nothing more, but may still be reading what it had claimed.
     pub(super) has_left: bool,
+    /// Another process may be reading what it holds.
+    pub(super) is_mapped: bool,
     /// The position below which all has reached it.
     pub(super) flushed: u64,
     /// What it held when the floor passed, oldest first.
     pinned: VecDeque<Hold>,
     /// Its progress when it was first found in the way, and when that was.
-    stall: Option<((u64, u64), Instant)>,
+    stall: Option<(Progress, Instant)>,
     /// Its progress when it had been so for too long.
-    overdue: Option<(u64, u64)>,
+    overdue: Option<Progress>,
 }
 
 impl Seat {
@@ -52,6 +57,7 @@ impl Seat {
             bells,
             membership,
             has_left: false,
+            is_mapped: false,
             flushed: position,
             pinned,
             stall,
@@ -84,19 +90,28 @@ impl Seat {
         }
     }
 
-    fn progress(&self) -> (u64, u64) {
-        (self.cursor.held().start, self.flushed)
+    /// The position from which it is still to read, if it is owed anything.
+    pub(super) fn needs_from(&self) -> Option<u64> {
+        let start = self.cursor.held().start;
+        (!self.has_left && self.cursor.stop().is_none_or(|stop| start < stop)).then_some(start)
+    }
+
+    fn progress(&self) -> Progress {
+        let sent = self.membership.as_ref().map_or(0, |it| it.direction.progress());
+        [self.cursor.held().start, self.flushed, sent]
     }
 
     /// Whether a flush that reaches `position` waits for it.
     pub(super) fn delays_flush(&self, position: u64) -> bool {
-        !self.has_left && self.flushed < position && self.overdue != Some(self.progress())
+        !self.has_left
+            && self.flushed < position
+            && self.overdue.is_none_or(|it| it != self.progress())
     }
 
     /// When it will have been in the way for `limit` without moving, unless it is not or that is too far off.
     pub(super) fn deadline(&mut self, is_in_the_way: bool, limit: Duration) -> Option<Instant> {
-        let progress = self.progress();
         self.stall = is_in_the_way.then(|| {
+            let progress = self.progress();
             self.stall.filter(|stall| stall.0 == progress).unwrap_or((progress, Instant::now()))
         });
         self.stall?.1.checked_add(limit)

@@ -18,8 +18,8 @@ use super::seats::{Hold, Seat};
 use crate::memory_file::read_only_file;
 use crate::{Config, Error, Lag, Result};
 
-/// Addresses for what stopped subscribers keep. A page is taken only when it is used.
-const SPARE_LEN: usize = 4 << 30;
+/// The most addresses for what stopped subscribers keep. A page is taken only when it is used.
+const MAX_SPARE_LEN: usize = 4 << 30;
 /// The window is used again in parts of at most this share.
 const HOLDS_PER_WINDOW: u64 = 8;
 
@@ -35,7 +35,7 @@ pub(super) struct Layout {
 }
 
 impl Layout {
-    pub(super) fn new(config: &Config) -> Result<Self> {
+    pub(super) fn new(config: &Config, max_peers: usize) -> Result<Self> {
         let window = config.window_bytes().next_power_of_two().max(CHUNK_LEN);
         let slots = 2 * window / BLOCK;
         let start = (log_words(slots) * size_of::<u64>()).next_multiple_of(CHUNK_LEN);
@@ -44,7 +44,9 @@ impl Layout {
         let len = pool.end
             + 16 * window
             + 12 * config.max_message_size.next_power_of_two().max(CHUNK_LEN);
-        let (file, memory) = match read_only_file(len + SPARE_LEN) {
+        let spare =
+            MAX_SPARE_LEN.min(max_peers.saturating_mul(4 * window + config.max_message_size));
+        let (file, memory) = match read_only_file(len + spare) {
             Ok((file, memory)) => (Some(file), Arc::new(memory)),
             Err(error) => {
                 tracing::info!(%error, "each subscriber over shared memory gets a copy of the feed");
@@ -204,15 +206,19 @@ impl Store {
 
     /// Whether the floor cannot rise until that subscriber reads.
     pub(super) fn waits_for(&self, seat: &Seat) -> bool {
-        !(self.may_skip || seat.has_left)
-            && self.holds.front().is_some_and(|hold| seat.cursor.held().start < hold.positions.end)
+        !self.may_skip
+            && self
+                .holds
+                .front()
+                .zip(seat.needs_from())
+                .is_some_and(|(hold, from)| from < hold.positions.end)
     }
 
     /// Raises the floor past what all have read, and if subscribers may skip, past what starts below `wanted`.
     #[inline(never)]
     fn retire(&mut self, wanted: u64) {
-        let present = self.seats.iter().filter(|(_, seat)| !seat.has_left);
-        let read = present.map(|(_, seat)| seat.cursor.held().start).min().unwrap_or(u64::MAX);
+        let read =
+            self.seats.iter().filter_map(|(_, seat)| seat.needs_from()).min().unwrap_or(u64::MAX);
         let is_over = |Hold { positions, .. }: &&Hold| {
             positions.end <= read || (self.may_skip && positions.start < wanted)
         };

@@ -42,20 +42,42 @@ struct Observer {
     task: OnceLock<Weak<SharedTask>>,
 }
 
+impl Observer {
+    fn stop(&self, feed: &Feed) {
+        self.cursor.stop_at_head(&feed.layout.log);
+        if self.membership.upgrade().is_some_and(|membership| membership.may_finish(false)) {
+            let _ = self.is_disconnected.set(());
+        }
+    }
+}
+
+/// It is woken under its connection's locks.
 impl Wake for Observer {
     fn wake(self: Arc<Self>) {
         let Some(feed) = self.feed.upgrade() else { return };
-        // At once, so that it gets nothing that is sent after the program's call.
-        if let Some(membership) =
-            self.membership.upgrade().filter(|membership| membership.is_unwanted())
-        {
-            self.cursor.stop_at_head(&feed.layout.log);
-            if membership.may_finish(false) {
-                let _ = self.is_disconnected.set(());
-            }
+        // At once, so that it gets nothing that is sent after an abort.
+        if self.membership.upgrade().is_some_and(|it| it.is_unwanted() && !it.may_finish(false)) {
+            self.stop(&feed);
         }
         feed.attention.notify_one();
     }
+}
+
+/// Woken by the call that disconnects a subscriber, with no lock of the feed or the connection held.
+struct Disconnection(Arc<Observer>);
+
+impl Wake for Disconnection {
+    fn wake(self: Arc<Self>) {
+        if let Some(feed) = self.0.feed.upgrade() {
+            feed.disconnect(Box::new(move |feed| self.0.stop(feed)));
+        }
+    }
+}
+
+pub(super) fn evict(membership: &Membership) {
+    let reason = "it was a window behind the feed, and kept the publisher waiting for too long";
+    let text = "a subscriber kept the publisher waiting for too long, and was evicted; have it read sooner, or change `Config::on_lag`";
+    membership.evict(reason, Error::fatal(ErrorKind::TimedOut, text));
 }
 
 fn offer(feed: &Feed, sequence: u64) -> FeedOffer {
@@ -81,7 +103,7 @@ fn seat_in_place(
         .offer_feed(offer(feed, start.1), &[file.as_fd(), cursor_file.as_fd(), theirs.as_fd()])?;
     let bells = Bells { data, credit, wake: Box::new(move || wire.wake()) };
     seat.change(|seat| {
-        (seat.bells, seat.flushed) = (Some(bells), u64::MAX);
+        (seat.bells, seat.flushed, seat.is_mapped) = (Some(bells), u64::MAX, true);
         // It may have gone to sleep since the offer.
         std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
         seat.ring();
@@ -126,10 +148,14 @@ pub(super) fn join(
         task,
     });
     lifecycle.observe(Waker::from(observer.clone()));
+    membership.on_disconnect.get_or_init(|| Arc::new(Disconnection(observer.clone())).into());
     seat.change(|seat| seat.membership = Some(membership.clone()));
     peers.add(id, &membership);
     let abort = feed.lock().abort.clone();
     abort.iter().for_each(|reason| membership.abort(reason.as_deref()));
+    if bookmark.is_some_and(Taken::was_evicted) {
+        evict(&membership);
+    }
     let subscriber = Subscriber { seat, replies, membership, observer: observer.clone(), presence };
     observer.task.get_or_init(|| SharedTask::spawn(subscriber.run(id, peers.clone())));
 }
@@ -177,6 +203,7 @@ impl Subscriber {
             () = gone() => {}
             () = feed.over.wait() => {}
         }
+        seat.change(|seat| seat.is_mapped = false);
     }
 
     /// Waits until no more is to be added for it, and gives what its end mark is to say.

@@ -11,10 +11,7 @@ use crate::bulk::Account;
 use crate::driver::Lifecycle;
 use crate::listener::{AcceptQueue, ListenGuard};
 use crate::send::Outbox;
-use crate::{Error, ErrorKind, Listener, PeerEvent, Peers, SendQueue};
-
-const EVICTION_REASON: &str =
-    "it was a window behind the feed, and kept the publisher waiting for too long";
+use crate::{ErrorKind, Listener, PeerEvent, Peers, SendQueue};
 
 impl Listener {
     /// One queue that publishes each message to every peer, up to [`Config::max_peers`](crate::Config::max_peers)
@@ -42,7 +39,10 @@ impl Listener {
         let runtime = listen_guard.runtime.clone();
         let _inside = runtime.enter();
         let outbox = Outbox::new(&config, Account::new(None, Lifecycle::new()));
-        let (peers, feed) = (Peers::new(&listen_guard, true), Feed::new(&config, outbox.clone()));
+        let (peers, feed) = (
+            Peers::new(&listen_guard, true),
+            Feed::new(&config, listen_guard.max_peers, outbox.clone()),
+        );
         let queue = wire::send_queue(&config, outbox.clone(), feed.clone().ok(), peers.clone());
         match feed {
             Ok(feed) => {
@@ -91,10 +91,7 @@ impl FeedTask {
             feed.pump();
             let evicted;
             (evicted, audit_at) = feed.audit();
-            for subscriber in evicted {
-                let text = "a subscriber kept the publisher waiting for too long, and was evicted; have it read sooner, or change `Config::on_lag`";
-                subscriber.evict(EVICTION_REASON, Error::fatal(ErrorKind::TimedOut, text));
-            }
+            evicted.iter().for_each(|membership| subscriber::evict(membership));
             let state = feed.lock();
             let (has_ended, has_seats) = (
                 feed.ending.initialized() || state.abort.is_some(),
@@ -117,9 +114,7 @@ impl FeedTask {
 
 impl Drop for FeedTask {
     fn drop(&mut self) {
-        // Under the lock, so that nothing is being written once subscribers give up their seats.
-        let _ = (self.feed.lock(), self.feed.over.set(()));
-        self.feed.outbox.fail(Error::runtime_gone());
+        self.feed.abandon();
         self.peers.close();
     }
 }

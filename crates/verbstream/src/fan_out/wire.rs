@@ -109,7 +109,7 @@ impl Wire for FeedWire {
     fn start_flush(&self) -> FlushTicket {
         let mut ticket = FlushTicket::default();
         if let Some(mut state) = self.feed.as_deref().map(Feed::lock) {
-            state.sequencers.iter().for_each(|it| ticket[it.context] = it.reader.committed_end());
+            ticket = state.ticket();
             if state.flushes.back().is_none_or(|last| last.0 != ticket) {
                 state.flushes.push_back((ticket, None));
             }

@@ -20,8 +20,6 @@ use crate::driver::{self, Activity, Driver, IdleClock, PeerClock, Use};
 use crate::error::{Error, Result};
 use crate::send::{CloseDeadline, CloseProgress, Outbox};
 
-/// How long a link outlives an abort, unless the peer hangs up sooner, having heard the reason.
-const LAST_WORD_LIMIT: Duration = Duration::from_secs(1);
 /// Notifications in a row before the driver gives way. A guess.
 const MAX_PASSES: usize = 16;
 
@@ -138,7 +136,7 @@ impl<F: Fabric, M: Monitor<F>> LinkDriver<F, M> {
         {
             let mut engine = engine.lock();
             if self.abort_ends.is_none() && engine.protocol.abort.is_some() {
-                self.abort_ends = Some(Instant::now() + LAST_WORD_LIMIT);
+                self.abort_ends = Some(Instant::now() + driver::LAST_WORD_LIMIT);
                 engine.reap();
             }
             // Whoever woke us may have left news of loans, or of the budget.

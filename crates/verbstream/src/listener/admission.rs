@@ -63,6 +63,13 @@ impl Admission {
         self.places.get().is_some()
     }
 
+    pub(crate) fn bookmark(&self) -> Bookmark {
+        match &*lock(&self.bookmarks) {
+            Bookmarks::Early(early) => early.clone(),
+            Bookmarks::OfFeed(bookmark) => Arc::new(bookmark().into()),
+        }
+    }
+
     /// Asks the listener's program.
     pub(crate) fn check(config: &Config, peer: &PeerInfo) -> Result<()> {
         let is_admitted = config.port.admit.as_ref().is_none_or(|admit| admit(peer));
@@ -72,16 +79,10 @@ impl Admission {
     pub(crate) async fn admit(&self, config: &Config, peer: &PeerInfo) -> Result<Place> {
         Self::check(config, peer)?;
         let place = |ticket| {
-            let (bookmark, publishes) = match &*lock(&self.bookmarks) {
-                Bookmarks::Early(early) => (early.clone(), false),
-                Bookmarks::OfFeed(bookmark) => (Arc::new(bookmark().into()), true),
-            };
-            Ok(Place {
-                ticket,
-                budget: Some(self.budget.clone()),
-                bookmark: Some(bookmark),
-                publishes,
-            })
+            let publishes = matches!(*lock(&self.bookmarks), Bookmarks::OfFeed(_));
+            // A stranger must not hold a feed up.
+            let bookmark = (!config.port.takes_moves).then(|| self.bookmark());
+            Ok(Place { ticket, budget: Some(self.budget.clone()), bookmark, publishes })
         };
         let Some(places) = self.places.get() else { return place(None) };
         let grace = GRACE.min(config.handshake_timeout / 2);

@@ -1,7 +1,8 @@
 //! One peer, as both the queue's source and the program's handles see it.
 
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
+use std::task::Waker;
 
 use super::events::PeerStats;
 use crate::driver::Lifecycle;
@@ -25,6 +26,8 @@ pub(crate) struct Membership {
     pub(crate) direction: Direction,
     pub(crate) replies: Weak<Replies>,
     pub(crate) lifecycle: Arc<Lifecycle>,
+    /// A feed notes then what it still owes this peer.
+    pub(crate) on_disconnect: OnceLock<Waker>,
     /// Relaxed: the queue's mailbox follows each change that the source must see.
     flags: AtomicU8,
     /// Running totals, which only the source writes. Relaxed: they are only counts.
@@ -39,8 +42,17 @@ impl Membership {
         lifecycle: Arc<Lifecycle>,
     ) -> Arc<Self> {
         let (direction, replies) = (replies.sender.direction(), Arc::downgrade(replies));
-        let (flags, messages, bytes) = Default::default();
-        Arc::new(Self { info, direction, replies, lifecycle, flags, messages, bytes })
+        let (on_disconnect, flags, messages, bytes) = Default::default();
+        Arc::new(Self {
+            info,
+            direction,
+            replies,
+            lifecycle,
+            on_disconnect,
+            flags,
+            messages,
+            bytes,
+        })
     }
 
     fn has(&self, flags: u8) -> bool {
@@ -78,6 +90,7 @@ impl Membership {
         if is_first && !self.direction.stop_peer() {
             self.set(DISMISSED);
         }
+        self.on_disconnect.get().filter(|_| is_first).inspect(|waker| waker.wake_by_ref());
         is_first
     }
 

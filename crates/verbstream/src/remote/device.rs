@@ -74,11 +74,14 @@ pub(crate) struct Exposed {
     pub(crate) registrations: Option<Arc<Registrations>>,
 }
 
+/// A range of a region, and its registration.
+type Covered = (Range<usize>, Weak<dyn Any + Send + Sync>);
+
 /// What devices have made of a shared region.
 #[derive(Default)]
 pub(crate) struct Registrations {
-    /// Each with the range that it covers. It is locked while a device adds one.
-    pub(crate) all: Mutex<Vec<(Range<usize>, Weak<dyn Any + Send + Sync>)>>,
+    /// It is locked while a device adds one.
+    pub(crate) all: Mutex<Vec<Covered>>,
     /// It closes when the region is dropped.
     pub(crate) region: watch::Sender<()>,
 }

@@ -23,7 +23,7 @@ use crate::{Error, ErrorKind, Result, blocking, lock};
 const OFFERED: u32 = 1;
 /// A write through a gate takes microseconds, and tells nobody of its end, so a revocation looks this often.
 const WRITER_PERIOD: Duration = Duration::from_micros(200);
-/// How long it waits for one, and how long if that peer has hung up, and so most likely died in it.
+/// How long it waits for one, and how long if that peer has hung up and its process is not to be seen.
 const WRITER_LIMIT: Duration = Duration::from_secs(10);
 const LOST_WRITER_LIMIT: Duration = Duration::from_millis(250);
 
@@ -37,6 +37,11 @@ pub(crate) trait Channel: Send + Sync + 'static {
 
     /// Reads what the peer has written so far, without waiting.
     fn catch_up(&self) {}
+
+    /// Whether the peer's process is known to live.
+    fn is_peer_running(&self) -> bool {
+        false
+    }
 }
 
 #[derive(Clone)]
@@ -70,14 +75,14 @@ impl ServedDevice {
 
     fn grant(
         &self,
-        Exposed { memory, range, access, file, .. }: Exposed,
+        Exposed { memory: region, range, access, file, .. }: Exposed,
     ) -> Result<Box<dyn Grant>> {
         self.check_running()?;
         let mut random = [0; 16];
         getrandom(&mut random, GetRandomFlags::empty())
             .map_err(|error| Error::io("cannot make a key", error))?;
         let (random, offset, memory) =
-            (u128::from_ne_bytes(random), range.start as u64, memory.slice(range));
+            (u128::from_ne_bytes(random), range.start as u64, region.slice(range));
         // It is aligned as the memory is, and leaves room for any length.
         let address = (random as u64 >> 4 << 3) | (memory.as_ptr().addr() as u64 % 8);
         let direct =
@@ -105,7 +110,7 @@ impl ServedDevice {
             state
                 .serving
                 .openings
-                .insert(key, Opening { memory, address, access, gate: gate.clone() });
+                .insert(key, Opening { region, memory, address, access, gate: gate.clone() });
             key
         })?;
         Ok(Box::new(ServedGrant {
@@ -121,7 +126,7 @@ impl ServedDevice {
         while gate.has_writers() {
             let is_lost =
                 self.channel.fault().is_some_and(|fault| fault.kind() == ErrorKind::PeerLost);
-            if is_lost && start.elapsed() > LOST_WRITER_LIMIT {
+            if is_lost && start.elapsed() > LOST_WRITER_LIMIT && !self.channel.is_peer_running() {
                 break;
             } else if start.elapsed() > WRITER_LIMIT {
                 let text = "the peer has stopped in the middle of a write to the region; end its process before the region is used again";
@@ -212,7 +217,7 @@ impl Grant for ServedGrant {
 
 impl Drop for ServedGrant {
     fn drop(&mut self) {
-        lock(&self.device.served.state).revoke(self.start.key);
+        let _opening = lock(&self.device.served.state).revoke(self.start.key);
         self.gate.iter().for_each(|_| self.device.channel.flush());
     }
 }

@@ -29,9 +29,9 @@ impl Body {
     pub(super) fn spaces(&mut self) -> impl Iterator<Item = IoSliceMut<'_>> {
         let Self { memory, ranges } = &*self;
         memory.iter().flat_map(move |memory| {
-            // SAFETY: each range is inside the memory: a buffer that an operation has, or a region to which the
-            // program has no reference. The slices are only written, one after the other.
             ranges.iter().map(|range| {
+                // SAFETY: each range is inside the memory: a buffer that an operation has, or a region to which
+                // the program has no reference. The slices are only written, one after the other.
                 IoSliceMut::new(unsafe {
                     slice::from_raw_parts_mut(memory.at(range.start).as_ptr(), range.len())
                 })

@@ -13,10 +13,13 @@ use crate::remote::region::RegionFile;
 /// The most exposures of one peer that are mapped. It serves any others itself.
 const MAX_MAPPINGS: usize = 1024;
 
+/// Those of a region and of its gate.
+type Files = (Arc<RegionFile>, OwnedFd);
+
 #[derive(Default)]
 pub(super) struct Offers {
-    /// With the files of the region and its gate, unless it is a withdrawal.
-    unsent: VecDeque<(RegionOffer, Option<(Arc<RegionFile>, OwnedFd)>)>,
+    /// A withdrawal has no files.
+    unsent: VecDeque<(RegionOffer, Option<Files>)>,
     mappings: HashMap<u32, Arc<Mapping>>,
 }
 

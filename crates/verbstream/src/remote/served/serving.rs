@@ -12,6 +12,7 @@ use crate::remote::{Access, racy};
 use crate::{Error, Result};
 
 pub(super) struct Opening {
+    pub(super) region: Arc<Memory>,
     /// Exactly the range that was exposed.
     pub(super) memory: Arc<Memory>,
     /// What the peer calls its first byte. It is random, and so cannot be guessed or outlive the exposure.
@@ -20,9 +21,13 @@ pub(super) struct Opening {
     pub(super) gate: Option<Arc<Gate>>,
 }
 
-/// However the exposure or its connection ends.
-impl Drop for Opening {
-    fn drop(&mut self) {
+impl Opening {
+    /// Its region, if nothing else holds that.
+    pub(super) fn into_last_of_region(self) -> Option<Memory> {
+        drop(self.memory);
+        Arc::into_inner(self.region)
+    }
+    pub(super) fn close(&self) {
         self.gate.iter().for_each(|gate| gate.close());
     }
 }

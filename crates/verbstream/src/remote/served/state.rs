@@ -10,7 +10,8 @@ use verbstream_proto::{RegionOffer, RemoteHead, RemoteKind, Violation};
 use super::asking::Asking;
 use super::frames::{Body, Chunk};
 use super::offers::Offers;
-use super::serving::Serving;
+use super::serving::{Opening, Serving};
+use crate::driver::destroy;
 use crate::remote::unique_id;
 use crate::{Error, ErrorKind, Result, lock};
 
@@ -46,13 +47,17 @@ pub(super) struct State {
 }
 
 impl State {
-    pub(super) fn revoke(&mut self, key: u32) {
-        if self.serving.openings.remove(&key).is_some_and(|opening| opening.gate.is_some()) {
+    /// Gives what must be dropped with no lock held.
+    pub(super) fn revoke(&mut self, key: u32) -> Option<Opening> {
+        let opening = self.serving.openings.remove(&key)?;
+        if opening.gate.is_some() {
+            opening.close();
             self.offers.withdraw(key);
         }
         if self.arriving == Some((RemoteKind::Write, key)) {
             self.body.memory = None;
         }
+        Some(opening)
     }
 
     fn take_head(&mut self, head: RemoteHead) -> Result<()> {
@@ -127,7 +132,11 @@ impl Served {
                     }
                 });
 
-                taken.inspect_err(|_| (state.has_failed, state.body) = (true, Body::default()))?;
+                taken.inspect_err(|_| {
+                    (state.has_failed, state.body) = (true, Body::default());
+                    // The caller keeps these bytes, and may offer them again.
+                    self.missing.store(missing, Relaxed);
+                })?;
             }
             state.finish_if_whole();
         }
@@ -203,7 +212,13 @@ impl Served {
 
     /// Revokes everything, and sends every waiter to look at the connection's fault.
     pub(crate) fn close(&self) {
-        *lock(&self.state) = State { is_closed: true, ..State::default() };
+        let mut state = lock(&self.state);
+        let openings = std::mem::take(&mut state.serving.openings);
+        openings.values().for_each(Opening::close);
+        *state = State { is_closed: true, ..State::default() };
+        drop(state);
+        // Freeing a region takes long, and may run a user's code.
+        openings.into_values().filter_map(Opening::into_last_of_region).for_each(destroy);
     }
 }
 

@@ -51,7 +51,7 @@ pub(crate) async fn listen(
     let addr = Addr(AddrKind::Auto(HostPort::Ip(address)));
     // The program is asked only once the client has chosen, when all is known of it.
     let mut inner = config.clone();
-    inner.port.admit = None;
+    (inner.port.admit, inner.port.takes_moves) = (None, true);
     let start =
         |acceptor| listener::start(inner.clone(), addr.clone(), acceptor, admission.clone());
     let (shm, rdma) =
@@ -181,7 +181,7 @@ impl Offerer {
         Ok(Box::pin(async move {
             let connection = match moved {
                 None => tcp::accept(&config, &self.admission, stream, theirs).await?,
-                Some(moved) => accept_moved(&config, stream, moved).await?,
+                Some(moved) => accept_moved(&config, &self.admission, stream, moved).await?,
             };
             tracing::info!(target: LOG, "using {}", connection.transport());
             Ok(connection)
@@ -232,12 +232,16 @@ impl Offerer {
 
 async fn accept_moved(
     config: &Config,
+    admission: &Admission,
     mut stream: Stream,
     moved: Unaccepted,
 ) -> Result<Connection> {
     let mut peer = moved.connection().peer_info();
     stream.vouch_for(&mut peer);
     Admission::check(config, &peer).map_err(|error| stream.refuse(error))?;
+    let bookmark = admission.bookmark();
     stream.write_all(&config.hello().encode()).await?;
-    Ok(Connection { peer, ..moved.take() })
+    let mut connection = Connection { peer, ..moved.take() };
+    connection.join_state.place.bookmark = Some(bookmark);
+    Ok(connection)
 }

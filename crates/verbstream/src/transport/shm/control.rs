@@ -84,7 +84,9 @@ pub(super) struct ControlSocket {
     state: Mutex<ControlState>,
     /// Made when either end first uses remote memory.
     served: OnceLock<Arc<Served>>,
-    /// The peer is of our user, and is trusted with our regions' files.
+    /// Another user's descriptors are not even looked at, which a pipe could make block.
+    is_same_user: bool,
+    /// The peer is trusted with our regions' files.
     shares_memory: bool,
     /// The peer reads a feed of ours, which hears of each message. Relaxed: the offer comes after it.
     is_feeding: AtomicBool,
@@ -104,6 +106,7 @@ impl ControlSocket {
         outbox: Arc<Outbox>,
         inbound: &Arc<Segment>,
         pool_len: usize,
+        is_same_user: bool,
         shares_memory: bool,
         is_client: bool,
     ) -> Arc<Self> {
@@ -132,6 +135,7 @@ impl ControlSocket {
                 .into(),
                 is_feeding: false.into(),
                 served: OnceLock::new(),
+                is_same_user,
                 shares_memory,
                 has_news: AtomicBool::new(false),
                 news_signal: Signal::new(),
@@ -184,7 +188,7 @@ impl ControlSocket {
         };
         // A read stops at the message that has descriptors. An offer whose files were lost is served instead.
         let has_more = len == room || received.truncated || !received.descriptors.0.is_empty();
-        let files = received.descriptors.take_harmless();
+        let files = self.is_same_user.then(|| received.descriptors.take_harmless()).flatten();
         if files.is_none() && !received.descriptors.0.is_empty() && !received.truncated {
             return Err(Error::violation(STRAY_FILES));
         }
@@ -438,6 +442,18 @@ impl ControlSocket {
         self.tell_receiver();
         self.outbox.fail(error);
         self.served.get().inspect(|served| served.close());
+        if !self.owes_reason() {
+            self.hang_up();
+        }
+    }
+
+    /// The socket had no room for our last word.
+    pub(super) fn owes_reason(&self) -> bool {
+        let state = lock(&self.state);
+        !state.session.reason().is_empty() && !state.unsent.is_empty()
+    }
+
+    pub(super) fn hang_up(&self) {
         let _ = rustix::net::shutdown(&self.socket, Shutdown::Both);
     }
 

@@ -141,4 +141,20 @@ impl Driver for ShmDriver {
             unsafe { self.outbound.detach() };
         }
     }
+
+    async fn linger(&mut self) {
+        let control_socket = &self.control_socket;
+        if control_socket.owes_reason() {
+            let written = control_socket
+                .socket
+                .async_io(Interest::WRITABLE, || control_socket.write_unsent());
+            let _ = tokio::time::timeout(driver::LAST_WORD_LIMIT, written).await;
+        }
+    }
+}
+
+impl Drop for ShmDriver {
+    fn drop(&mut self) {
+        self.control_socket.hang_up();
+    }
 }

@@ -245,14 +245,14 @@ fn assemble(
     let (account, pool_len) =
         (place.account(Lifecycle::new()), pools.as_ref().map_or(0, |pools| pools.pool_len()));
     let outbox = Outbox::new(config, account.clone());
-    let shares_memory =
-        cred.uid == rustix::process::geteuid().as_raw() && config.copy_payloads != Some(true);
+    let is_same_user = cred.uid == rustix::process::geteuid().as_raw();
     let control_socket = ControlSocket::new(
         socket,
         outbox.clone(),
         &inbound.segment,
         pool_len,
-        shares_memory,
+        is_same_user,
+        is_same_user && config.copy_payloads != Some(true),
         !is_unlimited,
     );
     let tx = wire::send_queue(

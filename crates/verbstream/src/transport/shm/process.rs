@@ -8,6 +8,7 @@
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
 use tokio::io::Interest;
@@ -74,4 +75,12 @@ impl PeerProcess {
         }
         Error::peer_lost("its process has exited, though another still has its descriptors")
     }
+}
+
+/// A process that has exited and was not waited for is not.
+pub(super) fn is_running(pid: i32) -> bool {
+    let pidfd = Pid::from_raw(pid).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+    pidfd.is_some_and(|pidfd| {
+        poll(&mut [PollFd::new(&pidfd, PollFlags::IN)], Some(&Timespec::default())) == Ok(0)
+    })
 }

@@ -18,6 +18,14 @@ impl Channel for ControlSocket {
         self.lifecycle.fault()
     }
 
+    fn is_peer_running(&self) -> bool {
+        self.socket
+            .peer_cred()
+            .ok()
+            .and_then(|cred| cred.pid())
+            .is_some_and(super::process::is_running)
+    }
+
     fn catch_up(&self) {
         let last = (0..MAX_READS).map(|_| self.read_once()).find(|read| !matches!(read, Ok(true)));
         if let Some(Err(error)) = last.filter(|_| !self.is_finished()) {

@@ -35,8 +35,8 @@ impl Carrier for TcpCarrier {
     fn carry(&self, loan: &mut Outgoing<'_>) -> Result<bool> {
         if !loan.is_streamed {
             let place = loan.offset..loan.offset + loan.frame.len;
-            // SAFETY: nothing writes a range that was sent until the peer has returned it.
             let queue = |fabric: &mut TcpFabric| {
+                // SAFETY: nothing writes a range that was sent until the peer has returned it.
                 fabric.send(|it| unsafe { it.push_loan(loan.memory, place) })
             };
             self.engine.lock().write(queue)?;

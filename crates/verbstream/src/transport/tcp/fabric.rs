@@ -18,6 +18,7 @@ use super::liveness::Liveness;
 use super::outbound::{Outbound, SEND_DEPTH};
 use super::stream::Stream;
 use super::window::Window;
+use crate::Wait;
 use crate::bulk::PeerPool;
 use crate::config::Config;
 use crate::error::{Error, Result};
@@ -44,6 +45,8 @@ pub(super) struct TcpFabric {
     /// The socket has left part of a stream, and has not become writable since. Writing sooner would
     /// take little, and copy much.
     is_full: bool,
+    /// Nobody waits for it to become so.
+    is_busy_polled: bool,
     /// A writer waits to stream.
     is_room_awaited: bool,
     /// While both wait for room, that writer and remote memory have it in turn.
@@ -79,6 +82,7 @@ impl TcpFabric {
             outbound: Outbound::default(),
             window,
             is_full: false,
+            is_busy_polled: config.wait == Wait::Busy,
             is_room_awaited: false,
             is_remotes_turn: false,
             turn_began: 0,
@@ -158,6 +162,7 @@ impl TcpFabric {
         if self.is_blocked() {
             self.outbound.write(&mut self.stream)?;
         }
+        self.is_full &= !self.is_busy_polled;
         if let Some(id) = self.outbound.take_completion() {
             take(Completion::Sent { id, answered: false });
         }

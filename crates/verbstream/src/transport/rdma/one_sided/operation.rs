@@ -129,6 +129,8 @@ impl Operation {
 
     pub(super) fn finish(self, result: u64) {
         // If the caller has gone, the buffer goes back to its pool.
-        let _ = self.reply.map(|reply| reply.send(Ok((self.work, result))));
+        if let Some(reply) = self.reply {
+            let _ = reply.send(Ok((self.work, result)));
+        }
     }
 }
