@@ -42,7 +42,7 @@ fn read(mut rest: &[u8]) -> Option<()> {
                     messages.extend(split(body, offset, len, count.min(64)));
                 }
                 Frame::Sequence(_) => {}
-Frame::Loan(loan) => {
+                Frame::Loan(loan) => {
                     let span = pool.take_named(loan.first, loan.len).ok()?;
                     assert!(pool.offset(span.start) + loan.len <= 1 << 20);
                     assert!(pool.gaps().all(|gap| gap.end <= span.start || span.end <= gap.start));

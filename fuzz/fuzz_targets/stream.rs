@@ -10,11 +10,13 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let mut pool = Granules::new(1 << 16);
     loop {
         if let Some((offset, len)) = first_chunk(stream) {
-let (first, padded) = (pool.index(offset), len.next_multiple_of(PREFIX_LEN));
-let Ok(span) = pool.take_named(first, offset - pool.offset(first) + padded) else { return };
-// The reader fills this much of the pool.
-assert!(offset + padded <= pool.offset(span.end).min(1 << 16));
-pool.free(span);
+            let (first, padded) = (pool.index(offset), len.next_multiple_of(PREFIX_LEN));
+            let Ok(span) = pool.take_named(first, offset - pool.offset(first) + padded) else {
+                return;
+            };
+            // The reader fills this much of the pool.
+            assert!(offset + padded <= pool.offset(span.end).min(1 << 16));
+            pool.free(span);
             stream = stream.get(PREFIX_LEN + padded..).unwrap_or_default();
             continue;
         }
@@ -29,7 +31,7 @@ pool.free(span);
         assert_eq!(first_packet(whole), Ok(Some(packet)));
         assert_eq!(first_packet(&whole[..whole.len() - 1]), Ok(None));
         stream = rest;
-        
+
         match (!packet.is_empty()).then(|| link.receive(packet)) {
             Some(Ok(Arrival::Data(_, records))) => {
                 records.flatten().for_each(|(tag, body)| Frames::new(tag, body).for_each(drop));

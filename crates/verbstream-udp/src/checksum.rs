@@ -26,7 +26,7 @@ pub fn is_right(frame: &[u8], packet: &Packet<'_>) -> bool {
 }
 
 /// The Internet checksum (RFC 1071) of `parts` together.
-pub(crate) fn checksum(parts: &[&[u8]]) -> u16 {
+fn checksum(parts: &[&[u8]]) -> u16 {
     let mut sum = internet_checksum::Checksum::new();
     parts.iter().for_each(|part| sum.add_bytes(part));
     u16::from_be_bytes(sum.checksum())

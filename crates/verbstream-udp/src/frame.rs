@@ -2,7 +2,11 @@
 //!
 //! That leaves [checksums](crate::checksum) unverified: a card may have checked them, and a capture
 //! made on the sending host holds packets whose checksums the card had yet to fill in.
+//!
+//! etherparse reads the IP headers. The walk between them is ours, since its own stops at three VLAN tags,
+//! and takes the data of a later IPv6 fragment for further headers.
 
+use etherparse::{Ipv4HeaderSlice, Ipv6FragmentHeaderSlice, Ipv6HeaderSlice, UdpHeaderSlice};
 use std::net::{IpAddr, SocketAddr};
 
 pub(crate) const ETHER_TYPE_IPV4: u16 = 0x0800;
@@ -17,8 +21,6 @@ const FRAGMENT: u8 = 44;
 const AUTHENTICATION: u8 = 51;
 const DESTINATION_OPTIONS: u8 = 60;
 
-pub(crate) const IPV4_HEADER: usize = 20;
-pub(crate) const IPV6_HEADER: usize = 40;
 pub(crate) const UDP_HEADER: usize = 8;
 
 /// What a frame holds.
@@ -154,26 +156,22 @@ struct Body<'a> {
 
 #[inline]
 pub(crate) fn ipv4(frame: &[u8], at: usize) -> Option<Contents<'_>> {
-    let header = array::<IPV4_HEADER>(frame, at)?;
-    let header_len = usize::from(header[0] & 0xf) * 4;
-    if header[0] >> 4 != 4 || header_len < IPV4_HEADER {
-        return None;
-    }
+    let header = Ipv4HeaderSlice::from_slice(frame.get(at..)?).ok()?;
     let body = Body {
-        source: IpAddr::from(*array::<4>(header, 12)?),
-        destination: IpAddr::from(*array::<4>(header, 16)?),
+        source: header.source_addr().into(),
+        destination: header.destination_addr().into(),
         frame,
-        at: at + header_len,
-        end: at + usize::from(be16(header, 2)?),
+        at: at + header.slice().len(),
+        end: at + usize::from(header.total_len()),
     };
-    let fragmentation = be16(header, 6)?;
-    match (usize::from(fragmentation & 0x1fff) * 8, fragmentation & 0x2000 == 0) {
-        (0, true) if header[9] == UDP => body.udp(),
-        (0, true) if header[9] == AUTHENTICATION => body.after_extensions(AUTHENTICATION),
-        (0, true) => Some(body.other(header[9])),
+    let protocol = header.protocol().0;
+    match (header.fragments_offset().byte_offset().into(), !header.more_fragments()) {
+        (0, true) if protocol == UDP => body.udp(),
+        (0, true) if protocol == AUTHENTICATION => body.after_extensions(AUTHENTICATION),
+        (0, true) => Some(body.other(protocol)),
         (position, last) => {
-            let fragment = body.fragment(be16(header, 4)?.into(), header[9], position, last);
-            match header[9] {
+            let fragment = body.fragment(header.identification().into(), protocol, position, last);
+            match protocol {
                 UDP => Some(Contents::Frame(Frame::Fragment(fragment?))),
                 other => Some(Contents::OtherFragment(other, fragment)),
             }
@@ -182,18 +180,11 @@ pub(crate) fn ipv4(frame: &[u8], at: usize) -> Option<Contents<'_>> {
 }
 
 pub(crate) fn ipv6(frame: &[u8], at: usize) -> Option<Contents<'_>> {
-    let header = array::<IPV6_HEADER>(frame, at)?;
-    if header[0] >> 4 != 6 {
-        return None;
-    }
-    let body = Body {
-        source: IpAddr::from(*array::<16>(header, 8)?),
-        destination: IpAddr::from(*array::<16>(header, 24)?),
-        frame,
-        at: at + IPV6_HEADER,
-        end: at + IPV6_HEADER + usize::from(be16(header, 4)?),
-    };
-    body.after_extensions(header[6])
+    let header = Ipv6HeaderSlice::from_slice(frame.get(at..)?).ok()?;
+    let (source, destination) = (header.source_addr().into(), header.destination_addr().into());
+    let at = at + header.header_len();
+    let end = at + usize::from(header.payload_length());
+    Body { source, destination, frame, at, end }.after_extensions(header.next_header().0)
 }
 
 impl<'a> Body<'a> {
@@ -209,20 +200,24 @@ impl<'a> Body<'a> {
                 _ => return Some(self.other(protocol)),
             };
             let header = header?;
-            if protocol == FRAGMENT {
-                let fragmentation = be16(header, 2)?;
-                let (position, last) = (usize::from(fragmentation & !7), fragmentation & 1 == 0);
-                // A packet in one piece needs no reassembly (RFC 6946).
-                if position != 0 || !last {
-                    let id = u32::from_be_bytes(*array(header, 4)?);
-                    let fragment = self.fragment(id, header[0], position, last);
-                    return match header[0] {
-                        UDP | ROUTING | AUTHENTICATION | DESTINATION_OPTIONS => {
-                            Some(Contents::Frame(Frame::Fragment(fragment?)))
-                        }
-                        other => Some(Contents::OtherFragment(other, fragment)),
-                    };
-                }
+            // A packet in one piece needs no reassembly (RFC 6946).
+            if protocol == FRAGMENT
+                && let Ok(piece) = Ipv6FragmentHeaderSlice::from_slice(header)
+                && piece.is_fragmenting_payload()
+            {
+                let position = piece.fragment_offset().byte_offset().into();
+                let fragment = self.fragment(
+                    piece.identification(),
+                    header[0],
+                    position,
+                    !piece.more_fragments(),
+                );
+                return match header[0] {
+                    UDP | ROUTING | AUTHENTICATION | DESTINATION_OPTIONS => {
+                        Some(Contents::Frame(Frame::Fragment(fragment?)))
+                    }
+                    other => Some(Contents::OtherFragment(other, fragment)),
+                };
             }
             protocol = header[0];
         }
@@ -251,10 +246,11 @@ impl<'a> Body<'a> {
 
     fn packet(self, port: u16) -> Option<Packet<'a>> {
         let udp = self.frame.get(self.at..self.end)?;
+        let header = UdpHeaderSlice::from_slice(udp).ok()?;
         Some(Packet {
-            source: SocketAddr::new(self.source, be16(udp, 0)?),
+            source: SocketAddr::new(self.source, header.source_port()),
             destination: SocketAddr::new(self.destination, port),
-            payload: udp.get(UDP_HEADER..usize::from(be16(udp, 4)?))?,
+            payload: udp.get(UDP_HEADER..header.length().into())?,
             offset: self.at + UDP_HEADER,
         })
     }

@@ -1,10 +1,12 @@
 //! The link headers that a capture may have, by their numbers in tcpdump's registry.
+//!
+//! Of these, etherparse knows only Ethernet, raw IP and the first cooked header of Linux.
 
 use super::tally::Kind;
 use super::tunnel::Layer;
 use crate::frame::be16;
 
-pub(super) const RAW_IP: u16 = 101;
+const RAW_IP: u16 = 101;
 
 /// Gives what follows a link header, and its bytes. `None` if the header is cut short.
 pub(super) type Opener = fn(&[u8]) -> Option<(Layer, &[u8])>;

@@ -1,4 +1,7 @@
 //! The classic format: one header, and then a record for each frame.
+//!
+//! It is read here, since pcap-file lacks the modified format, and both it and pcap-parser buffer a whole
+//! record, where [`Input`] keeps only a frame's first 256 KiB whatever length the file claims.
 
 use std::io::Read;
 use std::time::{Duration, UNIX_EPOCH};

@@ -1,4 +1,7 @@
 //! pcapng: sections of blocks, each section with its own byte order and interfaces.
+//!
+//! It is read here, since pcap-file and pcap-parser buffer each block whole, so that a large block of no
+//! interest costs its length or is refused. pcap-file also keeps interfaces without a bound.
 
 use std::io::Read;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -8,14 +11,14 @@ use super::{Error, Record};
 
 /// It reads the same in both byte orders.
 pub(super) const SECTION: u32 = 0x0a0d_0d0a;
-pub(super) const INTERFACE: u32 = 1;
+const INTERFACE: u32 = 1;
 const OBSOLETE_PACKET: u32 = 2;
 const SIMPLE_PACKET: u32 = 3;
-pub(super) const ENHANCED_PACKET: u32 = 6;
-pub(super) const BYTE_ORDER_MAGIC: u32 = 0x1a2b_3c4d;
+const ENHANCED_PACKET: u32 = 6;
+const BYTE_ORDER_MAGIC: u32 = 0x1a2b_3c4d;
 
 const END_OF_OPTIONS: u16 = 0;
-pub(super) const TIME_RESOLUTION: u16 = 9;
+const TIME_RESOLUTION: u16 = 9;
 const TIME_OFFSET: u16 = 14;
 
 /// In one section. It bounds their table to 2 MiB.

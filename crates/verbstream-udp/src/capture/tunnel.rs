@@ -1,6 +1,7 @@
 //! Peels tags, labels and tunnels off a frame, down to its first UDP packet or fragment.
 //!
-//! A tunnel that runs over UDP, such as VXLAN, is a UDP packet itself, and stays closed.
+//! A tunnel that runs over UDP, such as VXLAN, is a UDP packet itself, and stays closed. etherparse opens VLAN
+//! tags, but none of the other layers here.
 
 use super::link::{self, typed};
 use super::tally::Kind;

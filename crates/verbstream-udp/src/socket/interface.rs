@@ -1,11 +1,10 @@
 //! Network interfaces.
-#![allow(unsafe_code)]
 
-use std::ffi::{CStr, CString};
 use std::io;
 use std::net::IpAddr;
 
-use super::address;
+use nix::ifaddrs::getifaddrs;
+use nix::net::if_::if_nametoindex;
 
 /// A network interface of this network namespace.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -47,27 +46,15 @@ struct Entry {
 }
 
 fn entries() -> io::Result<Vec<Entry>> {
-    let mut list = std::ptr::null_mut();
-    // SAFETY: `list` is valid for a write.
-    if unsafe { libc::getifaddrs(&mut list) } != 0 {
-        return Err(io::Error::last_os_error());
-    }
-    // SAFETY: the entries, with their names and addresses, live until the list is freed.
-    unsafe {
-        let all = std::iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref());
-        let all = Vec::from_iter(all.map(|entry| {
-            let label = CStr::from_ptr(entry.ifa_name).to_string_lossy();
-            let address = (!entry.ifa_addr.is_null()).then(|| address::read(entry.ifa_addr));
-            Entry {
-                // A second IPv4 address may be labelled `eth0:1`.
-                name: label.split_once(':').map_or(&*label, |(name, _)| name).to_owned(),
-                address: address.flatten().map(|address| address.ip()),
-                flags: entry.ifa_flags,
-            }
-        }));
-        libc::freeifaddrs(list);
-        Ok(all)
-    }
+    Ok(Vec::from_iter(getifaddrs()?.map(|entry| Entry {
+        // A second IPv4 address may be labelled `eth0:1`.
+        name: entry.interface_name.split(':').next().unwrap_or_default().to_owned(),
+        address: entry.address.and_then(|address| {
+            let v4 = address.as_sockaddr_in().map(|v4| v4.ip().into());
+            v4.or(address.as_sockaddr_in6().map(|v6| v6.ip().into()))
+        }),
+        flags: entry.flags.bits() as u32,
+    })))
 }
 
 impl Interface {
@@ -77,12 +64,10 @@ impl Interface {
     ///
     /// `ENODEV` if there is none.
     pub fn named(name: &str) -> io::Result<Self> {
-        let text = CString::new(name).map_err(|_| io::Error::from_raw_os_error(libc::ENODEV))?;
-        // SAFETY: `text` ends with a zero.
-        match unsafe { libc::if_nametoindex(text.as_ptr()) } {
-            0 => Err(io::Error::last_os_error()),
-            index => Ok(Self { name: name.to_owned(), index }),
-        }
+        let index = if_nametoindex(name).map_err(|error| {
+            if error == nix::Error::EINVAL { nix::Error::ENODEV } else { error }
+        })?;
+        Ok(Self { name: name.to_owned(), index })
     }
 
     /// The interface that has the address `ip`.

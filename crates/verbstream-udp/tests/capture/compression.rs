@@ -3,7 +3,7 @@
 use std::io::{self, Read, Write};
 
 use lzma_rust2::{XzOptions, XzWriter};
-use ruzstd::encoding::{CompressionLevel, compress_to_vec};
+
 use verbstream_udp::capture::{Error, Reader};
 
 use crate::support::{RAW, drain, gzip, ip, pcap, read};
@@ -26,7 +26,7 @@ fn xz(bytes: &[u8]) -> Vec<u8> {
 }
 
 fn zstd(bytes: &[u8]) -> Vec<u8> {
-    compress_to_vec(bytes, CompressionLevel::Fastest)
+    zrip::compress(bytes, 1).unwrap()
 }
 
 fn plain() -> Vec<u8> {
