@@ -1,6 +1,17 @@
 /* Preloaded over the real libraries in every process of lab/test, to keep the rules that cards have and
- * the software devices do not. docs/internals/lab.md lists them, and tests/tests/lab_faults/shim.rs
- * describes the controls. LAB_PROFILE names a card of profiles.c. */
+ * the software devices do not. tests/tests/lab_faults/shim.rs describes the controls.
+ *
+ * - An arm has no effect until the previous arm's event has been read (mlx5, mlx4, hns, erdma, efa).
+ * - A send queue has just the slots that were asked for, and only polling a completion frees them (mlx5,
+ *   bnxt_re, qedr, mana).
+ * - A failed completion's opcode, length and flags are garbage, as is a send's length (any card).
+ *
+ * LAB_PROFILE names a card of profiles.c, and adds these:
+ *
+ * - Only polling frees a receive queue's slots, too (bnxt_re, qedr, mana).
+ * - A send is refused until its queue pair is ready to send (hns, qedr, mana, efa).
+ * - Destroying a queue pair removes its completions (mlx5, irdma, bnxt_re, hns).
+ * - A post is refused once the program has failed the queue pair (mana, erdma). */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>

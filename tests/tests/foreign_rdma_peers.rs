@@ -71,7 +71,8 @@ impl Impostor {
         id.resolve_route(RESOLVE_TIMEOUT).unwrap();
         assert!(matches!(next_event(&channel).await, CmEvent::RouteResolved));
         let impostor = Self::new(&id);
-        id.connect(&ConnectParams::new().private_data(hello)).unwrap();
+        // An iWARP listener refuses a peer that it cannot probe.
+        id.connect(&ConnectParams::new().private_data(hello).initiator_depth(1).responder_resources(1)).unwrap();
         (impostor, next_event(&channel).await)
     }
 

@@ -39,11 +39,22 @@
 //!
 //! The queue carries bytes alone: as with `receive` and `receive_raw`, immediate data is dropped.
 //!
+//! So await each send, and add a last message and a timeout of your own. In default mode, raise
+//! `set_max_message_length` at both ends and keep receiving. In raw mode, put the length in the message,
+//! call `set_rnr_retry(7)`, and keep the queue as long as the connection.
+//!
 //! # Building
 //!
 //! async-rdma 0.5.0 needs libclang 14, the headers of libibverbs and librdmacm, and a lock file that
 //! already holds the yanked `simd-abstraction` 0.5.1. Run it with `_RJEM_MALLOC_CONF=tcache:false`.
 //! It is under the GPL, version 3, and so is this crate; the rest of verbstream is not.
+//!
+//! ```sh
+//! sudo lab/install-packages libclang-14-dev libibverbs-dev librdmacm-dev make pkg-config
+//! lab/test --manifest-path crates/verbstream-async-rdma/Cargo.toml
+//! ```
+//!
+#![doc = include_str!("calls.md")]
 
 mod posted;
 mod source;

@@ -36,6 +36,7 @@ pub(crate) use metadata::Peer;
 pub use peer::PeerId;
 
 pub use queue::RecvQueue;
+#[cfg(feature = "pcap")]
 pub(crate) use quota::HeapQuota;
 pub(crate) use replies::Replies;
 pub(crate) use run::{Lease, Run, Shape};

@@ -1,7 +1,12 @@
 //! The soak: `soak shm|tcp|rdma[-feed] [MESSAGES [SEED]]`.
 //!
-//! This process receives, and a child of it sends; or it publishes, and two children subscribe. It fails if a message differs from the one due,
-//! if either end stalls, or if the memory of either grows.
+//! This process receives, and a child of it sends; or it publishes, and two children subscribe. It fails if a
+//! message differs from the one due, after 30 to 60 s with no progress, or if a process grows by more than 4 MiB
+//! after the first tenth.
+//!
+//! The window has 256 KiB. Messages have up to 128 bytes, but about one in 340 up to 4 KiB and one in 87,000 up to
+//! 512 KiB. Both ends pause for 0 to 50 µs, around the 25 µs after which the other sleeps, and now and then for up to
+//! 2 ms. At times the sender waits for an answer, so a lost wake-up stalls the run.
 
 mod plan;
 mod vitals;
