@@ -72,7 +72,10 @@ impl Impostor {
         assert!(matches!(next_event(&channel).await, CmEvent::RouteResolved));
         let impostor = Self::new(&id);
         // An iWARP listener refuses a peer that it cannot probe.
-        id.connect(&ConnectParams::new().private_data(hello).initiator_depth(1).responder_resources(1)).unwrap();
+        id.connect(
+            &ConnectParams::new().private_data(hello).initiator_depth(1).responder_resources(1),
+        )
+        .unwrap();
         (impostor, next_event(&channel).await)
     }
 
