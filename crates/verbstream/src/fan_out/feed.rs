@@ -105,21 +105,20 @@ impl Feed {
         state.store.is_urgent = self.closing.initialized() || !state.flushes.is_empty();
         let head = state.store.log.head();
         let mut has_moved = state.sequence(self);
-        // Whoever can change the outcome is asked to say so, until one more look finds the same.
+        // Whoever must move first is asked to say so, until one more look finds the same.
         loop {
-            let armed_at =
-                state.is_blocked.then(|| (state.store.log.head(), state.store.log.len()));
-            if state.is_blocked {
-                let slow = state.store.seats.iter().filter(|(_, seat)| {
-                    state.store.waits_for(seat) || self.config.on_lag == Lag::Skip
-                });
-                slow.flat_map(|(_, seat)| &seat.bells).for_each(|bells| bells.credit.arm());
+            let awaited = state.is_blocked.then(|| state.store.awaited());
+            if let Some((_, slowest)) = awaited {
+                // Where they may skip, any of them could free a block.
+                let seats =
+                    state.store.seats.iter().filter(|(key, _)| {
+                        slowest == Some(*key) || self.config.on_lag == Lag::Skip
+                    });
+                seats.flat_map(|(_, seat)| &seat.bells).for_each(|bells| bells.credit.arm());
             }
             self.bell.arm();
             has_moved |= state.sequence(self);
-            if !state.is_blocked
-                || armed_at == Some((state.store.log.head(), state.store.log.len()))
-            {
+            if !state.is_blocked || awaited == Some(state.store.awaited()) {
                 break;
             }
         }

@@ -214,6 +214,13 @@ impl Store {
                 .is_some_and(|(hold, from)| from < hold.positions.end)
     }
 
+    /// The positions of the log, and the key of the last subscriber that it waits for. All must move, so it is enough
+    /// to hear from one.
+    pub(super) fn awaited(&self) -> (Range<u64>, Option<usize>) {
+        let slowest = self.seats.iter().rev().find(|(_, seat)| self.waits_for(seat));
+        (self.log.head() - self.log.len()..self.log.head(), slowest.map(|(key, _)| key))
+    }
+
     /// Raises the floor past what all have read, and if subscribers may skip, past what starts below `wanted`.
     #[inline(never)]
     fn retire(&mut self, wanted: u64) {
