@@ -27,7 +27,7 @@ fn split(body: &[u8], offset: usize, len: usize, count: usize) -> impl Iterator<
 fn read(mut rest: &[u8]) -> Option<()> {
     let mut assembler = Assembler::default();
     let mut pool = Granules::new(1 << 20);
-    assembler.allocate_at_first(16);
+    assembler.allocate_at_first(Some(16));
     loop {
         let &[len, a, b, c, d, e] = rest.split_off(..6)? else { return None };
         if len == 255 {

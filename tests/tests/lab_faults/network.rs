@@ -52,8 +52,8 @@ fn config() -> Config {
     Config::new().link_timeout(LINK_TIMEOUT)
 }
 
-/// The small windows. On these slow links, a wide one of loans outlasts Soft-RoCE's retries.
-fn for_slow_loans() -> Config {
+/// The small windows. A wide one would queue an acknowledgement for longer than the device retries.
+fn for_slow_links() -> Config {
     config().queue_depth(64)
 }
 
@@ -175,7 +175,7 @@ async fn a_bad_link_drops_datagrams_and_damages_none(kind: Kind) {
 /// On the slow one, they together take longer than the link's timeout.
 async fn large_messages_cross_a_slow_link_and_a_bad_one(kind: Kind) {
     for (rule, count, len) in [("rate 4mbit", 4, 560 * KIB), (BAD, 6, 70 * KIB)] {
-        let Flow { near, mut far, .. } = kind.open(&for_slow_loans().loan_pool(2 * MIB)).await;
+        let Flow { near, mut far, .. } = kind.open(&for_slow_links().loan_pool(2 * MIB)).await;
         impair(rule).await;
         near.tx
             .send_batch((0..count).map(|n| patterned(n, if n == 2 { 8 } else { len })))
@@ -192,7 +192,7 @@ async fn large_messages_cross_a_slow_link_and_a_bad_one(kind: Kind) {
 async fn a_shutdown_waits_for_loans_while_they_move_and_no_longer(kind: Kind) {
     crate::shim::impose("mlx5");
     // Under a profile, nothing guards against what Soft-RoCE does when it resends packets.
-    let config = for_slow_loans()
+    let config = for_slow_links()
         .link_timeout(Duration::from_secs(120))
         .loan_pool(4 * MIB)
         .close_timeout(Duration::from_secs(3));
@@ -218,8 +218,8 @@ async fn a_shutdown_waits_for_loans_while_they_move_and_no_longer(kind: Kind) {
 /// The window takes longer to cross than the link's timeout, and nobody reads, so no credit returns.
 pub(crate) async fn a_slow_link_is_no_fault_and_damages_nothing(kind: Kind) {
     const COUNT: u64 = 60;
-    let Flow { near, mut far, .. } = kind.open(&config()).await;
-    impair("rate 2mbit").await;
+    let Flow { near, mut far, .. } = kind.open(&for_slow_links()).await;
+ impair("rate 2mbit").await;
     let sending = async {
         near.tx.send_batch((0..COUNT).map(|n| patterned(n, 16_000))).await.unwrap();
         near.tx.shutdown().await.unwrap();
