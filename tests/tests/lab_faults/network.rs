@@ -18,7 +18,6 @@ faults!(
     a_bad_link_drops_datagrams_and_damages_none: CurrentThread [datagrams],
     a_slow_link_is_no_fault_and_damages_nothing: CurrentThread [connection, queue],
     large_messages_cross_a_slow_link_and_a_bad_one: CurrentThread [connection],
-
     flushes_cross_a_peer_that_is_busy_sending: MultiThread [connection, queue],
     a_cut_link_fails_a_flush_and_a_shutdown: CurrentThread [connection, queue],
     a_cut_link_fails_an_end_that_sends_now_and_then: CurrentThread [connection],
@@ -219,7 +218,7 @@ async fn a_shutdown_waits_for_loans_while_they_move_and_no_longer(kind: Kind) {
 pub(crate) async fn a_slow_link_is_no_fault_and_damages_nothing(kind: Kind) {
     const COUNT: u64 = 60;
     let Flow { near, mut far, .. } = kind.open(&for_slow_links()).await;
- impair("rate 2mbit").await;
+    impair("rate 2mbit").await;
     let sending = async {
         near.tx.send_batch((0..COUNT).map(|n| patterned(n, 16_000))).await.unwrap();
         near.tx.shutdown().await.unwrap();

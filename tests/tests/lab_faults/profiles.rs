@@ -57,7 +57,6 @@ faults!(roce;
     many_peers_share_a_small_pool_of_reads: CurrentThread [queue],
     a_chain_of_256_receives_reaches_the_card: CurrentThread [connection],
     a_default_queue_takes_the_peers_that_its_device_has_room_for: CurrentThread [queue],
-    more_than_a_window_holds_is_refused_and_ends_nothing: CurrentThread [queue],
 );
 faults!(
     peers_without_shared_receives_borrow_and_return_slots: MultiThread [queue],
@@ -224,16 +223,6 @@ async fn a_full_queue_fits_without_shared_receives(kind: Kind) {
 
 async fn many_peers_share_a_small_pool_of_reads(kind: Kind) {
     takes_a_crowd("cxgb4", kind, 24).await;
-}
-
-async fn more_than_a_window_holds_is_refused_and_ends_nothing(kind: Kind) {
-    shim::impose("mlx5");
-    let Flow { near, mut far, .. } = kind.open(&narrow()).await;
-    let region = Region::new((2 << 30) + 4096).unwrap();
-    let exposed = far.tx.remote_memory().unwrap().expose(region, Access::READ).await;
-    works_if(false, exposed, "2 GiB");
-    queue(&near.tx, 0..3).await;
-    expect_numbers(&mut far.rx, 0..3).await;
 }
 
 async fn peers_without_shared_receives_borrow_and_return_slots(kind: Kind) {

@@ -1,6 +1,7 @@
 //! async-rdma's side of the tests.
 
 use std::alloc::Layout;
+use std::time::Duration;
 
 use async_rdma::{LocalMr, LocalMrWriteAccess, Rdma, RdmaBuilder};
 
@@ -9,9 +10,13 @@ pub(crate) const CLIENT_DEVICE: &str = "rxe0";
 /// The device of `lab::server_ip`.
 pub(crate) const SERVER_DEVICE: &str = "rxe1";
 
-/// Its sends wait for a receive for ever. The default of 30 ms would race with the emulator.
+/// Its sends wait for a receive for ever. The default of 30 ms would race with the emulator. It never reads a
+/// completion event, so the shim ignores its later arms, and it finds completions only at its timeouts.
 pub(crate) fn builder(device: &str) -> RdmaBuilder {
-    RdmaBuilder::default().set_dev(device).set_rnr_retry(7)
+    RdmaBuilder::default()
+        .set_dev(device)
+        .set_rnr_retry(7)
+        .set_cc_evnet_timeout(Duration::from_millis(2))
 }
 
 pub(crate) fn layout(len: usize) -> Layout {

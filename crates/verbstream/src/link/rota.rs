@@ -4,13 +4,19 @@
 //! in each [`GRACE`], and calls it back if the receiver has neither drained nor gone to sleep.
 
 use std::cell::RefCell;
+use std::mem::replace;
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
 use tokio::runtime::Handle;
-use tokio::time::{Instant, sleep};
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, timeout};
 
 use super::standby::GRACE;
 use crate::lock;
+
+/// How long the task outlasts its work, so that a pause in the traffic costs no new one. A guess.
+const LINGER: Duration = Duration::from_secs(1);
 
 /// What the rota looks at.
 pub(super) trait Post: Send + Sync {
@@ -20,8 +26,16 @@ pub(super) trait Post: Send + Sync {
 
 pub(super) struct Rota {
     runtime: Handle,
-    /// `None` while no task does the rounds.
-    posts: Mutex<Option<Vec<Weak<dyn Post>>>>,
+    state: Mutex<State>,
+    resumed: Notify,
+}
+
+#[derive(Default)]
+struct State {
+    posts: Vec<Weak<dyn Post>>,
+    has_task: bool,
+    /// Until a period has passed with nothing to look at.
+    is_running: bool,
 }
 
 impl Rota {
@@ -31,7 +45,8 @@ impl Rota {
         let runtime = Handle::current();
         ROTA.with_borrow_mut(|known| {
             let rota = known.upgrade().filter(|rota| rota.runtime.id() == runtime.id());
-            let rota = rota.unwrap_or_else(|| Arc::new(Self { runtime, posts: Mutex::default() }));
+            let (state, resumed) = Default::default();
+            let rota = rota.unwrap_or_else(|| Arc::new(Self { runtime, state, resumed }));
             *known = Arc::downgrade(&rota);
             rota
         })
@@ -39,34 +54,71 @@ impl Rota {
 
     /// Adds `post`, unless the rounds have stopped. Returns whether it did.
     pub(super) fn join(&self, post: Weak<dyn Post>) -> bool {
-        lock(&self.posts).as_mut().map(|posts| posts.push(post)).is_some()
+        let mut state = lock(&self.state);
+        state.is_running.then(|| state.posts.push(post)).is_some()
     }
 
     /// Adds `post`, and starts the rounds if need be.
     pub(super) fn start(self: &Arc<Self>, post: Weak<dyn Post>) {
-        let mut posts = lock(&self.posts);
-        let is_running = posts.is_some();
-        posts.get_or_insert_default().push(post);
-        drop(posts);
-        if !is_running {
+        let mut state = lock(&self.state);
+        state.posts.push(post);
+        let (has_task, is_running) =
+            (replace(&mut state.has_task, true), replace(&mut state.is_running, true));
+        drop(state);
+        if !has_task {
             self.runtime.spawn(self.clone().do_rounds());
+        } else if !is_running {
+            self.resumed.notify_one();
         }
     }
 
-    /// Ends after a period with nothing to look at.
     async fn do_rounds(self: Arc<Self>) {
         let (mut timer, mut due) = (std::pin::pin!(sleep(GRACE)), Vec::with_capacity(4));
         loop {
             timer.as_mut().await;
             {
-                let mut posts = lock(&self.posts);
-                posts.take_if(|posts| posts.is_empty());
-                let Some(posts) = &mut *posts else { return };
-                std::mem::swap(posts, &mut due);
+                let state = &mut *lock(&self.state);
+                state.is_running = !state.posts.is_empty();
+                std::mem::swap(&mut state.posts, &mut due);
+            }
+            if due.is_empty() && timeout(LINGER, self.resumed.notified()).await.is_err() {
+                let state = &mut *lock(&self.state);
+                state.has_task = state.is_running;
+                if !state.has_task {
+                    return;
+                }
             }
             due.retain(|post| post.upgrade().is_some_and(|post| post.check()));
-            lock(&self.posts).get_or_insert_default().append(&mut due);
+            lock(&self.state).posts.append(&mut due);
             timer.as_mut().reset(Instant::now() + GRACE);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[derive(Default)]
+    struct Counted(Mutex<u32>);
+
+    impl Post for Counted {
+        fn check(&self) -> bool {
+            *lock(&self.0) += 1;
+            false
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_task_outlasts_a_pause_and_ends_after_a_long_one() {
+        let (rota, post) = (Rota::current(), Arc::new(Counted::default()));
+        for (checks, (pause, tasks)) in
+            (1..).zip([(10 * GRACE, 1), (2 * LINGER, 0), (10 * GRACE, 1)])
+        {
+            rota.start(Arc::downgrade(&post) as _);
+            sleep(pause).await;
+            assert_eq!((*lock(&post.0), rota.runtime.metrics().num_alive_tasks()), (checks, tasks));
+            assert!(!rota.join(Arc::downgrade(&post) as _));
         }
     }
 }
