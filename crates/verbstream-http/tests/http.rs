@@ -15,7 +15,7 @@ use tonic::transport::Server;
 use tonic::{Code, Request, Status};
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_client::HealthClient;
-use verbstream::{ErrorKind, Listener, PeerInfo};
+use verbstream::{ErrorKind, Listener, PeerInfo, RecvQueue};
 use verbstream_http::{Connector, axum_listener, tonic_channel, tonic_incoming};
 
 fn shm(name: &str) -> String {
@@ -69,7 +69,9 @@ async fn serve_axum(listener: Listener) {
 
 #[test]
 fn a_tonic_client_is_known_to_the_server_and_reconnects() {
-    let (addr, clients) = (shm("tonic"), runtime());
+    // On one thread hyper's tasks have all seen a connection end before the next call starts.
+    let (addr, clients) =
+        (shm("tonic"), Builder::new_current_thread().enable_all().build().unwrap());
     let mut client = HealthClient::new(clients.block_on(async { tonic_channel(&addr).unwrap() }));
     let mut call = || {
         let outcome = within_deadline(&clients, client.check(HealthCheckRequest::default()));
@@ -114,6 +116,14 @@ fn an_axum_client_is_known_to_the_server_and_reconnects() {
 fn a_malformed_address_is_refused_at_once() {
     assert_eq!(Connector::new("localhost").unwrap_err().kind(), ErrorKind::InvalidAddress);
     assert_eq!(tonic_channel("localhost").unwrap_err().kind(), ErrorKind::InvalidAddress);
+}
+
+/// This workspace is the one that builds verbstream without its default features.
+#[test]
+fn a_capture_names_the_feature_that_it_needs() {
+    let error = within_deadline(&runtime(), RecvQueue::bind("pcap://run.pcap")).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Unsupported);
+    assert!(error.to_string().contains("`pcap` feature"), "{error}");
 }
 
 fn output(example: &str, argument: &str) -> String {

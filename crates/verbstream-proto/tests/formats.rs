@@ -1,4 +1,4 @@
-//! The bytes on the wire. The literal ones are version 1, which released peers speak.
+//! The bytes on the wire.
 
 use proptest::prelude::*;
 use verbstream_proto::*;
@@ -126,7 +126,7 @@ proptest! {
             let mut record = [0xaa; 128];
             let mut packer = Packer::new(&mut record[HEADROOM..]);
             let (taken, next) = packer.extend(&mut messages.iter(), 3);
-prop_assert_eq!(next, messages.get(taken));
+            prop_assert_eq!(next, messages.get(taken));
             packed.extend_from_slice(&messages[..taken]);
             let (len, tag) = packer.finish();
             let record = &mut record[..(HEADROOM + len).next_multiple_of(64)];

@@ -265,11 +265,3 @@ impl SendQueue {
         Config::new().sender(addr)
     }
 }
-
-#[cfg(all(test, not(feature = "pcap")))]
-#[tokio::test]
-async fn a_capture_names_the_feature_that_it_needs() {
-    let error = RecvQueue::bind("pcap://run.pcap").await.unwrap_err();
-    assert_eq!(error.kind(), crate::ErrorKind::Unsupported);
-    assert!(error.to_string().contains("`pcap` feature"), "{error}");
-}
