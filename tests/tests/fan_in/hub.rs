@@ -37,8 +37,9 @@ fn a_newcomer_borrows_what_idle_peers_had() {
         let mut clients = Vec::new();
         for _ in 0..3 {
             let (_, client) = server.join().await;
-            let send = client.tx.send_batch(overfill());
-            tokio::join!(send, expect_numbers(&mut server.rx, 0..512)).0.unwrap();
+            // So few that no idle tick comes, which would free the slots of the earlier peers too.
+            let send = client.tx.send_batch(overfill().take(128));
+            tokio::join!(send, expect_numbers(&mut server.rx, 0..128)).0.unwrap();
             clients.push(client);
         }
         // One message fills a packet, and nothing moves to the heap for a receiver that only looks.

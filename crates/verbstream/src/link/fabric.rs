@@ -225,7 +225,7 @@ pub(crate) enum Completion<'a> {
     /// This request and all before it no longer need their bytes. If it was `answered`, the peer's
     /// host took part.
     Sent { id: u64, answered: bool },
-    /// A request of the fabric's own has completed.
+    /// A request of the fabric's own has completed, or it has other work to advance.
     Other { answered: bool },
     /// A loan that had to wait can be streamed again.
     Room,

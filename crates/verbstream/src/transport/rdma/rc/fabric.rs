@@ -260,7 +260,14 @@ unsafe impl Fabric for RcFabric {
         };
         match queues {
             Queues::Own(own) => own.completions.drain(&mut take_one),
-            Queues::Shared(member) => member.drain(&mut take_one),
+            Queues::Shared(member) => {
+                member.drain(&mut take_one)?;
+                // The link advances only after a completion, and an idle member has none.
+                if member.is_squeezed() {
+                    take(Completion::Other { answered: false });
+                }
+                Ok(())
+            }
         }
     }
 

@@ -214,6 +214,12 @@ impl SrqMember {
         self.polled.iter().try_for_each(take).and(outcome)
     }
 
+    /// Whether others wait for the next [`balance`](Self::balance) to cut its allotment.
+    #[inline]
+    pub(crate) fn is_squeezed(&self) -> bool {
+        self.squeeze.is_some()
+    }
+
     /// Arms the shared queue too, which nobody else does while members are polling it.
     pub(crate) fn poll_notified(&self, cx: &mut Context<'_>) -> Poll<()> {
         lock(&self.srq.pool).arm();
