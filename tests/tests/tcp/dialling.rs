@@ -113,7 +113,9 @@ fn a_burst_of_slow_but_honest_clients_all_get_in() {
                     }
                 });
             });
-            let (addr, config) = (told.await.unwrap(), transport.client(usual()));
+            // The processor decides how long they take.
+            let config = transport.client(usual()).handshake_timeout(Duration::from_secs(3600));
+            let addr = told.await.unwrap();
             allow_descriptors(1024);
             let clients =
                 Vec::from_iter((0..CLIENTS).map(|_| tokio::spawn(config.connect(addr.clone()))));

@@ -183,3 +183,26 @@ fn a_stream_that_is_cut_or_altered_is_never_eof_and_shows_no_message() {
         }
     });
 }
+
+#[test]
+fn a_client_that_was_dropped_verifies_nothing_and_dials_again() {
+    run(Flavor::CurrentThread, async {
+        let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let addr = format!("tcp://{}", socket.local_addr().unwrap());
+        let listener = async {
+            let (mut stream, mut bytes) = (socket.accept().await.unwrap().0, [0; 4 * KIB]);
+            // To verify this would end the client's attempts.
+            let stranger = server(Authority::new("other").issue(HOST, 2999), None);
+            let mut session = rustls::ServerConnection::new(stranger).unwrap();
+            let len = stream.read(&mut bytes).await.unwrap();
+            session.read_tls(&mut &bytes[..len]).unwrap();
+            session.process_new_packets().unwrap();
+            session.write_tls(&mut stream.into_std().unwrap()).unwrap();
+            socket.accept().await.unwrap()
+        };
+        tokio::select! {
+            ended = client_as(None).connect(addr) => panic!("{ended:?}"),
+            _ = listener => {}
+        }
+    });
+}

@@ -2,7 +2,6 @@
 
 use std::io;
 use std::net::SocketAddr;
-
 use std::time::Duration;
 
 use backon::{ExponentialBuilder, Retryable};
@@ -25,8 +24,8 @@ use crate::{Addr, Config, Connection, Error, ErrorKind, Result, Wait};
 /// one or two losses.
 const LEAST_LINK_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// The first byte of a TLS client.
-const TLS_HANDSHAKE: u8 = 0x16;
+/// The first byte of a TLS peer that has no alert to give.
+pub(super) const TLS_HANDSHAKE: u8 = 0x16;
 
 pub(crate) async fn connect(config: &Config, endpoint: &HostPort) -> Result<Connection> {
     let (stream, hello) = greet(config, endpoint, AddrKind::Tcp, config.hello()).await?;
@@ -65,11 +64,14 @@ pub(crate) async fn greet(
             Err(error) => Err(error),
         }
     };
-    // A crowded listener turns slow clients away, and many that start at once are all slow.
+    // A crowded listener turns slow clients away, and many that start at once are all slow. The larger the
+    // crowd, the more rounds it takes. Half of the timeout is left so that the last refusal is what is reported.
     let pauses = ExponentialBuilder::new()
         .with_jitter()
         .with_min_delay(Duration::from_millis(20))
-        .with_max_times(6);
+        .with_max_delay(Duration::from_millis(500))
+        .with_total_delay(Some(config.handshake_timeout / 2))
+        .without_max_times();
     attempt.retry(pauses).when(|error| error.refusal() == Refusal::Late).await
 }
 

@@ -10,11 +10,10 @@ use std::time::Duration;
 
 use rustix::process::{Resource, getrlimit};
 use tokio::net::TcpListener;
-use tokio::sync::watch;
 use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
-use verbstream_proto::{Hello, Refusal};
+use verbstream_proto::Hello;
 
+use super::crowd::{Crowd, Patience};
 use super::handshake::{accept, new_socket, receive_hello};
 use super::stream::{Protection, Stream};
 use crate::listener::{Acceptor, Admission, Bound, Handshake};
@@ -37,44 +36,20 @@ pub(crate) struct TcpAcceptor {
     socket: TcpListener,
     newcomers: JoinSet<Result<Handshake>>,
     most: usize,
-    is_crowded: watch::Sender<bool>,
+    crowd: Crowd,
 }
 
 pub(crate) fn listen(config: &Config, address: SocketAddr) -> Result<Bound> {
     TcpAcceptor::bind(config, address).map(|(acceptor, bound)| (Box::new(acceptor) as _, bound))
 }
 
-/// How long a newcomer may keep us waiting.
-pub(crate) struct Patience(watch::Receiver<bool>);
-
-impl Patience {
-    /// Gives `step` until `limit`, or only until `when_crowded` once others need its place.
-    pub(crate) async fn allow<T>(
-        &mut self,
-        when_crowded: Duration,
-        limit: Duration,
-        step: impl Future<Output = Result<T>>,
-    ) -> Result<T> {
-        let displaced = async {
-            sleep(when_crowded).await;
-            let _ = self.0.wait_for(|&is_crowded| is_crowded).await;
-        };
-        tokio::select! {
-            biased;
-            done = step => done,
-            _ = timeout(limit, displaced) => Err(Error::refused(Refusal::Late)),
-        }
-    }
-
-    async fn hello(&mut self, config: &Config, stream: &mut Stream) -> Result<Hello> {
-        let limit = HELLO_LIMIT.min(config.handshake_timeout);
-        self.allow(CROWDED_SILENCE, limit, async {
-            stream.socket.readable().await.map(drop).map_err(|_| Error::runtime_gone())
-        })
-        .await?;
-        let limit = if config.port.requires_tls() { config.handshake_timeout } else { limit };
-        self.allow(CROWDED_HELLO, limit, receive_hello(stream)).await
-    }
+async fn hello(patience: &mut Patience, config: &Config, stream: &mut Stream) -> Result<Hello> {
+    let limit = HELLO_LIMIT.min(config.handshake_timeout);
+    let first_byte =
+        async { stream.socket.readable().await.map(drop).map_err(|_| Error::runtime_gone()) };
+    patience.allow(CROWDED_SILENCE, limit, first_byte).await?;
+    let limit = if config.port.requires_tls() { config.handshake_timeout } else { limit };
+    patience.allow(CROWDED_HELLO, limit, receive_hello(stream)).await
 }
 
 impl TcpAcceptor {
@@ -97,10 +72,7 @@ impl TcpAcceptor {
         })?;
         let most = (getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 4)
             .clamp(1, MAX_NEWCOMERS) as usize;
-        Ok((
-            Self { socket, newcomers: JoinSet::new(), most, is_crowded: watch::Sender::new(false) },
-            bound,
-        ))
+        Ok((Self { socket, newcomers: JoinSet::new(), most, crowd: Crowd::default() }, bound))
     }
 
     /// The next handshake that waits for its client no more. `negotiator` gives what takes a client from its hello
@@ -118,7 +90,10 @@ impl TcpAcceptor {
         loop {
             while let Poll::Ready(Some(greeted)) = self.newcomers.poll_join_next(cx) {
                 match greeted.unwrap_or_else(|error| Err(Error::peer_lost(error))) {
-                    Ok(handshake) => return Poll::Ready(Ok(handshake)),
+                    Ok(handshake) => {
+                        self.crowd.advance();
+                        return Poll::Ready(Ok(handshake));
+                    }
                     Err(error) if error.is_of_identity() => {
                         return Poll::Ready(Ok(Box::pin(async { Err(error) })));
                     }
@@ -127,8 +102,7 @@ impl TcpAcceptor {
                 }
             }
             let is_crowded = self.newcomers.len() >= self.most;
-            self.is_crowded
-                .send_if_modified(|was| std::mem::replace(was, is_crowded) != is_crowded);
+            self.crowd.set_full(is_crowded);
             if is_crowded {
                 return Poll::Pending;
             }
@@ -138,10 +112,9 @@ impl TcpAcceptor {
             };
             let mut stream = Stream::new(socket, peer, Protection::new(config, None)?)?;
             let (config, negotiate, mut patience) =
-                (config.clone(), negotiator(), Patience(self.is_crowded.subscribe()));
+                (config.clone(), negotiator(), self.crowd.join(self.newcomers.len()));
             self.newcomers.spawn(async move {
-                let hello = patience
-                    .hello(&config, &mut stream)
+                let hello = hello(&mut patience, &config, &mut stream)
                     .await
                     .map_err(|error| stream.refuse(error).at(peer))?;
                 negotiate(config, stream, hello, patience).await.map_err(|error| error.at(peer))

@@ -3,6 +3,7 @@
 //! It keeps the link's credits, so that control messages never wait behind data that nobody reads.
 
 mod carrier;
+mod crowd;
 mod fabric;
 mod handshake;
 mod inbound;
@@ -17,6 +18,7 @@ mod stream;
 mod tls;
 mod window;
 
+pub(crate) use crowd::Patience;
 pub(crate) use handshake::{accept, connect, greet, receive_hello, start};
-pub(crate) use listening::{MAX_PEERS, Patience, TcpAcceptor, listen};
+pub(crate) use listening::{MAX_PEERS, TcpAcceptor, listen};
 pub(crate) use stream::Stream;

@@ -31,6 +31,12 @@ pub(super) fn receive(socket: BorrowedFd<'_>, spaces: &mut [IoSliceMut<'_>]) -> 
     }
 }
 
+/// Whether the peer has hung up, and all that it sent has been read.
+#[cfg(feature = "tls")]
+pub(super) fn has_ended(socket: BorrowedFd<'_>) -> bool {
+    matches!(net::recv(socket, &mut [0; 1], RecvFlags::DONTWAIT | RecvFlags::PEEK), Ok((0, _)))
+}
+
 /// Says how many bytes the socket has taken.
 #[inline]
 pub(super) fn send(socket: BorrowedFd<'_>, slices: &[IoSlice<'_>]) -> Result<usize> {
