@@ -24,8 +24,8 @@ use crate::{Addr, Config, Connection, Error, ErrorKind, Result, Wait};
 /// one or two losses.
 const LEAST_LINK_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// The first byte of a TLS peer that has no alert to give.
-pub(super) const TLS_HANDSHAKE: u8 = 0x16;
+/// The first byte of a TLS client.
+const TLS_HANDSHAKE: u8 = 0x16;
 
 pub(crate) async fn connect(config: &Config, endpoint: &HostPort) -> Result<Connection> {
     let (stream, hello) = greet(config, endpoint, AddrKind::Tcp, config.hello()).await?;

@@ -9,7 +9,6 @@ use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::{AlertDescription as Alert, ClientConnection, Connection, ServerConnection};
 use verbstream_proto::{Hello, Refusal, may_start_hello};
 
-use super::handshake::TLS_HANDSHAKE;
 use super::socket::{self, Received};
 use crate::addr::HostPort;
 use crate::{Config, Error, ErrorKind, Result};
@@ -118,7 +117,10 @@ impl Tls {
         }
         let is_first = !std::mem::replace(&mut self.has_heard, true);
         // Signatures for a peer that has left would take the time of those that still wait.
-        if is_first && first == [TLS_HANDSHAKE] && socket::has_ended(socket) {
+        if is_first
+            && first[0] == u8::from(rustls::ContentType::Handshake)
+            && socket::has_ended(socket)
+        {
             return Err(socket::hung_up());
         }
         self.staged.start += self.session.read_tls(&mut bytes).map_err(|error| {
