@@ -56,3 +56,21 @@ fn the_window_grows_to_the_path_unless_it_was_set() {
         assert!(window_after_a_transfer(usual().queue_depth(64)).await <= KIB);
     });
 }
+
+#[test]
+fn large_messages_fill_as_long_a_path_as_small_ones_and_no_more() {
+    run(Flavor::CurrentThread, async {
+        let ((tx, _rx), message) = (Transport::Tcp.one_way().await, vec![0; MIB]);
+        for _ in 0..8 {
+            tx.send(&message).await.unwrap();
+        }
+        tx.flush().await.unwrap();
+        let more = async {
+            loop {
+                tx.send(&message).await.unwrap();
+            }
+        };
+        tokio::time::timeout(Duration::from_millis(300), more).await.unwrap_err();
+        assert!(tx.stats().messages <= 9, "{:?}", tx.stats());
+    });
+}

@@ -53,6 +53,8 @@ pub(crate) struct Terms {
     pub(crate) is_unlimited: bool,
     /// A message can go to the peer's pool from where it lies, without passing through ours.
     pub(crate) streams: bool,
+    /// The bytes that may have to be in flight to keep the path full.
+    pub(crate) path_len: usize,
     /// If a loan may arrive after its record: how many may have yet to.
     pub(crate) most_unfetched: Option<usize>,
 }

@@ -330,7 +330,7 @@ impl Books {
         if want.is_send {
             let ahead = self.awaited(before).map(|range| range.place.len());
             let (count, bytes) = ahead.fold((0, 0), |(count, bytes), len| (count + 1, bytes + len));
-            if bytes >= most_bytes_ahead
+            if bytes >= most_bytes_ahead.max(terms.path_len)
                 && count >= if bytes > LONG_BACKLOG { 2 } else { MOST_AHEAD }
             {
                 return Found::Later;

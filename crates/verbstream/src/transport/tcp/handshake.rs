@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use backon::{ExponentialBuilder, Retryable};
 use tokio::net::{TcpSocket, TcpStream};
-use verbstream_proto::{HELLO_LEN, HandshakeError, Hello, Link, Refusal, Role, may_start_hello};
+use verbstream_proto::{
+    HELLO_LEN, HandshakeError, Hello, Link, Refusal, Role, SLOT_PAYLOAD, may_start_hello,
+};
 
 use super::fabric::TcpFabric;
 use super::stream::{Protection, Stream};
@@ -157,11 +159,11 @@ pub(crate) fn start(
     );
     let (account, depth) = (place.account(Lifecycle::new()), first_depth(&config, &place));
     let pool_len = config.pool_shared_with(&hello);
-    let terms =
-        Terms { pool_len, is_unlimited: role == Role::Passive, streams: true, ..Terms::default() };
+    let window = Window::new(depth, &config, &account);
+    let (is_unlimited, path_len) = (role == Role::Passive, window.most * SLOT_PAYLOAD);
+    let terms = Terms { pool_len, is_unlimited, streams: true, path_len, ..Terms::default() };
     let incoming = PeerLoans::new(pool_len, terms.paging, &account);
-    let (window, pool) =
-        (Window::new(depth, &config, &account), incoming.as_ref().map(|it| it.pool.clone()));
+    let pool = incoming.as_ref().map(|it| it.pool.clone());
     let setup = Setup {
         fabric: TcpFabric::new(stream, &config, &hello, window, pool)?,
         link: Link::new(role, depth, hello.depth),
