@@ -8,6 +8,7 @@ use clap::{Args, ValueEnum};
 use verbstream_workloads::{Job, Outcome, Role, announce, stamp_and_check};
 
 use crate::links;
+use crate::links::long_path::Relay;
 use crate::links::options::LinkOptions;
 use crate::links::remote_memory::{self, Operation};
 use crate::links::udp::{self, ReceiverKind};
@@ -85,6 +86,9 @@ pub(crate) struct Worker {
     /// Where the server listens
     #[arg(long, default_value = "shm://verbstream-bench")]
     address: String,
+    /// Has the client reach its server over TCP through a relay with this round trip
+    #[arg(long)]
+    round_trip_ms: Option<u64>,
     /// The core of the server, then those of the client [default: the first two allowed]
     #[arg(long, value_delimiter = ',')]
     cpus: Vec<usize>,
@@ -101,8 +105,10 @@ impl Worker {
     }
 
     fn run_end(self, role: Role) -> Result<Outcome> {
-        let Self { job, link, address, options, .. } = self;
+        let Self { job, link, mut address, options, round_trip_ms, .. } = self;
         job.begin()?;
+        let round_trip = round_trip_ms.filter(|_| role == Role::Client).map(Duration::from_millis);
+        let _relay = round_trip.map(|it| Relay::start(&mut address, it)).transpose()?;
         // So that `perf report --sort comm` tells the two apart.
         rustix::thread::set_name(if role == Role::Server { c"server" } else { c"client" })?;
         let threads = std::thread::available_parallelism()?.get().min(job.writers.into());

@@ -24,6 +24,8 @@ pub(super) fn rows() -> Vec<Row> {
         echo("tcp-echo-1000x64", "tcp, echo server, 1,000 clients, bursts of 64", 1_000, 64),
         bandwidth("tcp-64k", "tcp, 64 KiB", 64 << 10),
         bandwidth("tcp-1m", "tcp, 1 MiB", 1 << 20),
+        long_path("tcp-far-4k", "tcp, 64 MiB as 4 KiB, 10 ms round trip", 4 << 10),
+        long_path("tcp-far-1m", "tcp, 64 MiB as 1 MiB, 10 ms round trip", 1 << 20),
         row(
             "tcp-spans-4k",
             "tcp, spans of 4 KiB",
@@ -146,4 +148,16 @@ fn bandwidth(name: &'static str, title: &'static str, size: u32) -> Row {
     ];
     let timed = Timed::new(Metric::BytesPerSecond { size }, RUNS, cases).target(AtLeast(0.9), BARE);
     row(name, title, "The bare stream has no framing, and reads into one buffer.", timed)
+}
+
+fn long_path(name: &'static str, title: &'static str, size: u32) -> Row {
+    let (work, count) =
+        (format!("rate --size {size} --round-trip-ms 10"), (64 << 20) / u64::from(size));
+    let cases = vec![
+        Case::worker(SUBJECT, count, &work),
+        Case::worker(BARE, count, format!("{work} --link tcp-stream")),
+    ];
+    let timed = Timed::new(Metric::BytesPerSecond { size }, RUNS, cases);
+    let note = "A relay on the client's core delays the bytes. Neither has TCP's slow start.";
+    row(name, title, note, timed.target(AtLeast(0.83), BARE))
 }

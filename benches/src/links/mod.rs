@@ -7,6 +7,7 @@ pub(crate) mod eventfd;
 pub(crate) mod fan_in;
 pub(crate) mod framed;
 pub(crate) mod key_value;
+pub(crate) mod long_path;
 mod mapping;
 pub(crate) mod options;
 pub(crate) mod remote_memory;
