@@ -25,8 +25,9 @@ const KERNEL_BACKLOG: u32 = 4096;
 const MAX_NEWCOMERS: u64 = 1024;
 /// How long one may take over its hello, which an honest one sends at once. It covers a few losses.
 const HELLO_LIMIT: Duration = Duration::from_secs(3);
-/// While all their places are taken, a newcomer has so long for its first byte, and then for the rest. So
-/// thousands of silent sockets a second are turned away. An honest client that is among them tries again.
+/// While all their places are taken and the line ahead of it stands still, a newcomer has so long for its first
+/// byte, and then for the rest. So thousands of silent sockets a second are turned away. An honest client
+/// that is among them tries again.
 const CROWDED_SILENCE: Duration = Duration::from_millis(50);
 const CROWDED_HELLO: Duration = Duration::from_millis(500);
 /// The default of `Config::max_peers`. Each takes one descriptor.
