@@ -19,7 +19,7 @@ faults!(
 
 const LIMIT: Duration = Duration::from_millis(500);
 
-/// A server whose host is a known neighbour, so that only the request itself goes unanswered.
+/// A server with one peer, behind a cut link.
 async fn silenced(kind: Kind) -> (Server, impl Sized) {
     let mut server = kind.serve(&narrow(), lab::server_ip(), 0).await;
     let ends = server.join().await;

@@ -28,6 +28,7 @@ faults!(
 // iWARP has no atomics, and a plain peer there answers no probe.
 faults!(roce;
     a_cut_link_fails_a_plain_sender: CurrentThread [plain],
+    a_lost_neighbour_fails_a_sender_and_is_found_again: CurrentThread [connection, plain],
     a_shutdown_waits_for_loans_while_they_move_and_no_longer: CurrentThread [connection],
     a_mended_link_keeps_packets_in_order: MultiThread [connection],
     a_bad_link_runs_each_remote_operation_once: CurrentThread [connection],
@@ -324,10 +325,29 @@ async fn a_cut_link_fails_a_plain_sender(kind: Kind) {
     assert_link_died(&error.expect("a fault"));
 }
 
+/// The lab's neighbours are permanent, so no other test meets one that has stopped answering.
+async fn a_lost_neighbour_fails_a_sender_and_is_found_again(kind: Kind) {
+    const SERVER: &str = "192.0.2.2 dev lab0";
+    // Soft-RoCE holds each of its seven tries until the kernel's search has failed, after 3 s. A plain
+    // sender has no keepalive that would end that sooner.
+    let limit = if kind.is_ours() { LINK_TIMEOUT } else { Duration::from_secs(7 * 3) };
+    let mut server = kind.serve(&config(), lab::server_ip(), 0).await;
+    let (near, _tx) = server.join().await;
+    impair(CUT).await;
+    undo_with(&format!("ip neighbour replace {SERVER} lladdr $(cat /sys/class/net/lab1/address)"));
+    configure(&format!("ip neighbour change {SERVER} nud failed")).await;
+    assert_link_died(&within(limit, "failing", flood(&near.tx, 0)).await);
+
+    // What waits for the neighbour goes with its entry.
+    configure(&format!("ip neighbour flush to {SERVER} nud all; {MEND}")).await;
+    let mut flow = kind.open(&Config::new()).await;
+    queue(&flow.near.tx, 0..3).await;
+    expect_numbers(&mut flow.far.rx, 0..3).await;
+}
+
 async fn a_cut_link_ends_a_handshake_in_the_set_time(kind: Kind) {
     let (limit, mut server) =
         (Duration::from_secs(1), kind.serve(&config(), lab::server_ip(), 0).await);
-    let _finds_the_neighbour = server.join().await;
     impair(CUT).await;
     let config = Config::new().handshake_timeout(limit);
     let error = within(limit, "connecting", kind.dial(&config, server.port)).await.unwrap_err();
