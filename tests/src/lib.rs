@@ -18,7 +18,7 @@ pub mod tls;
 mod transport;
 
 pub use errors::assert_error;
-pub use memory::{bytes_in, locked_bytes, status_bytes};
+pub use memory::{bytes_in, locked_bytes, status_bytes, unlocked, unlocked_to};
 pub use messages::{
     KIB, MIB, expect_end, expect_numbers, number, numbered, numbers, overfill, patterned, queue,
 };

@@ -1,6 +1,7 @@
 //! This process's memory, as the kernel counts it.
 
 use std::fs;
+use std::time::Duration;
 
 use crate::KIB;
 
@@ -18,4 +19,16 @@ pub fn status_bytes(field: &str) -> usize {
 /// The memory that is registered with devices.
 pub fn locked_bytes() -> usize {
     status_bytes("VmPin:")
+}
+
+/// Waits until no memory is registered. Ends that were dropped let go of theirs in the background.
+pub async fn unlocked() {
+    unlocked_to(0).await;
+}
+
+/// Waits until at most `most` bytes are registered.
+pub async fn unlocked_to(most: usize) {
+    while locked_bytes() > most {
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use verbstream::{Config, Connection, Listener, RecvQueue, SendQueue};
 
-use crate::{lab, tls};
+use crate::{lab, tls, unlocked};
 
 /// A transport under test.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,6 +58,14 @@ impl Transport {
             }
             Self::Rdma => format!("rdma://{}:0", lab::server_ip()),
             Self::Tcp | Self::Tls => "tcp://127.0.0.1:0".to_owned(),
+        }
+    }
+
+    /// Waits until a test's earlier rounds have let go of the device, since the lab's 8 MiB of
+    /// locked memory may not hold another beside them.
+    pub async fn vacated(self) {
+        if self == Self::Rdma {
+            unlocked().await;
         }
     }
 

@@ -201,6 +201,7 @@ async fn no_permit_gets_ahead_of_the_rest_of_a_large_try_send(transport: Transpo
 
 async fn a_large_try_send_that_races_with_permits_is_sent_or_refused(transport: Transport) {
     for _ in 0..10 {
+        transport.vacated().await;
         let (tx, rx) = transport.one_way_with(narrow()).await;
         let (large, start, stop) = (patterned(7, MIB), Barrier::new(2), AtomicBool::new(false));
         // It takes permits as fast as it can, and keeps the one that it has when it is stopped.

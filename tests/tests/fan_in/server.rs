@@ -12,6 +12,7 @@ pub(crate) struct Server {
 
 impl Server {
     pub(crate) async fn start(transport: Transport, config: Config) -> Self {
+        transport.vacated().await;
         let listener = transport.server(config).listen(transport.free_address()).await.unwrap();
         let (addr, rx) = (listener.local_addr(), listener.into_recv_queue());
         Self { peers: rx.peers().unwrap(), rx, addr, transport }

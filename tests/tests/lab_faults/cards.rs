@@ -9,7 +9,6 @@ use verbstream::remote::{Access, Region};
 use verbstream::{Config, Error, ErrorKind, RecvQueue, Wait};
 use verbstream_tests::*;
 
-use crate::census::unlocked;
 use crate::child::{Child, Role};
 use crate::ends::*;
 use crate::isolation::{configure, undo_with};

@@ -27,17 +27,6 @@ fn resident_bytes() -> usize {
     others.map(|pair| bytes_in(pair[1], "Anonymous:")).sum()
 }
 
-/// Waits until no memory is registered.
-pub(crate) async fn unlocked() {
-    unlocked_to(0).await;
-}
-
-pub(crate) async fn unlocked_to(most: usize) {
-    while locked_bytes() > most {
-        tokio::time::sleep(LOOK_EVERY).await;
-    }
-}
-
 #[derive(Debug)]
 pub(crate) struct Census {
     exact: Exact,

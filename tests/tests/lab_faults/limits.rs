@@ -7,7 +7,6 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use verbstream::{Config, Error, ErrorKind};
 use verbstream_tests::*;
 
-use crate::census::unlocked;
 use crate::child::{Child, Role};
 use crate::ends::*;
 use crate::shim;

@@ -6,7 +6,6 @@ use tokio::join;
 use verbstream::{RecvQueue, SendQueue};
 use verbstream_tests::*;
 
-use crate::census::unlocked_to;
 use crate::ends::*;
 use crate::profiles::small;
 use crate::shim;

@@ -5,7 +5,6 @@ use std::time::Duration;
 use verbstream::{Config, ErrorKind, SendQueue};
 use verbstream_tests::*;
 
-use crate::census::unlocked;
 use crate::child::{Child, Role};
 use crate::ends::*;
 

@@ -9,7 +9,6 @@ use verbstream::{Config, ErrorKind, RecvQueue, Result, SendQueue, Wait};
 use verbstream_tests::*;
 use verbstream_verbs::Device;
 
-use crate::census::unlocked;
 use crate::child::{CROWD, Child, Role};
 use crate::ends::*;
 use crate::limits::become_nobody_with;
