@@ -61,6 +61,16 @@ impl Costs {
     }
 }
 
+/// Has packets arrive while nobody receives. The driver makes its list for them on first use, which
+/// would otherwise be in whichever round it first got to a packet before the receiver.
+async fn warm_driver(sender: &End, receiver: &mut End, packets: u64) {
+    for n in 0..packets {
+        queue(&sender.tx, n..n + 1).await;
+        tokio::task::yield_now().await;
+    }
+    expect_numbers(&mut receiver.rx, 0..packets).await;
+}
+
 /// What happens to one batch.
 #[derive(Clone, Copy, Debug)]
 enum Round {
@@ -102,6 +112,7 @@ impl Round {
     /// The costs of `ROUNDS` batches of `n`, after as many to warm up.
     async fn costs(self, transport: Transport, wait: Wait, n: usize) -> Costs {
         let (sender, mut receiver) = transport.pair_with(Config::new().wait(wait)).await;
+        warm_driver(&sender, &mut receiver, 16).await;
         for _ in 0..ROUNDS {
             self.play(n, &sender, &mut receiver).await;
         }
@@ -147,6 +158,9 @@ async fn a_queue_of_many_allocates_nothing(transport: Transport) {
         clients.push(End::from(transport.client(narrow()).connect(&addr).await.unwrap()));
     }
     let mut server = End { rx, tx: clients[0].tx.clone() };
+    for client in &clients {
+        warm_driver(client, &mut server, 1).await;
+    }
     let mut before = 0;
     for round in 0..2 * ROUNDS as usize {
         if round == ROUNDS as usize {
