@@ -158,7 +158,13 @@ async fn receives_posted_in_part_fail_the_receiver(kind: Kind) {
     for how in REFUSALS {
         let Flow { near, mut far, .. } = kind.open(&narrow()).await;
         shim::refuse(lab::server_device(), Posts::Receives, how);
-        let error = fault_under_load(kind, &near, &mut far.rx).await;
+        let error = if kind == Kind::Plain {
+            // On iWARP a flood could use up the receives, and end the connection, before any is posted.
+            queue(&near.tx, 0..4).await;
+            soon("failing", fault(kind, &mut far.rx)).await
+        } else {
+            fault_under_load(kind, &near, &mut far.rx).await
+        };
         assert_error(&error, ErrorKind::Device, &["post"]);
         assert!(error.is_fatal());
     }
